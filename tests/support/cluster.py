@@ -1,0 +1,100 @@
+"""A throwaway Postgres cluster on loopback, made from the installed binaries."""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+HOW_TO_GET_POSTGRES = (
+    "install it (Debian and Ubuntu: apt-get install postgresql; macOS: brew install postgresql),"
+    " or set QUEUE_RUNTIME_TEST_POSTGRES_URL"
+)
+
+
+def find_binaries():
+    """The folder that holds `initdb`, or None. QUEUE_RUNTIME_TEST_POSTGRES_BIN picks one."""
+    if chosen := os.environ.get("QUEUE_RUNTIME_TEST_POSTGRES_BIN"):
+        return Path(chosen)
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    newest = max(debian, key=lambda path: float(path.parts[-3]), default=None)
+    return newest and newest.parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def unprivileged():
+    """Arguments for `subprocess` that drop root, which Postgres and PgBouncer refuse to run as."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def server_folder():
+    """A new temporary folder that the unprivileged user owns."""
+    folder = Path(tempfile.mkdtemp(prefix="queue-runtime-"))
+    if owner := unprivileged():
+        os.chown(folder, owner["user"], owner["group"])
+    return folder
+
+
+class Cluster:
+    """`with Cluster() as cluster:` serves `cluster.url`. Keywords are server settings."""
+
+    def __init__(self, **settings):
+        self.binaries = find_binaries()
+        if self.binaries is None:
+            raise RuntimeError(f"Postgres was not found: {HOW_TO_GET_POSTGRES}")
+        self.port = free_port()
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self.folder = server_folder()
+        self.data = self.folder / "data"
+        self.settings = {
+            "listen_addresses": "127.0.0.1",
+            "port": self.port,
+            "unix_socket_directories": self.folder,
+            **settings,
+        }
+
+    def __enter__(self):
+        self.create()
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        if (self.data / "postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self.folder)
+
+    def create(self):
+        options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        self.run("initdb", "-D", self.data, *options)
+
+    def start(self):
+        options = " ".join(f"-c {name}={value}" for name, value in self.settings.items())
+        self.run("pg_ctl", "-D", self.data, "-l", self.folder / "log", "-o", options, "-w", "start")
+
+    def stop(self, mode="fast"):
+        """Stop the server. The mode "immediate" is a crash: the next start replays the WAL."""
+        self.run("pg_ctl", "-D", self.data, "-m", mode, "-w", "stop")
+
+    def run(self, program, *args):
+        done = subprocess.run(
+            [self.binaries / program, *args],
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            **unprivileged(),
+        )
+        if done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stderr or done.stdout}")
+        return done.stdout
