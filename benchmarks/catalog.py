@@ -1,0 +1,85 @@
+"""Every case that can be run. The part of a name before the colon is its scenario."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from benchmarks.contenders import CEILING, OURS, PEERS
+from benchmarks.scenarios import crowding, draining, enqueueing, trees, waiting
+
+ALL_PEERS = (*PEERS["postgres"], *PEERS["sqlite"])
+MILLION = 1_000_000
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    measure: Callable
+    settings: dict = field(default_factory=dict)
+    contenders: tuple[str, ...] = (OURS,)
+    databases: tuple[str, ...] = ("postgres", "sqlite")
+    rounds: int = 1
+
+    @property
+    def scenario(self):
+        return self.name.partition(":")[0]
+
+
+def head_to_head():
+    rivals = (OURS, *ALL_PEERS)
+    yield Case("drain", draining.drain, contenders=(*rivals, CEILING), rounds=3)
+    uncapped = {"max_concurrent_tasks": None, "batch_size": 100}
+    yield Case("uncapped", draining.drain, uncapped, contenders=("pgqueuer",))
+    enqueue = partial(enqueueing.enqueue, seconds=0.6)
+    yield Case("enqueue", enqueue, contenders=rivals, rounds=3)
+    latency = partial(waiting.latency, jobs=100)
+    yield Case("latency", latency, contenders=rivals, rounds=3)
+    yield Case("latency:fast-poll", latency, {"poll": 0.01}, contenders=("huey",))
+
+
+def order_and_limits():
+    def groups(name, count, size, rounds=1):
+        measure = partial(draining.groups, jobs=count * size)
+        return Case(name, measure, {"workload": "groups", "count": count}, rounds=rounds)
+
+    yield groups("groups", 2_000, 10, rounds=2)
+    yield groups("long-groups:200", 10, 200)
+    yield groups("long-groups:2000", 10, 2_000)
+    yield Case("limits", draining.drain, {"workload": "loose_limits", "tenants": 100})
+    for blocked in (1, 100_000):
+        measure = partial(crowding.blocked_key, blocked=blocked, jobs=10_000)
+        yield Case(
+            f"blocked-key:{blocked}", measure, {"workload": "stuck_tenant", "tenants": 1_000}
+        )
+
+
+def large_tables():
+    for kind in ("finished", "future", "paused", "foreign"):
+        yield Case(f"crowd:{kind}", partial(crowding.crowd, rows=MILLION, of=kind))
+    for rows in (100_000, MILLION):
+        yield Case(f"backlog:{rows}", partial(crowding.backlog, rows=rows, jobs=50_000))
+    yield Case("kinds", draining.drain, {"workload": "kinds", "count": 100})
+    yield Case("no-analyze", partial(crowding.no_analyze, jobs=20_000))
+    old_transaction = partial(crowding.old_transaction, jobs=100_000)
+    yield Case("old-transaction", old_transaction, databases=("postgres",))
+
+
+def in_service():
+    for count in (1, 2, 4, 8):
+        yield Case(f"processes:{count}", partial(draining.processes, jobs=30_000, count=count))
+    yield Case("idle", partial(waiting.idle, seconds=5))
+    yield Case("loop-lag", partial(draining.loop_lag, jobs=20_000))
+    yield Case("mix", partial(draining.mix, jobs=10_000), {"workload": "mix", "fail_every": 20})
+    yield Case("batches", draining.drain, {"workload": "batches", "size": 100})
+    for children in (10_000, 100_000):
+        yield Case(f"tree:{children}", partial(trees.tree, children=children), {"workload": "tree"})
+
+
+SETTINGS = Case("settings", draining.drain, contenders=ALL_PEERS, rounds=3)
+"""The drain once for each of a peer's candidate settings. It runs only when it is named."""
+
+CASES = {
+    case.name: case
+    for case in (*head_to_head(), *order_and_limits(), *large_tables(), *in_service(), SETTINGS)
+}
+SCENARIOS = list(dict.fromkeys(case.scenario for case in CASES.values()))

@@ -1,0 +1,115 @@
+"""The tasks of queue-runtime's scenarios.
+
+Each function registers its tasks, and returns the main one with a function from a job's number
+to its call.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from uuid import UUID
+
+from benchmarks.tally import SPARE, tally
+from queue_runtime import ConcurrencyLimit, Constant, Context, RateLimit
+
+
+async def noop(number: int) -> None:
+    tally.mark(number)
+
+
+def plain(runtime):
+    task = runtime.task(noop)
+    return task, task.call
+
+
+def kinds(runtime, count):
+    tasks = [runtime.task(name=f"noop_{index}")(noop) for index in range(count)]
+    return tasks[0], lambda number: tasks[number % count].call(number)
+
+
+def groups(runtime, count):
+    task = runtime.task(noop)
+    return task, lambda number: task.using(group=f"group:{number % count}").call(number)
+
+
+def loose_limits(runtime, tenants):
+    """A concurrency limit and a rate limit on every job, both too high to be reached."""
+    slots = ConcurrencyLimit("slots", 1_000, by="tenant")
+    rate = RateLimit("rate", 1_000_000, per=1, burst=1_000_000, by="tenant")
+
+    @runtime.task(limits=[slots, rate])
+    async def limited(number: int, tenant: int) -> None:
+        tally.mark(number)
+
+    return limited, lambda number: limited.call(number, number % tenants)
+
+
+def stuck_tenant(runtime, tenants):
+    """One job at a time per tenant. The spare job has a tenant of its own, and never returns."""
+
+    @runtime.task(limits=[ConcurrencyLimit("slots", 1, by="tenant")])
+    async def limited(number: int, tenant: int) -> None:
+        tally.mark(number)
+        if number == SPARE:
+            await asyncio.Event().wait()
+
+    return limited, lambda number: limited.call(number, -1 if number == SPARE else number % tenants)
+
+
+def batches(runtime, size):
+    @runtime.batch(size=size)
+    async def together(numbers: list[int]) -> None:
+        for number in numbers:
+            tally.mark(number)
+
+    return together, together.call
+
+
+@dataclass
+class Line:
+    sku: str
+    description: str
+    quantity: int
+    price: Decimal
+
+
+@dataclass
+class Order:
+    id: UUID
+    placed_at: datetime
+    lines: list[Line]
+
+
+def mix(runtime, fail_every):
+    """About 1 KB of typed arguments, 10 ms of waiting, and first attempts that fail."""
+    lines = [
+        Line(f"SKU-{i:06}", "A thing that somebody ordered", i, Decimal("19.99")) for i in range(10)
+    ]
+
+    @runtime.task(backoff=Constant(0))
+    async def fulfil(number: int, order: Order) -> Decimal:
+        tally.mark(number)
+        await asyncio.sleep(0.01)
+        if number % fail_every == 0 and tally.runs[number] == 1:
+            raise ConnectionError("the warehouse did not answer")
+        return sum(line.price * line.quantity for line in order.lines)
+
+    return fulfil, lambda number: fulfil.call(
+        number, Order(UUID(int=number), datetime.now(UTC), lines)
+    )
+
+
+def tree(runtime):
+    """Here the number is the count of children. The parent adds up their results."""
+
+    @runtime.task
+    async def part(number: int) -> int:
+        tally.mark(number)
+        return number
+
+    @runtime.task(context=True)
+    async def total(ctx: Context) -> int:
+        return sum(child.value for child in await ctx.children())
+
+    return total, lambda count: total.call().with_children(map(part.call, range(count)))

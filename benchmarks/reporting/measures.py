@@ -1,0 +1,148 @@
+"""The rows of the table: each measure, what it is compared with, and its target."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from benchmarks.contenders import CEILING, LABELS, OURS, PEERS
+
+DATABASES = {"postgres": "Postgres", "sqlite": "SQLite"}
+TESTS = {
+    "at least": operator.ge,
+    "above": operator.gt,
+    "at most": operator.le,
+    "under": operator.lt,
+}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The best median of some cases for some contenders. An empty label names the winner."""
+
+    cases: tuple[str, ...]
+    field: str
+    contenders: tuple[str, ...] = (OURS,)
+    label: str = ""
+    best: Callable = max
+
+
+@dataclass(frozen=True)
+class Measure:
+    """With a reference, the target is a ratio to it. Without one it is in the measure's unit."""
+
+    title: str
+    case: str
+    field: str = "rate"
+    unit: str = "jobs/s"
+    reference: Reference | None = None
+    target: tuple[str, float] | None = None
+
+
+PLAIN = Reference(("drain",), "rate", label="plain drain")
+
+
+def against_peers(database):
+    peers, on_postgres = PEERS[database], database == "postgres"
+
+    def fastest(case, field, best=max):
+        return Reference((case,), field, peers, best=best)
+
+    def rate(title, case, field, reference, target=None):
+        return Measure(title, case, field, "jobs/s", reference, target)
+
+    def delay(title, field, reference, target=None):
+        return Measure(f"Enqueue to start, {title}", "latency", field, "ms", reference, target)
+
+    drain = fastest("drain", "rate")
+    yield rate("Drain", "drain", "rate", drain, ("at least", 3 if on_postgres else 6))
+    yield rate("Drain, beside the ceiling", "drain", "rate", replace(drain, contenders=(CEILING,)))
+    if on_postgres:
+        uncapped = Reference(("uncapped",), "rate", ("pgqueuer",), "PgQueuer")
+        yield rate("Drain, beside a peer with no concurrency cap", "drain", "rate", uncapped)
+        yield rate(
+            "Drain with 2,000 groups, beside peers with none", "groups", "rate", drain, ("above", 1)
+        )
+        cheapest = fastest("drain", "server_cpu_us", min)
+        yield Measure("Server CPU per job drained", "drain", "server_cpu_us", "µs", cheapest)
+
+    target = "at least", 2 if on_postgres else 20
+    yield rate("Bulk enqueue", "enqueue", "bulk", fastest("enqueue", "bulk"), target)
+    target = ("at least", 1) if on_postgres else None  # Huey is not an asyncio peer.
+    yield rate("Single enqueues, one caller", "enqueue", "lone", fastest("enqueue", "lone"), target)
+    lone = Reference(("enqueue",), "lone", label="one caller")
+    yield rate("Single enqueues, 100 callers", "enqueue", "concurrent", lone, ("at least", 8))
+
+    target = ("under", 1) if on_postgres else ("at most", 0.1)
+    yield delay("median", "median_ms", fastest("latency", "median_ms", min), target)
+    yield delay("p99", "p99_ms", fastest("latency", "p99_ms", min))
+    if not on_postgres:
+        eager = fastest("latency:fast-poll", "median_ms", min)
+        yield delay("median, beside a peer that polls every 10 ms", "median_ms", eager)
+
+
+def share(title, case, least, reference=PLAIN):
+    return Measure(title, case, reference=reference, target=("at least", least))
+
+
+def under_load(database):
+    for kind in ("finished", "future", "paused", "foreign"):
+        yield share(f"Drain beside 1,000,000 {kind} jobs", f"crowd:{kind}", 0.8)
+    yield share("Drain of a 1,000,000-job backlog", "backlog:1000000", 0.8)
+    yield share("Drain of 100 kinds", "kinds", 0.5)
+    yield share("Drain after empty to full, no ANALYZE", "no-analyze", 0.7)
+    if database == "postgres":
+        yield share("Drain of 100,000 under an old transaction", "old-transaction", 0.5)
+    counts = tuple(f"processes:{count}" for count in (1, 2, 4, 8))
+    best = Reference(counts, "rate", label="best of 1, 2, 4 and 8")
+    yield share("Eight worker processes", "processes:8", 0.8, best)
+    yield Measure(
+        "Eight worker processes, errors", "processes:8", "errors", "errors", target=("at most", 0)
+    )
+    yield Measure("Realistic mix", "mix", reference=PLAIN)
+    yield Measure("Batch handler, 100 jobs a call", "batches", reference=PLAIN)
+
+
+def order_and_limits():
+    yield share("2,000 groups of 10", "groups", 0.3)
+    yield share("Limits that are never reached", "limits", 0.3)
+    short = Reference(("long-groups:200",), "rate", label="10 groups of 200")
+    yield share("10 groups of 2,000", "long-groups:2000", 0.8, short)
+    title, case = "Other keys beside 100,000 blocked jobs", "blocked-key:100000"
+    yield share(title, case, 0.7, Reference(("blocked-key:1",), "rate", label="none blocked"))
+    yield Measure(
+        f"{title}, slowest start", case, "slowest_start_ms", "ms", target=("at most", 100)
+    )
+    for title, field, unit in (("time", "seconds", "s"), ("memory", "growth_mb", "MB")):
+        small = Reference(("tree:10000",), field, label="10,000 children")
+        title = f"Parent of 100,000 children, {title}"
+        yield Measure(title, "tree:100000", field, unit, small, ("at most", 12))
+
+
+def footprint():
+    yield Measure("Idle worker, CPU", "idle", "cpu_percent", "% of a core", target=("at most", 1))
+    yield Measure("Idle worker, statements", "idle", "queries", "a second", target=("at most", 10))
+    memory = Measure("Worker memory, 1,000,000 queued", "backlog:1000000", "peak_mb", "MB")
+    yield replace(memory, target=("under", 100))
+    smaller = Reference(("backlog:100000",), "peak_mb", label="100,000 queued")
+    yield replace(memory, title="Worker memory, growth", reference=smaller, target=("at most", 1.1))
+    yield Measure(
+        "Event loop lag in a drain, p99", "loop-lag", "p99_ms", "ms", target=("under", 20)
+    )
+
+
+def measures(database):
+    return [*against_peers(database), *under_load(database), *order_and_limits(), *footprint()]
+
+
+def resolve(reference, results, database):
+    """The reference's label and median, of those of its cases and contenders that were run."""
+    found = [
+        (results.figure(case, database, contender, reference.field).median, contender)
+        for case in reference.cases
+        for contender in reference.contenders
+        if f"{case}/{database}/{contender}" in results.records
+    ]
+    if not found:
+        return None
+    median, contender = reference.best(found)
+    return reference.label or LABELS[contender], median
