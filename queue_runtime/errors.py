@@ -1,0 +1,76 @@
+"""Every error that the library raises."""
+
+from typing import Any
+
+
+class QueueError(Exception):
+    """The base of all of the library's errors."""
+
+
+class InvalidInput(QueueError, ValueError, TypeError):
+    """An argument, option or payload was refused. Nothing was stored."""
+
+
+class ConfigurationError(QueueError, ValueError):
+    """The runtime is set up wrongly: its URL, its tasks or its database's version."""
+
+
+class SchemaError(QueueError):
+    """The database's schema is missing, behind this code, or too far ahead of it."""
+
+
+class DatabaseError(QueueError):
+    """The database refused a statement. Nothing was stored."""
+
+
+class DatabaseUnavailable(DatabaseError):
+    """The database did not answer. A write that was under way may have committed."""
+
+
+class Contended(DatabaseError):
+    """A transaction lost a race with another one and rolled back. It can be run again."""
+
+
+class NotFound(QueueError, LookupError):
+    """There is no such queue, schedule or limit."""
+
+
+class JobNotFound(NotFound):
+    """There is no such job: it never existed, or it was deleted or pruned."""
+
+    def __init__(self, id: int) -> None:
+        super().__init__(id)
+        self.id = id
+
+    def __str__(self) -> str:
+        return f"job {self.id} does not exist; it may have been deleted, or pruned after its `keep`"
+
+
+class _JobError(QueueError):
+    def __init__(self, message: str, job: Any = None) -> None:
+        super().__init__(message)
+        self.job = job
+
+
+class JobFailed(_JobError):
+    """The job was discarded. `job` is the job, with its errors."""
+
+
+class JobCancelled(_JobError):
+    """The job was cancelled. `job` is the job."""
+
+
+class JobStateError(_JobError):
+    """The job's state rules the change out, as when deleting a running job. `job` is the job."""
+
+
+class UniqueConflict(QueueError):
+    """A manual retry needs a unique key that the job `holder_id` now holds."""
+
+    def __init__(self, message: str, holder_id: int = 0) -> None:
+        super().__init__(message)
+        self.holder_id = holder_id
+
+
+class ClaimLost(QueueError):
+    """This worker no longer holds the job, so its write was refused."""

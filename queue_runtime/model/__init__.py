@@ -1,0 +1,1 @@
+"""What a job is and the rules that it obeys. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,134 @@
+"""A task's definition: its handler and everything that was declared with it."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict, Unpack
+
+from queue_runtime.errors import ConfigurationError
+from queue_runtime.model import keys, values
+from queue_runtime.model.backoff import DEFAULT_BACKOFF, Backoff
+from queue_runtime.model.limits import (
+    Allowance,
+    ConcurrencyLimit,
+    Limit,
+    RateLimit,
+    allowance_of,
+    gate_for,
+)
+from queue_runtime.model.options import Options, check_known, columns_of
+from queue_runtime.model.signature import Signature, is_async
+from queue_runtime.model.unique import Unique
+from queue_runtime.model.values import Duration
+
+MAX_BATCH_SIZE = 10_000
+
+
+class TaskOptions(TypedDict, total=False):
+    """What `@runtime.task` and `@runtime.batch` take."""
+
+    name: str
+    aliases: Iterable[str]
+    queue: str
+    priority: int
+    max_attempts: int
+    timeout: Duration | None
+    backoff: Backoff
+    unique: Unique | None
+    limits: Iterable[Limit]
+    keep: Duration | None
+
+
+class Definition:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        context: bool,
+        batch_size: int | None,
+        /,
+        **given: Unpack[TaskOptions],
+    ) -> None:
+        check_known(given, [*TaskOptions.__annotations__, "context"])
+        if not callable(fn) or inspect.isasyncgenfunction(fn) or inspect.isgeneratorfunction(fn):
+            raise values.refuse("a task", "a function that returns (name= gives its name)", fn)
+        self.fn = fn
+        self.name = values.check_name(given.get("name", getattr(fn, "__name__", None)), "name")
+        aliases = given.get("aliases", ())
+        if isinstance(aliases, str):
+            raise values.refuse("aliases", "a list of names", aliases)
+        self.kinds = (self.name, *(values.check_name(alias, "an alias") for alias in aliases))
+        self.context = context
+        self.in_thread = not is_async(fn)
+        self.batch_size = batch_size
+        if batch_size is not None:
+            values.check_int(batch_size, "size", 1, MAX_BATCH_SIZE)
+        self.signature = Signature(fn, self.name, context=context, batch=batch_size is not None)
+
+        timeout = given.get("timeout", 3600)
+        self.timeout = (
+            None if timeout is None else values.seconds(timeout, "timeout", positive=True)
+        )
+        self.backoff = given.get("backoff", DEFAULT_BACKOFF)
+        if not callable(self.backoff):
+            raise values.refuse(
+                "backoff", "a function or a curve such as Constant(5)", self.backoff
+            )
+        self.limits = self._checked_limits(given.get("limits", ()))
+
+        self.needs_admission = bool(self.limits or batch_size)
+
+        shared = ("queue", "priority", "max_attempts", "unique")
+        columns = columns_of({name: value for name, value in given.items() if name in shared})
+        if "keep" in given:
+            keep = given["keep"]
+            columns["keep"] = None if keep is None else values.micros(keep, "keep")
+        self.options = Options({"kind": self.name, **columns})
+        self.keep = self.options.row.keep
+        for path in (self.options.unique and self.options.unique.by) or ():
+            self._check_path(path)
+
+    def key_values(self, args: str) -> Mapping[str, Any]:
+        """What `by=` can name. For a batch task that is also each field of its item."""
+        arguments = self.signature.values(args)
+        return _WithItemFields(arguments) if self.batch_size else arguments
+
+    def gates(self, args: str) -> list[str]:
+        keyed = any(limit.by for limit in self.limits)
+        arguments = self.key_values(args) if keyed else {}
+        return [gate_for(limit, arguments) for limit in self.limits]
+
+    def _checked_limits(self, limits: object) -> tuple[Limit, ...]:
+        checked = tuple(limits) if isinstance(limits, Iterable) else (None,)
+        for limit in checked:
+            if not isinstance(limit, ConcurrencyLimit | RateLimit):
+                raise values.refuse("limits", "a list of ConcurrencyLimit and RateLimit", limits)
+            if limit.by:
+                self._check_path(limit.by)
+        if len({limit.name for limit in checked}) < len(checked):
+            raise ConfigurationError(f"task {self.name!r} lists a limit twice")
+        return checked
+
+    def _check_path(self, path: str) -> None:
+        if not self.batch_size and path.partition(".")[0] not in self.signature.names:
+            raise ConfigurationError(
+                f"by={path!r} names no argument of task {self.name!r},"
+                f" which takes: {', '.join(self.signature.names) or 'none'}"
+            )
+
+
+def allowances_of(definitions: Iterable[Definition]) -> dict[str, Allowance]:
+    """The tasks' limits by name. Tasks that share a name must agree on what it allows."""
+    allowances: dict[str, Allowance] = {}
+    for limit in (limit for definition in definitions for limit in definition.limits):
+        own = allowance_of(limit)
+        if (first := allowances.setdefault(limit.name, own)) != own:
+            raise ConfigurationError(f"limit {limit.name!r} is declared as both {first} and {own}")
+    return allowances
+
+
+class _WithItemFields(dict[str, Any]):
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> Any:
+        (item,) = self.values()
+        return keys.pick(item, name)

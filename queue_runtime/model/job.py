@@ -1,0 +1,104 @@
+"""A job as users see it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from queue_runtime.errors import JobCancelled, JobFailed, JobStateError
+from queue_runtime.model.payloads import Codec, read
+from queue_runtime.model.row import HISTORY, Failure, Row, State
+from queue_runtime.model.values import moment
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptError:
+    """What went wrong in one attempt."""
+
+    attempt: int
+    at: datetime
+    message: str
+    traceback: str | None
+
+
+class Progress(NamedTuple):
+    """What the handler last gave to `ctx.progress`."""
+
+    done: float
+    total: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A snapshot of one stored call. `args` and `result` are plain JSON values.
+
+    `metadata` is the user's alone; `headers` are for middleware, such as a trace context.
+    """
+
+    id: int
+    kind: str
+    queue: str
+    state: State
+    attempt: int
+    max_attempts: int
+    priority: int = field(repr=False)
+    args: dict[str, Any] = field(repr=False)
+    result: Any = field(repr=False)
+    errors: list[AttemptError] = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    tags: list[str] = field(repr=False)
+    group: str | None = field(repr=False)
+    parent_id: int | None = field(repr=False)
+    progress: Progress | None = field(repr=False)
+    paused: bool = field(repr=False)
+    cancel_requested: bool = field(repr=False)
+    attempted_by: list[str] = field(repr=False)
+    created_at: datetime = field(repr=False)
+    run_at: datetime = field(repr=False)
+    attempted_at: datetime | None = field(repr=False)
+    finalized_at: datetime | None = field(repr=False)
+
+
+def job_of(row: Row) -> Job:
+    return Job(
+        id=row.id,
+        kind=row.kind,
+        queue=row.queue,
+        state=State(row.state),
+        attempt=row.attempt,
+        max_attempts=row.max_attempts,
+        priority=row.priority,
+        args=read(row.args, dict, {}),
+        result=read(row.result, Any, None),
+        errors=[
+            AttemptError(failure.attempt, moment(failure.at), failure.message, failure.traceback)
+            for failure in read(row.errors, list[Failure], ())
+        ],
+        metadata=read(row.metadata, dict, {}),
+        headers=read(row.headers, dict, {}),
+        tags=read(row.tags, list, []),
+        group=row.group_key,
+        parent_id=row.parent_id,
+        progress=read(row.progress, Progress, None),
+        paused=bool(row.paused),
+        cancel_requested=bool(row.cancel_requested),
+        attempted_by=(row.attempted_by or "").split()[-HISTORY:],
+        created_at=moment(row.created_at),
+        run_at=moment(row.run_at),
+        attempted_at=moment(row.attempted_at),
+        finalized_at=moment(row.finalized_at),
+    )
+
+
+def value_of(row: Row, codec: Codec | None) -> Any:
+    """The result of a completed job, typed if its task is known. Any other job raises."""
+    if row.state == State.COMPLETED:
+        if row.result is None or codec is None:
+            return read(row.result, Any, None)
+        return codec.decode(row.result)
+    job = job_of(row)
+    message = f"job {job.id} ({job.kind}) is {job.state}"
+    if job.errors:
+        message += f": {job.errors[-1].message}"
+    errors = {State.DISCARDED: JobFailed, State.CANCELLED: JobCancelled}
+    raise errors.get(job.state, JobStateError)(message, job)

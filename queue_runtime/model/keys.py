@@ -1,0 +1,84 @@
+"""Keys made from a job's arguments. The canonical form is stored format: see docs/uniqueness.md."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+import msgspec
+
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model.payloads import encode, is_model
+
+
+def canonical(value: Any) -> str:
+    """JSON text that is the same for equal values."""
+    return json.dumps(_normal(value), ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def key_text(value: Any) -> str:
+    """A value as a key that people can read: a string as it is, anything else in canonical form."""
+    normal = _normal(value)
+    return normal if isinstance(normal, str) else canonical(normal)
+
+
+def pick(values: Mapping[str, Any], path: str) -> Any:
+    """The argument that `path` names. Dots lead into its fields, as in "order.tenant"."""
+    value: Any = values
+    for name in path.split("."):
+        fields = _fields(value)
+        if fields is None or name not in fields:
+            raise InvalidInput(f"by={path!r} names no argument of this job: {name!r} is missing")
+        value = fields[name]
+    return value
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, msgspec.Struct):
+        tag = value.__struct_config__
+        return msgspec.structs.asdict(value) | ({tag.tag_field: tag.tag} if tag.tag_field else {})
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if is_model(type(value)) else None
+
+
+def _normal(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return _normal(value.value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    if isinstance(value, Decimal):
+        return _decimal(value)
+    if isinstance(value, datetime):
+        instant = value if value.utcoffset() is None else value.astimezone(UTC)
+        return instant.isoformat(timespec="microseconds")
+    if isinstance(value, list | tuple):
+        return [_normal(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_normal, value), key=canonical)
+    if (fields := _fields(value)) is not None:
+        return {key_text(name): _normal(item) for name, item in fields.items()}
+    return json.loads(encode(value, "an argument in a key"))
+
+
+def _decimal(value: Decimal) -> str:
+    """Like `normalize()`, which would round to the precision of the caller's context."""
+    sign, digits, exponent = value.as_tuple()
+    if not isinstance(exponent, int):
+        return str(value)
+    significant = "".join(map(str, digits)).rstrip("0")
+    if not significant:
+        return "0"
+    return f"{'-' * sign}{significant}e{exponent + len(digits) - len(significant)}"

@@ -1,0 +1,74 @@
+"""The ways in which an attempt can end: the state machine's input."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from queue_runtime.model.payloads import merge_metadata
+from queue_runtime.model.row import Failure, Row
+
+
+class Draft(Struct, omit_defaults=True, gc=False):
+    """A job that is checked but not yet stored.
+
+    The row is timed as if it were now the moment 0, unless `due_at` fixes when it is due.
+    """
+
+    row: Row
+    due_at: int | None = None
+    children: "tuple[Draft, ...]" = ()
+
+
+class Succeeded(Struct, frozen=True, gc=False):
+    result: str | None = None
+
+
+class Failed(Struct, frozen=True):
+    failure: Failure
+    delay: int = 0
+
+
+class Snoozed(Struct, frozen=True):
+    delay: int
+
+
+class Discarded(Struct, frozen=True):
+    failure: Failure
+
+
+class Cancelled(Struct, frozen=True):
+    failure: Failure | None = None
+
+
+class Released(Struct, frozen=True):
+    """The worker gave the job back through no fault of the job's."""
+
+
+class Suspended(Struct, frozen=True):
+    """The handler gathers these children, and is replayed when they are final."""
+
+    round: str
+    children: tuple[Draft, ...]
+
+
+Outcome: TypeAlias = Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Suspended
+
+
+class Notes(Struct, frozen=True):
+    """Progress and metadata that a handler has reported."""
+
+    progress: str | None = None
+    metadata: str | None = None
+
+    def updated(self, new: "Notes") -> "Notes":
+        metadata = merge_metadata(self.metadata, new.metadata) if new.metadata else self.metadata
+        return Notes(new.progress or self.progress, metadata)
+
+
+class Settlement(Struct, gc=False):
+    """An outcome on its way to the database. `row` is the job as it was claimed."""
+
+    row: Row
+    outcome: Outcome
+    keep: int | None
+    notes: Notes | None = None

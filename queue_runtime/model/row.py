@@ -1,0 +1,116 @@
+"""A job as it is stored. The fields are the columns of the jobs table."""
+
+from enum import IntEnum, StrEnum
+
+from msgspec import Struct
+
+from queue_runtime.model.values import SECOND
+
+
+class State(StrEnum):
+    """Where a job is in its life. The last three states are final."""
+
+    AVAILABLE = "available"
+    SCHEDULED = "scheduled"
+    RETRYABLE = "retryable"
+    PENDING = "pending"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    DISCARDED = "discarded"
+
+
+FINAL = (State.COMPLETED, State.CANCELLED, State.DISCARDED)
+DEAD = (State.CANCELLED, State.DISCARDED)
+DELAYED = (State.SCHEDULED, State.RETRYABLE)
+
+HISTORY = 100
+"""How many errors and workers a job remembers."""
+
+
+class Wait(StrEnum):
+    """What a pending job waits for. A pause is a flag of its own, so neither undoes the other."""
+
+    CHILDREN = "children"
+    TWIN = "twin"
+    GROUP = "group"
+    LIMIT = "limit"
+
+
+class Standing(IntEnum):
+    """A job's rank in its group's line. Among equals, `place` and then `id` decide."""
+
+    STARTED = 0
+    OFFERED = 1
+    WAITING = 2
+
+
+class Row(Struct, omit_defaults=True, gc=False):
+    """Times and durations are microseconds, flags are 0 or 1, and payloads are JSON text."""
+
+    id: int = 0
+    kind: str = ""
+    queue: str = "default"
+    state: str = State.AVAILABLE
+    priority: int = 0
+    args: str = ""
+    attempt: int = 0
+    max_attempts: int = 20
+    token: int = 0
+    created_at: int = 0
+    run_at: int = 0
+    attempted_at: int | None = None
+    attempted_by: str | None = None
+    keep: int | None = 86400 * SECOND
+    worker: str | None = None
+    lease: int | None = None
+    finalized_at: int | None = None
+    expires_at: int | None = None
+    result: str | None = None
+    error: str | None = None
+    errors: str | None = None
+    metadata: str | None = None
+    tags: str | None = None
+    progress: str | None = None
+    headers: str | None = None
+    cancel_requested: int | None = None
+    paused: int | None = None
+    waits: str | None = None
+    unique_key: str | None = None
+    unique_rule: str | None = None
+    held_key: str | None = None
+    held_until: int | None = None
+    group_key: str | None = None
+    place: int | None = None
+    standing: int | None = None
+    gate: str | None = None
+    cost: float | None = None
+    slots: str | None = None
+    parent_id: int | None = None
+    round: str | None = None
+    is_parent: int | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.finalized_at is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no key, gate or tree ties this job to another."""
+        return not (
+            self.unique_key
+            or self.group_key
+            or self.gate
+            or self.slots
+            or self.parent_id
+            or self.is_parent
+        )
+
+
+class Failure(Struct, frozen=True):
+    """One entry of `Row.errors`."""
+
+    message: str
+    traceback: str | None = None
+    attempt: int = 0
+    at: int = 0

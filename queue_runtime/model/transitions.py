@@ -1,0 +1,253 @@
+"""The state machine: what each event does to a job.
+
+Every function takes a row and gives the row as it should be stored. Only a claim and the
+completion of a plain job are also written in SQL, because they are the hot path.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from queue_runtime.model import unique
+from queue_runtime.model.outcomes import (
+    Cancelled,
+    Discarded,
+    Draft,
+    Failed,
+    Notes,
+    Outcome,
+    Released,
+    Snoozed,
+    Succeeded,
+    Suspended,
+)
+from queue_runtime.model.payloads import read
+from queue_runtime.model.row import DELAYED, HISTORY, Failure, Row, Standing, State, Wait
+from queue_runtime.model.values import MAX_INT, storable
+
+LEASE_EXPIRED = Failed(Failure("the lease expired: its worker died or lost the database"))
+SUPERSEDED = Failure("superseded by a newer job with the same unique key")
+
+
+def born(draft: Draft, now: int, **columns: Any) -> Row:
+    due = now + draft.row.run_at if draft.due_at is None else draft.due_at
+    return route(replace(draft.row, created_at=now, run_at=due, **columns), now)
+
+
+def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
+    """Put an unfinished job that is not running where it belongs."""
+    if unique.lacks_key(row):
+        return row  # it stays retryable until the scheduler has taken its key back
+    held_up = row.waits if row.waits in (Wait.CHILDREN, Wait.TWIN) else None
+    standing = row.standing
+    if row.group_key and standing != Standing.STARTED:
+        standing = None if row.paused or row.run_at > now else Standing.WAITING
+    if held_up or row.paused:
+        return replace(row, state=State.PENDING, waits=held_up, standing=standing)
+    if row.run_at > now:
+        lets_go = later == State.RETRYABLE and later not in unique.rule_of(row).states
+        held_key = None if lets_go else row.held_key
+        return replace(row, state=later, waits=None, standing=standing, held_key=held_key)
+    if row.group_key:
+        return replace(row, state=State.PENDING, waits=Wait.GROUP, standing=standing)
+    return _past_group(row)
+
+
+def _past_group(row: Row) -> Row:
+    return parked(row, row.gate) if row.gate else woken(row)
+
+
+def offered(row: Row) -> Row:
+    """The job is first in its group's line."""
+    started = row.standing == Standing.STARTED
+    return _past_group(row if started else replace(row, standing=Standing.OFFERED))
+
+
+def parked(row: Row, gate: str) -> Row:
+    return replace(row, state=State.PENDING, waits=Wait.LIMIT, gate=gate)
+
+
+def woken(row: Row) -> Row:
+    return replace(row, state=State.AVAILABLE, waits=None)
+
+
+def awaiting_children(row: Row, now: int) -> Row:
+    return route(replace(row, waits=Wait.CHILDREN, is_parent=1), now)
+
+
+def unblocked(row: Row, now: int) -> Row:
+    """The job's children, or its twin, have finished."""
+    return route(replace(row, waits=None), now)
+
+
+def noted(row: Row, notes: Notes | None) -> Row:
+    if notes is None:
+        return row
+    notes = Notes(row.progress, row.metadata).updated(notes)
+    return replace(row, progress=notes.progress, metadata=notes.metadata)
+
+
+def settled(row: Row, outcome: Outcome, now: int) -> Row:
+    """The running attempt has ended."""
+    workers = row.attempted_by
+    if workers and workers.count(" ") > HISTORY:
+        workers = "".join(f" {worker}" for worker in workers.split()[-HISTORY:])
+    row = replace(row, worker=None, lease=None, slots=None, attempted_by=workers)
+    if row.cancel_requested:
+        return finished(row, State.CANCELLED, now)
+    match outcome:
+        case Succeeded(result):
+            return finished(replace(row, result=result), State.COMPLETED, now)
+        case Failed(failure, delay) if row.attempt < row.max_attempts:
+            row = replace(_recorded(row, failure, now), run_at=now + delay)
+            return route(row, now, State.RETRYABLE)
+        case Failed(failure) | Discarded(failure):
+            return finished(row, State.DISCARDED, now, failure)
+        case Cancelled(reason):
+            return finished(row, State.CANCELLED, now, reason)
+        case Snoozed(delay):
+            return route(replace(_refunded(row), run_at=now + delay), now)
+        case Released():
+            return route(_refunded(row), now)
+        case Suspended():
+            return awaiting_children(_refunded(row), now)
+    raise AssertionError(outcome)
+
+
+def _refunded(row: Row) -> Row:
+    return replace(row, attempt=max(row.attempt - 1, 0))
+
+
+def _recorded(row: Row, failure: Failure, now: int) -> Row:
+    entry = replace(failure, attempt=row.attempt, at=now)
+    history = [*read(row.errors, list[Failure], ()), entry][-HISTORY:]
+    headline = storable(failure.message.partition("\n")[0], 200)
+    return replace(row, error=headline, errors=msgspec.json.encode(history).decode())
+
+
+def finished(row: Row, state: State, now: int, failure: Failure | None = None) -> Row:
+    if failure:
+        row = _recorded(row, failure, now)
+    row = replace(row, state=state, finalized_at=now, waits=None, standing=None, paused=None)
+    if row.held_key:
+        holds = unique.holds(row) if row.held_key == row.unique_key else {}
+        row.held_until = max(filter(None, holds.values()), default=None)
+        row.held_key = row.held_key if holds else None
+    if row.parent_id:
+        row.expires_at = None  # a tree goes with its root
+    elif state == State.DISCARDED:
+        row.expires_at = now  # pruning adds the queue's retention
+    elif row.keep is not None:
+        row.expires_at = max(now + row.keep, row.held_until or 0)
+    return row
+
+
+def goes_at_once(row: Row) -> bool:
+    """Whether a job that has just been settled is deleted rather than stored (`keep=0`)."""
+    expired = row.expires_at == row.finalized_at
+    return row.state == State.COMPLETED and expired and not row.is_parent
+
+
+def cancelled(row: Row, now: int) -> Row:
+    if row.is_final:
+        return row
+    if row.state == State.RUNNING:
+        return replace(row, cancel_requested=1)
+    return finished(row, State.CANCELLED, now)
+
+
+def paused(row: Row, now: int, pause: bool) -> Row:
+    """A running job finishes its attempt: the flag only keeps it from starting another."""
+    if row.is_final or bool(row.paused) == pause:
+        return row
+    return rescheduled(replace(row, paused=1 if pause else None), now)
+
+
+def rescheduled(row: Row, now: int) -> Row:
+    """The job's due time or pause flag has changed."""
+    if row.is_final or row.state == State.RUNNING:
+        return row
+    backing_off = row.state == State.RETRYABLE or (row.state == State.PENDING and row.errors)
+    return route(row, now, State.RETRYABLE if backing_off else State.SCHEDULED)
+
+
+def retried(row: Row, now: int, place: int) -> Row:
+    """A manual retry. A final job needs its key back first, and goes to the back of its group."""
+    if row.state in DELAYED:
+        return route(replace(row, run_at=now), now)
+    if not row.is_final:
+        return row
+    row = replace(
+        row,
+        run_at=now,
+        attempt=min(row.attempt, MAX_INT - 1),
+        max_attempts=max(row.max_attempts, min(row.attempt + 1, MAX_INT)),
+        finalized_at=None,
+        expires_at=None,
+        held_until=None,
+        result=None,
+        cancel_requested=None,
+        paused=None,
+        place=place if row.group_key else None,
+    )
+    return awaiting_children(row, now) if row.is_parent else route(row, now)
+
+
+def keyed(row: Row) -> Row:
+    return replace(row, held_key=row.unique_key)
+
+
+def unkeyed(row: Row) -> Row:
+    return replace(row, held_key=None)
+
+
+def without_uniqueness(row: Row) -> Row:
+    """Corrected arguments make it another job, so a follow-up no longer waits for its twin."""
+    waits = None if row.waits == Wait.TWIN else row.waits
+    return replace(
+        row, unique_key=None, unique_rule=None, held_key=None, held_until=None, waits=waits
+    )
+
+
+def cloned(row: Row) -> Row:
+    """A new job with the same call. Cloning asks for a copy, so it has no unique key."""
+    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "metadata", "tags")
+    return Row(**{name: getattr(row, name) for name in (*same, "group_key", "gate", "cost")})
+
+
+def revived(holder: Row, newcomer: Row) -> Row:
+    """The token carries on, so that a worker from the old life still cannot write."""
+    return replace(newcomer, id=holder.id, token=holder.token)
+
+
+def replaced(holder: Row, newcomer: Row, now: int) -> Row:
+    """Debounce: a waiting job takes on a newer call."""
+    max_delay = unique.rule_of(newcomer).max_delay
+    latest = newcomer.run_at if max_delay is None else holder.created_at + max_delay
+    same_line = (holder.queue, holder.group_key) == (newcomer.queue, newcomer.group_key)
+    row = replace(
+        revived(holder, newcomer),
+        created_at=holder.created_at,
+        run_at=min(newcomer.run_at, latest),
+        held_key=holder.held_key,
+        waits=holder.waits,
+        paused=holder.paused or newcomer.paused,
+        errors=holder.errors,
+        error=holder.error,
+        place=holder.place if same_line else newcomer.place,
+        standing=holder.standing if same_line else None,
+    )
+    return route(row, now)
+
+
+def following(newcomer: Row, now: int) -> Row:
+    """Debounce: the call arrived while its twin runs, and waits for that to end."""
+    row = replace(newcomer, held_key=unique.follow_up_key(newcomer), waits=Wait.TWIN)
+    return replaced(row, row, now)
+
+
+def superseded(row: Row, now: int) -> Row:
+    """Debounce: the attempt has ended and a follow-up waits, so this job makes way."""
+    row = unkeyed(row)
+    return row if row.is_final else finished(row, State.CANCELLED, now, SUPERSEDED)

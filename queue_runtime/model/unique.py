@@ -1,0 +1,141 @@
+"""Which jobs count as the same, and for how long one keeps the others out."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model import keys
+from queue_runtime.model.payloads import read
+from queue_runtime.model.row import DEAD, FINAL, Row, State
+from queue_runtime.model.values import Duration, check_key, micros, refuse
+
+
+class EnqueueOutcome(StrEnum):
+    """What an enqueue did."""
+
+    INSERTED = "inserted"
+    DUPLICATE = "duplicate"
+    REPLACED = "replaced"
+    REVIVED = "revived"
+
+
+class DuplicateReason(StrEnum):
+    """Why the holder of a key kept a duplicate out."""
+
+    UNFINISHED = "unfinished"
+    PERIOD = "period"
+    COOLDOWN = "cooldown"
+    STATE = "state"
+
+
+class Rule(Struct, frozen=True, omit_defaults=True):
+    """The stored part of a `Unique`. A holder blocks by its own rule, not by the newcomer's."""
+
+    states: tuple[str, ...] = (State.RETRYABLE,)
+    period: int | None = None
+    cooldown: int | None = None
+    replace: bool = False
+    max_delay: int | None = None
+
+
+@dataclass(frozen=True)
+class Unique:
+    """At most one unfinished job per kind and key.
+
+    The key comes from all arguments, from those named in `by`, or is the string `key`.
+    `period` keeps a completed holder blocking until that long after its creation, and `cooldown`
+    keeps a discarded or cancelled one blocking for that long after it ended. `states` lists which
+    of `retryable` and the final states hold the key. With `replace`, an enqueue updates the
+    waiting holder, and puts it off until at most `max_delay` after its creation.
+    """
+
+    _: KW_ONLY
+    by: Sequence[str] | None = None
+    key: str | None = None
+    period: Duration | None = None
+    cooldown: Duration | None = None
+    states: Collection[State | str] | None = None
+    replace: bool = False
+    max_delay: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if self.by is not None:
+            names = [self.by] if isinstance(self.by, str) else self.by
+            object.__setattr__(self, "by", tuple(check_key(name, "by") for name in names))
+        if self.key is not None:
+            check_key(self.key, "a unique key")
+            if self.by is not None:
+                raise InvalidInput("Unique takes by= or key=, not both")
+        if self.max_delay is not None and not self.replace:
+            raise InvalidInput("Unique(max_delay=) needs replace=True")
+        if self.replace and State.RETRYABLE not in self._held_states():
+            raise InvalidInput('Unique(replace=True) needs "retryable" among its states')
+        _ = self._stored_rule
+
+    def _held_states(self) -> tuple[str, ...]:
+        if self.states is None:
+            return (State.RETRYABLE,) if self.period is None else (State.RETRYABLE, State.COMPLETED)
+        if isinstance(self.states, str) or not set(self.states) <= set(State):
+            raise refuse("Unique's states", "a list of job states", self.states)
+        return tuple(state for state in (State.RETRYABLE, *FINAL) if state in self.states)
+
+    @cached_property
+    def _stored_rule(self) -> str:
+        durations = {
+            name: micros(value, name)
+            for name in ("period", "cooldown", "max_delay")
+            if (value := getattr(self, name)) is not None
+        }
+        rule = Rule(self._held_states(), replace=bool(self.replace), **durations)
+        return msgspec.json.encode(rule).decode()
+
+
+def columns_for(unique: Unique, values: Mapping[str, Any]) -> dict[str, str]:
+    """The columns that make a job with these arguments unique."""
+    if unique.key is not None:
+        key = f"key:{unique.key}"
+    else:
+        chosen = values if unique.by is None else {by: keys.pick(values, by) for by in unique.by}
+        key = f"args:{keys.digest(keys.canonical(chosen))}"
+    return {"unique_key": key, "held_key": key, "unique_rule": unique._stored_rule}
+
+
+def rule_of(row: Row) -> Rule:
+    rule: Rule = read(row.unique_rule, Rule, Rule())
+    return rule
+
+
+def follow_up_key(row: Row) -> str:
+    """The key of a debounced job that waits for its running twin."""
+    return f"next:{row.unique_key}"
+
+
+def lacks_key(row: Row) -> bool:
+    return row.unique_key is not None and row.held_key is None
+
+
+def holds(row: Row) -> dict[DuplicateReason, int | None]:
+    """Each ground on which a final job blocks its key, with its end (None: until it is pruned)."""
+    rule = rule_of(row)
+    grounds: dict[DuplicateReason, int | None] = {}
+    if rule.cooldown is not None and row.state in DEAD:
+        grounds[DuplicateReason.COOLDOWN] = (row.finalized_at or 0) + rule.cooldown
+    if row.state in rule.states:
+        if rule.period is None:
+            grounds[DuplicateReason.STATE] = None
+        else:
+            grounds[DuplicateReason.PERIOD] = row.created_at + rule.period
+    return grounds
+
+
+def blocks(holder: Row, now: int) -> DuplicateReason | None:
+    """Why `holder` keeps others out at this moment, if it does."""
+    if not holder.is_final:
+        return DuplicateReason.UNFINISHED
+    return next((why for why, end in holds(holder).items() if end is None or end > now), None)
