@@ -1,0 +1,1 @@
+"""The SQLite and Postgres drivers: connections, dialects and notifications. No job rules."""

@@ -1,0 +1,92 @@
+"""The Postgres driver."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn
+
+from queue_runtime.driver import (
+    Access,
+    Adopted,
+    Database,
+    Driver,
+    Queries,
+    Query,
+)
+
+from . import transactions
+from .address import Address
+from .database import PostgresDatabase
+from .dialect import PostgresDialect
+from .server import Server
+
+DEFAULT_TIMEOUT = 60.0
+PING_INTERVAL = 5.0
+OLD_SNAPSHOT = 1000
+"""A snapshot that this many transactions have passed keeps enough dead rows to be felt."""
+
+_OLD_SNAPSHOTS = f"""
+    SELECT pid, greatest(age(backend_xmin), age(backend_xid)),
+           CAST(extract(epoch FROM clock_timestamp() - xact_start) AS bigint)
+    FROM pg_stat_activity
+    WHERE datname = current_database() AND pid <> pg_backend_pid()
+      AND coalesce(backend_type, '') <> 'autovacuum worker'
+      AND (greatest(age(backend_xmin), age(backend_xid)) > {OLD_SNAPSHOT}
+           OR xact_start < clock_timestamp() - interval '1 minute'
+              AND greatest(age(backend_xmin), age(backend_xid)) > 0)
+    ORDER BY 2 DESC LIMIT 3
+"""
+
+
+class PostgresDriver(Driver):
+    dialect: PostgresDialect
+
+    def __init__(
+        self, url: str, *, schema: str | None = None, listen_url: str | None = None
+    ) -> None:
+        super().__init__(url, schema=schema, listen_url=listen_url)
+        address = Address.parse(url)
+        self._server = Server(address)
+        self._listen_server = Server(Address.parse(listen_url)) if listen_url else self._server
+        self.dialect = PostgresDialect(schema or address.schema)
+
+    async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
+        return PostgresDatabase(self._server, size, timeout or DEFAULT_TIMEOUT)
+
+    async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
+        server = self._listen_server
+        connection = await server.connect(PING_INTERVAL)
+        try:
+            if server.behind_pooler:
+                # LISTEN would succeed, hear nothing, and stay on a connection that others share.
+                connection.terminate()
+                await asyncio.Future()
+            closed = asyncio.Event()
+            connection.add_termination_listener(lambda _: closed.set())
+            with server.translating():
+                await connection.add_listener(
+                    self.dialect.channel, lambda _c, _pid, _channel, text: deliver(str(text))
+                )
+                deliver(None)
+                while True:  # a link that has gone silent reports nothing unless it is asked
+                    try:
+                        await asyncio.wait_for(closed.wait(), PING_INTERVAL)
+                    except TimeoutError:
+                        await connection.execute("SELECT 1")
+                    else:
+                        raise ConnectionError("the listening connection was closed")
+        finally:
+            connection.terminate()
+
+    def adopt(self, tx: object) -> Adopted:
+        return transactions.adopt(tx)
+
+    async def slowdowns(self, database: Database) -> list[str]:
+        def old_snapshots() -> Queries[list[str]]:
+            return [
+                f"an old transaction (backend {pid}, {age:,} transactions behind"
+                f"{'' if seconds is None else f', open for {seconds:,} s'}) keeps dead rows alive,"
+                " which slows claims; end it"
+                for pid, age, seconds in (yield Query(_OLD_SNAPSHOTS))
+            ]
+
+        return await database.run(old_snapshots(), Access.READ)

@@ -1,0 +1,99 @@
+"""SQL for Postgres 14 and later."""
+
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from queue_runtime.driver.dialect import Batch, Bind, Columns, Dialect, Placeholder
+from queue_runtime.errors import ConfigurationError
+
+_TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
+
+
+class PostgresDialect(Dialect):
+    migrations = "postgres"
+    placeholder = Placeholder.DOLLAR
+    locks_rows = True
+
+    # As a subquery it is read once per statement, and can bound an index scan.
+    now = "(SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint))"
+    next_ids = """
+        SELECT nextval((SELECT CAST(pg_get_serial_sequence('{jobs}', 'id') AS regclass)))
+        FROM generate_series(1, :count)
+    """
+    impatient = "SET LOCAL lock_timeout = 20"
+
+    def __init__(self, schema: str | None) -> None:
+        super().__init__()
+        if schema is not None and not re.fullmatch(r"[\w -]{1,63}", schema, re.ASCII):
+            raise ConfigurationError(
+                f"schema={schema!r} must be 1 to 63 letters, digits, spaces, '_' or '-'"
+            )
+        self._schema = schema
+        # Channels are shared by the whole database, and their names end at 63 bytes.
+        self._number = zlib.crc32((schema or "public").encode())
+        self.channel = f"queue_runtime_{self._number:08x}"
+        # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
+        schemas = f"'{schema}'" if schema else "ANY(current_schemas(false))"
+        self.table_exists = f"""
+            SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+            WHERE relname = CAST(:name AS name) AND nspname = {schemas}
+        """
+        self.announce = f"SELECT CAST(pg_notify('{self.channel}', :message) AS text)"
+
+    def table(self, name: str) -> str:
+        return f'"{self._schema}".{super().table(name)}' if self._schema else super().table(name)
+
+    def before_migrating(self) -> list[str]:
+        statements = [
+            f"SELECT CAST(pg_advisory_xact_lock({0x71727420 << 32 | self._number}) AS text)"
+        ]
+        if self._schema:
+            # CREATE SCHEMA IF NOT EXISTS needs a right on the database even if the schema exists.
+            statements.append(
+                "DO $$ BEGIN IF NOT EXISTS"
+                f" (SELECT FROM pg_namespace WHERE nspname = '{self._schema}')"
+                f' THEN CREATE SCHEMA "{self._schema}"; END IF; END $$'
+            )
+        return statements
+
+    def announcing(self, sql: str) -> str:
+        return f"WITH done AS ({sql}) SELECT * FROM done WHERE ({self.announce}) IS NOT NULL"
+
+    def first_rows(self, table: str, where: str, column: str, count: int, order: str) -> str:
+        """Postgres cannot merge the ranges of an IN list, but it merges a UNION, and lazily."""
+        if count == 1:
+            return super().first_rows(table, where, column, count, order)
+        ranges = " UNION ALL ".join(
+            f"(SELECT xmin AS version, {order} FROM {table} WHERE {where} AND {column} = :value{i}"
+            f" ORDER BY {order} LIMIT :limit + 1000)"
+            for i in range(count)
+        )
+        return f"""
+            SELECT locked.id FROM ({ranges} ORDER BY {order}) AS candidate, LATERAL (
+                SELECT id FROM {table}
+                WHERE id = candidate.id AND xmin = candidate.version {{skip_locked}}
+            ) AS locked LIMIT :limit
+        """
+
+    def typed(self, sql: str, cls: type) -> str:
+        return f"CAST({sql} AS {_TYPES[cls]})"
+
+    def in_list(self, cls: type, bind: Bind) -> str:
+        return f"= ANY(CAST({bind(lambda values: [cls(v) for v in values])} AS {_TYPES[cls]}[]))"
+
+    def in_subquery(self, sql: str) -> str:
+        return f"= ANY(ARRAY({sql}))"
+
+    def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
+        arrays = ", ".join(
+            f"CAST({bind(_array(index))} AS {_TYPES[cls]}[])"
+            for index, (_, cls) in enumerate(columns)
+        )
+        names = [name for name, _ in columns]
+        return f"unnest({arrays}) AS batch ({', '.join(names)})", names
+
+
+def _array(index: int) -> Callable[[Batch], list[Any]]:
+    return lambda batch: list(batch.varying[index])

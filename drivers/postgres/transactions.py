@@ -1,0 +1,57 @@
+"""The application's own Postgres connections, as `tx=`."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from queue_runtime.driver import Adopted, AsyncTransaction, Placeholder, Rows, SyncTransaction
+
+from ..frameworks import adopt_framework, is_a
+
+
+def adopt(tx: object) -> Adopted:
+    if is_a(tx, "asyncpg", "Connection"):
+        return partial(_asyncpg, tx)
+    if is_a(tx, "psycopg", "AsyncConnection"):
+        return partial(_psycopg_async, tx)
+    if is_a(tx, "psycopg", "Connection"):
+        return _psycopg(tx)
+    return adopt_framework(tx, "postgresql", _autocommits)
+
+
+def _autocommits(connection: Any) -> bool:
+    if is_a(connection, "asyncpg", "Connection"):
+        return not connection.is_in_transaction()
+    return bool(connection.autocommit and not connection.info.transaction_status)
+
+
+async def _asyncpg(connection: Any) -> AsyncTransaction:
+    return AsyncTransaction(
+        lambda sql, args: connection.fetch(sql, *args), Placeholder.DOLLAR, _autocommits(connection)
+    )
+
+
+# A cursor of the connection's own would have the application's row factory and placeholders.
+
+
+def _psycopg(connection: Any) -> SyncTransaction:
+    psycopg = sys.modules["psycopg"]
+
+    def execute(sql: str, args: Sequence[Any]) -> Rows:
+        with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
+            cursor.execute(sql, args)
+            return cursor.fetchall() if cursor.description else []
+
+    return SyncTransaction(execute, Placeholder.FORMAT, _autocommits(connection))
+
+
+async def _psycopg_async(connection: Any) -> AsyncTransaction:
+    psycopg = sys.modules["psycopg"]
+
+    async def execute(sql: str, args: Sequence[Any]) -> Rows:
+        async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
+            await cursor.execute(sql, args)
+            return await cursor.fetchall() if cursor.description else []
+
+    return AsyncTransaction(execute, Placeholder.FORMAT, _autocommits(connection))

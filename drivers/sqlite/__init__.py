@@ -1,0 +1,93 @@
+"""The SQLite driver."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import parse_qsl
+
+from queue_runtime.driver import Adopted, Database, Driver
+from queue_runtime.errors import ConfigurationError
+
+from . import transactions, watcher
+from .connection import Settings, has_wal_reset_bug
+from .database import SQLiteDatabase
+from .dialect import SQLiteDialect
+
+OLDEST_VERSION = (3, 35)
+DEFAULT_TIMEOUT = 10.0
+
+
+class SQLiteDriver(Driver):
+    def __init__(
+        self, url: str, *, schema: str | None = None, listen_url: str | None = None
+    ) -> None:
+        """`schema` and `listen_url` are ignored, so that only the URL changes between databases."""
+        super().__init__(url, schema=schema, listen_url=listen_url)
+        location, _, query = url.partition("://")[2].partition("?")
+        if location and not location.startswith("/"):
+            raise ConfigurationError(
+                "a SQLite URL has no host: write sqlite:///relative.db or sqlite:////absolute.db"
+            )
+        self._file = None if location[1:] in ("", ":memory:") else Path(location[1:]).absolute()
+        options = dict(parse_qsl(query))
+        options.pop("check_same_thread", None)  # SQLAlchemy URLs have it; it means nothing here
+        self._synchronous = options.pop("synchronous", "full").lower()
+        if self._synchronous not in ("full", "extra", "normal"):
+            raise ConfigurationError("the URL's synchronous= must be full, extra or normal")
+        try:
+            self._timeout = float(options.pop("timeout", DEFAULT_TIMEOUT))
+        except ValueError:
+            raise ConfigurationError("the URL's timeout= must be a number of seconds") from None
+        if options:
+            raise ConfigurationError(
+                f"unknown option {min(options)!r} in a SQLite URL; use synchronous or timeout"
+            )
+        self.dialect = SQLiteDialect()
+
+    @cached_property
+    def path(self) -> Path:
+        """For ":memory:" a temporary file, since a memory database has only one connection."""
+        if self._file:
+            return self._file.resolve()
+        folder = tempfile.mkdtemp(prefix="queue-runtime-")
+        weakref.finalize(self, _remove, folder, os.getpid())
+        return Path(folder, "jobs.db")
+
+    async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
+        if sqlite3.sqlite_version_info < OLDEST_VERSION:
+            raise ConfigurationError(f"SQLite {sqlite3.sqlite_version} is too old: 3.35 is needed")
+        if not self.path.parent.is_dir():
+            raise ConfigurationError(f"the folder {self.path.parent} does not exist; create it")
+        if not create and not self.path.exists():
+            raise ConfigurationError(
+                f"no database at {self.path}; check the URL, or run `queue-runtime migrate`"
+            )
+        return SQLiteDatabase(Settings(self.path, self._synchronous, timeout or self._timeout))
+
+    async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
+        await watcher.watch(self.path, deliver)
+
+    def adopt(self, tx: object) -> Adopted:
+        return transactions.adopt(tx, self.path)
+
+    def risks(self) -> list[str]:
+        if not has_wal_reset_bug():
+            return []
+        return [
+            f"SQLite {sqlite3.sqlite_version} has the WAL-reset bug. The queue's connections guard"
+            " against it, but the application's own can rarely lose a commit; upgrade to 3.51.3,"
+            " 3.50.7 or 3.44.6"
+        ]
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            shutil.rmtree(folder)

@@ -1,0 +1,73 @@
+"""The application's own SQLite connections, as `tx=`."""
+
+import os
+import sqlite3
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+
+from queue_runtime.driver import Adopted, AsyncTransaction, Placeholder, Rows, SyncTransaction
+from queue_runtime.errors import InvalidInput
+
+from ..frameworks import adopt_framework
+
+
+def adopt(tx: object, path: Path) -> Adopted:
+    adopted: Adopted
+    if isinstance(tx, sqlite3.Connection):
+        adopted = _sqlite3(tx)
+    elif isinstance(tx, aiosqlite.Connection):
+        adopted = partial(_aiosqlite, tx)
+    else:
+        adopted = adopt_framework(tx, "sqlite", _autocommits)
+    if not isinstance(adopted, SyncTransaction):
+        return partial(_checked, adopted, path)
+    _check_file(adopted.execute("PRAGMA database_list", ()), path)
+    return adopted
+
+
+async def _checked(
+    adopting: Callable[[], Awaitable[AsyncTransaction]], path: Path
+) -> AsyncTransaction:
+    adopted = await adopting()
+    _check_file(await adopted.execute("PRAGMA database_list", ()), path)
+    return adopted
+
+
+def _check_file(databases: Rows, path: Path) -> None:
+    """A job written to another file would never run."""
+    file = os.fsdecode(databases[0][2])
+    if not file or Path(file).resolve() != path:
+        raise InvalidInput(
+            f"tx= is a connection to {file or 'a memory database'}, but the runtime uses {path};"
+            " jobs and your data must share one database"
+        )
+
+
+def _autocommits(connection: Any) -> bool:
+    if connection.in_transaction:
+        return False
+    return connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+
+
+def _sqlite3(connection: sqlite3.Connection) -> SyncTransaction:
+    def execute(sql: str, args: Sequence[Any]) -> Rows:
+        with closing(connection.cursor()) as cursor:
+            cursor.row_factory = None
+            return cursor.execute(sql, args).fetchall()
+
+    return SyncTransaction(execute, Placeholder.QMARK, _autocommits(connection))
+
+
+async def _aiosqlite(connection: aiosqlite.Connection) -> AsyncTransaction:
+    async def execute(sql: str, args: Sequence[Any]) -> Rows:
+        async with connection.cursor() as cursor:
+            cursor.row_factory = None
+            await cursor.execute(sql, args)
+            return list(await cursor.fetchall())
+
+    return AsyncTransaction(execute, Placeholder.QMARK, _autocommits(connection))

@@ -1,0 +1,1 @@
+"""Numbered SQL migrations, in a folder for each dialect."""

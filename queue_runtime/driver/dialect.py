@@ -1,0 +1,215 @@
+"""Renders the portable SQL of the operations for one database.
+
+Statements are plain SQL with these additions:
+
+- `{jobs}` and the like are tables. `{now}` is the database's clock in microseconds.
+- `{for_update}` and `{skip_locked}` are lock clauses.
+- `:name` is a parameter: a number, a string, None or a `Batch`.
+- `IN :name` takes a list.
+- `IN {SELECT ...}` runs its subquery first, and then finds the rows by index.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+TABLE_PREFIX = "queue_runtime_"
+
+
+class Placeholder(Enum):
+    DOLLAR = "$1"
+    QMARK = "?"
+    FORMAT = "%s"
+
+
+class Query(NamedTuple):
+    sql: str
+    args: Sequence[Any] = ()
+
+
+class Statement(NamedTuple):
+    """`announce` is sent to listeners on commit. `only_locks` marks one that just locks rows."""
+
+    sql: str
+    params: Mapping[str, Any] = {}
+    announce: Collection[str] = ()
+    only_locks: bool = False
+
+
+Columns: TypeAlias = tuple[tuple[str, type], ...]
+
+
+class Batch:
+    """Many rows as one parameter, which stands where a table would. It has at least one row.
+
+    A column with the same value throughout is sent once, which is the case for most of them.
+    """
+
+    __slots__ = ("constants", "shape", "varying")
+
+    def __init__(self, columns: Columns, values: Sequence[Sequence[Any]]) -> None:
+        """`values` has a sequence for each column."""
+        count = len(values[0])
+        varies = [column.count(column[0]) < count for column in values]
+        varies[0] = varies[0] or (count > 1 and not any(varies))
+        self.shape = (columns, tuple(varies))
+        self.varying = [column for column, v in zip(values, varies, strict=True) if v]
+        self.constants = [column[0] for column in values]
+
+    @classmethod
+    def of_rows(cls, columns: Columns, rows: Collection[Sequence[Any]]) -> "Batch":
+        return cls(columns, list(zip(*rows, strict=True)))
+
+
+Getter: TypeAlias = Callable[[Any], Any]
+Bind: TypeAlias = Callable[[Getter], str]
+"""Adds an argument, computed from the parameter's value, and returns its placeholder."""
+
+_PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]\w*)")
+_SLOT = re.compile(r"\0(\d+)\0")
+
+
+def _shape(value: object) -> object:
+    if type(value) is Batch:
+        return value.shape
+    if type(value) is list:
+        return (type(value[0]) if value else None,)
+    return type(value)
+
+
+def _base_type(cls: type) -> type:
+    return next(base for base in (str, float, int) if issubclass(cls, base))
+
+
+class Dialect(ABC):
+    migrations: ClassVar[str]
+    """The folder of this dialect's migrations."""
+    placeholder: ClassVar[Placeholder]
+    locks_rows: ClassVar[bool]
+    """False if a writer locks the whole database."""
+
+    now: ClassVar[str]
+    table_exists: str
+    """Gives a row if the table `:name` exists."""
+    next_ids: ClassVar[str]
+    """Takes `:count` ids from the jobs table's sequence, and gives each, or only the last."""
+    announce: str
+    """Sends `:message` to listeners on commit."""
+    join_transaction: ClassVar[str | None] = None
+    """Runs first in the application's transaction, if that needs to be made a writer."""
+    impatient: ClassVar[str | None] = None
+    """Makes this transaction raise `Contended` rather than wait for another's row."""
+
+    def __init__(self) -> None:
+        self._compile = lru_cache(1024)(self._compile_uncached)
+
+    def table(self, name: str) -> str:
+        return TABLE_PREFIX + name
+
+    def before_migrating(self) -> list[str]:
+        """Statements that keep other migrators out until this transaction ends."""
+        return []
+
+    def announcing(self, sql: str) -> str | None:
+        """One statement that is `sql` and `announce` together, if there is such a thing."""
+        return None
+
+    def first_rows(self, table: str, where: str, column: str, count: int, order: str) -> str:
+        """Selects and locks the ids of the first `:limit` unlocked rows.
+
+        `column` must be one of `:value0` to `:value<count - 1>`. An index has `column`
+        just before the columns of `order`.
+        """
+        values = ", ".join(f":value{i}" for i in range(count))
+        return (
+            f"SELECT id FROM {table} WHERE {where} AND {column} IN ({values})"
+            f" ORDER BY {order} LIMIT :limit {{skip_locked}}"
+        )
+
+    def typed(self, sql: str, cls: type) -> str:
+        """A placeholder or NULL, marked as an int, a float or a str."""
+        return sql
+
+    @abstractmethod
+    def in_list(self, cls: type, bind: Bind) -> str:
+        """Renders `IN :name`."""
+
+    def in_subquery(self, sql: str) -> str:
+        return f"IN ({sql})"
+
+    @abstractmethod
+    def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
+        """A row source for a batch's `varying` columns, and an expression for each."""
+
+    def render(
+        self, sql: str, params: Mapping[str, Any], placeholder: Placeholder | None = None
+    ) -> Query:
+        """A parameter `now` stands in for the database's clock."""
+        shapes = tuple(map(_shape, params.values()))
+        text, getters = self._compile(sql, tuple(params), shapes, placeholder or self.placeholder)
+        return Query(text, [get(params[name]) for name, get in getters])
+
+    def _compile_uncached(
+        self, sql: str, names: tuple[str, ...], shapes: tuple[Any, ...], placeholder: Placeholder
+    ) -> tuple[str, list[tuple[str, Getter]]]:
+        shape_of = dict(zip(names, shapes, strict=True))
+        getters: list[tuple[str, Getter]] = []
+        rendered: dict[str, str] = {}
+
+        def parameter(match: re.Match[str]) -> str:
+            def bind(get: Getter) -> str:
+                getters.append((match[2], get))
+                return f"\0{len(getters)}\0"
+
+            if match[0] not in rendered:
+                rendered[match[0]] = self._parameter(shape_of[match[2]], bind)
+            return rendered[match[0]]
+
+        sql = sql.replace("{now}", ":now" if "now" in names else self.now)
+        sql = sql.replace("{for_update}", "FOR UPDATE" if self.locks_rows else "")
+        sql = sql.replace("{skip_locked}", "FOR UPDATE SKIP LOCKED" if self.locks_rows else "")
+        sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)
+        sql = re.sub(r"\bIN \{([^{}]*)\}", lambda match: self.in_subquery(match[1]), sql)
+        sql = _PARAMETER.sub(parameter, sql)
+        if placeholder is Placeholder.DOLLAR:
+            return _SLOT.sub(r"$\1", sql), getters
+        in_order = [getters[int(number) - 1] for number in _SLOT.findall(sql)]
+        if placeholder is Placeholder.FORMAT:
+            sql = sql.replace("%", "%%")
+        return _SLOT.sub(placeholder.value, sql), in_order
+
+    def _parameter(self, shape: Any, bind: Bind) -> str:
+        match shape:
+            case (None,):
+                return "IN (NULL)"
+            case (cls,):
+                return self.in_list(_base_type(cls), bind)
+            case (columns, varies):
+                return self._batch(columns, varies, bind)
+        if shape is type(None):
+            return "NULL"
+        cls = _base_type(shape)
+        return self.typed(bind(cls), cls)
+
+    def _batch(self, columns: Columns, varies: tuple[bool, ...], bind: Bind) -> str:
+        varying = tuple(column for column, v in zip(columns, varies, strict=True) if v)
+        source, expressions = self.unpack(varying, bind) if varying else ("", [])
+        selected = []
+        for index, (name, cls) in enumerate(columns):
+            if varies[index]:
+                value = expressions.pop(0)
+            else:
+                value = self.typed(bind(_constant(index, cls)), cls)
+            selected.append(f"{value} AS {name}")
+        return f"(SELECT {', '.join(selected)}{source and ' FROM '}{source})"
+
+
+def _constant(index: int, cls: type) -> Getter:
+    def get(batch: Batch) -> Any:
+        value = batch.constants[index]
+        return None if value is None else cls(value)
+
+    return get

@@ -1,0 +1,116 @@
+"""The objects that a driver implements. They run SQL and know nothing of jobs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+from queue_runtime.driver.dialect import Dialect, Placeholder, Query
+
+T = TypeVar("T")
+
+Rows: TypeAlias = Sequence[Sequence[Any]]
+Queries: TypeAlias = Generator[Query, Rows, T]
+"""Yields each query, is sent its rows, and returns a result."""
+
+
+class Access(Enum):
+    READ = "reads only"
+    ONE_WRITE = "is one statement, with its announcement"
+    TRANSACTION = "must be atomic"
+
+
+def drive(queries: Queries[T], execute: Callable[[str, Sequence[Any]], Rows]) -> T:
+    try:
+        query = next(queries)
+        while True:
+            query = queries.send(execute(*query))
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+async def drive_async(
+    queries: Queries[T], execute: Callable[[str, Sequence[Any]], Awaitable[Rows]]
+) -> T:
+    try:
+        query = next(queries)
+        while True:
+            query = queries.send(await execute(*query))
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class SyncTransaction:
+    """The application's own connection. With `autocommit`, no transaction is open on it."""
+
+    execute: Callable[[str, Sequence[Any]], Rows]
+    placeholder: Placeholder
+    autocommit: bool
+
+
+@dataclass(frozen=True)
+class AsyncTransaction:
+    """The same, for a connection whose calls are awaited."""
+
+    execute: Callable[[str, Sequence[Any]], Awaitable[Rows]]
+    placeholder: Placeholder
+    autocommit: bool
+
+
+Adopted: TypeAlias = SyncTransaction | Callable[[], Awaitable[AsyncTransaction]]
+
+
+class Database(ABC):
+    """Open connections, on one event loop."""
+
+    @abstractmethod
+    async def run(self, queries: Queries[T], access: Access) -> T:
+        """Run the queries, and commit or else roll back. Failures are `DatabaseError`s.
+
+        A cancelled caller must leave no lock held and no connection lost.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Close every connection, without waiting for a server."""
+
+
+class Driver(ABC):
+    """One database, named by a URL. Making a driver does no I/O, but refuses a bad URL."""
+
+    dialect: Dialect
+
+    def __init__(
+        self, url: str, *, schema: str | None = None, listen_url: str | None = None
+    ) -> None:
+        self.url = url
+        self.schema = schema
+        self.listen_url = listen_url
+
+    @abstractmethod
+    async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
+        """Up to `size` connections, whose calls give up after `timeout` (None: your default).
+
+        Without `create`, a database that does not exist is an error.
+        """
+
+    @abstractmethod
+    async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
+        """Deliver each announced message, until cancelled or the connection fails.
+
+        Deliver None once listening, and whenever messages may have been missed.
+        """
+
+    @abstractmethod
+    def adopt(self, tx: object) -> Adopted:
+        """Wrap the application's `tx=`, or raise `InvalidInput`."""
+
+    def risks(self) -> list[str]:
+        """What an operator should know about this installation, a sentence each."""
+        return []
+
+    async def slowdowns(self, database: Database) -> list[str]:
+        """What is slowing this database down now, a sentence each."""
+        return []
