@@ -1,0 +1,64 @@
+"""Deciding, under the gates' locks, which of the picked jobs may start."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from queue_runtime.model import transitions
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.gate import Gate
+from queue_runtime.model.row import Failure, Row, State
+from queue_runtime.model.values import storable
+from queue_runtime.operations import gates, rows
+from queue_runtime.operations.operation import Operation, clock
+from queue_runtime.operations.rows import Change
+
+
+class Admitted(NamedTuple):
+    runs: list[list[Row]]
+    slots: dict[int, list[str]]
+    discarded: list[Row]
+
+
+def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Operation[Admitted]:
+    """A job passes all of its gates or takes nothing, and is parked at the one that refused it.
+
+    The keys come from the worker's own tasks, since the producer may not have known them.
+    """
+    needs: dict[int, list[str]] = {}
+    keyless: list[Change] = []
+    for row in (row for run in runs for row in run):
+        try:
+            needs[row.id] = definitions[row.kind].gates(row.args)
+        except Exception as error:
+            failure = Failure(storable(str(error), 2000))
+            now = yield from clock()
+            keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))
+    now, locked = yield from gates.lock({name for names in needs.values() for name in names})
+
+    admitted = Admitted([], {}, [after for _, after in keyless])
+    refused: list[Change] = []
+    for run in runs:
+        passed: list[Row] = []
+        shared: set[str] = set()  # a batch takes one slot per key, however many jobs it has
+        for row in (row for row in run if row.id in needs):
+            wanted = [locked[name] for name in needs[row.id] if name not in shared]
+            if full := _first_full(wanted, row):
+                if row is run[0] or not row.group_key:
+                    refused.append((row, transitions.parked(row, full.name)))
+                if row.group_key:
+                    break
+                continue
+            for gate in wanted:
+                gate.take(row.cost)
+            admitted.slots[row.id] = [gate.name for gate in wanted if not gate.bucket]
+            shared.update(admitted.slots[row.id])
+            passed.append(row)
+        if passed:
+            admitted.runs.append(passed)
+    yield from gates.store(locked.values(), now)
+    yield from rows.save([*keyless, *refused])
+    return admitted
+
+
+def _first_full(wanted: list[Gate], row: Row) -> Gate | None:
+    return next((gate for gate in wanted if gate.room < gate.price(row.cost)), None)

@@ -1,0 +1,175 @@
+"""What an operator can do to jobs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
+from queue_runtime.model import transitions
+from queue_runtime.model.job import job_of
+from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.payloads import merge_metadata
+from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State
+from queue_runtime.model.unique import lacks_key
+from queue_runtime.operations import enqueue, rows, search, trees, unique
+from queue_runtime.operations.operation import Operation, chunks, query
+from queue_runtime.operations.search import Where
+
+Action: TypeAlias = Callable[[list[Row], int], Operation[list[int]]]
+"""Takes locked rows and the time, and gives the ids of those that it changed."""
+
+Correction: TypeAlias = Callable[[Row], Row]
+"""Gives a job its corrected arguments."""
+
+
+def on_one(id: int, action: Action) -> Operation[tuple[Row, bool]]:
+    """The job afterwards, or as it last was if it is deleted, and whether it changed."""
+    now, locked, _ = yield from rows.lock([id], wait=True)
+    if not locked:
+        raise JobNotFound(id)
+    before = yield from rows.get(id)
+    changed = yield from action([before], now)
+    return next(iter((yield from rows.fetch([id]))), before), bool(changed)
+
+
+def on_many(
+    ids: Sequence[int], where: Where, action: Action, *, wait: bool = False
+) -> Operation[tuple[int, set[int]]]:
+    """How many of the jobs that still match were changed, and which were locked by others."""
+    now, locked, busy = yield from rows.lock(ids, wait=wait)
+    matching = yield from query(
+        f"SELECT id FROM {{jobs}} WHERE id IN :ids AND {where.sql} ORDER BY id",
+        ids=list(locked),
+        **where.params,
+    )
+    changed = yield from action([locked[id] for (id,) in matching], now)
+    return len(changed), busy
+
+
+def on_all(where: Where, action: Action) -> Operation[int]:
+    """Every batch in one transaction, which is for the application's own."""
+    changed, after, through = 0, 0, (yield from search.last_id())
+    while ids := (yield from search.ids(where, after, through)):
+        changed += (yield from on_many(ids, where, action, wait=True))[0]
+        after = ids[-1]
+    return changed
+
+
+def _apply(jobs: Sequence[Row], transition: Callable[[Row], Row]) -> Operation[list[int]]:
+    changes = [(job, transition(job)) for job in jobs]
+    yield from rows.save(changes)
+    return [before.id for before, after in changes if before != after]
+
+
+def cancel(jobs: list[Row], now: int) -> Operation[list[int]]:
+    return _apply(jobs, partial(transitions.cancelled, now=now))
+
+
+def pause(paused: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
+    transition = partial(transitions.paused, now=now, pause=paused)
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
+    for ids in chunks([child.id for child in below if child.state not in FINAL]):
+        _, locked, _ = yield from rows.lock(ids, wait=True)
+        yield from _apply(list(locked.values()), transition)
+    return (yield from _apply(jobs, transition))
+
+
+def update(columns: dict[str, Any], jobs: list[Row], now: int) -> Operation[list[int]]:
+    def updated(job: Row) -> Row:
+        new = replace(job, **columns)
+        if "metadata" in columns:
+            new.metadata = merge_metadata(job.metadata, new.metadata)
+        return transitions.rescheduled(new, now) if "run_at" in columns else new
+
+    return _apply(jobs, updated)
+
+
+def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
+    """A job goes with its descendants. If one is running, all are spared, or `strict` raises."""
+    doomed = []
+    for job in jobs:
+        spared = job.state == State.RUNNING or (
+            job.is_parent and not (yield from trees.remove_descendants(job, unless=[State.RUNNING]))
+        )
+        if not spared:
+            doomed.append(job)
+        elif strict:
+            what = (
+                "is running" if job.state == State.RUNNING else "has a descendant that is running"
+            )
+            raise JobStateError(f"job {job.id} {what}; cancel it, then delete it", job_of(job))
+    yield from rows.remove([job.id for job in doomed])
+    yield rows.owed((job, None) for job in doomed)
+    return [job.id for job in doomed]
+
+
+def reap(jobs: list[Row], now: int) -> Operation[list[int]]:
+    """Like `delete`, but jobs of other kinds stay: those below a reaped job go on as roots."""
+    doomed = [job for job in jobs if job.state != State.RUNNING]
+    yield from trees.detach_children([job.id for job in doomed if job.is_parent])
+    return (yield from delete(False, [replace(job, is_parent=None) for job in doomed], now))
+
+
+def retry(
+    strict: bool, correct: Correction | None, jobs: list[Row], now: int
+) -> Operation[list[int]]:
+    """A job whose unique key is taken is left as it is, or `strict` raises."""
+    if correct:
+        jobs = yield from _corrected(jobs, correct, now)
+    jobs = [job for job in jobs if job.is_final or job.state in DELAYED]
+    rivals = yield from unique.rivals([job for job in jobs if lacks_key(job)])
+    for id, rival in rivals.items() if strict else ():
+        raise UniqueConflict(f"job {id} cannot be retried: job {rival} holds its unique key", rival)
+    jobs = [job for job in jobs if job.id not in rivals]
+
+    restored = {job.id: job for job in jobs}
+    restored |= yield from _lock_dead_below([job for job in jobs if job.is_final and job.is_parent])
+    grouped = any(job.group_key for job in restored.values())
+    place = (yield from rows.next_ids(1))[0] if grouped else 0
+    yield from _apply(
+        list(restored.values()), lambda job: transitions.retried(transitions.keyed(job), now, place)
+    )
+    _, parents, _ = yield from rows.lock(
+        {job.parent_id for job in jobs if job.parent_id}, wait=True
+    )
+    waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
+    yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
+    return [job.id for job in jobs]
+
+
+def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list[Row]]:
+    for job in jobs:
+        if job.state == State.RUNNING:
+            raise JobStateError(
+                f"job {job.id} is running; its arguments cannot change", job_of(job)
+            )
+    new = [correct(transitions.without_uniqueness(job)) for job in jobs]
+    new = [job if job.state in DELAYED else transitions.rescheduled(job, now) for job in new]
+    yield from rows.save(zip(jobs, new, strict=True))
+    return new
+
+
+def _lock_dead_below(parents: list[Row]) -> Operation[dict[int, Row]]:
+    """A completed child keeps its result, so nothing below it is needed again."""
+    needed = {parent.id for parent in parents}
+    dead = []
+    for child in (yield from trees.descendants(needed)):
+        if child.parent_id in needed and child.state in DEAD:
+            needed.add(child.id)
+            dead.append(child.id)
+    _, locked, _ = yield from rows.lock(dead, wait=True)
+    return {id: job for id, job in locked.items() if job.state in DEAD}
+
+
+def clone(id: int, correct: Correction | None) -> Operation[Row]:
+    original = yield from rows.get(id)
+    if not original.is_final:
+        message = f"job {id} is {original.state}; only a finished job can be cloned"
+        raise JobStateError(message, job_of(original))
+    row = transitions.cloned(original)
+    (new,) = yield from enqueue.enqueue(
+        [Draft(transitions.route(correct(row) if correct else row, 0))]
+    )
+    return (yield from rows.get(new if isinstance(new, int) else new.id))
