@@ -1,0 +1,1 @@
+"""The worker pool: its loops, and the running of handlers."""

@@ -1,0 +1,156 @@
+"""What a handler can ask of the runtime."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any, Generic, ParamSpec, overload
+
+from typing_extensions import TypeVar
+
+from queue_runtime.driver import Access
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model import payloads
+from queue_runtime.model.aftermath import Topic
+from queue_runtime.model.call import Call
+from queue_runtime.model.job import Job
+from queue_runtime.model.outcomes import Notes, Settlement
+from queue_runtime.model.values import check_amount
+from queue_runtime.operations import settle
+from queue_runtime.worker.attempt import Attempt
+from queue_runtime.worker.replay import Child, Replay
+from queue_runtime.worker.reporter import store_notes
+from queue_runtime.worker.threads import on_event_loop, run_now
+
+Deps = TypeVar("Deps", default=Any, covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Awaitable:
+    """For calls that work whether or not they are awaited."""
+
+    def __init__(self, wait: Callable[[], Awaitable[object]] | None = None) -> None:
+        self._wait = wait
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self._wait:
+            yield from self._wait().__await__()
+
+
+class Context(Generic[Deps]):
+    """The first argument of a task that has `context=True`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._loop = asyncio.get_running_loop()
+        self._noting = threading.Lock()
+
+    @property
+    def job(self) -> Job:
+        """The job as it was when this attempt started. In a batch handler, the first one."""
+        return self._attempt.jobs[0]
+
+    @property
+    def jobs(self) -> list[Job]:
+        """In a batch handler, the job of each item."""
+        return list(self._attempt.jobs)
+
+    @property
+    def deps(self) -> Deps:
+        """What was given to `runtime.worker(deps=)`."""
+        deps: Deps = self._attempt.surroundings.deps
+        return deps
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the handler should stop. A thread cannot be cancelled, so it must ask."""
+        self._attempt.interrupted |= self._attempt.stopped is not None
+        return self._attempt.interrupted
+
+    def progress(self, done: float, total: float | None = None) -> Awaitable[None]:
+        """Report progress, from a thread too. It is stored soon; await it to store it now."""
+        check_amount(done, "done")
+        check_amount(0 if total is None else total, "total")
+        return self._note(Notes(progress=payloads.encode((done, total), "progress")))
+
+    def update_metadata(
+        self, changes: Mapping[str, Any] | None = None, /, **more: Any
+    ) -> Awaitable[None]:
+        """Merge keys into the job's metadata. It is stored like `progress`."""
+        text = payloads.encode_metadata({**(changes or {}), **more})
+        payloads.check_size(text or "", self._attempt.surroundings.engine.max_payload, "metadata")
+        return self._note(Notes(metadata=text))
+
+    def _note(self, new: Notes) -> Awaitable[None]:
+        attempt = self._attempt
+        with self._noting:
+            old, attempt.notes = attempt.notes, (attempt.notes or Notes()).updated(new)
+        if old is None or old is attempt.stored_notes:
+            self._loop.call_soon_threadsafe(attempt.surroundings.notes_changed)
+        return _Awaitable(partial(store_notes, attempt.surroundings.store, [attempt]))
+
+    def complete(self, result: Any = None, *, tx: object) -> Awaitable[None]:
+        """Complete the job in the handler's own transaction, so that both commit or neither does.
+
+        Await it; in a plain `def` handler, just call it. It raises `JobCancelled` or `ClaimLost`
+        if the job may not complete: let that roll the transaction back.
+        """
+        self._refuse_batches("complete")
+        completing = self._complete(result, tx, sync=on_event_loop() is None)
+        if on_event_loop():
+            return completing
+        run_now(completing)
+        return _Awaitable()
+
+    async def _complete(self, result: Any, tx: object, sync: bool) -> None:
+        attempt = self._attempt
+        backend = attempt.surroundings.store.backend
+        outcome = attempt.succeeded(result)
+        settlement = Settlement(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)
+        adopted = await backend.adopt(tx, sync=sync)
+        attempt.completed_itself = True
+        operation = settle.complete_in_handler(settlement, [Topic.FINISHED])
+        await backend.write_in(adopted, operation, Access.TRANSACTION)
+
+    @overload
+    def step(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def step(
+        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    def step(
+        self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Coroutine[Any, Any, Any]:
+        """Await `fn` and store its result, which later attempts are given without calling it.
+
+        A step that is interrupted before it is stored runs again. A plain `def` runs in a thread.
+        """
+        return self._replay_for("step").step(name, fn, args, kwargs)
+
+    def gather(self, name: str, calls: Iterable[Call[T]]) -> Coroutine[Any, Any, list[Child[T]]]:
+        """Run the calls as children, and give them back once they are all final.
+
+        Meanwhile the job holds no slot. Its handler is then run again from the top.
+        """
+        return self._replay_for("gather").gather(name, calls)
+
+    def children(self) -> Coroutine[Any, Any, list[Child[Any]]]:
+        """The children from `with_children`, in the order given."""
+        return self._replay_for("children").children(None)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._attempt)
+
+    def _replay_for(self, method: str) -> Replay:
+        self._refuse_batches(method)
+        if on_event_loop() is not self._loop:
+            raise InvalidInput(f"ctx.{method} must be awaited, so make the task an `async def`")
+        return self._replay
+
+    def _refuse_batches(self, method: str) -> None:
+        if self._attempt.definition.batch_size:
+            raise InvalidInput(f"ctx.{method} is about one job, so a batch handler cannot use it")

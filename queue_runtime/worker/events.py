@@ -1,0 +1,107 @@
+"""What happens in this process, for those who want to watch."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Self
+
+from queue_runtime.model.job import Job, job_of
+from queue_runtime.model.row import Row
+
+logger = logging.getLogger("queue_runtime")
+
+
+class EventType(StrEnum):
+    """A job's event is sent once its change is stored."""
+
+    JOB_STARTED = "job_started"
+    JOB_COMPLETED = "job_completed"
+    JOB_FAILED = "job_failed"
+    JOB_DISCARDED = "job_discarded"
+    JOB_CANCELLED = "job_cancelled"
+    JOB_SNOOZED = "job_snoozed"
+    JOB_RELEASED = "job_released"
+    JOB_SUSPENDED = "job_suspended"
+    JOB_RESCUED = "job_rescued"
+    QUEUE_PAUSED = "queue_paused"
+    QUEUE_RESUMED = "queue_resumed"
+    LEADER_ELECTED = "leader_elected"
+    LEADER_RESIGNED = "leader_resigned"
+    EVENTS_LOST = "events_lost"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """`duration` is the seconds that the handler ran. `lost` counts the events a reader missed."""
+
+    type: EventType
+    job: Job | None = None
+    queue: str | None = None
+    worker: str | None = None
+    duration: float | None = None
+    lost: int = 0
+
+
+class EventStream:
+    """An endless async iterator. When its buffer is full, the oldest events make way."""
+
+    def __init__(self, size: int) -> None:
+        self._buffer: deque[Event] = deque(maxlen=size)
+        self._lost = 0
+        self._loop = asyncio.get_running_loop()
+        self._arrived = asyncio.Event()
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self._buffer:
+            if self._closed:
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        if self._lost:
+            lost, self._lost = self._lost, 0
+            return Event(EventType.EVENTS_LOST, lost=lost)
+        return self._buffer.popleft()
+
+    def _put(self, event: Event) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            self._loop.call_soon_threadsafe(self._put, event)
+            return
+        self._lost += len(self._buffer) == self._buffer.maxlen
+        self._buffer.append(event)
+        self._arrived.set()
+
+
+class Events:
+    """Callers test `listeners` first, so that events cost nothing while nobody listens."""
+
+    def __init__(self, listeners: list[Callable[[Event], object]]) -> None:
+        self.listeners = listeners
+
+    @contextlib.contextmanager
+    def stream(self, size: int) -> Iterator[EventStream]:
+        stream = EventStream(size)
+        self.listeners.append(stream._put)
+        try:
+            yield stream
+        finally:
+            self.listeners.remove(stream._put)
+            stream._closed = True
+            stream._arrived.set()
+
+    def emit(self, type: EventType, row: Row | None = None, **details: Any) -> None:
+        if not self.listeners:
+            return
+        event = Event(type, job_of(row), row.queue, **details) if row else Event(type, **details)
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except Exception:
+                logger.exception("%r failed on an event", listener)

@@ -1,0 +1,85 @@
+"""Keeping a worker's lease, and knowing when it has lapsed."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from queue_runtime.driver import Access
+from queue_runtime.operations import workers
+from queue_runtime.operations.store import Store
+from queue_runtime.worker.attempt import Stop
+from queue_runtime.worker.holdings import Holdings
+from queue_runtime.worker.loops import Loop
+from queue_runtime.worker.settings import Settings
+
+logger = logging.getLogger("queue_runtime")
+
+_SLOW_RENEWAL = 0.1
+_MARGIN = 0.9
+"""The lease is trusted for this part of its length, so that handlers stop before a rescue."""
+
+
+class Lease:
+    def __init__(
+        self, settings: Settings, store: Store, holdings: Holdings, on_regained: Callable[[], None]
+    ) -> None:
+        self.loop = Loop("renewing the lease", self._step, min(settings.renew_interval / 2, 1))
+        self._settings = settings
+        self._store = store
+        self._holdings = holdings
+        self._on_regained = on_regained
+        self._renewed_at = -math.inf
+        self._failed = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._outages: deque[tuple[float, float]] = deque(maxlen=100)
+
+    @property
+    def is_valid(self) -> bool:
+        return time.monotonic() < self._renewed_at + self._settings.lease * _MARGIN
+
+    def has_had_time(self, lease: float) -> bool:
+        """Whether a live worker with this lease would have renewed it by now.
+
+        After an outage every lease looks expired. Starting up counts as one, of unknown length.
+        """
+        now = time.monotonic()
+        return not any(length >= lease / 2 > now - ended for ended, length in self._outages)
+
+    async def _step(self) -> float:
+        await self.renew()
+        return self._settings.renew_interval
+
+    async def renew(self, store: Store | None = None) -> None:
+        settings = self._settings
+        names = [plan.name for plan in settings.plans]
+        work = partial(workers.renew, settings.id, settings.profile, names, settings.lease_micros)
+        started = time.monotonic()
+        try:
+            await (store or self._store).write(work, Access.ONE_WRITE)
+        except Exception:
+            self._failed = True
+            raise
+        now, was_valid = time.monotonic(), self.is_valid
+        if self._failed or not was_valid or now - started > _SLOW_RENEWAL:
+            self._outages.append((now, now - self._renewed_at))
+        self._failed, self._renewed_at = False, max(started, self._renewed_at)
+        self.close()
+        left = self._renewed_at + settings.lease * _MARGIN - now
+        self._timer = asyncio.get_running_loop().call_later(left, self._lapsed)
+        if not was_valid:
+            self._on_regained()
+
+    def _lapsed(self) -> None:
+        """Another worker may now be given the same group or slot, whatever we can reach."""
+        for attempt in self._holdings.running:
+            if attempt.is_gated:
+                logger.warning("the lease has lapsed, so job %d is stopped", attempt.rows[0].id)
+                attempt.stop(Stop.LOST)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()

@@ -1,0 +1,65 @@
+"""A background loop that sleeps until it is woken or due, and survives its own failures."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from queue_runtime.errors import DatabaseError
+
+logger = logging.getLogger("queue_runtime")
+
+
+class Loop:
+    """`step` does some work, and gives the seconds until it should run again (None: when woken)."""
+
+    def __init__(
+        self, name: str, step: Callable[[], Awaitable[float | None]], max_backoff: float = 1.0
+    ) -> None:
+        self.name = name
+        self.fault: str | None = None
+        self._step = step
+        self._max_backoff = max_backoff
+        self._woken = asyncio.Event()
+        self.wake = self._woken.set
+
+    async def run(self) -> None:
+        backoff = 0.0
+        while True:
+            self._woken.clear()
+            try:
+                delay = await self._step()
+            except Exception as error:
+                self._failed(error)
+                backoff = min(backoff * 2 or 0.05, self._max_backoff)
+                await asyncio.sleep(backoff)
+                continue
+            backoff = 0.0
+            self.recovered()
+            await self._sleep(delay)
+
+    def recovered(self) -> None:
+        if self.fault:
+            logger.info("%s has recovered", self.name)
+            self.fault = None
+
+    def _failed(self, error: Exception) -> None:
+        expected = isinstance(error, DatabaseError)
+        fault = str(error) if expected else repr(error)
+        if fault != self.fault:
+            level = logging.WARNING if expected else logging.ERROR
+            logger.log(
+                level, "%s failed and will retry: %s", self.name, fault, exc_info=not expected
+            )
+        self.fault = fault
+
+    async def _sleep(self, delay: float | None) -> None:
+        if delay is None:
+            await self._woken.wait()
+        elif delay <= 0:
+            await asyncio.sleep(0)
+        else:
+            timer = asyncio.get_running_loop().call_later(delay, self.wake)
+            try:
+                await self._woken.wait()
+            finally:
+                timer.cancel()

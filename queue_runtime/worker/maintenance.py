@@ -1,0 +1,153 @@
+"""The background work that keeps jobs moving. The leader does all of it but the waking."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from queue_runtime.errors import Contended, DatabaseUnavailable, NotFound
+from queue_runtime.model.values import SECOND
+from queue_runtime.operations import nudges, prune, repair, rescue, scheduler, schedules
+from queue_runtime.operations.operation import BATCH_SIZE, chunks
+from queue_runtime.operations.store import Store
+from queue_runtime.worker.events import Events, EventType
+from queue_runtime.worker.leadership import Leadership
+from queue_runtime.worker.lease import Lease
+from queue_runtime.worker.loops import Loop
+from queue_runtime.worker.settings import Settings
+
+logger = logging.getLogger("queue_runtime")
+
+GAP = 0.005
+"""A pause between batches, in which other writers get their turn and more work gathers."""
+
+# Slow chores are timed in poll intervals, so that one option sets a worker's whole pace.
+PRUNE_POLLS = 2
+TIDY_POLLS = 10
+INSPECT_POLLS = 5
+REPAIR_POLLS = 300
+
+
+class Maintenance:
+    def __init__(
+        self, settings: Settings, store: Store, leadership: Leadership, lease: Lease, events: Events
+    ) -> None:
+        self.schedules_alone = False
+        """Whether to move due jobs on without being the leader."""
+        self._settings = settings
+        self._store = store
+        self._leadership = leadership
+        self._lease = lease
+        self._events = events
+        self._tidy_due = 0.0
+        self._repair_due = time.monotonic() + REPAIR_POLLS * settings.poll_interval
+        self.slowdowns: list[str] = []
+        self.waking = Loop("waking jobs", self.wake_jobs)
+        self.scheduling = Loop("scheduling", self._schedule)
+        duties = [
+            Loop("rescuing", partial(self._as_leader, self._rescue)),
+            Loop("pruning", partial(self._as_leader, self._prune)),
+            Loop("inspecting the database", partial(self._as_leader, self._inspect), 30),
+        ]
+        leadership.duties = [self.scheduling, *duties]
+        self.loops = [self.waking, self.scheduling, *duties]
+
+    async def _as_leader(self, duty: Callable[[], Awaitable[float]]) -> float | None:
+        return await duty() if self._leadership.is_leader else None
+
+    async def wake_jobs(self) -> float | None:
+        wait = await self._store.read(nudges.next_due())
+        if wait is None or wait > 0:
+            return wait and max(wait / SECOND, GAP)
+        taken = await self._store.write(nudges.consume)
+        return 0 if taken else 4 * GAP  # another worker has them
+
+    async def _schedule(self) -> float | None:
+        if not (self._leadership.is_leader or self.schedules_alone):
+            return None
+        job, tick = await self._store.read(scheduler.next_due())
+        waits = [wait / SECOND for wait in (job, tick) if wait is not None]
+        if min(waits, default=1) > 0:
+            await asyncio.sleep(min([GAP, *waits]))  # however often new delays are announced
+            return min([self._settings.poll_interval, *waits]) - GAP
+        moved = job is not None and job <= 0 and await self._promote()
+        fired = tick is not None and tick <= 0 and await self._fire()
+        return 0 if moved or fired else 0.1  # what is due is locked
+
+    async def _promote(self) -> bool:
+        moved, keyless = await self._store.write(scheduler.promote)
+        if keyless and not await self._promote_keyless(keyless):
+            blocked = [id for id in keyless if not await self._promote_keyless([id])]
+            await self._store.write(partial(scheduler.postpone_keyless, blocked))
+        return bool(moved or keyless)
+
+    async def _promote_keyless(self, ids: list[int]) -> bool:
+        with contextlib.suppress(Contended):
+            await self._store.write(partial(scheduler.promote_keyless, ids), patient=False)
+            return True
+        return False
+
+    async def _fire(self) -> bool:
+        fired = False
+        for name in await self._store.read(schedules.due()):
+            try:
+                receipts = await self._store.write(partial(schedules.fire, name), patient=False)
+            except (Contended, NotFound):
+                continue
+            except DatabaseUnavailable:
+                raise
+            except Exception:
+                logger.exception("schedule %r cannot fire, so it is paused", name)
+                await self._store.write(partial(schedules.suspend, name))
+                continue
+            fired = True
+            for receipt in receipts:
+                if not isinstance(receipt, int) and receipt.reason:
+                    logger.info("schedule %r skipped a duplicate of job %d", name, receipt.id)
+        return fired
+
+    async def _rescue(self) -> float:
+        settings = self._settings
+        if leases := await self._store.read(rescue.abandoned(settings.id)):
+            # Reads go on through an outage of writes. Our own write shows whether there is one.
+            await self._lease.renew()
+            await asyncio.sleep(0.05)
+            ids = [id for id, lease in leases.items() if self._lease.has_had_time(lease / SECOND)]
+            rescued = await self._store.write(partial(rescue.rescue, ids)) if ids else []
+            if rescued:
+                logger.warning("rescued %d jobs from workers whose lease expired", len(rescued))
+            for row in rescued:
+                self._events.emit(EventType.JOB_RESCUED, row, worker=settings.id)
+            if len(rescued) == BATCH_SIZE:
+                return 0
+        return min(settings.poll_interval, settings.lease / 4)
+
+    async def _prune(self) -> float:
+        poll_interval = self._settings.poll_interval
+        started = time.monotonic()
+        expired_by, ids = await self._store.read(prune.expired())
+        more = bool(ids) and await self._store.write(partial(prune.prune, expired_by, ids)) > 0
+        if started >= self._tidy_due:
+            more_to_tidy = await self._store.write(prune.tidy)
+            self._tidy_due = 0.0 if more_to_tidy else started + TIDY_POLLS * poll_interval
+            more |= more_to_tidy
+        # Resting for as long as it worked leaves half of the write lock to claims.
+        return max(time.monotonic() - started, GAP) if more else PRUNE_POLLS * poll_interval
+
+    async def _inspect(self) -> float:
+        settings, store = self._settings, self._store
+        slowdowns = await store.backend.driver.slowdowns(store.database)
+        if slowdowns and not self.slowdowns:
+            logger.warning("%s", "; ".join(slowdowns))
+        elif self.slowdowns and not slowdowns:
+            logger.info("the database is no longer slowed down")
+        self.slowdowns = slowdowns
+        if settings.repair and time.monotonic() >= self._repair_due:
+            await store.write(repair.recount)
+            for some in chunks(await store.read(repair.all_waits())):
+                await store.write(partial(repair.look, list(some)))
+                await asyncio.sleep(GAP)
+            self._repair_due = time.monotonic() + REPAIR_POLLS * settings.poll_interval
+        return INSPECT_POLLS * settings.poll_interval

@@ -1,0 +1,87 @@
+"""Polling: one query that finds whatever a notification would have announced."""
+
+import logging
+
+from queue_runtime.model.aftermath import Topic, queue_topic
+from queue_runtime.model.row import State
+from queue_runtime.operations import rows, workers
+from queue_runtime.operations.store import Store
+from queue_runtime.operations.workers import Pulse
+from queue_runtime.worker.attempt import Attempt, Stop
+from queue_runtime.worker.events import Events, EventType
+from queue_runtime.worker.holdings import Holdings
+from queue_runtime.worker.leadership import Leadership
+from queue_runtime.worker.loops import Loop
+from queue_runtime.worker.settings import Settings
+
+logger = logging.getLogger("queue_runtime")
+
+
+class Poller:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        holdings: Holdings,
+        leadership: Leadership,
+        events: Events,
+    ) -> None:
+        self.loop = Loop("polling", self.poll)
+        self._settings = settings
+        self._store = store
+        self._holdings = holdings
+        self._leadership = leadership
+        self._events = events
+        self._paused: set[str] = set()
+        self._strays: dict[tuple[int, int], int] = {}
+
+    async def poll(self) -> float:
+        settings = self._settings
+        running = self._holdings.running  # claimed before the query, so it must show them
+        pulse = await self._store.read(workers.pulse(settings.id, settings.lines))
+        self._store.hub.publish([*map(queue_topic, pulse.ready), *[Topic.NUDGE] * pulse.nudged])
+        self._leadership.saw(pulse)
+        for queue in sorted(pulse.paused ^ self._paused):
+            event = EventType.QUEUE_PAUSED if queue in pulse.paused else EventType.QUEUE_RESUMED
+            self._events.emit(event, queue=queue, worker=settings.id)
+        self._paused = pulse.paused
+        for attempt in running:
+            if not (attempt.finished or attempt.stopped):
+                await self._check(attempt, pulse)
+        await self._release_strays(pulse)
+        return min(settings.poll_interval, settings.lease / 2)
+
+    async def _check(self, attempt: Attempt, pulse: Pulse) -> None:
+        """A batch goes on while any of its jobs is wanted; the fence deals with the others."""
+        claims = [pulse.claims.get(row.id, (0, False)) for row in attempt.rows]
+        wanted = [
+            not cancelled
+            for row, (token, cancelled) in zip(attempt.rows, claims, strict=True)
+            if token == row.token
+        ]
+        if len(wanted) < len(claims) and (attempt.is_gated or not wanted):
+            if not await self._completed_itself(attempt):
+                logger.warning("job %d was taken from this worker; stopping it", attempt.rows[0].id)
+                attempt.stop(Stop.LOST)
+        elif wanted and not any(wanted):
+            attempt.stop(Stop.CANCEL)
+
+    async def _completed_itself(self, attempt: Attempt) -> bool:
+        if not attempt.completed_itself:
+            return False
+        claimed = attempt.rows[0]
+        found = await self._store.read(rows.fetch([claimed.id], args=False))
+        return all((row.token, row.state) == (claimed.token, State.COMPLETED) for row in found)
+
+    async def _release_strays(self, pulse: Pulse) -> None:
+        """A claim can commit although its reply is lost. Nothing else would free those jobs."""
+        holdings = self._holdings
+        known = {(row.id, row.token) for attempt in holdings.attempts for row in attempt.claimed}
+        unknown = {(id, token) for id, (token, _) in pulse.claims.items()} - known
+        oldest_in_flight = min(holdings.claims_in_flight, default=holdings.claims_started + 1)
+        strays = {c for c in unknown if c in self._strays and self._strays[c] < oldest_in_flight}
+        self._strays = {c: self._strays.get(c, holdings.claims_started) for c in unknown}
+        if strays:
+            found = await self._store.read(rows.fetch([id for id, _ in strays]))
+            lost = [row for row in found if (row.id, row.token) in strays]
+            holdings.give_back(lost, self._settings.definitions)

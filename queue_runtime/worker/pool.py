@@ -1,0 +1,285 @@
+"""The worker pool: its start, its loops and its shutdown."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from queue_runtime.driver import Access
+from queue_runtime.errors import DatabaseError, InvalidInput
+from queue_runtime.model import values
+from queue_runtime.model.aftermath import Topic, queue_topic
+from queue_runtime.model.values import SECOND, Duration
+from queue_runtime.operations import idle, limits, schedules, workers
+from queue_runtime.operations.store import Store
+from queue_runtime.worker import watchdog
+from queue_runtime.worker.attempt import Stop
+from queue_runtime.worker.engine import Engine
+from queue_runtime.worker.holdings import Holdings
+from queue_runtime.worker.lane import Lane
+from queue_runtime.worker.leadership import Leadership
+from queue_runtime.worker.lease import Lease
+from queue_runtime.worker.listener import Listener
+from queue_runtime.worker.loops import Loop
+from queue_runtime.worker.maintenance import Maintenance
+from queue_runtime.worker.poller import Poller
+from queue_runtime.worker.settings import Settings, check_concurrency
+
+logger = logging.getLogger("queue_runtime")
+
+UNWIND = 0.5
+"""After the grace, cancelled handlers get this long for their `finally` blocks."""
+OVERTIME = 1.0
+"""After the grace, everything is over in this long."""
+THROTTLE_HORIZON = 5 * SECOND
+"""`until_idle` waits for throttled jobs that will start within this time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """`faults` names each loop that is failing now. `warnings` only slow the worker down."""
+
+    ok: bool
+    stopping: bool
+    is_leader: bool
+    running: dict[str, int]
+    faults: list[str]
+    warnings: list[str]
+
+
+class Worker:
+    """A live pool, from `async with runtime.worker() as worker`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        deps: object,
+        listener: Listener,
+        shared: Store,
+        own: Store,
+        vital: Store,
+    ) -> None:
+        """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
+        self._settings = settings
+        self._store = own
+        self._events = engine.events
+        self._listener = listener
+        self._holdings = Holdings(settings.id, engine, own, shared, deps)
+        self._lease = Lease(
+            settings, vital, self._holdings, partial(own.hub.publish, [Topic.ANYTHING])
+        )
+        self._leadership = Leadership(settings, own, engine.events)
+        self._poller = Poller(settings, own, self._holdings, self._leadership, engine.events)
+        self._maintenance = Maintenance(settings, own, self._leadership, self._lease, engine.events)
+        self._loops: list[Loop] = []
+        self._lanes: dict[str, Lane] = {}
+        self._subscriptions = ExitStack()
+        self._group: TaskGroup | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._stopping = asyncio.Event()
+        self._grace_ends = math.inf
+
+    @property
+    def id(self) -> str:
+        """The name of this worker in `attempted_by` and `runtime.workers.list()`."""
+        return self._settings.id
+
+    @property
+    def is_leader(self) -> bool:
+        return self._leadership.is_leader
+
+    def health(self) -> Health:
+        """A snapshot, from memory."""
+        faults = [f"{loop.name}: {loop.fault}" for loop in self._loops if loop.fault]
+        stopping = self._stopping.is_set()
+        if not (stopping or self._lease.is_valid):
+            faults.append("the lease has lapsed")
+        warnings = list(self._maintenance.slowdowns) if self.is_leader else []
+        if fault := self._listener.loop.fault:
+            warnings.append(f"{self._listener.loop.name}: {fault}")
+        running = dict.fromkeys(self._settings.queues, 0) | self._holdings.busy
+        stopped = self._supervisor is not None and self._supervisor.done()
+        return Health(not (faults or stopped), stopping, self.is_leader, running, faults, warnings)
+
+    def scale(self, queue: str, concurrency: int) -> None:
+        """Set a queue's concurrency, add a queue, or drop one with 0. Running jobs go on."""
+        queue, concurrency = values.check_queue(queue), check_concurrency(concurrency, 0)
+        if self._stopping.is_set():
+            raise InvalidInput("this worker is stopping, so it cannot be scaled")
+        if concurrency:
+            self._settings.queues[queue] = concurrency
+            self._open_lane(queue)
+        else:
+            self._settings.queues.pop(queue, None)
+        self._lease.loop.wake()
+
+    async def wait(self, *, until_idle: bool = False) -> None:
+        """Return when `stop` is called or, with `until_idle`, when nothing is due or running."""
+        if not until_idle:
+            await self._stopping.wait()
+            return
+        holdings = self._holdings
+        self._maintenance.schedules_alone = True
+        self._maintenance.scheduling.wake()
+        horizon = 0 if self._store.backend.clock else THROTTLE_HORIZON  # a set clock stands still
+        pause = 0.002
+        while not self._stopping.is_set():
+            await asyncio.sleep(pause)
+            claims = holdings.claims_started
+            if not holdings.is_idle:
+                pause = 0.005
+                continue
+            with contextlib.suppress(DatabaseError):
+                busy = await self._store.read(idle.has_work(self._settings.lines, horizon))
+                if not busy and holdings.is_idle and claims == holdings.claims_started:
+                    return
+            pause = min(2 * pause, 0.1)
+
+    async def stop(self, grace: Duration | None = None) -> None:
+        """Stop claiming, give running jobs the grace, and release the rest.
+
+        A second call can shorten the grace. Cancelling this call ends the grace now.
+        """
+        self._begin_stop(self._settings.grace if grace is None else values.seconds(grace, "grace"))
+        if self._supervisor:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await asyncio.wait([self._supervisor])
+                except asyncio.CancelledError:
+                    self._begin_stop(0)
+                    await asyncio.wait([self._supervisor])
+                    raise
+
+    def _begin_stop(self, grace: float) -> None:
+        self._grace_ends = min(self._grace_ends, time.monotonic() + grace)
+        self._stopping.set()
+
+    async def _start(self) -> None:
+        """Whatever fails here reaches the caller. Later failures are retried."""
+        settings = self._settings
+        if not settings.definitions:
+            logger.warning("this worker has no tasks; is the module that defines them imported?")
+        self._listener.start()
+        await self._lease.renew(self._store)  # the lease's own connection gives up sooner
+        if allowances := settings.allowances:
+            await self._store.write(partial(limits.declare, allowances))
+        if settings.plans:
+            await self._store.write(partial(schedules.put, settings.plans, declared=True))
+        for _ in range(10):  # so that waiting groups compete by priority from the first claim
+            if await self._maintenance.wake_jobs() != 0:
+                break
+        await self._leadership.step()
+        started = asyncio.Event()
+        self._supervisor = asyncio.create_task(self._supervise(started), name="queue-runtime")
+        await started.wait()
+        logger.info("worker %s is serving %s", self.id, settings.queues)
+
+    async def _supervise(self, started: asyncio.Event) -> None:
+        """One task owns the task group, so that it is never held across the caller's code."""
+        hub, maintenance, holdings = self._store.hub, self._maintenance, self._holdings
+        with self._subscriptions, watchdog.watching():
+            async with anyio.create_task_group() as self._group:
+                for topic, loop in (
+                    (Topic.CONTROL, self._poller.loop),
+                    (Topic.NUDGE, maintenance.waking),
+                    (Topic.DUE, maintenance.scheduling),
+                ):
+                    self._subscriptions.enter_context(hub.subscribed(topic, loop.wake))
+                for part in (
+                    self._lease,
+                    self._leadership,
+                    self._poller,
+                    holdings.settler,
+                    holdings.reporter,
+                ):
+                    self._run(part.loop)
+                for loop in maintenance.loops:
+                    self._run(loop)
+                for queue in self._settings.queues:
+                    self._open_lane(queue)
+                started.set()
+                await self._stopping.wait()
+                await self._shut_down()
+                self._group.cancel_scope.cancel()
+
+    def _run(self, loop: Loop) -> None:
+        assert self._group
+        self._loops.append(loop)
+        self._group.start_soon(loop.run, name=loop.name)
+
+    def _open_lane(self, queue: str) -> None:
+        if not self._settings.definitions:
+            return
+        if queue not in self._lanes:
+            lane = Lane(
+                queue, self._settings, self._store, self._holdings, self._events, self._may_claim
+            )
+            self._subscriptions.enter_context(
+                self._store.hub.subscribed(queue_topic(queue), lane.poke)
+            )
+            self._lanes[queue] = lane
+            self._run(lane.loop)
+        self._lanes[queue].poke()
+
+    def _may_claim(self) -> bool:
+        return self._lease.is_valid and not self._stopping.is_set()
+
+    async def _shut_down(self) -> None:
+        holdings = self._holdings
+        self._leadership.withdraw()
+        await self._until(lambda: not holdings.running, 0)
+        for attempt in holdings.running:
+            attempt.stop(Stop.SHUTDOWN)
+        await self._until(lambda: not holdings.running, UNWIND)
+        holdings.abandon(self._settings.definitions)
+        await self._until(lambda: holdings.is_idle and self._leadership.has_withdrawn, OVERTIME)
+        leaving = asyncio.create_task(self._leave())
+        await self._until(leaving.done, OVERTIME)
+        if leaving.cancel() or not holdings.is_idle:
+            logger.warning(
+                "worker %s stopped in haste: what it holds is left to its lease", self.id
+            )
+        logger.info("worker %s has stopped", self.id)
+
+    async def _leave(self) -> None:
+        settings, holdings = self._settings, self._holdings
+        try:
+            if holdings.is_idle:  # whatever is still ours was claimed without a reply
+                strays = await self._store.read(workers.held_by(self.id))
+                holdings.give_back(strays, settings.definitions)
+                await self._until(lambda: holdings.is_idle, OVERTIME)
+            retire = partial(workers.retire, self.id, settings.lease_micros)
+            await self._store.write(retire, Access.ONE_WRITE)
+            await holdings.reporter.store_tallies()
+        except DatabaseError as error:
+            logger.warning("worker %s could not sign off: %s", self.id, error)
+
+    async def _until(self, done: Callable[[], bool], overtime: float) -> None:
+        """The deadline is read each time, since a second stop may bring it forward."""
+        while not done() and time.monotonic() < self._grace_ends + overtime:
+            await asyncio.sleep(0.002)
+
+
+@asynccontextmanager
+async def running(
+    settings: Settings, engine: Engine, deps: object, listener: Listener, shared: Store
+) -> AsyncIterator[Worker]:
+    async with AsyncExitStack() as stack:
+        own = await shared.another(size=4, timeout=max(settings.lease / 2, 5))
+        stack.push_async_callback(own.aclose)
+        vital = await shared.another(size=1, timeout=max(settings.renew_interval, 1))
+        stack.push_async_callback(vital.aclose)
+        worker = Worker(settings, engine, deps, listener, shared, own, vital)
+        stack.callback(worker._lease.close)
+        stack.push_async_callback(worker.stop)
+        await worker._start()
+        yield worker

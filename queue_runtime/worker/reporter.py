@@ -1,0 +1,53 @@
+"""Storing what is worth seeing but not worth a write of its own: progress, metadata and counts."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import partial
+
+from queue_runtime.driver import Access
+from queue_runtime.operations import activity, settle
+from queue_runtime.operations.activity import Tally
+from queue_runtime.operations.store import Store
+from queue_runtime.worker.attempt import Attempt
+from queue_runtime.worker.loops import Loop
+
+NOTES_INTERVAL = 0.1
+TALLY_INTERVAL = 2.0
+
+
+async def store_notes(store: Store, attempts: Iterable[Attempt]) -> bool:
+    """Gives whether there was anything to store."""
+    noted = {a: a.notes for a in attempts if a.unstored_notes and a.notes and not a.finished}
+    if noted:
+        notes = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
+        busy = await store.write(partial(settle.store_notes, notes))
+        for attempt, new in noted.items():
+            if busy.isdisjoint(row.id for row in attempt.rows):
+                attempt.stored_notes = new
+    return bool(noted)
+
+
+class Reporter:
+    def __init__(self, store: Store, attempts: Collection[Attempt]) -> None:
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        self.loop = Loop("storing progress", self._step)
+        self._store = store
+        self._attempts = attempts
+        self._tallied_at = time.monotonic()
+
+    async def _step(self) -> float:
+        if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:
+            await self.store_tallies()
+        if await store_notes(self._store, self._attempts):
+            await asyncio.sleep(NOTES_INTERVAL)
+            return 0
+        return TALLY_INTERVAL
+
+    async def store_tallies(self) -> None:
+        """These are only statistics: a write that fails is not repeated."""
+        self._tallied_at = time.monotonic()
+        tallies, self.tallies = self.tallies, defaultdict(Tally)
+        if tallies:
+            await self._store.write(partial(activity.record, tallies), Access.ONE_WRITE)

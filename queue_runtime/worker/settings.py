@@ -1,0 +1,80 @@
+"""A worker's options, checked."""
+
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias, TypedDict
+
+from queue_runtime.model import values
+from queue_runtime.model.definition import Definition, allowances_of
+from queue_runtime.model.limits import Allowance
+from queue_runtime.model.options import check_known
+from queue_runtime.model.timetable import Plan
+from queue_runtime.model.values import Duration
+from queue_runtime.operations.workers import Profile
+
+Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
+
+
+class WorkerOptions(TypedDict, total=False):
+    """What `runtime.worker` and `runtime.work` take, besides `queues` and `deps`."""
+
+    concurrency: int
+    grace: Duration
+    lease: Duration
+    poll_interval: Duration
+    leader: bool
+    repair: bool
+
+
+def check_concurrency(value: object, low: int = 1) -> int:
+    return values.check_int(value, "concurrency", low, 1_000_000)
+
+
+class Settings:
+    """The tasks and schedules are those that were registered when the worker started."""
+
+    def __init__(
+        self,
+        definitions: Mapping[str, Definition],
+        plans: Sequence[Plan],
+        queues: Queues,
+        options: WorkerOptions,
+    ) -> None:
+        check_known(options, [*WorkerOptions.__annotations__, "queues", "deps"])
+        self.definitions = dict(definitions)
+        self.plans = plans
+        self.grace = values.seconds(options.get("grace", 5), "grace")
+        self.lease = values.seconds(options.get("lease", 20), "lease", positive=True)
+        self.lease_micros = values.micros(self.lease, "lease")
+        self.poll_interval = values.seconds(
+            options.get("poll_interval", 1), "poll_interval", positive=True
+        )
+        self.leader = options.get("leader", True)
+        self.repair = options.get("repair", True)
+        self.renew_interval = min(self.lease / 4, 2.5)
+
+        concurrency = check_concurrency(options.get("concurrency", 100))
+        if queues is None:
+            queues = sorted({task.options.row.queue for task in self.definitions.values()})
+        if not isinstance(queues, Mapping):
+            queues = dict.fromkeys([queues] if isinstance(queues, str) else queues, concurrency)
+        self.queues = {values.check_queue(name): check_concurrency(n) for name, n in queues.items()}
+
+        self._hostname = re.sub(r"[^\w.-]", "_", socket.gethostname())
+        self.id = f"{self._hostname}:{os.getpid()}:{secrets.token_hex(3)}"
+
+    @property
+    def lines(self) -> list[tuple[str, str]]:
+        return [(queue, kind) for queue in self.queues for kind in self.definitions]
+
+    @property
+    def allowances(self) -> dict[str, Allowance]:
+        return allowances_of(self.definitions.values())
+
+    @property
+    def profile(self) -> Profile:
+        kinds = sorted(self.definitions)
+        return Profile(self._hostname, os.getpid(), dict(self.queues), kinds, bool(self.leader))
