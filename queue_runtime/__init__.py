@@ -1,0 +1,103 @@
+"""A job queue for async Python that lives in your SQLite or Postgres database."""
+
+from queue_runtime.api.handle import Handle
+from queue_runtime.api.jobs import JobPage, JobTree
+from queue_runtime.api.runtime import Runtime
+from queue_runtime.api.task import Task
+from queue_runtime.api.tasks import Tasks
+from queue_runtime.errors import (
+    ClaimLost,
+    ConfigurationError,
+    DatabaseError,
+    DatabaseUnavailable,
+    InvalidInput,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    JobStateError,
+    NotFound,
+    QueueError,
+    SchemaError,
+    UniqueConflict,
+)
+from queue_runtime.model.backoff import Constant, Exponential, Linear
+from queue_runtime.model.call import Call
+from queue_runtime.model.job import AttemptError, Job, Progress
+from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
+from queue_runtime.model.row import State
+from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
+from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
+from queue_runtime.operations.activity import Activity
+from queue_runtime.operations.explain import Explanation, Reason
+from queue_runtime.operations.limits import LimitInfo, LimitKey
+from queue_runtime.operations.migrate import SchemaStatus
+from queue_runtime.operations.queues import Queue
+from queue_runtime.operations.schedules import Schedule
+from queue_runtime.operations.search import FailureGroup, Filter
+from queue_runtime.operations.steps import Step
+from queue_runtime.operations.workers import WorkerInfo
+from queue_runtime.worker.attempt import current_job
+from queue_runtime.worker.context import Context
+from queue_runtime.worker.events import Event, EventType
+from queue_runtime.worker.middleware import Middleware
+from queue_runtime.worker.pool import Health, Worker
+from queue_runtime.worker.replay import Child
+
+__all__ = [
+    "Activity",
+    "AttemptError",
+    "Call",
+    "Cancel",
+    "Child",
+    "ClaimLost",
+    "ConcurrencyLimit",
+    "ConfigurationError",
+    "Constant",
+    "Context",
+    "DatabaseError",
+    "DatabaseUnavailable",
+    "Discard",
+    "DuplicateReason",
+    "EnqueueOutcome",
+    "Event",
+    "EventType",
+    "Explanation",
+    "Exponential",
+    "FailureGroup",
+    "Filter",
+    "Handle",
+    "Health",
+    "InvalidInput",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "JobNotFound",
+    "JobPage",
+    "JobStateError",
+    "JobTree",
+    "LimitInfo",
+    "LimitKey",
+    "Linear",
+    "Middleware",
+    "NotFound",
+    "Progress",
+    "Queue",
+    "QueueError",
+    "RateLimit",
+    "Reason",
+    "Retry",
+    "Runtime",
+    "Schedule",
+    "SchemaError",
+    "SchemaStatus",
+    "Snooze",
+    "State",
+    "Step",
+    "Task",
+    "Tasks",
+    "Unique",
+    "UniqueConflict",
+    "Worker",
+    "WorkerInfo",
+    "current_job",
+]

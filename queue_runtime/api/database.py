@@ -1,0 +1,93 @@
+"""`runtime.database`: the schema, and the health of the database itself."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+
+from queue_runtime.api.connections import Connections
+from queue_runtime.driver import Access, Statement, redact
+from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
+from queue_runtime.operations import activity, migrate
+from queue_runtime.operations.activity import Activity
+from queue_runtime.operations.hub import Hub
+from queue_runtime.operations.migrate import SchemaStatus
+from queue_runtime.operations.operation import Operation, clock
+from queue_runtime.operations.store import Store
+
+
+class DatabaseAdmin:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    @property
+    def url(self) -> str:
+        """The URL in use, without its password."""
+        return redact(self._connections.backend().driver.url)
+
+    async def status(self) -> SchemaStatus:
+        """The schema's version. This never creates or changes anything."""
+        async with self._unchecked(create=False) as store:
+            return await store.read(migrate.status())
+
+    async def migrate(self) -> SchemaStatus:
+        """Apply what is pending, even with `migrate=False`. Gives the status from before."""
+        async with self._unchecked(create=True) as store:
+            status = await store.read(migrate.status())
+            return await store.write(migrate.migrate) if status.pending else status
+
+    def migration_sql(self, after: int = 0) -> Sequence[str]:
+        """The statements that take the schema from version `after` to the latest. No I/O."""
+        dialect = self._connections.backend().driver.dialect
+        statements = migrate.statements(dialect, check_int(after, "after", 0))
+        locking = dialect.before_migrating() if statements else []
+        return [dialect.render(sql, {}).sql for sql in (*locking, *statements)]
+
+    async def now(self) -> datetime:
+        """The database's clock, which decides what is due."""
+        return moment(await self._connections.read(clock()))
+
+    async def activity(self, minutes: int = 60, *, queue: str | None = None) -> Sequence[Activity]:
+        """Attempts per minute, oldest first, for up to a day."""
+        queue = None if queue is None else check_queue(queue)
+        return await self._connections.read(
+            activity.recent(check_int(minutes, "minutes", 1, 1440), queue)
+        )
+
+    async def warnings(self) -> Sequence[str]:
+        """Known risks of this installation, and what is slowing it down now."""
+        async with self._unchecked(create=False) as store:
+            driver = store.backend.driver
+            return [*driver.risks(), *await driver.slowdowns(store.database)]
+
+    async def notification_delay(self, timeout: Duration = 2) -> float | None:
+        """The seconds that a notification takes to arrive. None means that workers must poll."""
+        topic, arrived = f"probe:{secrets.token_hex(4)}", asyncio.Event()
+
+        def probe() -> Operation[None]:
+            yield Statement("", announce=[topic])
+
+        async with self._connections.session() as session:
+            outsider = Store(session.backend, session.store.database, Hub())
+            loop = asyncio.get_running_loop()
+            session.listener.start()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds(timeout, "timeout")):
+                    await session.listener.listening.wait()
+                    with session.store.hub.subscribed(topic, arrived.set):
+                        sent = loop.time()
+                        await outsider.write(probe, Access.TRANSACTION)
+                        await arrived.wait()
+                    return loop.time() - sent
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _unchecked(self, create: bool) -> AsyncIterator[Store]:
+        """Connections that do not mind which schema they find."""
+        backend = self._connections.backend()
+        database = await backend.driver.open(
+            size=1, timeout=self._connections.timeout, create=create
+        )
+        async with contextlib.aclosing(Store(backend, database, Hub())) as store:
+            yield store

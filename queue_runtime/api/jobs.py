@@ -1,0 +1,264 @@
+"""`runtime.jobs`: finding jobs and changing them."""
+
+import asyncio
+import builtins
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any, Unpack
+
+from msgspec.structs import replace
+
+from queue_runtime.api.connections import Connections
+from queue_runtime.errors import Contended, InvalidInput
+from queue_runtime.model.call import encode_arguments
+from queue_runtime.model.drafts import first_gate
+from queue_runtime.model.job import Job, job_of
+from queue_runtime.model.options import columns_of
+from queue_runtime.model.row import Row, State
+from queue_runtime.model.values import check_id, check_int, refuse
+from queue_runtime.operations import control, explain, rows, search, steps, trees
+from queue_runtime.operations.control import Action, Correction
+from queue_runtime.operations.explain import Explanation
+from queue_runtime.operations.operation import BATCH_SIZE, chunks
+from queue_runtime.operations.search import FailureGroup, Filter, Where
+from queue_runtime.operations.steps import Step
+from queue_runtime.worker.engine import Engine
+from queue_runtime.worker.events import EventType
+
+MAX_PAGE = 100_000
+
+
+class JobPage(list[Job]):
+    """A list of jobs. Pass `cursor` as `after=` for the next page; it is None on the last."""
+
+    cursor: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobTree:
+    """A job and all that is below it, with children in the order given."""
+
+    job: Job
+    children: "list[JobTree]"
+
+
+class Jobs:
+    """A call on one id gives the job as it then is, or raises `JobNotFound`."""
+
+    def __init__(self, connections: Connections, engine: Engine) -> None:
+        self._connections = connections
+        self._engine = engine
+
+    async def get(self, id: int) -> Job:
+        return job_of(await self._connections.read(rows.get(check_id(id))))
+
+    async def list(
+        self,
+        *,
+        sort: str = "id",
+        after: str | None = None,
+        limit: int = 100,
+        **filter: Unpack[Filter],
+    ) -> JobPage:
+        """`sort` is `id`, `priority` or one of the job's times. A leading "-" reverses it."""
+        limit = check_int(limit, "limit", 1, MAX_PAGE)
+        found, cursor = await self._connections.read(search.page(Where(filter), sort, after, limit))
+        page = JobPage(map(job_of, found))
+        page.cursor = cursor
+        return page
+
+    async def count(self, **filter: Unpack[Filter]) -> int:
+        return await self._connections.read(search.count(Where(filter)))
+
+    async def counts(self, *, final: bool = True) -> dict[str, dict[State, int]]:
+        """By queue and state. `final=False` leaves finished jobs out, and never reads them."""
+        return await self._connections.read(search.counts(final))
+
+    async def waiting(self) -> dict[tuple[str, str], int]:
+        """How many jobs are neither running nor final, by queue and kind."""
+        return await self._connections.read(search.waiting_kinds())
+
+    async def failures(
+        self, *, limit: int = 100, **filter: Unpack[Filter]
+    ) -> Sequence[FailureGroup]:
+        """Jobs grouped by kind and last error, largest first. By default, the discarded ones."""
+        where = Where({"states": [State.DISCARDED], **filter})
+        return await self._connections.read(search.failures(where, check_int(limit, "limit", 1)))
+
+    async def explain(self, id: int) -> Explanation:
+        """Why the job is not running, or how it ended."""
+        return await self._connections.read(explain.explain(check_id(id)))
+
+    async def steps(self, id: int) -> Sequence[Step]:
+        """The job's stored steps and gathers, in the order in which they finished."""
+        return await self._connections.read(steps.of_job(check_id(id)))
+
+    async def tree(self, id: int) -> JobTree:
+        async with self._connections.session() as session:
+            root = JobTree(await self.get(id), [])
+            nodes = {id: root}
+            below = await session.store.read(trees.descendants([id]))
+            for ids in chunks(sorted(child.id for child in below)):
+                for row in sorted(
+                    await session.store.read(rows.fetch(ids)), key=lambda row: row.id
+                ):
+                    if parent := nodes.get(row.parent_id or 0):
+                        nodes[row.id] = JobTree(job_of(row), [])
+                        parent.children.append(nodes[row.id])
+        return root
+
+    async def cancel(self, id: int, *, tx: object = None) -> Job:
+        """Cancel a job and its descendants. A running one is asked to stop; a final one is left."""
+        row, changed = await self._connections.write(
+            partial(control.on_one, check_id(id), control.cancel), tx
+        )
+        if changed and row.is_final and tx is None:
+            self._engine.events.emit(EventType.JOB_CANCELLED, row)
+        return job_of(row)
+
+    async def retry(
+        self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
+    ) -> Job:
+        """Run a final or delayed job now, with one more attempt if it has none left.
+
+        `args` replaces its arguments and drops its unique key. Raises `UniqueConflict` if
+        another job holds that key.
+        """
+        return await self._one(id, partial(control.retry, True, self._correction(args)), tx)
+
+    async def clone(
+        self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
+    ) -> Job:
+        """A fresh job like this finished one, with no history, tree or unique key."""
+        work = partial(control.clone, check_id(id), self._correction(args))
+        return job_of(await self._connections.write(work, tx))
+
+    async def update(
+        self,
+        id: int,
+        *,
+        priority: int | None = None,
+        run_at: datetime | None = None,
+        max_attempts: int | None = None,
+        tags: Iterable[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        tx: object = None,
+    ) -> Job:
+        """`tags` replaces the job's tags, and `metadata` is merged into its metadata."""
+        given = {
+            "priority": priority,
+            "run_at": run_at,
+            "max_attempts": max_attempts,
+            "tags": tags,
+            "metadata": metadata,
+        }
+        columns = columns_of({name: value for name, value in given.items() if value is not None})
+        if "due_at" in columns:
+            columns["run_at"] = columns.pop("due_at")
+        self._engine.drafter.check_sizes(Row(**columns))
+        return await self._one(id, partial(control.update, columns), tx)
+
+    async def delete(self, id: int, *, tx: object = None) -> Job:
+        """Delete a job and its descendants. Raises `JobStateError` if any of them is running."""
+        return await self._one(id, partial(control.delete, True), tx)
+
+    async def pause(self, id: int, *, tx: object = None) -> Job:
+        """Keep a job and its descendants from starting. An attempt that is running goes on."""
+        return await self._one(id, partial(control.pause, True), tx)
+
+    async def resume(self, id: int, *, tx: object = None) -> Job:
+        return await self._one(id, partial(control.pause, False), tx)
+
+    async def cancel_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
+        """Gives how many jobs were changed, as the other bulk calls do."""
+        return await self._many(filter, control.cancel, tx)
+
+    async def retry_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
+        """Skips jobs whose unique key is taken."""
+        return await self._many(filter, partial(control.retry, False, None), tx)
+
+    async def delete_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
+        """Skips running jobs."""
+        return await self._many(filter, partial(control.delete, False), tx)
+
+    async def reap(
+        self,
+        kind: str,
+        exists: Callable[[Sequence[Job]], Iterable[bool] | Awaitable[Iterable[bool]]],
+        *,
+        tx: object = None,
+    ) -> int:
+        """Delete the jobs of one kind whose subject is gone, and give how many.
+
+        `exists` is given a batch of jobs, and answers True or False for each. Running jobs and
+        jobs of other kinds are left alone, even the children of one that is deleted.
+        """
+        idle = [state for state in State if state != State.RUNNING]
+        deleted, cursor = 0, None
+        async with self._connections.session():
+            while page := await self.list(
+                kinds=[kind], states=idle, after=cursor, limit=BATCH_SIZE
+            ):
+                answers = exists(builtins.list(page))
+                answers = await answers if inspect.isawaitable(answers) else answers
+                gone = _gone(page, answers)
+                deleted += await self._many({"ids": gone}, control.reap, tx)
+                if (cursor := page.cursor) is None:
+                    break
+        return deleted
+
+    async def _one(self, id: int, action: Action, tx: object) -> Job:
+        row, _ = await self._connections.write(partial(control.on_one, check_id(id), action), tx)
+        return job_of(row)
+
+    async def _many(self, filter: Mapping[str, Any], action: Action, tx: object) -> int:
+        where = Where(filter)
+        if where.is_everything:
+            raise InvalidInput("a bulk change needs a filter; states=list(State) names every job")
+        if tx is not None:
+            return await self._connections.write(partial(control.on_all, where, action), tx)
+        async with self._connections.session() as session:
+            store, changed, after = session.store, 0, 0
+            through = await store.read(search.last_id())
+            while ids := await store.read(search.ids(where, after, through)):
+                # A batch never waits for a lock, since it would hold up all of its jobs meanwhile.
+                try:
+                    done, busy = await store.write(
+                        partial(control.on_many, ids, where, action), patient=False
+                    )
+                except Contended:
+                    done, busy = 0, set(ids)
+                for id in sorted(busy):
+                    done += (
+                        await store.write(partial(control.on_many, [id], where, action, wait=True))
+                    )[0]
+                changed, after = changed + done, ids[-1]
+                await asyncio.sleep(0.002)  # other writers' turn
+        return changed
+
+    def _correction(self, args: Mapping[str, Any] | None) -> Correction | None:
+        if args is None:
+            return None
+
+        def correct(row: Row) -> Row:
+            row = replace(row, args=encode_arguments(args, row.kind), gate=None)
+            self._engine.drafter.check_sizes(row)
+            if definition := self._engine.definitions.get(row.kind):
+                definition.signature.arguments.decode(row.args)
+                row.gate = first_gate(definition, row) if definition.limits else None
+            return row
+
+        return correct
+
+
+def _gone(jobs: Sequence[Job], answers: object) -> list[int]:
+    """Strict, because a misread answer would delete the wrong jobs."""
+    flags = list(answers) if isinstance(answers, Iterable) else []
+    if len(flags) != len(jobs) or not all(isinstance(flag, bool) for flag in flags):
+        raise refuse(
+            "the answer of reap's callback", "True or False for each job, in order", answers
+        )
+    return [job.id for job, flag in zip(jobs, flags, strict=True) if not flag]

@@ -1,0 +1,99 @@
+"""`runtime.limits`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TypeVar
+
+from queue_runtime.api.connections import Connections
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model.definition import allowances_of
+from queue_runtime.model.limits import Allowance, limit_key
+from queue_runtime.model.values import SECOND, Duration, check_amount, check_int, check_name
+from queue_runtime.operations import limits
+from queue_runtime.operations.limits import LimitInfo, LimitKey
+from queue_runtime.operations.operation import Operation
+from queue_runtime.operations.store import Work
+from queue_runtime.worker.engine import Engine
+
+T = TypeVar("T")
+
+
+class Limits:
+    """The limits of this runtime's tasks and of any worker that has started on the database."""
+
+    def __init__(self, connections: Connections, engine: Engine) -> None:
+        self._connections = connections
+        self._engine = engine
+
+    async def list(self) -> Sequence[LimitInfo]:
+        stored = await self._run(limits.all_terms, reads=True)
+        return [limits.describe(name, terms) for name, terms in stored.items()]
+
+    async def keys(self, name: str, *, limit: int = 1000) -> Sequence[LimitKey]:
+        """The keys that are in use, those with the most waiting jobs first."""
+        work = partial(limits.keys, _checked(name), check_int(limit, "limit", 1))
+        return await self._run(work, reads=True)
+
+    async def override(
+        self,
+        name: str,
+        limit: float | None = None,
+        *,
+        rate: float | None = None,
+        per: Duration | None = None,
+        burst: float | None = None,
+        tx: object = None,
+    ) -> LimitInfo:
+        """Change a limit for all keys until further notice; 0 halts it. With no values, undo that.
+
+        For a rate limit, `limit` is another name for `rate`. Its burst follows a new rate in
+        proportion, unless `burst` is given.
+        """
+
+        def choose(declared: Allowance) -> Allowance | None:
+            if (limit, rate, per, burst) == (None,) * 4:
+                return None
+            if declared.per is None:
+                if (rate, per, burst) != (None,) * 3:
+                    raise InvalidInput(f"{name!r} is a concurrency limit; give only its limit")
+                return Allowance.of_slots(limit)
+            amount = check_amount(
+                next(n for n in (rate, limit, declared.amount) if n is not None), "a rate"
+            )
+            scaled = declared.burst * amount / declared.amount if declared.amount else amount
+            usual = max(scaled, min(declared.burst, 1.0)) if amount else 0.0
+            interval = declared.per / SECOND if per is None else per
+            return Allowance.of_rate(amount, interval, usual if burst is None else burst)
+
+        return await self._run(partial(limits.override, _checked(name), choose), tx)
+
+    async def add_tokens(
+        self, name: str, tokens: float, key: object = None, *, tx: object = None
+    ) -> None:
+        """Add to one key's bucket, or without `key` to all that are in use, even past the burst."""
+        work = partial(limits.refill, _checked(name), _key(key), check_amount(tokens, "tokens"))
+        await self._run(work, tx)
+
+    async def reset(self, name: str, key: object = None, *, tx: object = None) -> None:
+        """Fill one key's bucket to the burst, or without `key` all of them."""
+        await self._run(partial(limits.refill, _checked(name), _key(key), None), tx)
+
+    async def _run(self, work: Work[T], tx: object = None, *, reads: bool = False) -> T:
+        """This runtime's limits can be managed before any worker has stored them."""
+        allowances = allowances_of(self._engine.definitions.values())
+        if reads and not allowances:
+            return await self._connections.read(work())
+
+        def with_declared() -> Operation[T]:
+            yield from limits.declare(allowances, overwrite=False)
+            return (yield from work())
+
+        return await self._connections.write(with_declared, tx)
+
+
+def _checked(name: str) -> str:
+    return check_name(name, "a limit's name")
+
+
+def _key(key: object) -> str | None:
+    return None if key is None else limit_key(key)

@@ -1,0 +1,49 @@
+"""`runtime.queues`."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from queue_runtime.api.connections import Connections
+from queue_runtime.model.options import check_known
+from queue_runtime.model.payloads import encode_metadata
+from queue_runtime.model.values import Duration, check_name, check_queue, micros
+from queue_runtime.operations import queues
+from queue_runtime.operations.queues import Queue
+
+
+class QueueChanges(TypedDict, total=False):
+    retention: Duration | None
+    metadata: Mapping[str, Any]
+
+
+class Queues:
+    """Every name is a queue: none has to be created."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    async def list(self) -> Sequence[Queue]:
+        """The queues that have a job, a setting or a live worker, by name."""
+        return await self._connections.read(queues.describe_all())
+
+    async def get(self, name: str) -> Queue:
+        return (await self._connections.read(queues.describe([check_queue(name)])))[0]
+
+    async def pause(self, name: str, *, tx: object = None) -> None:
+        """No worker claims from the queue until it is resumed. "*" is all that exist now."""
+        await self._connections.write(partial(queues.pause, check_name(name, "queue"), True), tx)
+
+    async def resume(self, name: str, *, tx: object = None) -> None:
+        await self._connections.write(partial(queues.pause, check_name(name, "queue"), False), tx)
+
+    async def update(
+        self, name: str, *, tx: object = None, **changes: Unpack[QueueChanges]
+    ) -> Queue:
+        """`retention` is how long discarded jobs stay (None: for ever). `metadata` is merged."""
+        check_known(changes, list(QueueChanges.__annotations__))
+        columns: dict[str, Any] = {"metadata": encode_metadata(changes.get("metadata") or {})}
+        if "retention" in changes:
+            retention = changes["retention"]
+            columns["retention"] = None if retention is None else micros(retention, "retention")
+        return await self._connections.write(partial(queues.update, check_queue(name), columns), tx)

@@ -1,0 +1,111 @@
+"""`runtime.schedules`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from zoneinfo import ZoneInfo
+
+from queue_runtime.api.connections import Connections
+from queue_runtime.api.handle import Handle
+from queue_runtime.api.tasks import Declaration
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model.call import Call
+from queue_runtime.model.drafts import Drafter
+from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.timetable import Missed, Plan, Timetable
+from queue_runtime.model.values import Duration, check_name
+from queue_runtime.operations import schedules
+from queue_runtime.operations.operation import Operation
+from queue_runtime.operations.schedules import Schedule
+from queue_runtime.operations.store import Work
+from queue_runtime.operations.unique import Receipt
+from queue_runtime.worker.engine import Engine
+
+T = TypeVar("T")
+
+
+class Schedules:
+    """A name that no schedule has raises `NotFound`."""
+
+    def __init__(
+        self,
+        connections: Connections,
+        engine: Engine,
+        declarations: Mapping[str, Declaration],
+        handles: Callable[[Sequence[Draft], Sequence[int | Receipt]], Sequence[Handle[Any]]],
+    ) -> None:
+        self._connections = connections
+        self._declarations = declarations
+        self._handles = handles
+        # Without middleware: what that adds, such as a trace context, would be stale at a tick.
+        self._drafter = Drafter(engine.definitions, engine.max_payload)
+
+    async def list(self) -> Sequence[Schedule]:
+        if not self._declarations:
+            return await self._connections.read(schedules.find())
+        return await self._write(schedules.find, None)
+
+    async def put(
+        self,
+        name: str,
+        call: Call[Any],
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        tz: str | ZoneInfo = "UTC",
+        missed: Missed = "once",
+        tx: object = None,
+    ) -> Schedule:
+        """Create or replace a schedule that lives in the database alone, until it is deleted."""
+        self._refuse_declared(name)
+        plan = self._plan(
+            Declaration.checked(name, call, Timetable.checked(cron, every, tz, missed))
+        )
+
+        def put() -> Operation[Schedule]:
+            yield from schedules.put([plan], declared=False)
+            return (yield from schedules.find(name))[0]
+
+        return await self._connections.write(put, tx)
+
+    async def pause(self, name: str, *, tx: object = None) -> Schedule:
+        """The pause survives a deploy. Ticks inside it are not made up for."""
+        return await self._write(partial(schedules.pause, _checked(name), True), tx)
+
+    async def resume(self, name: str, *, tx: object = None) -> Schedule:
+        return await self._write(partial(schedules.pause, _checked(name), False), tx)
+
+    async def trigger(self, name: str, *, tx: object = None) -> Handle[Any]:
+        """Enqueue the schedule's job now, even if it is paused. Its ticks do not move."""
+        draft, receipt = await self._write(partial(schedules.trigger, _checked(name)), tx)
+        return self._handles([draft], [receipt])[0]
+
+    async def delete(self, name: str, *, tx: object = None) -> None:
+        self._refuse_declared(name)
+        await self._connections.write(partial(schedules.delete, _checked(name)), tx)
+
+    def _refuse_declared(self, name: str) -> None:
+        if name in self._declarations:
+            raise InvalidInput(
+                f"schedule {name!r} is declared in code; pause it, or change the code"
+            )
+
+    def _plan(self, declaration: Declaration) -> Plan:
+        return Plan(declaration.name, self._drafter.draft(declaration.call), declaration.timetable)
+
+    def _plans(self) -> Sequence[Plan]:
+        return [self._plan(declaration) for declaration in self._declarations.values()]
+
+    async def _write(self, work: Work[T], tx: object) -> T:
+        """Declared schedules can be managed before any worker has stored them."""
+        plans = self._plans()
+
+        def with_declared() -> Operation[T]:
+            yield from schedules.put(plans, declared=True, overwrite=False)
+            return (yield from work())
+
+        return await self._connections.write(with_declared, tx)
+
+
+def _checked(name: str) -> str:
+    return check_name(name, "a schedule's name")

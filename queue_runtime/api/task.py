@@ -1,0 +1,86 @@
+"""A registered function, and the typed ways to enqueue it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, Unpack
+
+from queue_runtime.api.handle import Handle
+from queue_runtime.errors import ConfigurationError, InvalidInput
+from queue_runtime.model.call import TX_ON_CALL, Call, call_of
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.options import CallOptions, Options
+from queue_runtime.model.values import check_id
+
+if TYPE_CHECKING:
+    from queue_runtime.api.runtime import Runtime
+    from queue_runtime.api.tasks import Tasks
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class Task(Generic[P, R]):
+    """What `@runtime.task` makes of a function that takes `P` and returns `R`."""
+
+    def __init__(
+        self, owner: "Tasks", definition: Definition, options: Options, tx: object = None
+    ) -> None:
+        self._owner = owner
+        self._definition = definition
+        self._options = options
+        self._tx = tx
+
+    @property
+    def name(self) -> str:
+        """The `kind` of this task's jobs."""
+        return self._definition.name
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        """The undecorated function, for direct calls."""
+        return self._definition.fn
+
+    def using(self, *, tx: object = None, **options: Unpack[CallOptions]) -> "Task[P, R]":
+        """The same task with other options, or enqueuing in the transaction `tx`."""
+        tx = self._tx if tx is None else tx
+        return Task(self._owner, self._definition, self._options.using(options), tx)
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+        """A value for `enqueue_many`, schedules and trees. Its arguments are checked now."""
+        if self._tx is not None:
+            raise InvalidInput(TX_ON_CALL)
+        return self._call(args, kwargs)
+
+    async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
+        return await self._runtime.enqueue(self._call(args, kwargs), tx=self._tx)
+
+    def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
+        """For code that cannot await. It blocks until the job is stored."""
+        return self._runtime.enqueue_sync(self._call(args, kwargs), tx=self._tx)
+
+    def handle(self, id: int) -> Handle[R]:
+        """The handle of an existing job, for example in another process."""
+        return Handle(self._runtime, check_id(id))
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
+        signature = self._definition.signature
+        stored = signature.arguments.encode(signature.bind(args, kwargs))
+        return call_of(self._definition, self._options, stored)
+
+    @property
+    def _runtime(self) -> "Runtime[Any]":
+        if runtime := self._owner._runtime:
+            return runtime
+        raise ConfigurationError(
+            f"task {self.name!r} has no runtime; call runtime.include(tasks) with its Tasks first"
+        )
+
+    if not TYPE_CHECKING:  # so that type checkers report the call as well
+
+        def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise InvalidInput(
+                f"{self.name} is a task: use `await {self.name}.enqueue(...)` to run it as a job,"
+                f" or `{self.name}.fn(...)` to call it here"
+            )
+
+    def __repr__(self) -> str:
+        return f"Task({self.name!r})"

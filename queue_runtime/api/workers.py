@@ -1,0 +1,25 @@
+"""`runtime.workers`."""
+
+from collections.abc import Sequence
+
+from queue_runtime.api.connections import Connections
+from queue_runtime.operations import leader, workers
+from queue_runtime.operations.workers import WorkerInfo
+
+
+class Workers:
+    """The workers of every process on this database."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    async def list(self) -> Sequence[WorkerInfo]:
+        """Those whose lease is current, oldest first."""
+        return await self._connections.read(workers.live())
+
+    async def leader(self) -> WorkerInfo | None:
+        return next((worker for worker in await self.list() if worker.is_leader), None)
+
+    async def request_resign(self, *, tx: object = None) -> bool:
+        """Ask the leader to make way for another worker. Gives whether there was one to ask."""
+        return await self._connections.write(leader.request_resign, tx)

@@ -1,0 +1,109 @@
+"""The real engine on a temporary database, with a clock that the test sets."""
+
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import Any, Unpack
+
+from queue_runtime.api.runtime import Runtime
+from queue_runtime.api.task import Task
+from queue_runtime.model.aftermath import Topic
+from queue_runtime.model.job import Job
+from queue_runtime.model.row import FINAL, State
+from queue_runtime.model.values import Duration, micros, moment, timestamp
+from queue_runtime.model.verdicts import Discard, Retry
+from queue_runtime.operations.search import Filter
+from queue_runtime.worker.settings import Queues, WorkerOptions
+
+
+class Harness:
+    """No job runs and no time passes until the test says so."""
+
+    def __init__(self, runtime: Runtime[Any], now: datetime, deps: object) -> None:
+        self.runtime = runtime
+        self._now = timestamp(now, "now")
+        self._deps = deps
+
+    @property
+    def now(self) -> datetime:
+        """The time as the queue sees it. Python's own clocks are left alone."""
+        return moment(self._now)
+
+    async def enqueued(
+        self, task: Task[..., Any] | str | None = None, **filter: Unpack[Filter]
+    ) -> list[Job]:
+        """The unfinished jobs of a task or kind, or of all of them, oldest first."""
+        filter.setdefault("states", [state for state in State if state not in FINAL])
+        if task is not None:
+            filter["kinds"] = [task if isinstance(task, str) else task.name]
+        page = await self.runtime.jobs.list(limit=1000, **filter)
+        jobs = list(page)
+        while page.cursor:
+            page = await self.runtime.jobs.list(limit=1000, after=page.cursor, **filter)
+            jobs += page
+        return jobs
+
+    async def advance(self, duration: Duration) -> None:
+        """Jump ahead. To a schedule that is downtime, so its `missed` rule applies."""
+        self._now += micros(duration, "a duration")
+        async with self.runtime._connections.session() as session:
+            session.store.hub.publish([Topic.ANYTHING])
+
+    async def drain(
+        self,
+        queues: Queues = None,
+        *,
+        raise_errors: bool = True,
+        deps: object = None,
+        **options: Unpack[WorkerOptions],
+    ) -> None:
+        """Run all that is due, in every queue, and then raise the first error of a handler.
+
+        A handler's own `Retry` or `Discard` is not an error.
+        """
+        runtime = self.runtime
+        errors: list[BaseException] = []
+
+        def collect(job: Job, error: BaseException) -> None:
+            if not isinstance(error, Retry | Discard):
+                errors.append(error)
+
+        deps = self._deps if deps is None else deps
+        runtime._engine.on_errors.append(collect)
+        try:
+            async with runtime.worker(queues, deps=deps, **options) as worker:
+                await worker.wait(until_idle=True)
+                while queues is None and (others := await self._unserved(worker.health().running)):
+                    for queue in others:
+                        worker.scale(queue, options.get("concurrency", 100))
+                    await worker.wait(until_idle=True)
+        finally:
+            runtime._engine.on_errors.remove(collect)
+        if errors and raise_errors:
+            raise errors[0]
+
+    async def _unserved(self, served: dict[str, int]) -> set[str]:
+        return (await self.runtime.jobs.counts(final=False)).keys() - served.keys()
+
+
+@contextlib.asynccontextmanager
+async def harness(
+    runtime: Runtime[Any],
+    url: str | None = None,
+    *,
+    now: datetime | None = None,
+    deps: object = None,
+) -> AsyncIterator[Harness]:
+    """Open `runtime` on a temporary SQLite file, or on `url`, with its clock stopped at `now`."""
+    test = Harness(runtime, now or datetime.now(UTC), deps)
+    connections = runtime._connections
+    before = connections.clock, connections.migrate
+    with tempfile.TemporaryDirectory(prefix="queue-runtime-") as folder:
+        connections.clock, connections.migrate = lambda: test._now, True
+        try:
+            async with runtime.open(url or f"sqlite:///{folder}/jobs.db?synchronous=normal"):
+                await runtime.schedules.list()  # stores them, so that their time starts now
+                yield test
+        finally:
+            connections.clock, connections.migrate = before
