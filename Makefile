@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
+
+.DEFAULT_GOAL := help
+.PHONY: help demo dashboard test lint format bench chaos soak model-check surroundings clean
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.runtime ## Watch jobs succeed, retry and be cancelled, on SQLite
+	@$(BIN)/python examples/demo.py $(if $(DASHBOARD),--dashboard)
+
+dashboard: ## The demo, with the dashboard and live data
+	@$(MAKE) --no-print-directory demo DASHBOARD=1
+
+test: lint ## Lint, types and the test suite, on SQLite and Postgres
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: $(VENV)/.dev ## Style, types and the layers' import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.dev ## Measure against other queues; ARGS=drain is the short run
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: $(VENV)/.dev ## Inject faults into real processes and check that no job is lost
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(VENV)/.dev ## Ten minutes of mixed load, checking that nothing grows
+	$(BIN)/python -m tests.soak $(ARGS)
+
+model-check: $(VENV)/.dev ## The property tests and the model check, at length
+	$(BIN)/pytest tests/properties --hypothesis-profile=long --timeout=0 $(ARGS)
+
+surroundings: $(VENV)/.dev ## The suite on PgBouncer, uvloop and other versions of everything
+	$(BIN)/python -m tests.surroundings $(ARGS)
+
+clean: ## Remove environments, caches and build output
+	rm -rf .venv* build dist *.egg-info .hypothesis .*_cache
+
+$(VENV)/.runtime: pyproject.toml
+	@echo "Setting up $(VENV)..."
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet --editable ".[dashboard]"
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable ".[dashboard,otel,prometheus]" --group dev
+	@touch $@

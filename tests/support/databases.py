@@ -1,0 +1,65 @@
+"""An empty database for one test, and a way to reach it behind the runtime's back."""
+
+import os
+import sqlite3
+import uuid
+from contextlib import closing
+
+import psycopg
+
+from queue_runtime import Runtime
+
+
+class _Database:
+    url: str
+    """What a user would give to `Runtime`."""
+
+    def runtime(self, **options):
+        return Runtime(self.url, **options)
+
+    def sql(self, statement, *args):
+        """Run and commit a statement on a connection of its own. Placeholders are `?`."""
+        with closing(self.connect()) as connection:
+            cursor = connection.execute(statement.replace("?", self.placeholder), args or ())
+            rows = cursor.fetchall() if cursor.description else []
+            connection.commit()
+        return rows
+
+
+class SQLite(_Database):
+    name = "sqlite"
+    placeholder = "?"
+
+    def __init__(self, folder):
+        self.path = folder / "jobs.db"
+        self.url = f"sqlite:///{self.path}"
+
+    def connect(self):
+        """An application's own synchronous connection."""
+        return sqlite3.connect(self.path, timeout=30, check_same_thread=False)
+
+    def drop(self):
+        pass
+
+
+class Postgres(_Database):
+    """A schema of its own on the shared server. `dsn` is the server's URL for other libraries."""
+
+    name = "postgres"
+    placeholder = "%s"
+
+    def __init__(self):
+        self.dsn = os.environ["QUEUE_RUNTIME_TEST_POSTGRES_URL"]
+        self.schema = f"test_{uuid.uuid4().hex[:12]}"
+        self.url = self.url_through(self.dsn)
+
+    def url_through(self, server_url):
+        joiner = "&" if "?" in server_url else "?"
+        return f"{server_url}{joiner}schema={self.schema}&application_name={self.schema}"
+
+    def connect(self):
+        """An application's own synchronous connection, with this schema as its default."""
+        return psycopg.connect(self.dsn, options=f"-c search_path={self.schema}")
+
+    def drop(self):
+        self.sql(f"DROP SCHEMA IF EXISTS {self.schema} CASCADE")
