@@ -1,6 +1,7 @@
 """The command line. Until it is inside the benchmark's environment it needs only Python."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def measure(parser, options):
 
     results = Results.load(options.results) if options.scale == 1 else Results({}, {})
     results.adopt(machine.describe() | {"fsync_ms": machine.fsync_ms()})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
     fresh = {}
     for key, record in runner.run(entries, scale=options.scale, timeout=options.timeout):
         fresh[key] = results.records[key] = record
