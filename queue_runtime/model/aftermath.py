@@ -67,8 +67,9 @@ def split_group(name: str) -> tuple[str, str]:
     return rest[: int(length)], rest[int(length) :]
 
 
-def encode_slots(gates: list[str]) -> str | None:
-    return msgspec.json.encode(gates).decode() if gates else None
+def encode_slots(gates: list[str] | None) -> str | None:
+    """The gates at which a running job holds a slot. None means that it was never admitted."""
+    return None if gates is None else msgspec.json.encode(gates).decode()
 
 
 def slots_of(row: Row) -> list[str]:
@@ -80,6 +81,8 @@ def _in_limit_line(row: Row) -> bool:
 
 
 def _repeated(nudge: Nudge, times: int) -> Nudge:
+    if times == 1:
+        return nudge
     return replace(nudge, freed=nudge.freed * times, tokens=nudge.tokens * times)
 
 
@@ -123,9 +126,11 @@ class Aftermath:
             self.topics.add(Topic.CONTROL)
         elif ended and old.state != State.RUNNING:
             self.topics.add(Topic.FINISHED)
-        if not (old.is_plain and new.is_plain):
+        if old.parent_id or new.is_parent:
             self._record_tree(old, new, ended)
+        if old.group_key or new.group_key:
             self._record_group(old, new)
+        if old.gate or old.slots or new.gate:
             self._record_limits(old, new)
 
     def _nudge(self, subject: Subject, target: object) -> None:
@@ -157,7 +162,7 @@ class Aftermath:
         # A job that was woken and does not use its turn must pass it on. So must one that
         # was started by a worker whose task no longer has the limit.
         stays = _in_limit_line(new) and (old.gate, old.queue) == (new.gate, new.queue)
-        if old.gate and (left_worker or (_in_limit_line(old) and not stays)):
+        if old.gate and ((left_worker and not old.slots) or (_in_limit_line(old) and not stays)):
             self._nudge(Subject.LIMIT, old.gate)
         if new.gate and new.waits == Wait.LIMIT:
             self._add(Nudge(Subject.LIMIT, new.gate, new.queue, new.kind))

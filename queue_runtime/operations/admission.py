@@ -50,8 +50,9 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
                 continue
             for gate in wanted:
                 gate.take(row.cost)
-            admitted.slots[row.id] = [gate.name for gate in wanted if not gate.bucket]
-            shared.update(admitted.slots[row.id])
+            if needs[row.id]:
+                admitted.slots[row.id] = [gate.name for gate in wanted if not gate.bucket]
+                shared.update(admitted.slots[row.id])
             passed.append(row)
         if passed:
             admitted.runs.append(passed)

@@ -75,7 +75,7 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
         return Claimed([], more, None, discarded)
 
     before = {row.id: row for run in runs for row in run}
-    taken = [(id, encode_slots(slots.get(id, []))) for id in before]
+    taken = [(id, encode_slots(slots.get(id))) for id in before]
     found = yield from query(
         f"""
         UPDATE {{jobs}} SET {_START}, slots = taken FROM :taken AS admitted WHERE id = job

@@ -14,8 +14,8 @@ from msgspec.structs import astuple
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.errors import JobNotFound
-from queue_runtime.model.aftermath import Aftermath
-from queue_runtime.model.row import Row
+from queue_runtime.model.aftermath import Aftermath, queue_topic
+from queue_runtime.model.row import Row, Standing, Wait
 from queue_runtime.operations.operation import Operation, chunks, dialect, query
 
 _NAMES = Row.__struct_fields__
@@ -102,6 +102,29 @@ def _update(names: tuple[str, ...]) -> tuple[str, tuple[tuple[str, type], ...]]:
     assignments = ", ".join(f"{name} = {value}" for name, value in values.items())
     sql = f"UPDATE {{jobs}} SET {assignments} FROM :rows AS changed WHERE id = new_id"
     return sql, tuple((f"new_{name}", _TYPES[name]) for name in ("id", *names))
+
+
+def wake(seen: Collection[tuple[int, int]], waits: Wait) -> Operation[set[int]]:
+    """`transitions.woken` and `offered` in one statement, for jobs with no further gate to pass.
+
+    `seen` has ids and places. Gives the ids of those that still waited there, and were not locked.
+    """
+    if not seen:
+        return set()
+    found = yield from query(
+        f"""
+        UPDATE {{jobs}} SET state = 'available', waits = NULL, standing = CASE standing
+            WHEN {Standing.WAITING:d} THEN {Standing.OFFERED:d} ELSE standing END
+        WHERE id IN {{
+            SELECT id FROM :seen AS seen CROSS JOIN {{jobs}}
+            WHERE id = job AND waits = :waits AND coalesce(place, 0) = at_place {{skip_locked}}
+        }} RETURNING id, queue
+        """,
+        seen=Batch.of_rows((("job", int), ("at_place", int)), seen),
+        waits=waits,
+    )
+    yield Aftermath(topics=tuple(map(queue_topic, {queue for _, queue in found})))
+    return {id for id, _ in found}
 
 
 def owed(changes: Iterable[tuple[Row | None, Row | None]]) -> Aftermath:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from queue_runtime.driver import Batch, Statement
+from queue_runtime.driver import Access, Batch, Statement
 from queue_runtime.errors import ClaimLost, JobCancelled
 from queue_runtime.model import transitions
 from queue_runtime.model.aftermath import Aftermath
@@ -17,8 +17,9 @@ from queue_runtime.operations.operation import Operation
 from queue_runtime.operations.rows import Change
 
 _COMPLETE = """
-    UPDATE {jobs} SET state = 'completed', worker = NULL, lease = NULL, paused = NULL,
-        result = value, keep = retention, finalized_at = moment, expires_at = moment + retention
+    UPDATE {jobs} SET state = 'completed', result = value, keep = retention, finalized_at = moment,
+        expires_at = CASE WHEN parent_id IS NULL THEN moment + retention END,
+        worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL
     FROM (SELECT {now} AS moment) AS clock, (
         SELECT job, value, retention FROM :done AS done CROSS JOIN {jobs}
         WHERE id = job AND token = claim AND state = 'running' AND cancel_requested IS NULL
@@ -41,17 +42,24 @@ def is_plain_success(settlement: Settlement) -> bool:
         type(settlement.outcome) is Succeeded
         and settlement.keep != 0
         and settlement.notes is None
-        and settlement.row.is_plain
+        and settlement.row.unique_key is None
     )
 
 
+def access_for(successes: Sequence[Settlement]) -> Access:
+    return Access.ONE_WRITE if all(s.row.is_plain for s in successes) else Access.TRANSACTION
+
+
 def complete(
-    settlements: Sequence[Settlement], announce: Collection[str]
+    successes: Sequence[Settlement], announce: Collection[str]
 ) -> Operation[set[tuple[int, int]]]:
     """The common case in one statement. It gives ids and tokens; the rest is for `settle`."""
-    done = [(s.row.id, s.row.token, s.outcome.result, s.keep) for s in settlements]  # type: ignore[union-attr]
+    done = [(s.row.id, s.row.token, s.outcome.result, s.keep) for s in successes]  # type: ignore[union-attr]
     found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
-    return set(map(tuple, found))
+    completed = set(map(tuple, found))
+    tied = [s.row for s in successes if not s.row.is_plain and (s.row.id, s.row.token) in completed]
+    yield rows.owed((row, None) for row in tied)  # to other jobs, it is as good as gone
+    return completed
 
 
 def holds(row: Row | None, token: int) -> bool:

@@ -25,32 +25,38 @@ class Waiter(NamedTuple):
     priority: int
     run_at: int
     id: int
+    place: int
     cost: float | None
     waits: str | None
 
 
+class Choice(NamedTuple):
+    wake: list[Waiter]
+    hopeless: list[int]
+    again_at: int | None
+
+
 def look(nudges: list[Nudge]) -> Operation[None]:
     now, locked = yield from gates.lock({nudge.target for nudge in nudges})
+    # Slots that come back to a gate with plenty to spare make no difference to who is awake.
+    matter = {n.target for n in nudges if not n.freed or locked[n.target].room < WINDOW}
     for nudge in nudges:
         _apply(nudge, locked[nudge.target], now)
 
-    chosen: dict[int, Gate] = {}
-    again: dict[str, int | None] = {}
-    for name, lines in (yield from _fronts(locked.values())).items():
-        ids, again[name] = _choose(locked[name], lines, now)
-        chosen |= dict.fromkeys(ids, locked[name])
-    _, jobs, busy = yield from rows.lock(chosen)
-    again |= {chosen[id].name: now + SOON for id in busy}
-    parked = [r for r in jobs.values() if r.waits == Wait.LIMIT and r.gate == chosen[r.id].name]
-    yield from rows.save((row, _woken(row, chosen[row.id], now)) for row in parked)
-
-    for gate in locked.values():
-        at = again.get(gate.name)
+    fronts = yield from _fronts([locked[name] for name in matter])
+    choices = {name: _choose(locked[name], fronts.get(name, []), now) for name in matter}
+    seen = [(waiter.id, waiter.place) for choice in choices.values() for waiter in choice.wake]
+    woken = yield from rows.wake(seen, Wait.LIMIT)
+    for name, choice in choices.items():
+        gate = locked[name]
+        missed = yield from _discard(choice.hopeless, gate)
+        missed = missed or any(waiter.id not in woken for waiter in choice.wake)
+        at = now + SOON if missed else choice.again_at
         if at is None:
             gate.wake_at = None
         elif gate.wake_at is None or not now < gate.wake_at <= at:
             gate.wake_at = at
-            yield Aftermath(Nudge(Subject.LIMIT, gate.name, delay=max(at - now, 1)))
+            yield Aftermath(Nudge(Subject.LIMIT, name, delay=max(at - now, 1)))
     yield from gates.store(locked.values(), now)
 
 
@@ -77,7 +83,7 @@ def _fronts(locked: Collection[Gate]) -> Operation[dict[str, list[list[Waiter]]]
     for length, wanted in by_length.items():
         found = yield from query(
             f"""
-            SELECT gate, queue, kind, priority, run_at, id, cost, waits
+            SELECT gate, queue, kind, priority, run_at, id, coalesce(place, 0), cost, waits
             FROM :lines AS line CROSS JOIN {{jobs}} WHERE id IN {{
                 SELECT id FROM {{jobs}}
                 WHERE gate = line_gate AND queue = line_queue AND kind = line_kind
@@ -90,8 +96,8 @@ def _fronts(locked: Collection[Gate]) -> Operation[dict[str, list[list[Waiter]]]
             ),
             length=length,
         )
-        for name, queue, kind, *waiter in found:
-            lines.setdefault((name, queue, kind), []).append(Waiter(*waiter))
+        for values in map(tuple, found):
+            lines.setdefault(values[:3], []).append(Waiter._make(values[3:]))
     fronts: dict[str, list[list[Waiter]]] = {}
     by_name = {gate.name: gate for gate in locked}
     for (name, queue, kind), waiters in lines.items():
@@ -100,44 +106,49 @@ def _fronts(locked: Collection[Gate]) -> Operation[dict[str, list[list[Waiter]]]
     return fronts
 
 
-def _choose(gate: Gate, lines: list[list[Waiter]], now: int) -> tuple[list[int], int | None]:
-    """The jobs to wake, and when to look again.
+def _choose(gate: Gate, lines: list[list[Waiter]], now: int) -> Choice:
+    """Jobs that are already awake count against their own line alone.
 
-    Jobs that are already awake count against their own line alone. So a line that nobody claims
-    from, being paused, unserved or busy, delays the others by one look and no more.
+    So a line that nobody claims from, being paused, unserved or busy, delays the others by one
+    look and no more.
     """
-    room = gate.room
-    chosen: list[int] = []
-    fitting: list[Waiter] = []
+    room, bucket = gate.room, gate.bucket
+    hopeless: list[int] = []
+    fitting: list[tuple[Waiter, float]] = []
     times: list[int | None] = []
     for line in lines:
         needed = 0.0
         for waiter in line:
-            if waiter.waits and _is_hopeless(gate, waiter.cost):
-                chosen.append(waiter.id)
+            price = gate.price(waiter.cost) if bucket else 1.0
+            if bucket and waiter.waits and gate.terms and not gate.terms.can_ever_fit(price):
+                hopeless.append(waiter.id)
                 continue
-            needed += gate.price(waiter.cost)
+            needed += price
             if needed > room:
                 times.append(gate.filled_at(needed) if waiter.waits else None)
                 break
             if waiter.waits:
-                fitting.append(waiter)
-    for waiter in sorted(fitting):
-        room -= gate.price(waiter.cost)
+                fitting.append((waiter, price))
+    wake = []
+    for waiter, price in sorted(fitting):
+        room -= price
         if room < 0:
             times.append(now + SOON)
             break
-        chosen.append(waiter.id)
-    return chosen, min(filter(None, times), default=None)
+        wake.append(waiter)
+    return Choice(wake, hopeless, min(filter(None, times), default=None))
 
 
-def _is_hopeless(gate: Gate, cost: float | None) -> bool:
-    return gate.terms is not None and not gate.terms.can_ever_fit(gate.price(cost))
+def _discard(ids: list[int], gate: Gate) -> Operation[bool]:
+    """End jobs whose cost can never fit. Gives whether any was locked."""
+    now, jobs, busy = yield from rows.lock(ids)
 
-
-def _woken(row: Row, gate: Gate, now: int) -> Row:
-    if gate.terms and _is_hopeless(gate, row.cost):
-        limit, _ = split_gate(gate.name)
-        failure = Failure(never_fits(gate.price(row.cost), limit, gate.terms.declared.burst))
+    def discarded(row: Row, burst: float) -> Row:
+        failure = Failure(never_fits(gate.price(row.cost), split_gate(gate.name)[0], burst))
         return transitions.finished(row, State.DISCARDED, now, failure)
-    return transitions.woken(row)
+
+    if terms := gate.terms:
+        parked = [row for row in jobs.values() if (row.waits, row.gate) == (Wait.LIMIT, gate.name)]
+        doomed = [row for row in parked if not terms.can_ever_fit(gate.price(row.cost))]
+        yield from rows.save((row, discarded(row, terms.declared.burst)) for row in doomed)
+    return bool(busy)

@@ -8,7 +8,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.model import transitions
 from queue_runtime.model.aftermath import Topic
@@ -113,7 +112,7 @@ class Settler:
         all_of_them = [settlement for attempt in batch for settlement in attempt.settlements]
         if plain := list(filter(settle.is_plain_success, all_of_them)):
             work = partial(settle.complete, plain, self._announcement())
-            completed = await self._store.write(work, Access.ONE_WRITE)
+            completed = await self._store.write(work, settle.access_for(plain))
             batch = self._note_completed(batch, completed)
         if others := [settlement for attempt in batch for settlement in attempt.settlements]:
             stored, busy = await self._store.write(
