@@ -1,0 +1,64 @@
+"""Values as people read them. These give plain text, which the templates escape."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+# Control characters, and those that would reorder the text around them.
+_INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) or value >= 100 else f"{value:.3g}"
+
+
+def compact(value: float) -> str:
+    for suffix, size in (("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{value / size:.3g}{suffix}"
+    return number(value)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(value: float | timedelta) -> str:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    for unit, size in _UNITS:
+        if seconds >= size:
+            amount = seconds / size
+            return f"{number(round(amount, 1 if amount < 10 else 0))} {unit}"
+    return f"{number(round(seconds * 1000, 1 if seconds < 0.01 else 0))} ms"
+
+
+def relative(moment: datetime, now: datetime) -> str:
+    seconds = round((moment - now).total_seconds())
+    if not seconds:
+        return "now"
+    return f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago"
+
+
+def clip(text: str, length: int) -> str:
+    shown = _INVISIBLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text[:length])
+    return f"{shown}…" if len(text) > length else shown
+
+
+def as_json(value: object, indent: int = 0) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+
+
+def query_value(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return as_json(value) if isinstance(value, dict) else str(value)
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (number, plural, duration, relative, clip, as_json, query_value)
+}
