@@ -11,48 +11,59 @@ from typing import NoReturn
 
 from queue_runtime.errors import DatabaseUnavailable
 
-BUSY_INTERVAL = 0.002
-IDLE_INTERVAL = 0.01
-IDLE_AFTER = 1.0
+from .writes import Writes
+
+FIRST_LOOK = 0.001
+LONGEST_WAIT = 2.0
 
 _NEWER = "SELECT number, message FROM queue_runtime_messages WHERE number > ? ORDER BY number"
 
 
 async def watch(path: Path, deliver: Callable[[str | None], None]) -> NoReturn:
     loop = asyncio.get_running_loop()
-    stop = threading.Event()
-    failures: asyncio.Queue[Exception] = asyncio.Queue()
+    stop, writes = threading.Event(), Writes()
+    ended: asyncio.Future[Exception | None] = loop.create_future()
 
     def run() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop was closed with this still running
+        failure = None
+        with contextlib.closing(writes), contextlib.suppress(RuntimeError):  # the loop has closed
             try:
-                _poll(path, stop, lambda message: loop.call_soon_threadsafe(deliver, message))
+                _poll(path, writes, stop, lambda text: loop.call_soon_threadsafe(deliver, text))
             except sqlite3.Error as error:
-                loop.call_soon_threadsafe(failures.put_nowait, error)
+                failure = error
+            loop.call_soon_threadsafe(ended.set_result, failure)
 
     threading.Thread(target=run, name="queue-runtime-watcher", daemon=True).start()
     try:
-        error = await failures.get()
+        error = await asyncio.shield(ended)
     finally:
         stop.set()
+        writes.interrupt()
+        await asyncio.wait([ended], timeout=0.5)  # so that the file is closed when the runtime is
     raise DatabaseUnavailable(f"SQLite database {path}: {error}") from error
 
 
-def _poll(path: Path, stop: threading.Event, deliver: Callable[[str | None], object]) -> None:
+def _poll(
+    path: Path, writes: Writes, stop: threading.Event, deliver: Callable[[str | None], object]
+) -> None:
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as connection:
         version = connection.execute("PRAGMA data_version").fetchall()
         last = max((number for number, _ in connection.execute(_NEWER, [0]).fetchall()), default=0)
+        writes.watch(path.with_name(f"{path.name}-wal"))
         deliver(None)
-        heard_at = time.monotonic()
+        wait = FIRST_LOOK
         while not stop.is_set():
-            time.sleep(BUSY_INTERVAL if time.monotonic() - heard_at < IDLE_AFTER else IDLE_INTERVAL)
+            # A commit shows only some time after its write, so each write is followed by a few
+            # looks at growing intervals.
+            if writes.wait(wait):
+                time.sleep(FIRST_LOOK)
+                wait = FIRST_LOOK
+            else:
+                wait = min(4 * wait, LONGEST_WAIT)
             version, before = connection.execute("PRAGMA data_version").fetchall(), version
-            if version == before:
-                continue
-            messages = connection.execute(_NEWER, [last]).fetchall()
-            if messages:
+            if version != before and (messages := connection.execute(_NEWER, [last]).fetchall()):
                 if messages[0][0] != last + 1:
                     deliver(None)  # the ring came round
                 for message in dict.fromkeys(message for _, message in messages):
                     deliver(message)
-                last, heard_at = messages[-1][0], time.monotonic()
+                last = messages[-1][0]
