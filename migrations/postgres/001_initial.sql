@@ -63,7 +63,7 @@ CREATE INDEX queue_runtime_jobs_final ON {jobs} (queue, state, expires_at)
 CREATE UNIQUE INDEX queue_runtime_jobs_key ON {jobs} (kind, held_key) WHERE held_key IS NOT NULL;
 CREATE INDEX queue_runtime_jobs_group ON {jobs} (queue, group_key, standing, place, id)
     WHERE standing IS NOT NULL;
-CREATE INDEX queue_runtime_jobs_limit ON {jobs} (gate, queue, kind, priority, run_at, id)
+CREATE INDEX queue_runtime_jobs_limit ON {jobs} (gate, queue, kind, waits, priority, run_at, id)
     WHERE gate IS NOT NULL AND (state = 'available' OR waits = 'limit');
 CREATE INDEX queue_runtime_jobs_children ON {jobs} (parent_id, finalized_at, id)
     WHERE parent_id IS NOT NULL;

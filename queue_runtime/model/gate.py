@@ -20,8 +20,9 @@ class Terms(Struct, frozen=True):
     def allowance(self) -> Allowance:
         return self.override or self.declared
 
-    def can_ever_fit(self, cost: float) -> bool:
+    def can_ever_fit(self, cost: float | None) -> bool:
         """An override can be lifted, so only a cost that neither allowance fits is hopeless."""
+        cost = 1.0 if cost is None else cost
         raised = self.override is not None and cost <= self.override.burst
         return raised or self.declared.can_ever_fit(cost)
 

@@ -1,14 +1,15 @@
 """Deciding, under the gates' locks, which of the picked jobs may start."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from queue_runtime.model import transitions
+from queue_runtime.model.aftermath import Aftermath, Subject
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.gate import Gate
 from queue_runtime.model.row import Failure, Row, State
 from queue_runtime.model.values import storable
-from queue_runtime.operations import gates, rows
+from queue_runtime.operations import gates, rows, throttle
 from queue_runtime.operations.operation import Operation, clock
 from queue_runtime.operations.rows import Change
 
@@ -17,6 +18,8 @@ class Admitted(NamedTuple):
     runs: list[list[Row]]
     slots: dict[int, list[str]]
     discarded: list[Row]
+    gates: dict[str, Gate]
+    now: int
 
 
 def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Operation[Admitted]:
@@ -35,7 +38,7 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
             keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))
     now, locked = yield from gates.lock({name for names in needs.values() for name in names})
 
-    admitted = Admitted([], {}, [after for _, after in keyless])
+    admitted = Admitted([], {}, [after for _, after in keyless], locked, now)
     refused: list[Change] = []
     for run in runs:
         passed: list[Row] = []
@@ -56,9 +59,18 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
             passed.append(row)
         if passed:
             admitted.runs.append(passed)
-    yield from gates.store(locked.values(), now)
     yield from rows.save([*keyless, *refused])
     return admitted
+
+
+def pass_on(admitted: Admitted, started: Iterable[Change]) -> Operation[None]:
+    """Store the gates, and wake the next jobs while they are still locked."""
+    owed = rows.owed(started)
+    nudges = owed.take(Subject.LIMIT)
+    owed.absorb(Aftermath(*(n for n in nudges if n.target not in admitted.gates)))
+    here = [nudge for nudge in nudges if nudge.target in admitted.gates]
+    yield from throttle.look_at_locked(here, admitted.gates, admitted.now)
+    yield owed
 
 
 def _first_full(wanted: list[Gate], row: Row) -> Gate | None:

@@ -69,9 +69,11 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
         (yield Statement(f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params))
     )
     runs = yield from batches.form(picked, request.definitions)
-    runs, slots, discarded = yield from admission.admit(runs, request.definitions)
+    admitted = yield from admission.admit(runs, request.definitions)
+    runs, slots, discarded, *_ = admitted
     more = len(picked) == request.slots
     if not runs:
+        yield from admission.pass_on(admitted, [])
         return Claimed([], more, None, discarded)
 
     before = {row.id: row for run in runs for row in run}
@@ -88,7 +90,7 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     started = {row.id: row for row in starmap(Row, found)}
     for id, row in started.items():
         row.args = before[id].args
-    yield rows.owed((before[id], row) for id, row in started.items())
+    yield from admission.pass_on(admitted, [(before[id], row) for id, row in started.items()])
     bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
     return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark, discarded)
 

@@ -1,11 +1,12 @@
-"""Waking as many parked jobs as a limit has room for.
+"""Waking parked jobs when a limit has room for them.
 
 A wake is only an invitation: admission at the claim is what enforces the limit. So waking too
-many is harmless, and the rules here are about never waking too few.
+many is harmless, and the one rule is that a line with room always has a job awake, or a timer set.
+Claiming that job looks at the gate again, so a look need not read past the front of a line.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeAlias
 
 from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
@@ -13,12 +14,21 @@ from queue_runtime.model.aftermath import SOON, Aftermath, Nudge, Subject
 from queue_runtime.model.drafts import never_fits
 from queue_runtime.model.gate import Gate
 from queue_runtime.model.limits import split_gate
-from queue_runtime.model.row import Failure, Row, State, Wait
+from queue_runtime.model.row import Failure, State, Wait
 from queue_runtime.operations import gates, rows
 from queue_runtime.operations.operation import Operation, query
 
-WINDOW = 250
-"""How many jobs of one line are awake at most. Each claim of them wakes more."""
+MOST_PER_LINE = 500
+MOST_PER_LOOK = 2000
+
+Line: TypeAlias = tuple[str, str, str]
+"""A gate, a queue and a kind. Each waits apart, so a wake is never spent on the wrong worker."""
+
+_FRONT = f"""
+    FROM {{jobs}}
+    WHERE gate = line_gate AND queue = line_queue AND kind = line_kind AND {gates.IN_LINE}
+"""
+_ORDER = "ORDER BY waits, priority, run_at, id"
 
 
 class Waiter(NamedTuple):
@@ -27,36 +37,37 @@ class Waiter(NamedTuple):
     id: int
     place: int
     cost: float | None
-    waits: str | None
-
-
-class Choice(NamedTuple):
-    wake: list[Waiter]
-    hopeless: list[int]
-    again_at: int | None
+    gate: str
+    queue: str
+    kind: str
 
 
 def look(nudges: list[Nudge]) -> Operation[None]:
     now, locked = yield from gates.lock({nudge.target for nudge in nudges})
-    # Slots that come back to a gate with plenty to spare make no difference to who is awake.
-    matter = {n.target for n in nudges if not n.freed or locked[n.target].room < WINDOW}
+    yield from look_at_locked(nudges, locked, now)
+
+
+def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) -> Operation[None]:
+    # Slots that come back to a gate which was not full change nothing for its lines.
+    matter = {n.target for n in nudges if not n.freed or locked[n.target].room < 1}
     for nudge in nudges:
         _apply(nudge, locked[nudge.target], now)
+    asleep = yield from _lines_asleep([locked[name] for name in matter])
+    fronts = yield from _lock_fronts(asleep, locked)
 
-    fronts = yield from _fronts([locked[name] for name in matter])
-    choices = {name: _choose(locked[name], fronts.get(name, []), now) for name in matter}
-    seen = [(waiter.id, waiter.place) for choice in choices.values() for waiter in choice.wake]
-    woken = yield from rows.wake(seen, Wait.LIMIT)
-    for name, choice in choices.items():
-        gate = locked[name]
-        missed = yield from _discard(choice.hopeless, gate)
-        missed = missed or any(waiter.id not in woken for waiter in choice.wake)
-        at = now + SOON if missed else choice.again_at
+    chosen: list[Waiter] = []
+    for name in matter:
+        gate, waiters = locked[name], fronts.get(name, [])
+        hopeless = [w for w in waiters if gate.terms and not gate.terms.can_ever_fit(w.cost)]
+        yield from _discard(hopeless, gate)
+        woken, at = _choose(gate, [] if hopeless else waiters, len(asleep.get(name, ())), now)
+        chosen += woken
         if at is None:
             gate.wake_at = None
         elif gate.wake_at is None or not now < gate.wake_at <= at:
             gate.wake_at = at
             yield Aftermath(Nudge(Subject.LIMIT, name, delay=max(at - now, 1)))
+    yield from rows.wake([(waiter.id, waiter.place) for waiter in chosen], Wait.LIMIT)
     yield from gates.store(locked.values(), now)
 
 
@@ -71,84 +82,87 @@ def _apply(nudge: Nudge, gate: Gate, now: int) -> None:
         gate.tokens += nudge.tokens
 
 
-def _fronts(locked: Collection[Gate]) -> Operation[dict[str, list[list[Waiter]]]]:
-    """By gate, the front of each of its lines. Lines that turn out to be empty are forgotten."""
-    by_length: dict[int, list[tuple[str, str, str]]] = {}
-    for gate in locked:
-        # One more than the tokens pay for tells when to look again.
-        if (length := int(min(gate.room + bool(gate.bucket), WINDOW))) > 0 and gate.lines:
-            by_length.setdefault(length, []).extend((gate.name, *line) for line in gate.lines)
-            gate.lines = set()
-    lines: dict[tuple[str, str, str], list[Waiter]] = {}
-    for length, wanted in by_length.items():
+def _batch(lines: Collection[Line]) -> Batch:
+    return Batch.of_rows((("line_gate", str), ("line_queue", str), ("line_kind", str)), lines)
+
+
+def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Line]]]:
+    """By gate, the lines whose most urgent job is parked. Gates forget their empty lines."""
+    with_room = {gate.name: gate for gate in locked if gate.bucket or gate.room >= 1}
+    lines = [(name, *line) for name, gate in with_room.items() for line in gate.lines]
+    if not lines:
+        return {}
+    found = yield from query(
+        f"""
+        SELECT line_gate, line_queue, line_kind,
+            (SELECT priority {_FRONT} AND waits IS NULL {_ORDER} LIMIT 1),
+            (SELECT priority {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1)
+        FROM :lines AS line
+        """,
+        lines=_batch(lines),
+    )
+    asleep: dict[str, list[Line]] = {}
+    for name, queue, kind, awake, parked in found:
+        if parked is None:  # the next job to park here names the line again
+            with_room[name].lines.remove((queue, kind))
+        elif awake is None or parked < awake:
+            asleep.setdefault(name, []).append((name, queue, kind))
+    return asleep
+
+
+def _lock_fronts(
+    asleep: Mapping[str, list[Line]], locked: Mapping[str, Gate]
+) -> Operation[dict[str, list[Waiter]]]:
+    """By gate and in claim order, the parked jobs that might fit."""
+    by_length: dict[int, list[Line]] = {}
+    most = min(MOST_PER_LINE, MOST_PER_LOOK // max(len(asleep), 1))
+    for name, lines in asleep.items():
+        by_length.setdefault(max(int(min(locked[name].room, most)), 1), []).extend(lines)
+    waiters: list[Waiter] = []
+    for length, lines in by_length.items():
         found = yield from query(
             f"""
-            SELECT gate, queue, kind, priority, run_at, id, coalesce(place, 0), cost, waits
+            SELECT priority, run_at, id, coalesce(place, 0), cost, gate, queue, kind
             FROM :lines AS line CROSS JOIN {{jobs}} WHERE id IN {{
-                SELECT id FROM {{jobs}}
-                WHERE gate = line_gate AND queue = line_queue AND kind = line_kind
-                    AND {gates.IN_LINE}
-                ORDER BY priority, run_at, id LIMIT :length
+                SELECT id {_FRONT} AND waits = 'limit' {_ORDER} LIMIT :length {{skip_locked}}
             }}
             """,
-            lines=Batch.of_rows(
-                (("line_gate", str), ("line_queue", str), ("line_kind", str)), wanted
-            ),
+            lines=_batch(lines),
             length=length,
         )
-        for values in map(tuple, found):
-            lines.setdefault(values[:3], []).append(Waiter._make(values[3:]))
-    fronts: dict[str, list[list[Waiter]]] = {}
-    by_name = {gate.name: gate for gate in locked}
-    for (name, queue, kind), waiters in lines.items():
-        by_name[name].lines.add((queue, kind))
-        fronts.setdefault(name, []).append(sorted(waiters))
+        waiters += map(Waiter._make, found)
+    fronts: dict[str, list[Waiter]] = {}
+    for waiter in sorted(waiters):
+        fronts.setdefault(waiter.gate, []).append(waiter)
     return fronts
 
 
-def _choose(gate: Gate, lines: list[list[Waiter]], now: int) -> Choice:
-    """Jobs that are already awake count against their own line alone.
+def _choose(
+    gate: Gate, waiters: list[Waiter], lines: int, now: int
+) -> tuple[list[Waiter], int | None]:
+    """The jobs to wake, and when to look again.
 
-    So a line that nobody claims from, being paused, unserved or busy, delays the others by one
-    look and no more.
+    Jobs that are already awake take no room here. So a line that nobody claims from, being paused,
+    unserved or busy, delays the others by one look and no more.
     """
-    room, bucket = gate.room, gate.bucket
-    hopeless: list[int] = []
-    fitting: list[tuple[Waiter, float]] = []
-    times: list[int | None] = []
-    for line in lines:
-        needed = 0.0
-        for waiter in line:
-            price = gate.price(waiter.cost) if bucket else 1.0
-            if bucket and waiter.waits and gate.terms and not gate.terms.can_ever_fit(price):
-                hopeless.append(waiter.id)
-                continue
-            needed += price
-            if needed > room:
-                times.append(gate.filled_at(needed) if waiter.waits else None)
-                break
-            if waiter.waits:
-                fitting.append((waiter, price))
-    wake = []
-    for waiter, price in sorted(fitting):
-        room -= price
-        if room < 0:
-            times.append(now + SOON)
+    room = gate.room
+    woken: list[Waiter] = []
+    for waiter in waiters:
+        price = gate.price(waiter.cost)
+        if price > room:
+            if not woken:
+                return [], gate.filled_at(price)
             break
-        wake.append(waiter)
-    return Choice(wake, hopeless, min(filter(None, times), default=None))
+        room -= price
+        woken.append(waiter)
+    served = {(waiter.queue, waiter.kind) for waiter in woken}
+    return woken, now + SOON if len(served) < lines else None
 
 
-def _discard(ids: list[int], gate: Gate) -> Operation[bool]:
-    """End jobs whose cost can never fit. Gives whether any was locked."""
-    now, jobs, busy = yield from rows.lock(ids)
-
-    def discarded(row: Row, burst: float) -> Row:
+def _discard(hopeless: list[Waiter], gate: Gate) -> Operation[None]:
+    """Their leaving the line asks for another look."""
+    now, jobs, _ = yield from rows.lock([waiter.id for waiter in hopeless])
+    for row in jobs.values():
+        burst = gate.terms.declared.burst if gate.terms else 0
         failure = Failure(never_fits(gate.price(row.cost), split_gate(gate.name)[0], burst))
-        return transitions.finished(row, State.DISCARDED, now, failure)
-
-    if terms := gate.terms:
-        parked = [row for row in jobs.values() if (row.waits, row.gate) == (Wait.LIMIT, gate.name)]
-        doomed = [row for row in parked if not terms.can_ever_fit(gate.price(row.cost))]
-        yield from rows.save((row, discarded(row, terms.declared.burst)) for row in doomed)
-    return bool(busy)
+        yield from rows.save([(row, transitions.finished(row, State.DISCARDED, now, failure))])

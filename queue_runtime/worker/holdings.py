@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from queue_runtime.model.definition import Definition
 from queue_runtime.model.outcomes import Released
 from queue_runtime.model.row import Row
 from queue_runtime.operations.store import Store
@@ -13,16 +12,19 @@ from queue_runtime.worker.context import Context
 from queue_runtime.worker.engine import Engine
 from queue_runtime.worker.events import EventType
 from queue_runtime.worker.reporter import Reporter
+from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.settler import Settler
 
 logger = logging.getLogger("queue_runtime")
+
+FEW_SLOTS = 10
 
 
 class Holdings:
     """Starts attempts, passes their outcomes to the settler, and frees their slots."""
 
     def __init__(
-        self, worker: str, engine: Engine, own: Store, shared: Store, deps: object
+        self, settings: Settings, engine: Engine, own: Store, shared: Store, deps: object
     ) -> None:
         """`own` is the worker's connections, and `shared` those that handlers use."""
         self.attempts: set[Attempt] = set()
@@ -33,8 +35,8 @@ class Holdings:
         self.claims_in_flight: set[int] = set()
         self.on_room: dict[str, Callable[[], None]] = {}
         self.reporter = Reporter(own, self.attempts)
-        self.settler = Settler(worker, own, engine.events, self.reporter, self._settled)
-        self._worker = worker
+        self.settler = Settler(settings.id, own, engine.events, self.reporter, self._settled)
+        self._settings = settings
         self._events = engine.events
         self._surroundings = Surroundings(engine, shared, deps, Context, self.reporter.loop.wake)
         self._loop = asyncio.get_running_loop()
@@ -47,11 +49,11 @@ class Holdings:
     def is_idle(self) -> bool:
         return not (self.attempts or self.claims_in_flight)
 
-    def start(
-        self, queue: str, runs: list[list[Row]], definitions: Mapping[str, Definition]
-    ) -> None:
+    def start(self, queue: str, runs: list[list[Row]]) -> None:
         started = [
-            Attempt(run, definitions[run[0].kind], self._surroundings, self._finished)
+            Attempt(
+                run, self._settings.definitions[run[0].kind], self._surroundings, self._finished
+            )
             for run in runs
         ]
         self.attempts.update(started)
@@ -65,7 +67,7 @@ class Holdings:
         tally.started += len(jobs)
         tally.waited += sum([(row.attempted_at or 0) - row.run_at for row in jobs])
         for row in jobs if self._events.listeners else ():
-            self._events.emit(EventType.JOB_STARTED, row, worker=self._worker)
+            self._events.emit(EventType.JOB_STARTED, row, worker=self._settings.id)
 
     def _start_timers(self, started: list[Attempt]) -> None:
         """This runs after each handler's first turn, so one that never waits needs no timer."""
@@ -77,11 +79,13 @@ class Holdings:
         if attempt.timer:
             attempt.timer.cancel()
         attempt.task = None
-        # A grouped job keeps its slot until its successor is on offer, which may outrank the rest.
-        if attempt.rows[0].group_key:
+        # A grouped job's successor may outrank all that is available, but is not on offer until
+        # the outcome is stored. With few slots that order shows, so the slot waits for it.
+        row = attempt.rows[0]
+        if row.group_key and self._settings.queues.get(row.queue, 0) <= FEW_SLOTS:
             attempt.keeps_slot = True
         else:
-            self._free(attempt.rows[0].queue)
+            self._free(row.queue)
         self.settler.add(attempt)
 
     def _free(self, queue: str) -> None:
@@ -96,7 +100,7 @@ class Holdings:
         for wake in self.on_room.values():
             wake()
 
-    def abandon(self, definitions: Mapping[str, Definition]) -> None:
+    def abandon(self) -> None:
         """Stop waiting for handlers. Their jobs are released, or else left to their lease.
 
         A job is not released while its thread lives, or while it could break an order or a limit.
@@ -107,13 +111,15 @@ class Holdings:
             if attempt.has_side_work or attempt.is_gated:
                 self.left_running.update(row.id for row in attempt.claimed)
             else:
-                self.give_back(attempt.claimed, definitions)
+                self.give_back(attempt.claimed)
             attempt.abandon()
 
-    def give_back(self, jobs: Collection[Row], definitions: Mapping[str, Definition]) -> None:
+    def give_back(self, jobs: Collection[Row]) -> None:
         """Release jobs whose handlers never started, or are beyond waiting for."""
         for row in (row for row in jobs if row.id not in self.left_running):
-            attempt = Attempt([row], definitions[row.kind], self._surroundings, self._finished)
+            attempt = Attempt(
+                [row], self._settings.definitions[row.kind], self._surroundings, self._finished
+            )
             attempt.finished = True
             attempt.settle_as(Released())
             self.attempts.add(attempt)

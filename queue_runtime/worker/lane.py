@@ -96,11 +96,9 @@ class Lane:
         for row in claimed.discarded:
             self._events.emit(EventType.JOB_DISCARDED, row, worker=self._settings.id)
         if not self._may_claim():
-            holdings.give_back(
-                [row for run in claimed.runs for row in run], self._settings.definitions
-            )
+            holdings.give_back([row for run in claimed.runs for row in run])
         elif claimed.runs:
-            holdings.start(self._queue, claimed.runs, self._settings.definitions)
+            holdings.start(self._queue, claimed.runs)
         if claimed.more and len(claimed.runs) < slots:
             self.loop.wake()
 

@@ -84,4 +84,4 @@ class Poller:
         if strays:
             found = await self._store.read(rows.fetch([id for id, _ in strays]))
             lost = [row for row in found if (row.id, row.token) in strays]
-            holdings.give_back(lost, self._settings.definitions)
+            holdings.give_back(lost)

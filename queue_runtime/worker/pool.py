@@ -73,7 +73,7 @@ class Worker:
         self._store = own
         self._events = engine.events
         self._listener = listener
-        self._holdings = Holdings(settings.id, engine, own, shared, deps)
+        self._holdings = Holdings(settings, engine, own, shared, deps)
         self._lease = Lease(
             settings, vital, self._holdings, partial(own.hub.publish, [Topic.ANYTHING])
         )
@@ -240,7 +240,7 @@ class Worker:
         for attempt in holdings.running:
             attempt.stop(Stop.SHUTDOWN)
         await self._until(lambda: not holdings.running, UNWIND)
-        holdings.abandon(self._settings.definitions)
+        holdings.abandon()
         await self._until(lambda: holdings.is_idle and self._leadership.has_withdrawn, OVERTIME)
         leaving = asyncio.create_task(self._leave())
         await self._until(leaving.done, OVERTIME)
@@ -255,7 +255,7 @@ class Worker:
         try:
             if holdings.is_idle:  # whatever is still ours was claimed without a reply
                 strays = await self._store.read(workers.held_by(self.id))
-                holdings.give_back(strays, settings.definitions)
+                holdings.give_back(strays)
                 await self._until(lambda: holdings.is_idle, OVERTIME)
             retire = partial(workers.retire, self.id, settings.lease_micros)
             await self._store.write(retire, Access.ONE_WRITE)
