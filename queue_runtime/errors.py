@@ -10,9 +10,16 @@ class QueueError(Exception):
 class InvalidInput(QueueError, ValueError, TypeError):
     """An argument, option or payload was refused. Nothing was stored."""
 
+    index: int | None = None
+    """From `enqueue_many`, the position of the call that was refused."""
+
 
 class ConfigurationError(QueueError, ValueError):
     """The runtime is set up wrongly: its URL, its tasks or its database's version."""
+
+
+class DatabaseMissing(ConfigurationError):
+    """The database does not exist, and this call may not create it."""
 
 
 class SchemaError(QueueError):

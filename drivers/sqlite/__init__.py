@@ -13,7 +13,7 @@ from typing import NoReturn
 from urllib.parse import parse_qsl
 
 from queue_runtime.driver import Adopted, Database, Driver
-from queue_runtime.errors import ConfigurationError
+from queue_runtime.errors import ConfigurationError, DatabaseMissing
 
 from . import transactions, watcher
 from .connection import Settings, has_wal_reset_bug
@@ -66,7 +66,7 @@ class SQLiteDriver(Driver):
         if not self.path.parent.is_dir():
             raise ConfigurationError(f"the folder {self.path.parent} does not exist; create it")
         if not create and not self.path.exists():
-            raise ConfigurationError(
+            raise DatabaseMissing(
                 f"no database at {self.path}; check the URL, or run `queue-runtime migrate`"
             )
         return SQLiteDatabase(Settings(self.path, self._synchronous, timeout or self._timeout))

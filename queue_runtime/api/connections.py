@@ -63,11 +63,12 @@ class Connections:
             self._backends[key] = Backend(driver, self.notify, self.clock)
         return self._backends[key]
 
-    async def acquire(self, url: str | None = None) -> Session:
+    async def acquire(self, url: str | None = None, migrate: bool | None = None) -> Session:
         loop = asyncio.get_running_loop()
         session = self._open_sessions().get(loop)
         if session is None:
-            session = Session(self.backend(url), self.pool_size, self.timeout, self.migrate)
+            may_migrate = self.migrate if migrate is None else migrate
+            session = Session(self.backend(url), self.pool_size, self.timeout, may_migrate)
             self._sessions[loop] = session
         elif url is not None and self.backend(url) is not session.backend:
             raise ConfigurationError(
@@ -94,8 +95,8 @@ class Connections:
             with anyio.CancelScope(shield=True):
                 await asyncio.shield(session.close())
 
-    def session(self, url: str | None = None) -> "_Use":
-        return _Use(self, url)
+    def session(self) -> "_Use":
+        return _Use(self)
 
     async def read(self, operation: Operation[T]) -> T:
         async with self.session() as session:
@@ -121,7 +122,7 @@ class Connections:
 
     async def _check_schema(self, backend: Backend, tx: AsyncTransaction, sync: bool) -> None:
         """For a closed runtime, which otherwise needs no connection of its own."""
-        if not needs_migrating(await backend.read_in(tx, migrate.status()), self.migrate):
+        if not needs_migrating(await backend.run_in(tx, migrate.status()), self.migrate):
             return
         whole_database_locks = not backend.driver.dialect.locks_rows
 
@@ -135,11 +136,11 @@ class Connections:
         except DatabaseUnavailable:
             if not whole_database_locks:
                 raise
-            await backend.write_in(tx, migrate.migrate(), Access.TRANSACTION)  # it has the lock
+            await backend.run_in(tx, migrate.migrate())  # the caller's transaction has the lock
 
-    async def hold(self, url: str | None = None) -> Session:
+    async def hold(self, url: str | None = None, migrate: bool | None = None) -> Session:
         """Open the runtime until `let_go`, as opposed to for one call."""
-        session = await self.acquire(url)
+        session = await self.acquire(url, migrate)
         with self._lending:
             session.holders += 1
         return session
@@ -178,12 +179,11 @@ class Connections:
 class _Use:
     """`async with` around one call. A class costs less than a generator on the enqueue path."""
 
-    def __init__(self, connections: Connections, url: str | None) -> None:
+    def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._url = url
 
     def __aenter__(self) -> Coroutine[Any, Any, Session]:
-        return self._connections.acquire(self._url)
+        return self._connections.acquire()
 
     def __aexit__(self, *exc_info: object) -> Coroutine[Any, Any, None]:
         return self._connections.release()

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from queue_runtime.api.connections import Connections
 from queue_runtime.driver import Access, Statement, redact
+from queue_runtime.errors import DatabaseMissing
 from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
 from queue_runtime.operations import activity, migrate
 from queue_runtime.operations.activity import Activity
@@ -28,8 +29,11 @@ class DatabaseAdmin:
 
     async def status(self) -> SchemaStatus:
         """The schema's version. This never creates or changes anything."""
-        async with self._unchecked(create=False) as store:
-            return await store.read(migrate.status())
+        try:
+            async with self._unchecked(create=False) as store:
+                return await store.read(migrate.status())
+        except DatabaseMissing:
+            return migrate.status_at(self._connections.backend().driver.dialect, 0)
 
     async def migrate(self) -> SchemaStatus:
         """Apply what is pending, even with `migrate=False`. Gives the status from before."""

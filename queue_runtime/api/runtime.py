@@ -18,6 +18,7 @@ from queue_runtime.api.schedules import Schedules
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.api.workers import Workers
 from queue_runtime.driver import redact
+from queue_runtime.errors import InvalidInput
 from queue_runtime.model import values
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.outcomes import Draft
@@ -91,9 +92,11 @@ class Runtime(Tasks, Generic[Deps]):
         await self._connections.let_go()
 
     @asynccontextmanager
-    async def open(self, url: str | None = None) -> AsyncIterator[Self]:
-        """Hold connections for this block, to `url` if one is given. Blocks may nest."""
-        await self._connections.hold(url)
+    async def open(
+        self, url: str | None = None, *, migrate: bool | None = None
+    ) -> AsyncIterator[Self]:
+        """Hold connections for this block, with `url` and `migrate` if given. Blocks may nest."""
+        await self._connections.hold(url, migrate)
         try:
             yield self
         finally:
@@ -160,7 +163,14 @@ class Runtime(Tasks, Generic[Deps]):
         return await self._store(self._drafts(calls), tx, sync=False)
 
     def _drafts(self, calls: Iterable[Call[Any]]) -> list[Draft]:
-        return list(map(self._engine.drafter.draft, calls_in(calls)))
+        checked = calls_in(calls)
+        drafts: list[Draft] = []
+        try:
+            drafts.extend(map(self._engine.drafter.draft, checked))
+        except InvalidInput as error:
+            error.index = len(drafts)
+            raise
+        return drafts
 
     async def _store(self, drafts: list[Draft], tx: object, sync: bool) -> list[Handle[Any]]:
         if not drafts:

@@ -45,6 +45,11 @@ class Tasks:
         self._includers: list[Tasks] = []
 
     @property
+    def kinds(self) -> list[str]:
+        """The names and aliases of the registered tasks."""
+        return sorted(self._definitions)
+
+    @property
     def _runtime(self) -> "Runtime[Any] | None":
         """The latest to include these, as when each test builds its own application."""
         return self._includers[-1]._runtime if self._includers else None

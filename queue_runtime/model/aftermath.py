@@ -44,7 +44,8 @@ class Subject(StrEnum):
 class Nudge(Struct, frozen=True, gc=False):
     """A request to look at a job's id, a group or a limit's gate, after `delay`.
 
-    For a limit it may also name a line that has jobs, give back slots, or change the tokens.
+    A limit's bare name stands for all of its gates. For one gate it may also name a line that
+    has jobs, give back slots, or change the tokens.
     """
 
     subject: str

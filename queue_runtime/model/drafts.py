@@ -47,7 +47,10 @@ class Drafter:
         if not (ancestors or call._children):
             return Draft(row, options.due_at)
         _check_member(row, ancestors)
-        children = tuple(self.draft(child, (*ancestors, row)) for child in call._children)
+        below = call._children
+        if row.headers:  # so that a tree is one trace
+            below = tuple(child.using(headers=call.headers | child.headers) for child in below)
+        children = tuple(self.draft(child, (*ancestors, row)) for child in below)
         return Draft(row, options.due_at, children)
 
     def check_sizes(self, row: Row) -> None:

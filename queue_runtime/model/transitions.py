@@ -211,9 +211,10 @@ def without_uniqueness(row: Row) -> Row:
 
 
 def cloned(row: Row) -> Row:
-    """A new job with the same call. Cloning asks for a copy, so it has no unique key."""
+    """A new job with the same call. It has yet to take its unique key."""
     same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "metadata", "tags")
-    return Row(**{name: getattr(row, name) for name in (*same, "group_key", "gate", "cost")})
+    ties = ("unique_key", "unique_rule", "group_key", "gate", "cost")
+    return Row(**{name: getattr(row, name) for name in same + ties})
 
 
 def revived(holder: Row, newcomer: Row) -> Row:
@@ -231,7 +232,7 @@ def replaced(holder: Row, newcomer: Row, now: int) -> Row:
         created_at=holder.created_at,
         run_at=min(newcomer.run_at, latest),
         held_key=holder.held_key,
-        waits=holder.waits,
+        waits=holder.waits if holder.waits == Wait.TWIN else None,
         paused=holder.paused or newcomer.paused,
         errors=holder.errors,
         error=holder.error,

@@ -52,19 +52,24 @@ def _shipped(folder: str) -> list[Migration]:
 def status() -> Operation[SchemaStatus]:
     """Raises if the database has been migrated beyond what this code can use."""
     own = yield from dialect()
-    shipped = _shipped(own.migrations)
     version = oldest_code = 0
     if (yield from query(own.table_exists, name=f"{TABLE_PREFIX}migrations")):
         ((version, oldest_code),) = yield from query(
             "SELECT coalesce(max(version), 0), coalesce(max(oldest_code), 0) FROM {migrations}"
         )
-    latest = shipped[-1].version
+    latest = _shipped(own.migrations)[-1].version
     if oldest_code > latest:
         raise SchemaError(
             f"the database's schema (version {version}) needs newer code than this, which knows"
             f" version {latest}; upgrade queue-runtime"
         )
-    return SchemaStatus(version, latest, [m.name for m in shipped if m.version > version])
+    return status_at(own, version)
+
+
+def status_at(own: Dialect, version: int) -> SchemaStatus:
+    shipped = _shipped(own.migrations)
+    pending = [migration.name for migration in shipped if migration.version > version]
+    return SchemaStatus(version, shipped[-1].version, pending)
 
 
 def statements(own: Dialect, after: int) -> list[str]:

@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.model.aftermath import Aftermath, Nudge, Subject, Topic
-from queue_runtime.operations import groups, throttle, trees
+from queue_runtime.operations import groups, limits, throttle, trees
 from queue_runtime.operations.operation import BATCH_SIZE, Operation, query
 
 T = TypeVar("T")
@@ -94,5 +94,9 @@ def consume() -> Operation[int]:
         }} RETURNING id, subject, target, queue, kind, freed, tokens, reset
         """
     )
-    yield Aftermath(*(Nudge(*values[1:]) for values in sorted(map(tuple, found))))
+    due = [Nudge(*values[1:]) for values in sorted(map(tuple, found))]
+    whole_limits = {n for n in due if n.subject == Subject.LIMIT and "\n" not in n.target}
+    yield Aftermath(*(nudge for nudge in due if nudge not in whole_limits))
+    for nudge in whole_limits:
+        yield from limits.look_again(nudge.target)
     return len(found)

@@ -90,7 +90,7 @@ class Backend:
             )
         return await adopted()
 
-    async def read_in(self, tx: AsyncTransaction, operation: Operation[T]) -> T:
+    async def run_in(self, tx: AsyncTransaction, operation: Operation[T]) -> T:
         return await drive_async(self.queries(operation, set(), "", tx.placeholder), tx.execute)
 
     async def write_in(self, tx: AsyncTransaction, operation: Operation[T], access: Access) -> T:
@@ -100,8 +100,8 @@ class Backend:
             await tx.execute("BEGIN", ())
         try:
             if join := self.driver.dialect.join_transaction:
-                await self.read_in(tx, query(join))
-            result = await self.read_in(tx, concluded(operation, look=False))
+                await self.run_in(tx, query(join))
+            result = await self.run_in(tx, concluded(operation, look=False))
         except BaseException:
             if wrap:
                 with contextlib.suppress(Exception):

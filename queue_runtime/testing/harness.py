@@ -98,12 +98,13 @@ async def harness(
     """Open `runtime` on a temporary SQLite file, or on `url`, with its clock stopped at `now`."""
     test = Harness(runtime, now or datetime.now(UTC), deps)
     connections = runtime._connections
-    before = connections.clock, connections.migrate
     with tempfile.TemporaryDirectory(prefix="queue-runtime-") as folder:
-        connections.clock, connections.migrate = lambda: test._now, True
+        connections.clock = lambda: test._now
         try:
-            async with runtime.open(url or f"sqlite:///{folder}/jobs.db?synchronous=normal"):
+            async with runtime.open(
+                url or f"sqlite:///{folder}/jobs.db?synchronous=normal", migrate=True
+            ):
                 await runtime.schedules.list()  # stores them, so that their time starts now
                 yield test
         finally:
-            connections.clock, connections.migrate = before
+            connections.clock = None
