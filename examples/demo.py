@@ -117,10 +117,10 @@ async def send_receipt(order: int, to: str) -> None:
         raise TimeoutError("the mail server did not answer")
 
 
-@runtime.task(queue="webhooks", max_attempts=2, backoff=Constant(10))
+@runtime.task(queue="webhooks", max_attempts=2, backoff=Constant(1))
 async def deliver_webhook(tenant: str, event: str) -> int:
     await work_for(0.4)
-    if tenant == "west" and random.random() < 0.3:
+    if tenant == "west" and random.random() < 0.2:
         raise ConnectionError("502 Bad Gateway")
     return 200
 
