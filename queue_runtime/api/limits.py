@@ -57,6 +57,8 @@ class Limits:
                 if (rate, per, burst) != (None,) * 3:
                     raise InvalidInput(f"{name!r} is a concurrency limit; give only its limit")
                 return Allowance.of_slots(limit)
+            if None not in (limit, rate):
+                raise InvalidInput("give limit or rate, not both: they are the same thing")
             amount = check_amount(
                 next(n for n in (rate, limit, declared.amount) if n is not None), "a rate"
             )
@@ -81,7 +83,7 @@ class Limits:
     async def _run(self, work: Work[T], tx: object = None, *, reads: bool = False) -> T:
         """This runtime's limits can be managed before any worker has stored them."""
         allowances = allowances_of(self._engine.definitions.values())
-        if reads and not allowances:
+        if reads and allowances.keys() <= (await self._connections.read(limits.all_terms())).keys():
             return await self._connections.read(work())
 
         def with_declared() -> Operation[T]:

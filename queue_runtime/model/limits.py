@@ -84,6 +84,8 @@ class RateLimit:
 
     def __post_init__(self) -> None:
         _check(self)
+        if self.rate and self.burst == 0:
+            raise refuse("burst", "above 0, or no job could ever start", self.burst)
 
 
 Limit: TypeAlias = ConcurrencyLimit | RateLimit

@@ -37,9 +37,8 @@ def _ungrouped(picked: list[Row], size: int) -> Operation[list[list[Row]]]:
     jobs = {row.id: row for row in picked}
     # A limit wakes only as many jobs as it has slots, so a batch also takes from behind them.
     sources: list[tuple[str, str | None]] = [("state = 'available'", None)]
-    sources += [
-        (f"gate = :gate AND {gates.IN_LINE}", gate) for gate in {r.gate for r in picked} if gate
-    ]
+    parked = f"gate = :gate AND waits = 'limit' AND {gates.IN_LINE}"
+    sources += [(parked, gate) for gate in dict.fromkeys(row.gate for row in picked) if gate]
     for where, gate in sources:
         found = yield from query(
             f"""
@@ -68,14 +67,14 @@ def _consecutive(heads: list[Row], size: int) -> Operation[list[list[Row]]]:
     locked = {row.id: row for row in starmap(Row, found)}
 
     def run_of(head: Row) -> list[Row]:
-        line = [member.id for member in lines[head.queue, head.group_key or ""]]
+        line = [member.id for member in lines.get((head.queue, head.group_key or ""), ())]
         standing = Standing.STARTED if head.standing == Standing.STARTED else Standing.WAITING
         alike = (head.kind, Wait.GROUP, standing)
         behind = takewhile(
             lambda id: (
                 id in locked and (locked[id].kind, locked[id].waits, locked[id].standing) == alike
             ),
-            line[1:] if line[0] == head.id else [],
+            line[1:] if line[:1] == [head.id] else [],
         )
         return [head, *(locked[id] for id in behind)]
 

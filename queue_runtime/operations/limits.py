@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from queue_runtime.errors import InvalidInput, NotFound
-from queue_runtime.model.aftermath import Aftermath, Nudge, Subject
+from queue_runtime.model.aftermath import SOON, Aftermath, Nudge, Subject
 from queue_runtime.model.gate import Terms
 from queue_runtime.model.limits import Allowance, gate_name, split_gate
 from queue_runtime.model.values import SECOND, moment
@@ -59,29 +59,46 @@ def declare(allowances: Mapping[str, Allowance], *, overwrite: bool = True) -> O
     stored = yield from all_terms()
     for name, allowance in sorted(allowances.items()):
         terms = stored.get(name)
-        if terms is None or (overwrite and terms.declared != allowance):
-            same_type = terms and (terms.declared.per is None) == (allowance.per is None)
-            yield from _store(name, allowance, terms.override if terms and same_type else None)
-
-
-def _store(name: str, declared: Allowance, override: Allowance | None) -> Operation[None]:
-    yield from query(
+        if terms is not None and (not overwrite or terms.declared == allowance):
+            continue
+        # An operator may be overriding it at this moment, so that column is never written back.
+        same_type = terms is None or (terms.declared.per is None) == (allowance.per is None)
+        update = f"""
+            UPDATE SET declared = excluded.declared, revision = stored.revision + 1
+            {"" if same_type else ", override = NULL"}
         """
-        INSERT INTO {limits} AS stored (name, declared, override, revision)
-        VALUES (:name, :declared, :override, 1)
-        ON CONFLICT (name) DO UPDATE SET declared = excluded.declared,
-            override = excluded.override, revision = stored.revision + 1
-        """,
-        name=name,
-        declared=_json(declared),
-        override=_json(override),
-    )
+        written = yield from query(
+            f"""
+            INSERT INTO {{limits}} AS stored (name, declared, revision) VALUES (:name, :declared, 1)
+            ON CONFLICT (name) DO {update if overwrite else "NOTHING"} RETURNING revision
+            """,
+            name=name,
+            declared=_json(allowance),
+        )
+        if any(revision > 1 for (revision,) in written):  # an unknown limit held nothing back
+            yield from _changed(name)
+
+
+def _changed(name: str) -> Operation[None]:
+    """A gate that is made before this commits is missed now, so the whole limit is nudged too."""
+    yield from look_again(name)
+    yield Aftermath(Nudge(Subject.LIMIT, name, delay=SOON))
+
+
+def look_again(name: str) -> Operation[None]:
     yield Aftermath(*(Nudge(Subject.LIMIT, gate) for gate in (yield from _gates_of(name))))
 
 
 def _gates_of(name: str) -> Operation[list[str]]:
-    sql = f"SELECT name FROM {{gates}} WHERE {_OF_LIMIT.format(column='name')}"
-    return [gate for (gate,) in (yield from query(sql, **_range(name)))]
+    """Those that no worker has looked at yet have no row, only a nudge."""
+    found = yield from query(
+        f"""
+        SELECT name FROM {{gates}} WHERE {_OF_LIMIT.format(column="name")}
+        UNION SELECT target FROM {{nudges}} WHERE {_OF_LIMIT.format(column="target")}
+        """,
+        **_range(name),
+    )
+    return [gate for (gate,) in found]
 
 
 def all_terms() -> Operation[dict[str, Terms]]:
@@ -111,7 +128,12 @@ def describe(name: str, terms: Terms) -> LimitInfo:
 def override(name: str, choose: Callable[[Allowance], Allowance | None]) -> Operation[LimitInfo]:
     """`choose` is given the declared allowance."""
     terms = yield from _terms(name)
-    yield from _store(name, terms.declared, choose(terms.declared))
+    yield from query(
+        "UPDATE {limits} SET override = :override, revision = revision + 1 WHERE name = :name",
+        name=name,
+        override=_json(choose(terms.declared)),
+    )
+    yield from _changed(name)
     return describe(name, (yield from _terms(name)))
 
 

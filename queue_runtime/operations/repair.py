@@ -1,15 +1,15 @@
-"""A slow sweep that mends gates after damage from outside, such as rows deleted by hand."""
+"""A slow sweep that mends gates and trees after outside damage, such as rows deleted by hand."""
 
 from collections import Counter
 
 from queue_runtime.model.aftermath import Aftermath, Nudge, Subject, group_name, slots_of
 from queue_runtime.model.row import Row, Wait
-from queue_runtime.operations import gates
+from queue_runtime.operations import gates, trees
 from queue_runtime.operations.operation import Operation, query
 
 
 def all_waits() -> Operation[list[Nudge]]:
-    """A nudge for everything that some job waits for."""
+    """A nudge for everything that some job waits for, and for each parent that has vanished."""
     found = yield from query(
         """
         SELECT DISTINCT waits, queue, CASE waits WHEN 'limit' THEN kind END, CASE waits
@@ -17,7 +17,15 @@ def all_waits() -> Operation[list[Nudge]]:
         FROM {jobs} WHERE state = 'pending' AND waits IN ('limit', 'group', 'children')
         """
     )
-    return [_nudge(*values) for values in found]
+    vanished = yield from query(
+        """
+        SELECT parent_id FROM (
+            SELECT DISTINCT parent_id FROM {jobs} WHERE parent_id IS NOT NULL
+        ) AS named WHERE NOT EXISTS (SELECT 1 FROM {jobs} WHERE id = named.parent_id)
+        """
+    )
+    orphans = [Nudge(Subject.ORPHANS, str(id)) for (id,) in vanished]
+    return [*orphans, *(_nudge(*values) for values in found)]
 
 
 def _nudge(waits: str, queue: str, kind: str | None, target: str) -> Nudge:
@@ -29,13 +37,29 @@ def _nudge(waits: str, queue: str, kind: str | None, target: str) -> Nudge:
 
 
 def look(nudges: list[Nudge]) -> Operation[None]:
-    yield Aftermath(*nudges)
+    """Children whose parent has vanished become roots, or nothing would ever prune them."""
+    yield from trees.detach_children(
+        [int(n.target) for n in nudges if n.subject == Subject.ORPHANS]
+    )
+    yield Aftermath(*(nudge for nudge in nudges if nudge.subject != Subject.ORPHANS))
 
 
 def recount() -> Operation[None]:
-    """Set the slots in use to those of running jobs, plus those still on their way back."""
-    in_use = yield from query("SELECT name FROM {gates} WHERE used > 0")
-    now, locked = yield from gates.lock([name for (name,) in in_use])
+    """Mend the number of slots in use. It is only believed wrong when read under the lock."""
+    stored = yield from query("SELECT name, used FROM {gates} WHERE used > 0")
+    counted, in_use = (yield from _slots_in_use()), Counter(dict(map(tuple, stored)))
+    now, locked = yield from gates.lock(list((counted - in_use) | (in_use - counted)))
+    if locked:
+        counted = yield from _slots_in_use()
+    for name, gate in locked.items():
+        if gate.used != counted[name]:
+            gate.used = counted[name]
+            yield Aftermath(Nudge(Subject.LIMIT, name))
+    yield from gates.store(locked.values(), now)
+
+
+def _slots_in_use() -> Operation[Counter[str]]:
+    """By gate: those of running jobs, plus those still on their way back."""
     found = yield from query(
         """
         SELECT slots, '', 0 FROM {jobs} WHERE worker IS NOT NULL AND slots IS NOT NULL
@@ -46,8 +70,4 @@ def recount() -> Operation[None]:
     for slots, gate, freed in found:
         used.update(slots_of(Row(slots=slots)))
         used[gate] += freed
-    for name, gate in locked.items():
-        if gate.used != used[name]:
-            gate.used = used[name]
-            yield Aftermath(Nudge(Subject.LIMIT, name))
-    yield from gates.store(locked.values(), now)
+    return used

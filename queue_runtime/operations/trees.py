@@ -43,14 +43,13 @@ def ancestors(row: Row) -> Operation[list[Row]]:
     return found[1:]
 
 
-def child_ids(id: int, round: str | None) -> Operation[list[int]]:
-    """In the order given: the children of one gather, or with None those given at enqueue."""
-    found = yield from query(
-        "SELECT id FROM {jobs} WHERE parent_id = :id AND coalesce(round, '') = :round",
-        id=id,
-        round=round or "",
-    )
-    return sorted(child for (child,) in found)
+def child_ids(id: int) -> Operation[dict[str | None, list[int]]]:
+    """In the order given, by the name of their gather. Those given at enqueue are under None."""
+    found = yield from query("SELECT id, round FROM {jobs} WHERE parent_id = :id", id=id)
+    rounds: dict[str | None, list[int]] = {}
+    for child, round in sorted(map(tuple, found)):
+        rounds.setdefault(round, []).append(child)
+    return rounds
 
 
 def wake_parents(nudges: list[Nudge]) -> Operation[None]:

@@ -1,14 +1,14 @@
 """Steps and gathers: the parts of a handler that are remembered when it is run again."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from functools import cached_property, lru_cache, partial
-from typing import Any, Generic
+from typing import Any, Generic, get_args, get_origin
 
 from typing_extensions import TypeVar
 
-from queue_runtime.errors import DatabaseUnavailable, InvalidInput
+from queue_runtime.errors import ClaimLost, DatabaseUnavailable, InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.job import AttemptError, Job, job_of, value_of
 from queue_runtime.model.outcomes import Suspended
@@ -17,13 +17,14 @@ from queue_runtime.model.row import Row, State
 from queue_runtime.model.signature import annotations_of, is_async
 from queue_runtime.model.unique import rule_of
 from queue_runtime.model.values import check_name, refuse
+from queue_runtime.model.verdicts import Discard
 from queue_runtime.operations import rows, settle, steps, trees
 from queue_runtime.operations.operation import chunks
 from queue_runtime.worker.attempt import Attempt
+from queue_runtime.worker.threads import Ending, start_thread
 
 R = TypeVar("R", default=Any, covariant=True)
-
-_in_step: ContextVar[bool] = ContextVar("queue_runtime_in_step", default=False)
+T = TypeVar("T")
 
 
 class Child(Generic[R]):
@@ -71,6 +72,8 @@ class Replay:
         self._store = attempt.surroundings.store
         self._names: set[str] = set()
         self._stored: dict[str, str | None] | None = {} if self._row.token == 1 else None
+        self._child_ids: dict[str | None, list[int]] | None = None
+        self._steps_under_way = 0
         self._gathering = False
 
     async def step(
@@ -78,32 +81,63 @@ class Replay:
     ) -> Any:
         if not callable(fn):
             raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
-        codec = _codec(annotations_of(fn, ["return"]).get("return", Any))
-        if (text := (await self._begin(name)).get(name)) is None:
-            call = partial(fn, *args, **kwargs)
-            inside = _in_step.set(True)
-            try:
-                result = await (call() if is_async(fn) else self._attempt.in_thread(call))
-            finally:
-                _in_step.reset(inside)
-            text = check_size(codec.encode(result), self._engine.max_payload, codec.what)
-            await self._attempt.hold(asyncio.create_task(self._store_step(name, text)))
+        codec = _result_codec(fn)
+        self._steps_under_way += 1
+        try:
+            stored = await self._begin(name, is_gather=False)
+            text = stored.get(name) or await self._run(
+                name, fn, partial(fn, *args, **kwargs), codec
+            )
+        finally:
+            self._steps_under_way -= 1
         return codec.decode(text)  # the same value now as in a replay
 
-    async def _store_step(self, name: str, text: str) -> None:
+    async def _run(self, name: str, fn: object, call: Callable[[], Any], codec: Codec) -> str:
+        if is_async(fn):
+            awaitable = call()
+        else:
+            result, error = await self._held(self._run_in_thread(name, call, codec))
+            if error:
+                raise error
+            if isinstance(result, str):
+                return result
+            awaitable = result
+        return await self._held(self._keep(name, await awaitable, codec))
+
+    def _held(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        return self._attempt.hold(asyncio.create_task(work))
+
+    async def _run_in_thread(self, name: str, call: Callable[[], Any], codec: Codec) -> Ending:
+        """Gives the stored text, or the awaitable that the function returned.
+
+        A thread goes on when its handler is cancelled, so its result is stored even then.
+        """
+        result, error = await asyncio.shield(start_thread(call, f"job-{self._row.id}"))
+        if error or inspect.isawaitable(result):
+            return result, error
+        return await self._keep(name, result, codec), None
+
+    async def _keep(self, name: str, result: Any, codec: Codec) -> str:
         """The step's effect has happened, so this outlasts an outage and a cancelled handler."""
+        try:
+            text = check_size(codec.encode(result), self._engine.max_payload, codec.what)
+        except Exception as error:  # each retry would repeat the effect, and fail in the same way
+            raise Discard(f"step {name!r} returned, but its result is unusable: {error}") from error
         while not self._attempt.abandoned:
             try:
                 await self._store.write(partial(settle.store_step, self._row, name, text))
-                return
+                break
             except DatabaseUnavailable:
                 await asyncio.sleep(0.25)
+            except ClaimLost as error:
+                self._attempt.verdict = self._attempt.verdict or error
+                raise
+        return text
 
     async def gather(self, name: str, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
         if rule_of(self._row).replace:
             raise InvalidInput("a debounced job cannot gather: a newer call would replace it")
-        if _in_step.get():
-            raise InvalidInput("ctx.gather cannot be nested in a step, which a replay would skip")
+        self._refuse_during_steps()
         if self._gathering:
             self._attempt.verdict = InvalidInput(
                 "concurrent gathers are not supported; pass all of the calls to one ctx.gather"
@@ -111,27 +145,36 @@ class Replay:
             raise self._attempt.verdict
         self._gathering = True
         try:
-            if name in await self._begin(name):
+            if name in await self._begin(name, is_gather=True):
                 return await self.children(name)
             above = await self._store.read(trees.ancestors(self._row))
-            # The job's own key is no obstacle: it was decided before it had children.
             ancestors = (*above, self._row)
             drafts = tuple(self._engine.drafter.draft(call, ancestors) for call in calls_in(calls))
         finally:
             self._gathering = False
+        self._refuse_during_steps()
         self._attempt.verdict = self._attempt.verdict or Suspended(name, drafts)
         raise Suspension
 
+    def _refuse_during_steps(self) -> None:
+        if self._steps_under_way:
+            raise InvalidInput(
+                "ctx.gather cannot be nested in a step or run beside one: suspending the job would"
+                " interrupt the step. Await the step first"
+            )
+
     async def children(self, round: str | None) -> list[Child[Any]]:
+        if self._child_ids is None:
+            self._child_ids = await self._store.read(trees.child_ids(self._row.id))
         found: list[Row] = []
-        for ids in chunks(await self._store.read(trees.child_ids(self._row.id, round))):
+        for ids in chunks(self._child_ids.get(round, [])):
             found += sorted(await self._store.read(rows.fetch(ids)), key=lambda row: row.id)
         return [Child(row, self._engine.result_codec(row.kind)) for row in found]
 
-    async def _begin(self, name: str) -> dict[str, str | None]:
+    async def _begin(self, name: str, *, is_gather: bool) -> dict[str, str | None]:
         """Claim the name for this run, and give what earlier runs stored."""
-        if self._attempt.verdict:  # the handler caught its suspension
-            raise Suspension
+        if verdict := self._attempt.verdict:  # the handler caught it, and must not go on
+            raise verdict if isinstance(verdict, BaseException) else Suspension
         if check_name(name, "a step's name") in self._names:
             raise InvalidInput(
                 f"the name {name!r} is repeated in this job; each step and gather needs its own"
@@ -139,7 +182,21 @@ class Replay:
         self._names.add(name)
         if self._stored is None:
             self._stored = await self._store.read(steps.results(self._row.id))
+        if name in self._stored and (self._stored[name] is None) != is_gather:
+            was = "step" if is_gather else "gather"
+            raise InvalidInput(f"the name {name!r} was a {was} in an earlier run of this job")
         return self._stored
+
+
+def _result_codec(fn: Callable[..., Any]) -> Codec:
+    annotation = annotations_of(fn, ["return"]).get("return", Any)
+    if get_origin(annotation) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
+        annotation = (get_args(annotation) or [Any])[-1]
+    try:
+        hash(annotation)
+    except TypeError:  # as Annotated[...] can be
+        return _codec.__wrapped__(annotation)
+    return _codec(annotation)
 
 
 @lru_cache(256)
