@@ -1,0 +1,53 @@
+"""`dashboard`."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from urllib.parse import quote
+
+import click
+
+from queue_runtime.cli.apps import require_extra
+from queue_runtime.cli.commands import Command, app_option, opened
+from queue_runtime.cli.output import say
+from queue_runtime.cli.ports import PORT, listen
+
+
+@click.command(cls=Command)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=PORT, default=8080, show_default=True, help="0 picks a free one.")
+@click.option(
+    "--token",
+    envvar="QUEUE_RUNTIME_DASHBOARD_TOKEN",
+    show_envvar=True,
+    help="What signs people in. By default, a new one each time.",
+)
+@click.option("--read-only", is_flag=True, help="Refuse every change.")
+@app_option
+def dashboard(host: str, port: int, token: str | None, read_only: bool, app: str | None) -> None:
+    """Serve the dashboard, and print the URL that signs in to it."""
+    require_extra("dashboard", "jinja2", "python_multipart", "starlette", "uvicorn")
+    with listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(_serve(listener, token or secrets.token_urlsafe(24), read_only, app))
+
+
+async def _serve(listener: socket.socket, token: str, read_only: bool, app: str | None) -> None:
+    import uvicorn
+
+    from queue_runtime.dashboard import create_app
+
+    async with opened(app) as runtime:
+        # No access log: the sign-in URL has the token in it.
+        config = uvicorn.Config(
+            create_app(runtime, token=token, read_only=read_only),
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=2,
+        )
+        host, port, *_ = listener.getsockname()
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        url = f"http://{address}/?token={quote(token, safe='')}"
+        say({"url": url, "token": token}, f"Sign in to the dashboard at {url}")
+        await uvicorn.Server(config).serve([listener])

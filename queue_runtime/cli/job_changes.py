@@ -1,0 +1,168 @@
+"""`jobs`: the commands that change something."""
+
+import asyncio
+from typing import Any
+
+import click
+
+from queue_runtime import Job, JobNotFound, Runtime, State
+from queue_runtime.cli import parameters
+from queue_runtime.cli.commands import Command, app_option, opened
+from queue_runtime.cli.output import say
+from queue_runtime.cli.parameters import filter_of, filter_options, given, json_object
+from queue_runtime.cli.terminal import counted
+
+_ids = click.argument("ids", type=int, nargs=-1, metavar="[ID]...")
+_args = click.option("--args", type=json_object, metavar="JSON", help="Replace the arguments.")
+
+
+def _is_one(ids: tuple[int, ...], filter: dict[str, Any]) -> bool:
+    if not (ids or given(filter)):
+        raise click.UsageError("give the ids of jobs, or a filter such as --state or --kind")
+    return len(ids) == 1 and not given(filter)
+
+
+async def _selection(runtime: Runtime[Any], ids: tuple[int, ...], filter: dict[str, Any]) -> Any:
+    """A bulk change would pass over a mistyped id in silence."""
+    if not ids:
+        return filter_of(filter)
+    found = {job.id for job in await runtime.jobs.list(ids=ids, limit=len(ids))}
+    if missing := set(ids) - found:
+        raise JobNotFound(min(missing))
+    return {"ids": ids, **filter_of(filter)}
+
+
+def _report(job: Job) -> None:
+    sentence = f"Job {job.id} is {job.state}"
+    if job.state == State.RUNNING and job.cancel_requested:
+        sentence += ", and has been asked to stop"
+    elif job.paused:
+        sentence += ", and paused"
+    say(job, f"{sentence}.")
+
+
+def _report_many(verb: str, changed: int) -> None:
+    say({"changed": changed}, f"{verb} {counted(changed, 'job')}.")
+
+
+@click.command(cls=Command)
+@_ids
+@filter_options
+async def cancel(ids: tuple[int, ...], **filter: Any) -> None:
+    """Cancel jobs and their descendants."""
+    one = _is_one(ids, filter)
+    async with opened() as runtime:
+        if one:
+            _report(await runtime.jobs.cancel(ids[0]))
+        else:
+            selection = await _selection(runtime, ids, filter)
+            _report_many("Cancelled", await runtime.jobs.cancel_many(**selection))
+
+
+@click.command(cls=Command)
+@_ids
+@_args
+@app_option
+@filter_options
+async def retry(
+    ids: tuple[int, ...], args: dict[str, Any] | None, app: str | None, **filter: Any
+) -> None:
+    """Run finished or delayed jobs now.
+
+    A filter with no --state takes only discarded and retryable jobs.
+    """
+    one = _is_one(ids, filter)
+    if args is not None and not one:
+        raise click.UsageError("--args needs the id of one job, and no filter")
+    async with opened(app) as runtime:
+        if one:
+            _report(await runtime.jobs.retry(ids[0], args))
+        else:
+            selection = await _selection(runtime, ids, filter)
+            if not ids:
+                selection.setdefault("states", [State.DISCARDED, State.RETRYABLE])
+            _report_many("Retried", await runtime.jobs.retry_many(**selection))
+
+
+@click.command(cls=Command)
+@_ids
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before deleting several jobs.")
+@filter_options
+def delete(ids: tuple[int, ...], yes: bool, **filter: Any) -> None:
+    """Delete jobs and their descendants, unless they are running."""
+
+    async def delete_one() -> None:
+        async with opened() as runtime:
+            say(await runtime.jobs.delete(ids[0]), f"Deleted job {ids[0]}.")
+
+    async def select() -> tuple[Any, int]:
+        async with opened() as runtime:
+            selection = await _selection(runtime, ids, filter)
+            now = await runtime.database.now()  # what arrives during the question is spared
+            selection["created_before"] = min(now, selection.get("created_before", now))
+            return selection, await runtime.jobs.count(**selection)
+
+    async def delete_many(selection: Any) -> None:
+        async with opened() as runtime:
+            _report_many("Deleted", await runtime.jobs.delete_many(**selection))
+
+    if _is_one(ids, filter):
+        asyncio.run(delete_one())
+        return
+    selection, count = asyncio.run(select())
+    if count and not yes and not _confirmed(f"Delete {counted(count, 'job')} and any descendants?"):
+        raise click.ClickException("nothing was deleted; answer y, or pass --yes")
+    asyncio.run(delete_many(selection))
+
+
+def _confirmed(question: str) -> bool:
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:
+        click.echo(err=True)
+        return False
+
+
+@click.command(cls=Command)
+@click.argument("id", type=int)
+@_args
+@app_option
+async def clone(id: int, args: dict[str, Any] | None, app: str | None) -> None:
+    """Enqueue a fresh copy of a finished job."""
+    async with opened(app) as runtime:
+        job = await runtime.jobs.clone(id, args)
+    say(job, f"Job {job.id} is a clone of job {id}.")
+
+
+@click.command(cls=Command)
+@click.argument("id", type=int)
+async def pause(id: int) -> None:
+    """Keep a job and its descendants from starting."""
+    async with opened() as runtime:
+        _report(await runtime.jobs.pause(id))
+
+
+@click.command(cls=Command)
+@click.argument("id", type=int)
+async def resume(id: int) -> None:
+    """Let a paused job start."""
+    async with opened() as runtime:
+        _report(await runtime.jobs.resume(id))
+
+
+@click.command(cls=Command)
+@click.argument("id", type=int)
+@click.option("--priority", type=int, help="Lower runs first.")
+@click.option("--run-at", type=parameters.time, help="When the job is due.")
+@click.option("--max-attempts", type=int, help="How often it may be tried.")
+@click.option("--tag", "tags", multiple=True, help="Replace the tags with these.")
+@click.option("--metadata", type=json_object, metavar="JSON", help="Merge into the metadata.")
+async def update(id: int, **changes: Any) -> None:
+    """Change a job's priority, time, attempts, tags or metadata."""
+    if not given(changes):
+        raise click.UsageError("give something to change, such as --priority")
+    async with opened() as runtime:
+        say(await runtime.jobs.update(id, **given(changes)), f"Updated job {id}.")
+
+
+COMMANDS: list[click.Command] = [cancel, clone, delete, pause, resume, retry, update]

@@ -1,0 +1,147 @@
+"""`jobs`: the commands that only look."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from queue_runtime import Explanation, Job, JobTree, Step
+from queue_runtime.cli import job_changes
+from queue_runtime.cli.commands import Group, opened, wants_json
+from queue_runtime.cli.output import note, say, shorten, show_list
+from queue_runtime.cli.parameters import filter_of, filter_options
+from queue_runtime.cli.terminal import clean, json_of, plain, text_of
+
+
+@click.group(cls=Group, commands=job_changes.COMMANDS)
+def jobs() -> None:
+    """Find, explain and change jobs."""
+
+
+@jobs.command("list")
+@filter_options
+@click.option(
+    "--sort",
+    default="-id",
+    show_default=True,
+    metavar="FIELD",
+    help="id, priority, created_at, run_at, attempted_at or finalized_at; - reverses.",
+)
+@click.option("--limit", "-n", default=50, show_default=True, help="How many jobs to show.")
+@click.option("--after", metavar="CURSOR", help="Go on from an earlier page.")
+async def list_jobs(sort: str, limit: int, after: str | None, **filter: Any) -> None:
+    """List jobs, newest first."""
+    async with opened() as runtime:
+        page = await runtime.jobs.list(sort=sort, limit=limit, after=after, **filter_of(filter))
+    show_list(
+        page,
+        lambda job: {
+            "id": job.id,
+            "kind": job.kind,
+            "queue": job.queue,
+            "state": job.state,
+            "attempt": f"{job.attempt}/{job.max_attempts}",
+            "run at": job.run_at,
+            "args": shorten(job.args),
+        },
+        "No jobs.",
+    )
+    if page.cursor:
+        note(f"There are more: raise --limit, or add --after {page.cursor}")
+
+
+@jobs.command()
+@filter_options
+async def count(**filter: Any) -> None:
+    """Count jobs."""
+    async with opened() as runtime:
+        click.echo(await runtime.jobs.count(**filter_of(filter)))
+
+
+@jobs.command()
+@filter_options
+@click.option("--limit", "-n", default=50, show_default=True, help="How many groups to show.")
+async def failures(limit: int, **filter: Any) -> None:
+    """Group discarded jobs by kind and error."""
+    async with opened() as runtime:
+        groups = await runtime.jobs.failures(limit=limit, **filter_of(filter))
+    show_list(
+        groups,
+        lambda g: {"jobs": g.count, "kind": g.kind, "latest": g.latest_id, "error": g.error},
+        "No failures.",
+    )
+
+
+@jobs.command()
+@click.argument("id", type=int)
+async def show(id: int) -> None:
+    """Show all that is known about a job."""
+    async with opened() as runtime:
+        job = await runtime.jobs.get(id)
+        explanation = await runtime.jobs.explain(id)
+        steps = await runtime.jobs.steps(id)
+    if wants_json():
+        click.echo(json_of({**plain(job), "explanation": explanation, "steps": steps}))
+    else:
+        click.echo("\n".join(map(clean, _details(job, explanation, steps))))
+
+
+def _details(job: Job, explanation: Explanation, steps: Sequence[Step]) -> Iterator[str]:
+    yield from (str(explanation), "")
+    fields = {
+        "id": job.id,
+        "kind": job.kind,
+        "queue": job.queue,
+        "state": job.state,
+        "attempt": f"{job.attempt} of {job.max_attempts}",
+        "priority": job.priority,
+        "args": job.args,
+        "result": job.result,
+        "progress": job.progress and " of ".join(f"{n:g}" for n in job.progress if n is not None),
+        "group": job.group,
+        "parent": job.parent_id,
+        "tags": job.tags or None,
+        "metadata": job.metadata or None,
+        "headers": job.headers or None,
+        "created at": job.created_at,
+        "run at": job.run_at,
+        "attempted at": job.attempted_at,
+        "attempted by": ", ".join(job.attempted_by) or None,
+        "finalized at": job.finalized_at,
+    }
+    yield from (f"{name:<14}{text_of(v)}" for name, v in fields.items() if v is not None)
+    if steps:
+        yield ""
+    for step in steps:
+        what = f"Gather {step.name}" if step.is_gather else f"Step {step.name}"
+        yield f"{what}, at {text_of(step.finished_at)}: {shorten(step.result, 200)}"
+    for error in job.errors:
+        yield from ("", f"Attempt {error.attempt}, at {text_of(error.at)}: {error.message}")
+    if job.errors and (traceback := job.errors[-1].traceback):
+        yield from (f"    {line}" for line in traceback.rstrip().split("\n"))
+
+
+@jobs.command()
+@click.argument("id", type=int)
+async def explain(id: int) -> None:
+    """Say why a job is not running, or how it ended."""
+    async with opened() as runtime:
+        explanation = await runtime.jobs.explain(id)
+    say(explanation, str(explanation))
+
+
+@jobs.command()
+@click.argument("id", type=int)
+async def tree(id: int) -> None:
+    """Show a job and all that is below it."""
+    async with opened() as runtime:
+        root = await runtime.jobs.tree(id)
+    click.echo(json_of(root) if wants_json() else "\n".join(_branches(root)))
+
+
+def _branches(node: JobTree, twig: str = "", indent: str = "") -> Iterator[str]:
+    job = node.job
+    yield clean(f"{twig}{job.id} {job.kind} {job.state} {shorten(job.args)}")
+    for child in node.children:
+        twig, below = ("└─ ", "   ") if child is node.children[-1] else ("├─ ", "│  ")
+        yield from _branches(child, indent + twig, indent + below)

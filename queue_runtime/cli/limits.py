@@ -1,0 +1,109 @@
+"""`limits`."""
+
+from typing import Any
+
+import click
+
+from queue_runtime import LimitInfo
+from queue_runtime.cli.commands import Group, opened
+from queue_runtime.cli.output import say, show_list
+from queue_runtime.cli.parameters import duration, given
+
+_key = click.option("--key", help="One key, as `limits keys` shows it. By default, all of them.")
+
+
+@click.group(cls=Group, invoke_without_command=True)
+def limits() -> None:
+    """List and override concurrency and rate limits."""
+
+
+def _terms(limit: LimitInfo) -> str:
+    if limit.type == "concurrency":
+        return f"{limit.limit} at a time"
+    return f"{limit.rate:g} per {limit.per:g} s, burst {limit.burst:g}"
+
+
+@limits.command("list")
+async def list_limits() -> None:
+    """List the limits that workers have declared."""
+    async with opened() as runtime:
+        found = await runtime.limits.list()
+    show_list(
+        found,
+        lambda limit: {
+            "name": limit.name,
+            "type": limit.type,
+            "allows": _terms(limit),
+            "overrides": limit.declared if limit.overridden else None,
+        },
+        "No limits.",
+    )
+
+
+@limits.command()
+@click.argument("name")
+@click.option("--limit", "-n", default=50, show_default=True, help="How many keys to show.")
+async def keys(name: str, limit: int) -> None:
+    """List a limit's keys, those with the most waiting jobs first."""
+    async with opened() as runtime:
+        found = await runtime.limits.keys(name, limit=limit)
+    show_list(
+        found,
+        lambda key: {
+            "key": key.key or None,
+            "in use": key.in_use,
+            "waiting": key.waiting,
+            "tokens": key.tokens,
+            "next start": key.wake_at,
+        },
+        "No key is in use.",
+    )
+
+
+@limits.command()
+@click.argument("name")
+@click.argument("amount", type=float, required=False)
+@click.option("--per", type=duration, help="The period of a rate limit.")
+@click.option("--burst", type=float, help="The size of a rate limit's bucket.")
+async def override(name: str, amount: float | None, **rate: Any) -> None:
+    """Allow AMOUNT jobs at once, or per period, until restored. 0 halts them."""
+    if amount is None and not given(rate):
+        raise click.UsageError(
+            "give an AMOUNT, --per or --burst; `limits restore` ends an override"
+        )
+    whole = int(amount) if amount is not None and amount.is_integer() else amount
+    async with opened() as runtime:
+        _report(await runtime.limits.override(name, whole, **rate))
+
+
+@limits.command()
+@click.argument("name")
+async def restore(name: str) -> None:
+    """End an override, so that the code's values apply."""
+    async with opened() as runtime:
+        _report(await runtime.limits.override(name))
+
+
+def _report(limit: LimitInfo) -> None:
+    say(limit, f"Limit {limit.name} allows {_terms(limit)}.")
+
+
+@limits.command("add-tokens")
+@click.argument("name")
+@click.argument("tokens", type=float)
+@_key
+async def add_tokens(name: str, tokens: float, key: str | None) -> None:
+    """Add tokens to a rate limit, even past its burst."""
+    async with opened() as runtime:
+        await runtime.limits.add_tokens(name, tokens, key)
+        say(await runtime.limits.keys(name), f"Added {tokens:g} to the tokens of limit {name}.")
+
+
+@limits.command()
+@click.argument("name")
+@_key
+async def reset(name: str, key: str | None) -> None:
+    """Fill a rate limit's buckets to the burst."""
+    async with opened() as runtime:
+        await runtime.limits.reset(name, key)
+        say(await runtime.limits.keys(name), f"Refilled limit {name}.")

@@ -1,0 +1,78 @@
+"""A worker's log, on standard error: plain lines, or one JSON object for each record."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from queue_runtime.cli.terminal import clean
+from queue_runtime.logs import JobFilter
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+class _Formatter(logging.Formatter):
+    def fields(self, record: logging.LogRecord) -> dict[str, Any]:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {
+            "time": time.replace("+00:00", "Z"),
+            "level": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        if record.stack_info:
+            fields["stack"] = record.stack_info
+        for name, value in vars(record).items():
+            if name not in _STANDARD and value is not None:
+                fields.setdefault(name, value)
+        return fields
+
+
+class _Json(_Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = self.fields(record)
+        try:
+            return json.dumps(fields, default=str, allow_nan=False)
+        except (TypeError, ValueError):  # an `extra` with odd keys, a cycle or NaN
+            return json.dumps({k: v if isinstance(v, int) else str(v) for k, v in fields.items()})
+
+
+class _Plain(_Formatter):
+    """A message stays on its line and a traceback is indented, so no text can forge a record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = self.fields(record)
+        line = "{time} {level:<7} {pid} {logger}: {message}".format_map(fields)
+        if "job_id" in fields:
+            job = {name: fields.get(f"job_{name}") for name in ("id", "kind", "attempt")}
+            line += " [job={id} kind={kind} attempt={attempt}]".format_map(job)
+        details = [str(fields[name]) for name in ("exception", "stack") if name in fields]
+        indented = [f"    {row}" for detail in details for row in detail.split("\n")]
+        return "\n".join(map(clean, [line, *indented]))
+
+
+@contextlib.contextmanager
+def configured(format: str, level: str) -> Iterator[None]:
+    """Enter this before importing the application, whose `basicConfig` then adds no duplicate."""
+    if format == "none":
+        yield
+        return
+    handler = logging.StreamHandler()
+    handler.addFilter(JobFilter())
+    handler.setFormatter(_Json() if format == "json" else _Plain())
+    root, driver = logging.getLogger(), logging.getLogger("aiosqlite")
+    levels = {logger: logger.level for logger in (root, driver)}
+    root.addHandler(handler)
+    root.setLevel(level.upper())
+    driver.setLevel(logging.WARNING)  # at debug it logs every statement, with the jobs' data
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+        for logger, before in levels.items():
+            logger.setLevel(before)

@@ -1,0 +1,116 @@
+"""Durations, times, JSON and job filters, as they are typed."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+import click
+
+from queue_runtime import State
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,10}(?:\.\d+)?|\.\d+) ?(ms|[smhd]?)", str(text).strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a duration such as 30, 90s, 5m, 2h or 7d")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def time(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a time such as 2030-01-31T09:00Z") from None
+    if moment.tzinfo is None:
+        raise ValueError(f"{text!r} has no time zone; write it like 2030-01-31T09:00Z or +01:00")
+    return moment
+
+
+def when(text: str) -> datetime:
+    """A time, or a duration ago. That needs its unit: 20300131 could be either."""
+    if not text.endswith(tuple("smhd")):
+        return time(text)
+    try:
+        return datetime.now(UTC) - timedelta(seconds=duration(text))
+    except OverflowError:
+        raise ValueError(f"{text!r} is too long ago") from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON at column {error.colno}: {error.msg}") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError('it must be a JSON object, such as {"name": "value"}')
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} is given twice")
+        members[key] = value
+    return members
+
+
+def states(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    for name in names:
+        if name not in list(State):
+            raise ValueError(f"{name!r} is not one of {', '.join(State)}")
+    return names
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Without the options that were left out."""
+    return {name: value for name, value in options.items() if value not in (None, ())}
+
+
+def filter_of(options: dict[str, Any]) -> dict[str, Any]:
+    chosen = given(options)
+    if "states" in chosen:
+        chosen["states"] = [name for names in chosen["states"] for name in names]
+    return chosen
+
+
+def filter_options(command: F) -> F:
+    """Each option is named as the key of `Filter` that it sets."""
+
+    def many(*names: str, **settings: Any) -> Callable[[F], F]:
+        return click.option(*names, multiple=True, **settings)
+
+    options = [
+        many("--state", "states", type=states, metavar="STATE", help="In any of these states."),
+        many("--kind", "kinds", metavar="KIND", help="Of any of these kinds."),
+        many("--queue", "-q", "queues", metavar="NAME", help="In any of these queues."),
+        many("--priority", "priorities", type=int, help="With any of these priorities."),
+        many("--tag", "tags_all", metavar="TAG", help="With all of these tags."),
+        many("--any-tag", "tags_any", metavar="TAG", help="With any of these tags."),
+        click.option("--group", help="In this group."),
+        click.option("--parent", "parent_id", type=int, metavar="ID", help="Children of this job."),
+        click.option("--metadata", type=json_object, metavar="JSON", help="With these members."),
+        click.option("--error", help="With this last error, as `jobs failures` shows it."),
+        *(
+            click.option(
+                f"--{event}-{side}",
+                type=when,
+                metavar="WHEN",
+                help="A time, or 2h for 2 hours ago.",
+            )
+            for event in ("created", "finalized")
+            for side in ("after", "before")
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

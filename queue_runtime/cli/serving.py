@@ -1,0 +1,142 @@
+"""One worker process, from importing the application to its exit."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from queue_runtime import Event, Health, Runtime, Worker
+from queue_runtime.cli.apps import describe, load, load_runtime
+from queue_runtime.cli.ports import binding
+from queue_runtime.cli.stopping import Stopping, Urgency
+
+logger = logging.getLogger("queue_runtime.cli")
+
+PULSE_INTERVAL = 0.5
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a worker process needs to know, as JSON values."""
+
+    app: str
+    url: str | None
+    queues: dict[str, int] | None
+    options: dict[str, Any]
+    deps: str | None
+    until_idle: bool
+    log_format: str
+    log_level: str
+    log_jobs: bool
+    host: str
+    metrics_port: int | None
+
+
+def serve(orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]) -> None:
+    runtime = load_runtime(orders.app)
+
+    async def main() -> None:
+        try:
+            await _work(runtime, orders, stopping, pulse)
+        finally:
+            stopping.exit_soon()  # asyncio waits for ever for a handler that ignores cancellation
+
+    asyncio.run(main())
+
+
+async def _work(
+    runtime: Runtime[Any], orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]
+) -> None:
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(runtime.open(orders.url))
+        deps = await _deps(orders.deps, stack) if orders.deps else None
+        if orders.metrics_port is not None:
+            await stack.enter_async_context(_metrics(runtime, orders.host, orders.metrics_port))
+        if orders.log_jobs:
+            await stack.enter_async_context(_logging_jobs(runtime))
+        if stopping.urgency:
+            return
+        worker = await stack.enter_async_context(
+            runtime.worker(orders.queues, deps=deps, **orders.options)
+        )
+        pulse(worker.health())
+        for helper in (_keep_pulsing(worker, pulse), _obey(worker, stopping, orders)):
+            stack.callback(asyncio.create_task(helper).cancel)
+        await worker.wait(until_idle=orders.until_idle)
+        await worker.stop()
+
+
+async def _keep_pulsing(worker: Worker, pulse: Callable[[Health], None]) -> None:
+    while True:
+        await asyncio.sleep(PULSE_INTERVAL)
+        pulse(worker.health())
+
+
+async def _obey(worker: Worker, stopping: Stopping, orders: Orders) -> None:
+    await stopping.reached(Urgency.DRAIN)
+    logger.info("draining for up to %g s; signal again to stop now", orders.options["grace"])
+    async with asyncio.TaskGroup() as group:
+        group.create_task(worker.stop())
+        await stopping.reached(Urgency.NOW)
+        logger.info("stopping now")
+        await worker.stop(0)
+
+
+async def _deps(reference: str, stack: AsyncExitStack) -> object:
+    """A function is called, and what it gives is awaited or entered, as a lifespan would be."""
+    deps = load(reference)
+    if not callable(deps):
+        return deps
+    try:
+        if inspect.isasyncgenfunction(deps):
+            deps = contextlib.asynccontextmanager(deps)
+        deps = deps()
+        if isinstance(deps, AbstractAsyncContextManager):
+            return await stack.enter_async_context(deps)
+        if isinstance(deps, contextlib.AbstractContextManager):
+            return stack.enter_context(deps)
+        return await deps if inspect.isawaitable(deps) else deps
+    except Exception as error:
+        raise click.ClickException(f"calling {reference} failed: {describe(error)}") from None
+
+
+@contextlib.asynccontextmanager
+async def _metrics(runtime: Runtime[Any], host: str, port: int) -> AsyncIterator[None]:
+    from prometheus_client import start_http_server
+
+    from queue_runtime.prometheus import Metrics
+
+    try:
+        metrics = Metrics()
+    except ValueError:
+        raise click.ClickException(
+            "the application makes its own Metrics(), so leave out --metrics-port"
+        ) from None
+    with binding(host, port):
+        server, _ = start_http_server(port, host)
+    logger.info("metrics are on port %d", server.server_port)
+    async with metrics.watch(runtime):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _logging_jobs(runtime: Runtime[Any]) -> AsyncIterator[None]:
+    async def log(events: AsyncIterator[Event]) -> None:
+        async for event in events:
+            if job := event.job:
+                took = "" if event.duration is None else f" after {event.duration:.3f} s"
+                fields = {f"job_{f}": getattr(job, f) for f in ("id", "kind", "attempt", "queue")}
+                logger.info("%s%s", event.type.removeprefix("job_"), took, extra=fields)
+            elif event.lost:
+                logger.warning("%d events were not logged", event.lost)
+
+    async with runtime.events(buffer=100_000) as events:
+        logging_all = asyncio.create_task(log(events))
+        yield
+    await logging_all

@@ -1,0 +1,114 @@
+"""`worker`."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import click
+
+from queue_runtime.cli import log_lines
+from queue_runtime.cli.apps import require_extra
+from queue_runtime.cli.commands import Command, given_url, wants_json
+from queue_runtime.cli.parameters import duration, given
+from queue_runtime.cli.ports import PORT
+from queue_runtime.cli.probe import Pulses
+from queue_runtime.cli.serving import Orders, serve
+from queue_runtime.cli.stopping import Stopping
+from queue_runtime.cli.supervisor import Supervisor
+
+
+@click.command(cls=Command)
+@click.argument("app", metavar="MODULE:RUNTIME")
+@click.option(
+    "--queue",
+    "--queues",
+    "-q",
+    "queues",
+    multiple=True,
+    metavar="NAME[=N],...",
+    help="Serve these queues, N jobs at once. By default, all that the tasks name.",
+)
+@click.option("--concurrency", "-c", default=100, show_default=True, help="Per queue and process.")
+@click.option(
+    "--processes",
+    "-p",
+    type=click.IntRange(1, 1024),
+    help="Run this many worker processes, and restart any that dies.",
+)
+@click.option("--until-idle", is_flag=True, help="Exit when nothing is due or running.")
+@click.option("--deps", metavar="MODULE:NAME", help="ctx.deps, or a function that gives it.")
+@click.option(
+    "--grace", type=duration, default="5s", show_default=True, help="How long a drain may take."
+)
+@click.option(
+    "--lease",
+    type=duration,
+    default="20s",
+    show_default=True,
+    help="How long a silent worker keeps its jobs.",
+)
+@click.option("--poll-interval", type=duration, help="How often to look for work.  [default: 1s]")
+@click.option("--no-leader", is_flag=True, help="Leave maintenance to other workers.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    show_default=True,
+    help="The least that is logged.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["plain", "json", "none"]),
+    help="none leaves logging to the application.  [default: plain; json with --json]",
+)
+@click.option("--log-jobs", is_flag=True, help="Log the start and the end of every attempt.")
+@click.option("--health-port", type=PORT, metavar="PORT", help="Serve /livez and /readyz.")
+@click.option(
+    "--metrics-port", type=PORT, metavar="PORT", help="Serve /metrics; process i adds i to PORT."
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address of both ports.")
+def worker(
+    queues: tuple[str, ...],
+    concurrency: int,
+    processes: int | None,
+    grace: float,
+    lease: float,
+    poll_interval: float | None,
+    no_leader: bool,
+    log_format: str | None,
+    health_port: int | None,
+    **rest: Any,
+) -> None:
+    """Run jobs. The first SIGTERM or Ctrl-C drains, and the second stops now."""
+    options = {"concurrency": concurrency, "grace": grace, "lease": lease, "leader": not no_leader}
+    orders = Orders(
+        url=given_url(),
+        queues=_concurrencies(queues, concurrency) or None,
+        options=given({**options, "poll_interval": poll_interval}),
+        log_format=log_format or ("json" if wants_json() else "plain"),
+        **rest,
+    )
+    if orders.metrics_port is not None:
+        require_extra("prometheus", "prometheus_client")
+    pulses = Pulses(processes or 1, patience=max(lease, 2))
+    with (
+        log_lines.configured(orders.log_format, orders.log_level),
+        Stopping() as stopping,
+        contextlib.nullcontext()
+        if health_port is None
+        else pulses.served(orders.host, health_port),
+    ):
+        if processes:
+            asyncio.run(Supervisor(orders, processes, stopping, pulses).run())
+        else:
+            serve(orders, stopping, lambda health: pulses.record(0, health))
+
+
+def _concurrencies(options: tuple[str, ...], default: int) -> dict[str, int]:
+    queues = {}
+    for item in (item for option in options for item in option.split(",")):
+        name, equals, number = item.strip().partition("=")
+        if not name or (equals and not number.isdecimal()):
+            raise click.BadParameter(f"{item!r} is not NAME or NAME=N", param_hint="--queue")
+        queues[name] = int(number) if equals else default
+    return queues
