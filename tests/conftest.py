@@ -3,23 +3,39 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from queue_runtime.testing import harness
 from tests.support import databases
 from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
+from tests.support.databases import LISTEN_URL, POOLER_URL, POSTGRES_URL
 from tests.support.processes import Processes
 
-POSTGRES_URL = "QUEUE_RUNTIME_TEST_POSTGRES_URL"
 NO_POSTGRES = f"Postgres was not found, so its tests were SKIPPED: {HOW_TO_GET_POSTGRES}"
+
+_UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
+settings.register_profile("quick", max_examples=100, derandomize=True, database=None, **_UNHURRIED)
+settings.register_profile("long", max_examples=10_000, derandomize=False, **_UNHURRIED)
 
 
 def pytest_configure(config):
     """With several test processes, the first starts the server and the others inherit its URL."""
+    config.addinivalue_line("markers", "direct: needs its own backends, which a pooler shares")
+    config.addinivalue_line("markers", "listens: needs notifications, which no pooler passes on")
+    settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
     os.environ.pop("QUEUE_RUNTIME_URL", None)
     if not os.environ.get(POSTGRES_URL) and find_binaries():
         cluster = Cluster(fsync="off", max_connections=300).__enter__()
         config.add_cleanup(cluster.__exit__)
         os.environ[POSTGRES_URL] = cluster.url
+
+
+def pytest_runtest_setup(item):
+    if POOLER_URL in os.environ:
+        if item.get_closest_marker("direct"):
+            pytest.skip("behind a pooler")
+        if item.get_closest_marker("listens") and LISTEN_URL not in os.environ:
+            pytest.skip("behind a pooler, with no listen_url")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -9,6 +9,11 @@ import psycopg
 
 from queue_runtime import Runtime
 
+POSTGRES_URL = "QUEUE_RUNTIME_TEST_POSTGRES_URL"
+POOLER_URL = "QUEUE_RUNTIME_TEST_POOLER_URL"
+"""If this is set, runtimes reach Postgres through it. The application's connections never do."""
+LISTEN_URL = "QUEUE_RUNTIME_TEST_LISTEN_URL"
+
 
 class _Database:
     url: str
@@ -49,9 +54,14 @@ class Postgres(_Database):
     placeholder = "%s"
 
     def __init__(self):
-        self.dsn = os.environ["QUEUE_RUNTIME_TEST_POSTGRES_URL"]
+        self.dsn = os.environ[POSTGRES_URL]
         self.schema = f"test_{uuid.uuid4().hex[:12]}"
-        self.url = self.url_through(self.dsn)
+        self.url = self.url_through(os.environ.get(POOLER_URL, self.dsn))
+
+    def runtime(self, **options):
+        if listen_url := os.environ.get(LISTEN_URL):
+            options.setdefault("listen_url", self.url_through(listen_url))
+        return super().runtime(**options)
 
     def url_through(self, server_url):
         joiner = "&" if "?" in server_url else "?"

@@ -1,0 +1,24 @@
+"""The runs. Things that cannot mask each other's faults share one, which keeps the whole short."""
+
+from typing import NamedTuple
+
+
+class Surroundings(NamedTuple):
+    """None is whatever this machine has. Through a pooler, only the Postgres tests are run."""
+
+    python: str
+    postgres: str | None = None
+    sqlite: str | None = None
+    loop: str = "asyncio"
+    pooler: bool = False
+    listen_url: bool = False
+
+
+RUNS = {
+    "oldest": Surroundings("3.12", postgres="14", sqlite="3.35.2"),
+    "newest": Surroundings("3.13", postgres="18", loop="uvloop"),
+    "pgbouncer": Surroundings("3.11", pooler=True),
+    "pgbouncer-listen": Surroundings("3.11", pooler=True, listen_url=True),
+}
+
+BEHAVIOUR = ["tests/api", "tests/worker", "tests/drivers"]

@@ -1,0 +1,63 @@
+"""A throwaway PgBouncer in transaction mode, on loopback."""
+
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+from tests.support.cluster import free_port, server_folder, unprivileged
+from tests.support.waiting import PATIENCE
+from tests.surroundings.installs import Missing
+
+# Round robin gives a client another server connection for nearly every transaction, so whatever
+# relies on session state fails at once, not now and then.
+_SETTINGS = """
+[databases]
+* = host=127.0.0.1 port={server_port}
+
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = trust
+auth_file = users.txt
+admin_users = postgres
+pool_mode = transaction
+server_round_robin = 1
+min_pool_size = 4
+default_pool_size = 100
+max_client_conn = 900
+logfile = log
+"""
+
+
+def find_pgbouncer():
+    if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
+        return found
+    raise Missing("PgBouncer was not found (Debian and Ubuntu: apt-get install pgbouncer)")
+
+
+@contextmanager
+def pgbouncer(cluster):
+    """Gives the URL that leads through the pooler to `cluster`."""
+    program, folder, port = find_pgbouncer(), server_folder(), free_port()
+    (folder / "users.txt").write_text('"postgres" ""\n')
+    (folder / "pgbouncer.ini").write_text(_SETTINGS.format(server_port=cluster.port, port=port))
+    process = subprocess.Popen([program, "--quiet", "pgbouncer.ini"], cwd=folder, **unprivileged())
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while not _listens(port):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise Missing("PgBouncer did not start")
+            time.sleep(0.05)
+        yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(folder)
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
