@@ -3,7 +3,7 @@
 import asyncio
 import builtins
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -132,7 +132,10 @@ class Jobs:
     async def clone(
         self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
     ) -> Job:
-        """A fresh job like this finished one, with no history, tree or unique key."""
+        """A fresh job like this finished one, with no history and in no tree.
+
+        `args` and the unique key are as for `retry`.
+        """
         work = partial(control.clone, check_id(id), self._correction(args))
         return job_of(await self._connections.write(work, tx))
 
@@ -256,7 +259,7 @@ class Jobs:
 
 def _gone(jobs: Sequence[Job], answers: object) -> list[int]:
     """Strict, because a misread answer would delete the wrong jobs."""
-    flags = list(answers) if isinstance(answers, Iterable) else []
+    flags = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, Set) else []
     if len(flags) != len(jobs) or not all(isinstance(flag, bool) for flag in flags):
         raise refuse(
             "the answer of reap's callback", "True or False for each job, in order", answers

@@ -49,7 +49,17 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return msgspec.structs.asdict(value) | ({tag.tag_field: tag.tag} if tag.tag_field else {})
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(value) if is_model(type(value)) else None
+    if is_model(type(value)):
+        return {name: _model_field(value, name, item) for name, item in value}
+    return None
+
+
+def _model_field(model: Any, name: str, value: Any) -> Any:
+    try:
+        return _normal(value)
+    except InvalidInput:  # a type that only its model can write, such as a URL or a path
+        written = json.loads(encode(model, "an argument in a key"))
+        return written.get(name, written) if isinstance(written, dict) else written
 
 
 def _normal(value: Any) -> Any:
@@ -69,7 +79,8 @@ def _normal(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(_normal, value), key=canonical)
     if (fields := _fields(value)) is not None:
-        return {key_text(name): _normal(item) for name, item in fields.items()}
+        given = {name: item for name, item in fields.items() if item is not msgspec.UNSET}
+        return {key_text(name): _normal(item) for name, item in given.items()}
     return json.loads(encode(value, "an argument in a key"))
 
 

@@ -1,6 +1,6 @@
 """Which jobs count as the same, and for how long one keeps the others out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -67,6 +67,8 @@ class Unique:
     def __post_init__(self) -> None:
         if self.by is not None:
             names = [self.by] if isinstance(self.by, str) else self.by
+            if not isinstance(names, Iterable):
+                raise refuse("Unique's by", "a list of argument names", self.by)
             object.__setattr__(self, "by", tuple(check_key(name, "by") for name in names))
         if self.key is not None:
             check_key(self.key, "a unique key")
@@ -81,7 +83,8 @@ class Unique:
     def _held_states(self) -> tuple[str, ...]:
         if self.states is None:
             return (State.RETRYABLE,) if self.period is None else (State.RETRYABLE, State.COMPLETED)
-        if isinstance(self.states, str) or not set(self.states) <= set(State):
+        listed = isinstance(self.states, Collection) and not isinstance(self.states, str)
+        if not listed or any(state not in list(State) for state in self.states):
             raise refuse("Unique's states", "a list of job states", self.states)
         return tuple(state for state in (State.RETRYABLE, *FINAL) if state in self.states)
 
@@ -134,8 +137,9 @@ def holds(row: Row) -> dict[DuplicateReason, int | None]:
     return grounds
 
 
-def blocks(holder: Row, now: int) -> DuplicateReason | None:
+def blocks(holder: Row, now: int, ignore: DuplicateReason | None = None) -> DuplicateReason | None:
     """Why `holder` keeps others out at this moment, if it does."""
     if not holder.is_final:
         return DuplicateReason.UNFINISHED
-    return next((why for why, end in holds(holder).items() if end is None or end > now), None)
+    current = (why for why, end in holds(holder).items() if end is None or end > now)
+    return next((why for why in current if why is not ignore), None)

@@ -12,7 +12,7 @@ from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Draft
 from queue_runtime.model.payloads import merge_metadata
 from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State
-from queue_runtime.model.unique import lacks_key
+from queue_runtime.model.unique import DuplicateReason
 from queue_runtime.operations import enqueue, rows, search, trees, unique
 from queue_runtime.operations.operation import Operation, chunks, query
 from queue_runtime.operations.search import Where
@@ -119,9 +119,9 @@ def retry(
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
     jobs = [job for job in jobs if job.is_final or job.state in DELAYED]
-    rivals = yield from unique.rivals([job for job in jobs if lacks_key(job)])
+    rivals = yield from unique.rivals(jobs, ignore=DuplicateReason.COOLDOWN)
     for id, rival in rivals.items() if strict else ():
-        raise UniqueConflict(f"job {id} cannot be retried: job {rival} holds its unique key", rival)
+        raise _key_taken(id, "retried", rival)
     jobs = [job for job in jobs if job.id not in rivals]
 
     restored = {job.id: job for job in jobs}
@@ -137,6 +137,10 @@ def retry(
     waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
     yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
     return [job.id for job in jobs]
+
+
+def _key_taken(id: int, verb: str, rival: int) -> UniqueConflict:
+    return UniqueConflict(f"job {id} cannot be {verb}: job {rival} holds its unique key", rival)
 
 
 def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list[Row]]:
@@ -164,12 +168,19 @@ def _lock_dead_below(parents: list[Row]) -> Operation[dict[int, Row]]:
 
 
 def clone(id: int, correct: Correction | None) -> Operation[Row]:
+    yield from rows.lock([id], wait=True)
     original = yield from rows.get(id)
     if not original.is_final:
         message = f"job {id} is {original.state}; only a finished job can be cloned"
         raise JobStateError(message, job_of(original))
     row = transitions.cloned(original)
-    (new,) = yield from enqueue.enqueue(
-        [Draft(transitions.route(correct(row) if correct else row, 0))]
-    )
+    if correct:
+        row = correct(transitions.without_uniqueness(row))
+    else:
+        for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
+            raise _key_taken(id, "cloned", rival)
+        yield from rows.save([(original, transitions.unkeyed(original))])
+    (new,) = yield from enqueue.enqueue([Draft(transitions.route(transitions.keyed(row), 0))])
+    if not isinstance(new, int) and new.reason:  # its rival committed only now
+        raise _key_taken(id, "cloned", new.id)
     return (yield from rows.get(new if isinstance(new, int) else new.id))

@@ -111,7 +111,7 @@ class Where:
 
 
 def _items(name: str, value: object) -> list[Any]:
-    if isinstance(value, str) or not isinstance(value, Iterable):
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise values.refuse(f"the filter {name}", "a list", value)
     return list(value)
 
@@ -136,7 +136,7 @@ def page(
     where: Where, sort: str, after: str | None, limit: int
 ) -> Operation[tuple[list[Row], str | None]]:
     """Jobs, and the cursor of the next page if there is one. A time that is not set sorts first."""
-    column = sort.removeprefix("-")
+    column = str(sort).removeprefix("-")
     check_known([column], SORTS, "sort")
     key = f"coalesce({column}, 0)" if column in ("attempted_at", "finalized_at") else column
     keys, marks = (["id"], ":id") if column == "id" else ([key, "id"], ":value, :id")

@@ -11,6 +11,7 @@ from queue_runtime.model.unique import (
     EnqueueOutcome,
     blocks,
     follow_up_key,
+    lacks_key,
     rule_of,
 )
 from queue_runtime.operations import rows, trees
@@ -145,15 +146,17 @@ def lock_follow_ups(jobs: Collection[Row], *, wait: bool) -> Operation[rows.Lock
     return rows.Locked(now, waiting, {twin_of[id] for id in busy})
 
 
-def rivals(returning: Sequence[Row]) -> Operation[dict[int, int]]:
-    """For locked jobs that want their key back, the id of each one's rival, if it has one.
+def rivals(jobs: Sequence[Row], ignore: DuplicateReason | None = None) -> Operation[dict[int, int]]:
+    """For locked jobs that are to run again, the id of each one's rival for its key, if any.
 
-    A holder whose period or cooldown has passed gives way. An earlier job in `returning` wins.
+    A holder that no longer blocks gives way, unless it is one of `jobs`. An earlier job wins.
     """
+    returning = [job for job in jobs if lacks_key(job)]
+    staying = {job.id for job in jobs}
     now, held = yield from holders({_key(row) for row in returning})
-    lapsed = [holder.id for holder in held.values() if not blocks(holder, now)]
+    lapsed = [h.id for h in held.values() if not (h.id in staying or blocks(h, now, ignore))]
     _, locked, _ = yield from rows.lock(lapsed, wait=True)
-    giving_way = {id: holder for id, holder in locked.items() if not blocks(holder, now)}
+    giving_way = {id: holder for id, holder in locked.items() if not blocks(holder, now, ignore)}
     yield from rows.save((holder, transitions.unkeyed(holder)) for holder in giving_way.values())
     owners = {key: holder.id for key, holder in held.items() if holder.id not in giving_way}
     return {
