@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 from queue_runtime.api.connections import Connections
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.tasks import Declaration
-from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call
 from queue_runtime.model.drafts import Drafter
 from queue_runtime.model.outcomes import Draft
@@ -41,8 +40,10 @@ class Schedules:
         self._drafter = Drafter(engine.definitions, engine.max_payload)
 
     async def list(self) -> Sequence[Schedule]:
-        if not self._declarations:
-            return await self._connections.read(schedules.find())
+        """By name. Those that this process declares are stored first, if no worker has yet."""
+        found = await self._connections.read(schedules.find())
+        if self._declarations.keys() <= {schedule.name for schedule in found}:
+            return found
         return await self._write(schedules.find, None)
 
     async def put(
@@ -61,12 +62,7 @@ class Schedules:
         plan = self._plan(
             Declaration.checked(name, call, Timetable.checked(cron, every, tz, missed))
         )
-
-        def put() -> Operation[Schedule]:
-            yield from schedules.put([plan], declared=False)
-            return (yield from schedules.find(name))[0]
-
-        return await self._connections.write(put, tx)
+        return await self._connections.write(partial(schedules.put_by_hand, plan), tx)
 
     async def pause(self, name: str, *, tx: object = None) -> Schedule:
         """The pause survives a deploy. Ticks inside it are not made up for."""
@@ -82,13 +78,11 @@ class Schedules:
 
     async def delete(self, name: str, *, tx: object = None) -> None:
         self._refuse_declared(name)
-        await self._connections.write(partial(schedules.delete, _checked(name)), tx)
+        await self._connections.write(partial(schedules.delete, name), tx)
 
     def _refuse_declared(self, name: str) -> None:
-        if name in self._declarations:
-            raise InvalidInput(
-                f"schedule {name!r} is declared in code; pause it, or change the code"
-            )
+        if _checked(name) in self._declarations:
+            raise schedules.declared_in_code(name)
 
     def _plan(self, declaration: Declaration) -> Plan:
         return Plan(declaration.name, self._drafter.draft(declaration.call), declaration.timetable)

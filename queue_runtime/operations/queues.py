@@ -82,18 +82,21 @@ def is_paused(name: str) -> Operation[bool]:
 
 def pause(name: str, paused: bool) -> Operation[None]:
     wanted = (yield from names()) if name == "*" else [name]
-    if wanted:
+    if not wanted:
+        return
+    if paused:
         yield from query(
-            f"""
-            INSERT INTO {{queues}} AS queue (name, paused_at)
-            SELECT wanted, {"{now}" if paused else "CAST(NULL AS bigint)"}
-            FROM :names AS names WHERE true
+            """
+            INSERT INTO {queues} AS queue (name, paused_at)
+            SELECT wanted, {now} FROM :names AS names WHERE true
             ON CONFLICT (name) DO UPDATE
-            SET paused_at = {"coalesce(queue.paused_at, excluded.paused_at)" if paused else "NULL"}
+            SET paused_at = coalesce(queue.paused_at, excluded.paused_at)
             """,
             names=Batch((("wanted", str),), [wanted]),
         )
-        yield Aftermath(topics=(Topic.CONTROL, *map(queue_topic, wanted)))
+    else:
+        yield from query("UPDATE {queues} SET paused_at = NULL WHERE name IN :names", names=wanted)
+    yield Aftermath(topics=(Topic.CONTROL, *map(queue_topic, wanted)))
 
 
 def update(name: str, changes: dict[str, Any]) -> Operation[Queue]:

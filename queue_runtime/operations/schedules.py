@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.errors import NotFound
+from queue_runtime.errors import InvalidInput, NotFound, QueueError
 from queue_runtime.model.aftermath import Aftermath, Topic
 from queue_runtime.model.outcomes import Draft
 from queue_runtime.model.payloads import read
+from queue_runtime.model.row import Row
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.model.values import SECOND, moment
 from queue_runtime.operations import enqueue, workers
@@ -65,8 +66,8 @@ def find(name: str | None = None) -> Operation[list[Schedule]]:
 
 def _schedule(name: str, draft: str, timetable: str, *state: Any) -> Schedule:
     paused, declared, active, next_at, last_at = state
-    row = msgspec.json.decode(draft, type=Draft).row
-    when = msgspec.json.decode(timetable, type=Timetable)
+    row = read(draft, Draft, Draft(Row())).row
+    when = read(timetable, Timetable, Timetable())
     return Schedule(
         name=name,
         kind=row.kind,
@@ -89,11 +90,18 @@ def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Ope
     update = """UPDATE SET draft = excluded.draft, timetable = excluded.timetable,
         declared = excluded.declared, next_at = CASE WHEN schedule.timetable = excluded.timetable
         THEN schedule.next_at ELSE excluded.next_at END"""
-    if not overwrite:
-        stored = yield from query(
-            "SELECT name FROM {schedules} WHERE name IN :names", names=[p.name for p in plans]
-        )
-        plans = [plan for plan in plans if plan.name not in {name for (name,) in stored}]
+    found = yield from query(
+        "SELECT name, draft, timetable, declared FROM {schedules} WHERE name IN :names",
+        names=[plan.name for plan in plans],
+    )
+    stored = {name: (draft, timetable, bool(flag)) for name, draft, timetable, flag in found}
+    # Writing an unchanged row would make a starting worker wait for whoever has it locked.
+    plans = [
+        plan
+        for plan in plans
+        if plan.name not in stored
+        or (overwrite and stored[plan.name] != (_json(plan.draft), _json(plan.timetable), declared))
+    ]
     if not plans:
         return
     now = yield from clock()
@@ -113,22 +121,47 @@ def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Ope
     yield Aftermath(topics=(Topic.DUE,))
 
 
-def _lock(name: str) -> Operation[tuple[Draft, Timetable, int, int | None]]:
+def put_by_hand(plan: Plan) -> Operation[Schedule]:
+    yield from _refuse_declared(plan.name)
+    yield from put([plan], declared=False)
+    return (yield from find(plan.name))[0]
+
+
+def _refuse_declared(name: str) -> Operation[None]:
+    """The change would last only until the next worker starts."""
+    if any(schedule.declared and schedule.active for schedule in (yield from find(name))):
+        raise declared_in_code(name)
+
+
+def declared_in_code(name: str) -> InvalidInput:
+    return InvalidInput(f"schedule {name!r} is declared in code; pause it, or change the code")
+
+
+def _missing(name: str) -> NotFound:
+    return NotFound(f"there is no schedule named {name!r}")
+
+
+def _load(name: str, *, lock: bool) -> Operation[tuple[Draft, Timetable, int, int | None]]:
     for draft, timetable, next_at, paused in (
         yield from query(
-            "SELECT draft, timetable, next_at, paused FROM {schedules}"
-            " WHERE name = :name {for_update}",
+            "SELECT draft, timetable, next_at, paused FROM {schedules} WHERE name = :name"
+            + (" {for_update}" if lock else ""),
             name=name,
         )
     ):
-        when = msgspec.json.decode(timetable, type=Timetable)
-        return msgspec.json.decode(draft, type=Draft), when, next_at, paused
-    raise NotFound(f"there is no schedule named {name!r}")
+        try:
+            when = msgspec.json.decode(timetable, type=Timetable)
+            return msgspec.json.decode(draft, type=Draft), when, next_at, paused
+        except msgspec.MsgspecError as error:
+            raise QueueError(
+                f"schedule {name!r} is damaged ({error}); put it again, or delete it"
+            ) from None
+    raise _missing(name)
 
 
 def pause(name: str, paused: bool) -> Operation[Schedule]:
     """Ticks that fall inside a pause are not made up for."""
-    _, timetable, next_at, was_paused = yield from _lock(name)
+    _, timetable, next_at, was_paused = yield from _load(name, lock=True)
     now = yield from clock()
     if was_paused and next_at <= now:
         _, next_at = timetable.due(next_at, now)
@@ -148,12 +181,14 @@ def suspend(name: str) -> Operation[None]:
 
 
 def delete(name: str) -> Operation[None]:
-    yield from _lock(name)
-    yield from query("DELETE FROM {schedules} WHERE name = :name", name=name)
+    yield from _refuse_declared(name)
+    sql = "DELETE FROM {schedules} WHERE name = :name RETURNING name"
+    if not (yield from query(sql, name=name)):
+        raise _missing(name)
 
 
 def trigger(name: str) -> Operation[tuple[Draft, int | Receipt]]:
-    draft, *_ = yield from _lock(name)
+    draft, *_ = yield from _load(name, lock=False)  # an open transaction must not hold up ticks
     return draft, (yield from enqueue.enqueue([draft]))[0]
 
 
@@ -166,7 +201,7 @@ def due() -> Operation[list[str]]:
 
 
 def fire(name: str) -> Operation[Sequence[int | Receipt]]:
-    draft, timetable, next_at, paused = yield from _lock(name)
+    draft, timetable, next_at, paused = yield from _load(name, lock=True)
     now = yield from clock()
     if paused or next_at > now:
         return []  # another leader was first
