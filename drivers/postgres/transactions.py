@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,11 @@ async def _asyncpg(connection: Any) -> AsyncTransaction:
     )
 
 
+def _flushing(connection: Any) -> Any:
+    """In psycopg's pipeline mode a statement has no result until a pipeline block ends."""
+    return connection.pipeline() if connection.info.pipeline_status else nullcontext()
+
+
 # A cursor of the connection's own would have the application's row factory and placeholders.
 
 
@@ -40,7 +46,8 @@ def _psycopg(connection: Any) -> SyncTransaction:
 
     def execute(sql: str, args: Sequence[Any]) -> Rows:
         with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-            cursor.execute(sql, args)
+            with _flushing(connection):
+                cursor.execute(sql, args)
             return cursor.fetchall() if cursor.description else []
 
     return SyncTransaction(execute, Placeholder.FORMAT, _autocommits(connection))
@@ -51,7 +58,8 @@ async def _psycopg_async(connection: Any) -> AsyncTransaction:
 
     async def execute(sql: str, args: Sequence[Any]) -> Rows:
         async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-            await cursor.execute(sql, args)
+            async with _flushing(connection):
+                await cursor.execute(sql, args)
             return await cursor.fetchall() if cursor.description else []
 
     return AsyncTransaction(execute, Placeholder.FORMAT, _autocommits(connection))

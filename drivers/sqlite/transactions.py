@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -54,11 +54,18 @@ def _autocommits(connection: Any) -> bool:
     return connection.isolation_level is None or getattr(connection, "autocommit", None) is True
 
 
+def _as_text(rows: Iterable[Sequence[Any]]) -> Rows:
+    """The application may have set `text_factory = bytes`, and our tables hold no blobs."""
+    return [
+        [v.decode(errors="replace") if isinstance(v, bytes) else v for v in row] for row in rows
+    ]
+
+
 def _sqlite3(connection: sqlite3.Connection) -> SyncTransaction:
     def execute(sql: str, args: Sequence[Any]) -> Rows:
         with closing(connection.cursor()) as cursor:
             cursor.row_factory = None
-            return cursor.execute(sql, args).fetchall()
+            return _as_text(cursor.execute(sql, args).fetchall())
 
     return SyncTransaction(execute, Placeholder.QMARK, _autocommits(connection))
 
@@ -68,6 +75,6 @@ async def _aiosqlite(connection: aiosqlite.Connection) -> AsyncTransaction:
         async with connection.cursor() as cursor:
             cursor.row_factory = None
             await cursor.execute(sql, args)
-            return list(await cursor.fetchall())
+            return _as_text(await cursor.fetchall())
 
     return AsyncTransaction(execute, Placeholder.QMARK, _autocommits(connection))
