@@ -1,0 +1,1 @@
+"""What a new release must keep: stored data, and public names."""

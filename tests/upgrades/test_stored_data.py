@@ -1,0 +1,82 @@
+"""Data that was stored under any released schema opens, and its jobs end as they should."""
+
+from contextlib import closing
+
+import pytest
+
+from queue_runtime import State
+from queue_runtime.testing import harness
+from tests.support.waiting import eventually
+from tests.upgrades.application import JOBS, LABELS, THEN, World, tasks
+from tests.upgrades.dump import STORED
+
+VERSIONS = sorted({path.stem.partition("-")[2] for path in STORED.glob("*.sql")})
+
+
+@pytest.fixture(params=VERSIONS)
+async def upgraded(db, request):
+    script = (STORED / f"{db.name}-{request.param}.sql").read_text("utf-8")
+    with closing(db.connect()) as connection:
+        if db.name == "sqlite":
+            connection.executescript(f"BEGIN;\n{script}")
+        else:
+            connection.execute(f"CREATE SCHEMA {db.schema};\n{script}")
+        connection.commit()
+    runtime = db.runtime()
+    runtime.include(tasks())
+    async with harness(runtime, db.url, now=THEN) as t:
+        yield t
+
+
+async def by_name(runtime):
+    return {job.metadata["name"]: job for job in await runtime.jobs.list() if job.metadata}
+
+
+async def test_the_latest_schema_has_stored_data(db, runtime):
+    latest = (await runtime.database.status()).latest
+    assert (STORED / f"{db.name}-{latest:03}.sql").exists(), "run python -m tests.upgrades.dump"
+
+
+async def test_jobs_and_settings_read_as_they_were_stored(upgraded):
+    runtime = upgraded.runtime
+    jobs = await by_name(runtime)
+    assert {name: job.state for name, job in jobs.items()} == {n: j.was for n, j in JOBS.items()}
+    assert {job.state for job in jobs.values()} == set(State)
+    (labelled,) = await runtime.jobs.list(tags_all=LABELS["tags"], metadata=LABELS["metadata"])
+    assert (labelled.headers, labelled.created_at) == (LABELS["headers"], THEN)
+    assert "it's broken;\nfor now" in jobs["retryable"].errors[0].message
+    assert jobs["between steps"].progress == (1, 2)
+    assert jobs["asked to stop"].cancel_requested
+    assert (await runtime.queues.get("default")).metadata == {"team": "a"}
+    assert [(limit.name, limit.limit) for limit in await runtime.limits.list()] == [
+        ("exports", 1),
+        ("mail", None),
+    ]
+
+
+async def test_stored_unique_keys_still_keep_duplicates_out(upgraded):
+    jobs = await by_name(upgraded.runtime)
+    for name, reason in {"in its period": "period", "cooling down": "cooldown"}.items():
+        handle = await upgraded.runtime.enqueue(JOBS[name].call)
+        assert (handle.id, handle.reason) == (jobs[name].id, reason)
+
+
+async def test_every_stored_job_runs_to_its_end(upgraded):
+    runtime, world = upgraded.runtime, World(upgraded=True)
+    await runtime.jobs.resume((await by_name(runtime))["paused"].id)
+    await runtime.queues.resume("held")
+    await upgraded.advance(3600)
+
+    async def drained():
+        ticks = await runtime.jobs.list(kinds=["add"], states=["completed"])
+        counts = await runtime.jobs.counts(final=False)
+        left = sum(count for by_state in counts.values() for count in by_state.values())
+        return not left and {42, 100} <= {job.result for job in ticks}
+
+    queues = ["default", "later", "held"]
+    async with runtime.worker(queues, deps=world, poll_interval=0.05, repair=False):
+        await eventually(drained)
+    ended = {name: (job.state, job.result) for name, job in (await by_name(runtime)).items()}
+    assert ended == {name: (job.ends, job.result) for name, job in JOBS.items()}
+    assert sorted(world.ran) == ["a", "b", "first", "new", "second", "stepwise"]
+    assert world.ran.index("first") < world.ran.index("second")
