@@ -27,11 +27,13 @@ class Report(NamedTuple):
 
 def prepare(wanted):
     """The interpreter, the folder of Postgres's programs, and the environment variables."""
-    env = {"QUEUE_RUNTIME_TEST_STRICT": "1"}
+    env = {
+        "PYTHONPATH": str(HERE / "site"),
+        "QUEUE_RUNTIME_TEST_LOOP": wanted.loop,
+        "QUEUE_RUNTIME_TEST_STRICT": "1",
+    }
     if wanted.sqlite:
         env["LD_PRELOAD"] = str(installs.sqlite_library(wanted.sqlite))
-    if wanted.loop == "uvloop":
-        env["PYTHONPATH"] = str(HERE / "uvloop_site")
     if wanted.pooler:
         find_pgbouncer()
     binaries = wanted.postgres and installs.postgres_binaries(wanted.postgres)
