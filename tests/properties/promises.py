@@ -1,0 +1,119 @@
+"""What must hold of any stored state, and of any step from one to the next.
+
+These are written from the manual's point of view, and share no rule with the code under test.
+"""
+
+import json
+from collections import defaultdict
+
+from queue_runtime import ConcurrencyLimit
+from tests.properties.workload import LIMITS
+
+FINAL = ("completed", "cancelled", "discarded")
+DEAD = ("cancelled", "discarded")
+DELAYED = ("scheduled", "retryable")
+
+
+def line_of(job):
+    return (job.queue, job.group_key) if job.group_key else None
+
+
+def slots_needed(job):
+    """The concurrency limits of a job, each as its name and key."""
+    key = json.loads(job.args)["key"]
+    limits = [limit for limit in LIMITS[job.kind] if isinstance(limit, ConcurrencyLimit)]
+    return {(limit.name, key if limit.by else "") for limit in limits}
+
+
+def below(jobs, id):
+    children = [job for job in jobs.values() if job.parent_id == id]
+    return children + [job for child in children for job in below(jobs, child.id)]
+
+
+def above(jobs, job):
+    return [parent := jobs[job.parent_id], *above(jobs, parent)] if job.parent_id else []
+
+
+def unfinished(jobs):
+    return [job for job in jobs if job.state not in FINAL]
+
+
+def rows_are_consistent(state, now):
+    for job in state.jobs.values():
+        assert (job.state in FINAL) == (job.finalized_at is not None), job
+        assert (job.state == "running") == (job.worker is not None), job
+        assert job.state == "pending" or job.waits is None, job
+        assert job.parent_id is None or job.parent_id in state.jobs, f"no parent: {job}"
+        if job.cancel_requested:
+            assert job.state in ("running", "cancelled"), f"a cancel was lost: {job}"
+        if job.state == "available":
+            assert job.run_at <= now and not job.paused, f"offered too soon: {job}"
+    assert {id for id, _ in state.steps} <= state.jobs.keys(), "steps outlived their job"
+
+
+def a_unique_key_has_one_holder(state):
+    """A debounced job may also have one follow-up while it runs."""
+    twins = defaultdict(list)
+    for job in unfinished(state.jobs.values()):
+        lets_go = '"states"' in (job.unique_rule or "") and "retryable" not in job.unique_rule
+        if job.unique_key and not (lets_go and job.state == "retryable"):
+            twins[job.kind, job.unique_key].append(job.waits if job.waits == "twin" else job.state)
+    for key, states in twins.items():
+        assert states != ["twin"], f"a follow-up has nothing to follow: {key}"
+        assert len(states) == 1 or sorted(states) == ["running", "twin"], (key, states)
+
+
+def slots_are_counted_exactly(state, in_use):
+    assert state.slots == {f"{name}\n{key}": count for (name, key), count in in_use.items()}
+
+
+def every_wait_has_a_cause(state, in_use, allowed):
+    """A pending job is held up by something real, or a nudge is on its way to it."""
+    jobs = unfinished(state.jobs.values())
+    nudged = {(subject, target) for subject, target, _ in state.nudges}
+    for job in (job for job in jobs if job.state == "pending" and not job.paused):
+        if job.waits == "children":
+            busy = any(other.parent_id == job.id for other in jobs)
+            assert busy or ("parent", str(job.id)) in nudged, f"no child is left: {job}"
+        elif job.waits == "group":
+            ahead = any(
+                line_of(other) == line_of(job) and other.standing is not None
+                for other in jobs
+                if other.waits != "group"
+            )
+            looked_at = any(target.endswith(job.queue + job.group_key) for _, target in nudged)
+            assert ahead or looked_at, f"nobody has the group's turn: {job}"
+        elif job.waits == "limit":
+            _limit_is_the_cause(job, jobs, nudged, in_use, allowed)
+        else:
+            assert job.waits == "twin", f"it waits for nothing: {job}"
+
+
+def _limit_is_the_cause(job, jobs, nudged, in_use, allowed):
+    """A rate limit is never a cause by itself: time would pass with no timer set."""
+    name, key = job.gate.split("\n")
+    is_full = name in allowed and in_use[name, key] >= allowed[name]
+    awake = {(j.gate, j.queue, j.kind) for j in jobs if j.state == "available"}
+    looked_at = nudged & {("limit", job.gate), ("limit", name)}
+    assert is_full or looked_at or (job.gate, job.queue, job.kind) in awake, f"never woken: {job}"
+
+
+def only_these_changed(before, after, may_vanish, may_restart):
+    for id, old in before.jobs.items():
+        if (new := after.jobs.get(id)) is None:
+            assert id in may_vanish, f"a job was lost: {old}"
+            continue
+        assert new.token >= old.token, f"a token went back: {old} to {new}"
+        if old.state in FINAL and id not in may_restart:
+            ending = ("state", "result", "finalized_at", "attempt", "errors")
+            assert all(getattr(old, n) == getattr(new, n) for n in ending), f"{old} became {new}"
+
+
+def the_dead_leave_no_orphans(before, after):
+    if any(subject == "orphans" for subject, _, _ in after.nudges):
+        return
+    for old in unfinished(before.jobs.values()):
+        new = after.jobs.get(old.id)
+        if new and new.state in DEAD and not old.cancel_requested:
+            for job in unfinished(below(after.jobs, new.id)):
+                assert job.cancel_requested, f"it outlives job {new.id}: {job}"

@@ -1,0 +1,283 @@
+"""Single steps of producers, workers and the leader, each checked as it is taken."""
+
+from collections import Counter
+
+from hypothesis import note
+
+from queue_runtime.driver import Access
+from queue_runtime.model import outcomes
+from queue_runtime.model.drafts import Drafter
+from queue_runtime.model.outcomes import Settlement
+from queue_runtime.model.row import Failure
+from queue_runtime.model.values import SECOND
+from queue_runtime.operations import (
+    claim,
+    enqueue,
+    nudges,
+    prune,
+    rescue,
+    scheduler,
+    settle,
+    workers,
+)
+from tests.properties import promises, workload
+from tests.properties.ledger import LEASE, Ledger, check_outcome
+from tests.properties.promises import DELAYED, FINAL, above, below, line_of, unfinished
+
+OUTCOMES = {
+    "succeed": outcomes.Succeeded('"done"'),
+    "fail": outcomes.Failed(Failure("failed"), 7 * SECOND),
+    "fail at once": outcomes.Failed(Failure("failed")),
+    "snooze": outcomes.Snoozed(SECOND),
+    "discard": outcomes.Discarded(Failure("hopeless")),
+    "cancel": outcomes.Cancelled(),
+    "release": outcomes.Released(),
+}
+
+_STRANGER = Drafter({}, 1000)
+"""A producer that has no tasks, and so knows none of their limits."""
+
+
+class System:
+    def __init__(self, lockstep):
+        lockstep.reset()
+        self.db = lockstep
+        self.ledger = Ledger(lockstep.now)
+        self.state = lockstep.snapshot()
+        self.locked = set()
+        """Jobs that an open transaction of the application has locked."""
+
+    @property
+    def jobs(self):
+        return self.state.jobs
+
+    def check(self, may_vanish=(), may_restart=()):
+        """Follows every step. Gives the state from before it."""
+        before, after, ledger = self.state, self.db.snapshot(), self.ledger
+        self.state = after
+        _narrate(before.jobs, after.jobs)
+        ledger.follow(before, after, self.db.now)
+        promises.only_these_changed(before, after, may_vanish, may_restart)
+        promises.rows_are_consistent(after, self.db.now)
+        promises.a_unique_key_has_one_holder(after)
+        promises.the_dead_leave_no_orphans(before, after)
+        promises.slots_are_counted_exactly(after, ledger.in_use())
+        promises.every_wait_has_a_cause(after, ledger.in_use(), ledger.allowed)
+        return before
+
+    def enqueue(self, orders, how):
+        calls = [order.call() for order in orders]
+
+        async def through_the_api(runtime, tx):
+            return [(h.id, h.outcome) for h in await runtime.enqueue_many(calls, tx=tx)]
+
+        if how == "by a stranger":
+            found = self.db.write(enqueue.enqueue, list(map(_STRANGER.draft, calls)), look=False)
+            receipts = [(r, "inserted") if isinstance(r, int) else r[:2] for r in found]
+        else:
+            receipts = self.db.call(through_the_api, how == "in a transaction")
+        reused = {id for id, outcome in receipts if outcome in ("replaced", "revived")}
+        for id in reused:
+            self.ledger.in_order.discard(id)
+        before = self.check(may_restart=reused)
+        for id in reused & before.jobs.keys():
+            if line_of(before.jobs[id]) != line_of(self.jobs[id]):
+                self.ledger.begun.discard(id)
+        twice = Counter(id for id, _ in receipts)
+        for order, (id, outcome) in zip(orders, receipts, strict=True):
+            job = self.jobs[id]
+            assert job.kind == order.kind and (outcome != "inserted" or id not in before.jobs)
+            if order.unique is None:
+                assert (outcome, twice[id], job.queue) == ("inserted", 1, order.queue)
+            else:
+                assert job.unique_key == f"key:{order.key}"
+                assert outcome == "inserted" or id in before.jobs or twice[id] > 1 or id in reused
+
+    def claim(self, worker, queue, kinds, slots):
+        """As a worker does it: one statement if that will do, or else a transaction."""
+        served = {kind: self.db.definitions[kind] for kind in kinds}
+        request = claim.Request(worker, LEASE, queue, served, slots)
+        special = [kind for kind in served if served[kind].needs_admission]
+        runs = []
+        if plain := {kind: served[kind] for kind in served if kind not in special}:
+            simple = request._replace(definitions=plain)
+            runs = self.db.write(claim.claim, simple, special, access=Access.ONE_WRITE).runs
+        if special and not runs:
+            runs = self.db.write(claim.claim_and_admit, request).runs
+        self.ledger.claimed(request, runs, self.state, self.db.now)
+        before = self.check()
+        if not special and queue not in self.ledger.paused_queues:
+            ready = sorted(
+                (job.priority, job.run_at, job.id)
+                for job in before.jobs.values()
+                if (job.state, job.queue) == ("available", queue) and job.kind in kinds
+            )
+            first = [id for _, _, id in ready if id not in self.locked][:slots]
+            assert [row.id for (row,) in runs] == first
+
+    def settle(self, reports, look=True):
+        """`reports` has a run, a claimed row and an outcome's name or `Suspended`, for each job.
+
+        A report on a job that its run no longer holds is stale.
+        """
+        settlements = [
+            Settlement(row, OUTCOMES.get(o) if isinstance(o, str) else o, self._keep(row))
+            for _, row, o in reports
+        ]
+        quick = [s for s in settlements if settle.is_plain_success(s)]
+        access = settle.access_for(quick)
+        done = self.db.write(settle.complete, quick, (), access=access, look=look) if quick else ()
+        rest = [s for s in settlements if (s.row.id, s.row.token) not in done]
+        stored, busy = self.db.write(settle.settle, rest, look=look) if rest else ({}, set())
+        assert self.locked or not busy
+        accepted = [(run, row, o) for run, row, o in reports if row.id in run.held.keys() - busy]
+        assert {row.id for _, row, _ in accepted} == {id for id, _ in done} | stored.keys()
+        before = self._ended(accepted)
+        assert accepted or self.state == before, "a stale worker changed something"
+
+    def _keep(self, row):
+        return self.db.definitions[row.kind].keep
+
+    def _ended(self, attempts):
+        for run, row, _ in attempts:
+            del run.held[row.id]
+        before = self.check(may_vanish={row.id for _, row, _ in attempts})
+        following = {(j.kind, j.unique_key) for j in before.jobs.values() if j.waits == "twin"}
+        for _, row, outcome in attempts:
+            was = before.jobs[row.id]
+            followed = (was.kind, was.unique_key) in following
+            check_outcome(outcome, was, self.jobs.get(row.id), followed)
+        return before
+
+    def gather(self, run, orders):
+        (row,) = run.claimed
+        ancestors = (*reversed(above(self.jobs, self.jobs[row.id])), row)
+        lines = tuple(filter(None, map(line_of, ancestors)))
+        drafts = tuple(self.db.drafter.draft(order.call(lines), ancestors) for order in orders)
+        self.settle([(run, row, outcomes.Suspended(f"round {row.token}", drafts))])
+
+    def renew(self, worker):
+        self.db.write(workers.renew, worker, workers.Profile("", 0, {}, [], True), (), LEASE)
+        self.ledger.leases[worker] = self.db.now + LEASE
+
+    def rescue(self):
+        lapsed = [run for run in self.ledger.live if self.ledger.is_abandoned(run, self.db.now)]
+        found = self.db.read(rescue.abandoned, "leader")
+        assert found.keys() == {id for run in lapsed for id in run.held}
+        rescued = {row.id for row in self.db.write(_rescue_in_order, sorted(self.jobs))}
+        assert rescued == found.keys() or (self.locked and rescued < found.keys())
+        self._ended([(r, r.held[id], "crash") for r in lapsed for id in rescued & r.held.keys()])
+
+    def promote(self):
+        if keyless := self.db.write(_promote):
+            self.db.write(scheduler.promote_keyless, keyless, patient=not self.locked)
+        self.check()
+        for job in self.jobs.values():
+            assert job.state not in DELAYED or job.run_at > self.db.now or job.id in self.locked
+
+    def consume(self):
+        self.db.write(nudges.consume)
+        self.check()
+
+    def prune(self):
+        expired_by, ids = self.db.read(_expired)
+        self.db.write(prune.prune, expired_by, ids)
+        self.db.write(prune.tidy)
+        old = self.db.now - workload.KEEP * SECOND
+        done = [job for job in self.jobs.values() if job.state in FINAL and not job.parent_id]
+        roots = [job for job in done if job.finalized_at <= old or job.kind == "brief"]
+        trees = [[root, *below(self.jobs, root.id)] for root in roots]
+        self.check(may_vanish={job.id for tree in trees if not unfinished(tree) for job in tree})
+
+    def work(self, worker, slots):
+        """The three steps that start a job, which chance alone would seldom put in a row."""
+        if any(job.state in DELAYED and job.run_at <= self.db.now for job in self.jobs.values()):
+            self.promote()
+        if any(due <= self.db.now for _, _, due in self.state.nudges):
+            self.consume()
+        for queue in sorted({job.queue for job in self.jobs.values() if job.state == "available"}):
+            kinds = sorted({job.kind for job in self.jobs.values()})
+            self.claim(worker, queue, kinds, slots)
+
+    def finish(self):
+        """Let everything run. Time jumps only to stored timers, and the repair sweep never runs."""
+        for queue in list(self.ledger.paused_queues):
+            self.pause_queue(queue, False)
+        for name in [name for name, limit in self.ledger.allowed.items() if not limit]:
+            self.override(name, None)
+        for job in self.jobs.values():
+            if job.paused:
+                self.operate("resume", job.id)
+        while left := unfinished(self.jobs.values()):
+            before = self.state
+            if live := self.ledger.live:
+                self.settle([(run, row, "succeed") for run in live for row in run.held.values()])
+            self.work("last", 10)
+            if self.state == before:
+                timers = [due for _, _, due in self.state.nudges]
+                timers += [job.run_at for job in left if job.state in DELAYED]
+                assert timers and min(timers) > self.db.now, f"stuck for ever: {left}"
+                self.db.now = min(timers)
+                assert self.db.now < max(job.run_at for job in left) + 86400 * SECOND, left
+
+    def operate(self, verb, id, in_transaction=False, **changes):
+        """One of the calls of `runtime.jobs` that take an id."""
+        family = {id} | {job.id for job in below(self.jobs, id)}
+        answer = self.db.call(
+            lambda runtime, tx: getattr(runtime.jobs, verb)(id, tx=tx, **changes), in_transaction
+        )
+        if verb in ("retry", "update"):
+            self.ledger.in_order -= family
+        self.check(family if verb == "delete" else (), family if verb == "retry" else ())
+        job = self.jobs.get(id)
+        if verb == "cancel":
+            assert job.state in FINAL or job.cancel_requested
+        elif verb == "delete" and job:
+            assert any(self.jobs[member].state == "running" for member in family), answer
+        elif verb in ("pause", "resume"):
+            for member in unfinished(self.jobs[member] for member in family):
+                assert bool(member.paused) == (verb == "pause")
+
+    def pause_queue(self, queue, pause):
+        self.db.call(lambda runtime, _: (runtime.queues.resume, runtime.queues.pause)[pause](queue))
+        self.ledger.paused_queues -= {queue}
+        self.ledger.paused_queues |= {queue} if pause else set()
+
+    def override(self, name, limit, in_transaction=False):
+        info = self.db.call(lambda r, tx: r.limits.override(name, limit, tx=tx), in_transaction)
+        assert limit in (None, info.limit)
+        self.ledger.allowed[name] = info.limit
+        self.check()
+
+    def add_tokens(self, tokens):
+        self.db.call(lambda runtime, _: runtime.limits.add_tokens(workload.RATE.name, tokens))
+        self.ledger.add_tokens(tokens, self.db.now)
+        self.check()
+
+
+def _narrate(before, after):
+    """Hypothesis shows these lines among the steps of a failing history."""
+    moved = (_shown(job) for id, job in after.items() if job != before.get(id))
+    if told := [*moved, *(f"{id} gone" for id in before.keys() - after.keys())]:
+        note(f"    # {', '.join(told)}")
+
+
+def _shown(job):
+    doing = f"awaits {job.waits}" if job.waits else job.state
+    return f"{job.id} {doing}{' (paused)' * bool(job.paused)}"
+
+
+# The order of these lists is the database's own, and means nothing.
+
+
+def _rescue_in_order(ids):
+    return sorted((yield from rescue.rescue(ids)), key=lambda row: row.id) if ids else []
+
+
+def _promote():
+    return sorted((yield from scheduler.promote())[1])
+
+
+def _expired():
+    expired_by, ids = yield from prune.expired()
+    return expired_by, sorted(ids)
