@@ -1,0 +1,1 @@
+"""Real faults under a mixed load, and an independent check of what became of every job."""

@@ -1,0 +1,122 @@
+"""The application under test: its tasks, which write every execution to the ledger."""
+
+import asyncio
+import json
+import logging
+import sqlite3
+import sys
+import time
+from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
+
+from queue_runtime import ConcurrencyLimit, Constant, Discard, RateLimit, Runtime, Snooze
+from tests.chaos.ledger import Ledger
+from tests.chaos.rules import BURST, RATE, SLOTS
+
+
+class PlannedFailure(Exception):
+    pass
+
+
+class Application:
+    """A process's one argument is its settings, as JSON."""
+
+    def __init__(self):
+        logging.basicConfig(level="WARNING", format="%(created).3f %(levelname)s %(message)s")
+        self.settings = SimpleNamespace(**json.loads(sys.argv[1]))
+        self.ledger = Ledger(self.settings.folder)
+        self.runtime = Runtime(self.settings.url, timeout=5)
+        options = {
+            "context": True,
+            "keep": self.settings.keep,
+            "max_attempts": 100,
+            "backoff": Constant(0.05),
+        }
+        slots = ConcurrencyLimit("slots", SLOTS, by="key")
+        rate = RateLimit("rate", RATE, per=1, burst=BURST, by="key")
+
+        async def work(ctx, name: str, seconds: float = 0, ending: str = "", key: str = ""):
+            with self._recorded(ctx.job):
+                if seconds:
+                    await asyncio.sleep(seconds)
+                _end_as_planned(ctx.job, ending)
+            return _claim(ctx.job)
+
+        def threaded(ctx, name: str, seconds: float):
+            with self._recorded(ctx.job):
+                time.sleep(seconds)
+            return _claim(ctx.job)
+
+        def effect(ctx, name: str, seconds: float):
+            with self._recorded(ctx.job), closing(self.connect()) as tx:
+                time.sleep(seconds)
+                tx.execute(f"INSERT INTO effects VALUES ({ctx.job.id})")
+                ctx.complete(_claim(ctx.job), tx=tx)
+                tx.commit()
+
+        async def batched(ctx, names: list[str]):
+            with ExitStack() as stack:
+                for job in ctx.jobs:
+                    stack.enter_context(self._recorded(job))
+                await asyncio.sleep(0.01)
+            return [_claim(job) for job in ctx.jobs]
+
+        task = self.runtime.task
+        self.work = task(**options)(work)
+        self.limited = task(name="limited", limits=[slots], queue="gated", **options)(work)
+        self.rated = task(name="rated", limits=[rate], queue="gated", **options)(work)
+        self.tick = task(name="tick", **options)(work)
+        self.threaded = task(**options)(threaded)
+        self.effect = task(**options)(effect)
+        self.batched = self.runtime.batch(size=10, queue="gated", **options)(batched)
+        self.runtime.schedule("tick", self.tick.call("tick"), every=1)
+
+    def connect(self):
+        """A connection of the application's own."""
+        if self.settings.url.startswith("sqlite"):
+            connection = sqlite3.connect(self.settings.url.removeprefix("sqlite:///"), timeout=5)
+            connection.execute("PRAGMA wal_autocheckpoint = 0")  # SQLite's WAL-reset bug
+            return connection
+        import psycopg
+
+        return psycopg.connect(
+            self.settings.url, target_session_attrs="read-write", options="-c search_path=public"
+        )
+
+    @contextmanager
+    def _recorded(self, job):
+        self.ledger.write("began", job.id, _claim(job))
+        ending = "returned"
+        try:
+            yield
+        except (PlannedFailure, Snooze, Discard):
+            ending = "planned"
+            raise
+        except BaseException as error:
+            ending = "interrupted" if isinstance(error, asyncio.CancelledError) else "raised"
+            raise
+        finally:
+            self.ledger.write("ended", job.id, _claim(job), ending)
+
+
+def _claim(job):
+    """The microsecond of a claim names it. A job's result is the claim that produced it."""
+    return round(job.attempted_at.timestamp() * 1e6)
+
+
+def _end_as_planned(job, ending):
+    if ending == "fail" and job.attempt == 1:
+        raise PlannedFailure
+    if ending == "snooze" and len(job.attempted_by) == 1:
+        raise Snooze(0.1)
+    if ending == "discard":
+        raise Discard("as planned")
+
+
+async def told_to_stop():
+    """The end of standard input, which also comes if the parent dies."""
+    reader = asyncio.StreamReader()
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), sys.stdin
+    )
+    await reader.read()

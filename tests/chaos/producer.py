@@ -1,0 +1,164 @@
+"""A producer process. It writes to the ledger only what the queue has acknowledged."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import sqlite3
+import time
+
+from queue_runtime import DatabaseUnavailable, JobNotFound, State, Unique
+from tests.chaos.application import Application, told_to_stop
+
+MIX = {
+    "plain": 1560,
+    "slow": 15,
+    "failing": 40,
+    "snoozing": 20,
+    "discarded": 5,
+    "delayed": 40,
+    "grouped": 80,
+    "limited": 50,
+    "rated": 30,
+    "batched": 60,
+    "threaded": 20,
+    "effect": 15,
+    "unique": 20,
+    "tree": 10,
+    "cancelled": 5,
+    "transactional": 5,
+}
+ROUND = 0.2
+KEYS = 8
+
+
+class Producer:
+    def __init__(self, app):
+        self.app = app
+        self.random = random.Random(app.settings.seed)
+        self.names = (f"{app.settings.seed}-{n}" for n in itertools.count())
+        self.acknowledged = 0
+        self.outages = (DatabaseUnavailable, sqlite3.OperationalError)
+        if not app.settings.url.startswith("sqlite"):
+            import psycopg
+
+            self.outages = (DatabaseUnavailable, psycopg.OperationalError)
+
+    async def run(self, stop):
+        mix, rate = self.app.settings.mix or MIX, self.app.settings.rate
+        started = time.monotonic()
+        while not stop.done():
+            due = (time.monotonic() - started) * rate
+            beyond = max(due - (self.app.settings.quota or due), 0)
+            owed = int(due - 0.8 * beyond) - self.acknowledged  # past the quota, it only ticks over
+            size = min(owed, int(10 * rate * ROUND) + 1)  # after an outage, catch up gently
+            await self.round(self.random.choices(list(mix), list(mix.values()), k=max(size, 0)))
+            print(self.acknowledged, flush=True)
+            await asyncio.wait([stop], timeout=ROUND)
+
+    async def round(self, sorts):
+        """A round ends before the next begins, which is what gives a group its order."""
+        together, apart = [], []
+        for sort in sorts:
+            name = next(self.names)
+            if action := getattr(self, f"enqueue_{sort}", None):
+                apart.append(action(name))
+            elif sort == "plain" and self.random.random() < 0.05:
+                apart.append(self.enqueue([(name, self.call(sort, name))]))
+            else:
+                together.append((name, self.call(sort, name)))
+        await asyncio.gather(*map(self.bearing_outages, [self.enqueue(together), *apart]))
+
+    async def bearing_outages(self, action):
+        try:
+            await action
+        except self.outages as error:
+            self.app.ledger.write("refused", str(error))
+
+    def call(self, sort, name):
+        app, chance = self.app, self.random
+        key = f"key-{chance.randrange(KEYS)}"
+        brief = chance.uniform(0, 0.03)
+        # Now and then a job with a slot or a turn outlasts the lease.
+        gated = 2.5 if chance.random() < 0.002 else brief
+        sometimes_failing = "fail" if chance.random() < 0.1 else ""
+        match sort:
+            case "plain":
+                return app.work.call(name, chance.choice([0, brief]))
+            case "slow":
+                return app.work.call(name, chance.uniform(0.5, 2.5))
+            case "failing":
+                return app.work.call(name, brief, "fail")
+            case "snoozing":
+                return app.work.call(name, brief, "snooze")
+            case "discarded":
+                return app.work.call(name, brief, "discard")
+            case "delayed":
+                return app.work.using(delay=chance.uniform(0, 2)).call(name)
+            case "grouped":
+                group = f"{app.settings.seed}-{chance.randrange(4 * KEYS)}"
+                task = app.limited if chance.random() < 0.1 else app.work
+                grouped = task.using(group=group, queue="gated")
+                return grouped.call(name, gated, sometimes_failing, key)
+            case "limited":
+                return app.limited.call(name, gated, sometimes_failing, key)
+            case "rated":
+                return app.rated.call(name, key=f"key-{chance.randrange(KEYS // 2)}")
+            case "batched":
+                return app.batched.call(name)
+            case "threaded":
+                return app.threaded.call(name, brief)
+            case "effect":
+                return app.effect.call(name, 10 * brief)
+        raise ValueError(sort)
+
+    async def enqueue(self, named_calls):
+        handles = await self.app.runtime.enqueue_many(call for _, call in named_calls)
+        for (name, _), handle in zip(named_calls, handles, strict=True):
+            self.acknowledge(name, handle)
+        return handles
+
+    def acknowledge(self, name, handle):
+        self.app.ledger.write("acknowledged", name, handle.id)
+        self.acknowledged += handle.outcome == "inserted"
+
+    async def enqueue_unique(self, name):
+        call = self.app.work.using(unique=Unique(key=name, states=list(State))).call(name, 0.01)
+        await asyncio.gather(*(self.bearing_outages(self.enqueue([(name, call)])) for _ in "ab"))
+
+    async def enqueue_tree(self, name):
+        sorts = ("plain", "failing", "limited")
+        children = [self.call(sort, f"{name}-{sort}") for sort in sorts]
+        (root,) = await self.enqueue([(name, self.app.work.call(name).with_children(children))])
+        self.app.ledger.write("children", root.id, len(children))
+
+    async def enqueue_cancelled(self, name):
+        seconds = self.random.uniform(0, 0.05)
+        (handle,) = await self.enqueue([(name, self.app.work.call(name, seconds))])
+        await asyncio.sleep(0.02)
+        self.app.ledger.write("cancelling", handle.id)
+        with contextlib.suppress(JobNotFound):  # the checker reports it
+            if (await handle.cancel()).state != State.COMPLETED:
+                self.app.ledger.write("cancelled", handle.id)
+
+    async def enqueue_transactional(self, name):
+        commit = self.random.random() < 0.5
+
+        def transaction():
+            with contextlib.closing(self.app.connect()) as tx:
+                handle = self.app.work.using(tx=tx).enqueue_sync(name)
+                tx.commit() if commit else tx.rollback()
+            return handle
+
+        handle = await asyncio.to_thread(transaction)
+        self.acknowledge(name, handle) if commit else self.app.ledger.write("rolled back", name)
+
+
+async def main():
+    app = Application()
+    async with app.runtime:
+        await Producer(app).run(asyncio.create_task(told_to_stop()))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

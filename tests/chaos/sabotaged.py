@@ -1,0 +1,35 @@
+"""A worker that breaks a promise on purpose, as SABOTAGE says, for the checker to catch."""
+
+import asyncio
+import os
+
+from queue_runtime.model.aftermath import Subject
+from queue_runtime.operations import nudges, settle
+from tests.chaos import worker
+
+
+def break_the_fence():
+    """An outcome is written whoever holds the job now."""
+    fence = "AND token = claim AND state = 'running'"
+    assert fence in settle._COMPLETE
+    settle._COMPLETE = settle._COMPLETE.replace(fence, "")
+    settle.holds = lambda row, token: row is not None
+
+
+def drop_wakes():
+    """A job that leaves its group does not pass the turn on."""
+    complete = settle.complete
+
+    def forgetful(*args):
+        owed = nudges.Aftermath()
+        completed = yield from nudges._collecting(complete(*args), owed)
+        owed.take(Subject.GROUP)
+        yield owed
+        return completed
+
+    settle.complete = forgetful
+
+
+if __name__ == "__main__":
+    {"fence": break_the_fence, "wake": drop_wakes}[os.environ["SABOTAGE"]]()
+    asyncio.run(worker.main())

@@ -1,0 +1,121 @@
+"""Each of the checker's rules can fail, shown on histories that are written out here."""
+
+import pytest
+
+from tests.chaos.checker import check
+from tests.chaos.evidence import Evidence, Execution, Fault, StoredJob
+
+PID = 7
+
+
+class History(Evidence):
+    def job(self, *spans, kind="work", pid=PID, **fields):
+        """An acknowledged job that ran over each span of seconds, and completed in the last."""
+        id = len(self.jobs) + 1
+        for began, ended in spans:
+            claim = round(began * 1e6)
+            self.executions[id].append(Execution(id, claim, pid, began, ended, "returned"))
+        args = {"name": f"job-{id}", "key": "k"}
+        self.jobs[id] = StoredJob(id, kind, "completed", args, claim, claim, **fields)
+        self.acknowledged.append((args["name"], id))
+        self.outcomes[id] = 1
+        return self.jobs[id]
+
+    @property
+    def broken(self):
+        return {problem.partition(":")[0] for problem in check(self)}
+
+
+@pytest.fixture
+def history():
+    history = History(lease=2)
+    history.job((1, 2))
+    assert history.broken == set()
+    return history
+
+
+def test_an_acknowledged_job_must_be_stored(history):
+    history.acknowledged.append(("vanished", 99))
+    assert history.broken == {"lost"}
+
+
+def test_a_job_must_finish(history):
+    history.jobs[1].state = "pending"
+    assert history.broken == {"stuck"}
+
+
+def test_a_job_that_was_rolled_back_must_not_exist(history):
+    history.rolled_back.add("job-1")
+    assert history.broken == {"invented"}
+
+
+def test_one_enqueue_must_not_make_two_jobs(history):
+    history.job((3, 4)).args["name"] = "job-1"
+    history.acknowledged.pop()
+    assert history.broken == {"invented"}
+
+
+def test_a_second_outcome_is_caught(history):
+    history.outcomes[1] += 1
+    assert history.broken == {"outcome"}
+
+
+def test_a_result_from_an_earlier_claim_is_caught(history):
+    history.jobs[1].last_claim += 1
+    assert history.broken == {"outcome"}
+
+
+def test_an_acknowledged_cancel_must_win(history):
+    history.cancelled.add(1)
+    assert history.broken == {"outcome"}
+
+
+@pytest.mark.parametrize(("count", "broken"), [(0, {"effect"}), (1, set()), (2, {"effect"})])
+def test_an_effect_happens_exactly_once(history, count, broken):
+    history.effects[history.job((3, 4), kind="effect").id] = count
+    assert history.broken == broken
+
+
+@pytest.mark.parametrize(
+    ("fault", "broken"),
+    [
+        (Fault("its worker froze", 10.5, 14, stopped=PID), set()),
+        (Fault("an outage", 10.5, 14, outage=True), set()),
+        (Fault("another worker froze", 10.5, 14, stopped=PID + 1), {"repeated"}),
+        (Fault("connections were cut", 10.5, 14, breaks_connections=True), {"repeated"}),
+        (Fault("an earlier outage", 3, 6, outage=True), {"repeated"}),
+        (Fault("a later outage", 16, 19, outage=True), {"repeated"}),
+    ],
+    ids=lambda value: getattr(value, "kind", ""),
+)
+def test_a_repeat_needs_a_fault_that_hit_its_holder(history, fault, broken):
+    history.job((10, 11), (20, 21))
+    history.faults.append(fault)
+    assert history.broken == broken
+
+
+def test_a_third_job_in_two_slots_is_caught(history):
+    history.job((3, 6), kind="limited")
+    history.job((4, 6), kind="limited")
+    assert history.broken == set()
+    history.job((5, 6), kind="limited")
+    assert history.broken == {"concurrency"}
+
+
+@pytest.mark.parametrize(("per_second", "broken"), [(20, set()), (25, {"rate"})])
+def test_a_rate_is_kept(history, per_second, broken):
+    for n in range(100):
+        history.job((3 + n / per_second, 10), kind="rated")
+    assert history.broken == broken
+
+
+@pytest.mark.parametrize("second", [(3, 4), (5.5, 7)], ids=["earlier", "overlapping"])
+def test_a_group_runs_in_order_and_one_at_a_time(history, second):
+    history.job((5, 6), group="g")
+    history.job(second, group="g")
+    assert history.broken == {"order"}
+
+
+def test_a_parent_waits_for_its_children(history):
+    history.job((1, 3), parent=1)
+    assert history.broken == {"tree"}

@@ -1,0 +1,1 @@
+"""A long steady load, under which nothing may keep growing."""
