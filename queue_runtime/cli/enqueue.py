@@ -156,6 +156,8 @@ def _split(text: str) -> list[str]:
 
 
 def _call(kind: str, options: dict[str, Any], number: int, line: str) -> Call[Any]:
+    if line.lstrip().startswith("[") or line.strip() == "{":
+        raise _bad_line(number, "each line must be a JSON object, whole and not in an array")
     try:
         return Call(kind, json_object(line), **options)
     except ValueError as error:

@@ -17,9 +17,9 @@ _args = click.option("--args", type=json_object, metavar="JSON", help="Replace t
 
 
 def _is_one(ids: tuple[int, ...], filter: dict[str, Any]) -> bool:
-    if not (ids or given(filter)):
+    if not (ids or filter_of(filter)):
         raise click.UsageError("give the ids of jobs, or a filter such as --state or --kind")
-    return len(ids) == 1 and not given(filter)
+    return len(ids) == 1 and not filter_of(filter)
 
 
 async def _selection(runtime: Runtime[Any], ids: tuple[int, ...], filter: dict[str, Any]) -> Any:

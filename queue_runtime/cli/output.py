@@ -25,8 +25,8 @@ _COLOURS = {
     **dict.fromkeys(["cancelled", "inactive"], "dim"),
     "running": "cyan",
 }
-_PROSE = ("args", "error", "detail", "kinds", "result", "metadata")
-"""In a narrow terminal these columns give way first."""
+_PROSE = ("args", "error", "detail", "kinds")
+_NARROWEST = 16
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -53,33 +53,38 @@ def show_list(items: Sequence[T], row: Callable[[T], Mapping[str, object]], empt
 
 
 def print_table(grid: "Table") -> None:
+    """One that is too wide overflows the terminal, where rich would drop a column."""
     screen = console()
+    screen.width = max(screen.width, sum((column.min_width or 0) + 2 for column in grid.columns))
     with screen.capture() as captured:
         screen.print(grid)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def table(rows: Iterable[Mapping[str, object]]) -> "Table":
+    """Only prose is wrapped."""
     from rich.table import Table
     from rich.text import Text
 
     grid = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="bold")
     for row in rows:
         if not grid.columns:
-            gives_way = any(heading in _PROSE for heading in row)
             for heading, value in row.items():
                 grid.add_column(
                     heading.upper(),
                     justify="right" if type(value) is int else "left",
                     overflow="fold",
-                    no_wrap=gives_way and heading not in _PROSE,
+                    no_wrap=heading not in _PROSE,
+                    min_width=len(heading),
                 )
-        grid.add_row(
-            *(
-                Text(text_of(value), _COLOURS.get(str(value), "") if heading == "state" else "")
-                for heading, value in row.items()
-            )
-        )
+        cells = [
+            Text(text_of(value), _COLOURS.get(str(value), "") if heading == "state" else "")
+            for heading, value in row.items()
+        ]
+        for column, cell in zip(grid.columns, cells, strict=True):
+            needed = cell.cell_len if column.no_wrap else min(cell.cell_len, _NARROWEST)
+            column.min_width = max(column.min_width or 0, needed)
+        grid.add_row(*cells)
     return grid
 
 

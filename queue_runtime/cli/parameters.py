@@ -77,7 +77,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def filter_of(options: dict[str, Any]) -> dict[str, Any]:
-    chosen = given(options)
+    """`--metadata {}` is left out, or it would pass for a filter while matching every job."""
+    chosen = {name: value for name, value in given(options).items() if value != {}}
     if "states" in chosen:
         chosen["states"] = [name for names in chosen["states"] for name in names]
     return chosen

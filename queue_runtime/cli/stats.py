@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from queue_runtime import DatabaseUnavailable, Runtime
+from queue_runtime import DatabaseUnavailable, Runtime, State
 from queue_runtime.cli.commands import Command, opened, wants_json
 from queue_runtime.cli.output import console, note, print_table, table
 from queue_runtime.cli.parameters import duration
@@ -97,11 +97,15 @@ def _headline(reading: dict[str, Any]) -> str:
 
 
 def _table(reading: dict[str, Any]) -> "Table":
+    """The eight states do not fit in 80 columns, so those that are not in use are left out."""
+    queues = reading["queues"]
+    used = {state for queue in queues for state, count in queue["counts"].items() if count}
+    shown = [state for state in State if state in {*used, State.AVAILABLE, State.RUNNING}]
     return table(
         {
             "queue": queue["name"] + (" (paused)" if queue["paused"] else ""),
-            **queue["counts"],
+            **{state.value: queue["counts"][state] for state in shown},
             "oldest": span(queue["oldest_wait"]),
         }
-        for queue in reading["queues"]
+        for queue in queues
     )
