@@ -147,6 +147,7 @@ class Replay:
         try:
             if name in await self._begin(name, is_gather=True):
                 return await self.children(name)
+            await asyncio.sleep(0)  # so that whatever was started beside this shows itself
             above = await self._store.read(trees.ancestors(self._row))
             ancestors = (*above, self._row)
             drafts = tuple(self._engine.drafter.draft(call, ancestors) for call in calls_in(calls))
