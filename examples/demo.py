@@ -172,7 +172,7 @@ async def shop() -> None:
         await asyncio.sleep(random.expovariate(2 + math.sin(time.time() / 90)))
 
 
-async def dashboard(port: int) -> None:
+async def dashboard() -> None:
     import uvicorn
 
     from queue_runtime.dashboard import create_app
@@ -185,7 +185,7 @@ async def dashboard(port: int) -> None:
         signal.signal(stop, server.handle_exit)  # uvicorn raises it again once it has stopped
 
     queues = {"default": 5, "mail": 3, "payments": 5, "reports": 5, "webhooks": 5}
-    with socket.create_server(("127.0.0.1", port)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         async with runtime.worker(queues, grace=0), asyncio.TaskGroup() as group:
             load = group.create_task(shop())
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}&minutes=15"
@@ -197,12 +197,11 @@ async def dashboard(port: int) -> None:
 async def main() -> None:
     parser = argparse.ArgumentParser(description="Run some jobs on a temporary SQLite database.")
     parser.add_argument("--dashboard", action="store_true", help="serve it with a live load")
-    parser.add_argument("--port", type=int, default=0, help="by default, any free port")
     options = parser.parse_args()
     logging.getLogger("queue_runtime").setLevel(logging.CRITICAL)  # these failures are on purpose
     with tempfile.TemporaryDirectory(prefix="queue-runtime-demo-") as folder:
         async with runtime.open(f"sqlite:///{folder}/jobs.db"):
-            await (dashboard(options.port) if options.dashboard else tour())
+            await (dashboard() if options.dashboard else tour())
 
 
 if __name__ == "__main__":

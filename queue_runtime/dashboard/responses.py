@@ -44,9 +44,13 @@ _templates.filters.update(formatting.FILTERS)
 _templates.globals.update(states=list(State), throughput=charts.throughput, waits=charts.waits)
 
 
+def _prefix(request: Request) -> str:
+    return str(request.scope.get("root_path", "")).rstrip("/")
+
+
 def path_of(request: Request) -> str:
     """The request's path below the prefix that the dashboard is mounted at."""
-    return str(request.scope["path"].removeprefix(request.scope.get("root_path", "")))
+    return str(request.scope["path"].removeprefix(_prefix(request)))
 
 
 def wants_json(request: Request) -> bool:
@@ -61,8 +65,7 @@ def link(request: Request, path: str, /, **query: Any) -> str:
         for item in (value if isinstance(value, list) else [value])
         if item is not None
     ]
-    prefix = request.scope.get("root_path", "").rstrip("/")
-    return quote(prefix + path) + (f"?{urlencode(pairs)}" if pairs else "")
+    return quote(_prefix(request) + path) + (f"?{urlencode(pairs)}" if pairs else "")
 
 
 def set_cookie(
