@@ -8,12 +8,20 @@ from queue_runtime.driver.protocol import Driver
 from queue_runtime.errors import ConfigurationError
 
 _EXAMPLES = "sqlite:///jobs.db or postgresql://user@host/db"
+_PASSWORDS = (
+    re.compile(r"(?is)password\s*=\s*(.*?)(?=&\w+=|$)"),
+    re.compile(r"(?s)^(?:[^/@]*://)?[^:/]*:(?!//)(.*)@"),
+)
 
 
 def redact(url: str) -> str:
     """The URL without its passwords, even one whose special characters are not escaped."""
-    url = re.sub(r"(?is)(password\s*=\s*).*?(?=&\w+=|$)", r"\1***", url)
-    return re.sub(r"(?s)^((?:[^/@]*://)?[^:/]*:)(?!//).*@", r"\1***@", url)
+    shown, end = "", 0
+    for start, stop in sorted(m.span(1) for pattern in _PASSWORDS for m in pattern.finditer(url)):
+        if start > end:  # the two kinds can overlap
+            shown += f"{url[end:start]}***"
+        end = max(end, stop)
+    return shown + url[end:]
 
 
 @cache
