@@ -1,5 +1,6 @@
-"""Tools for testing an application's tasks."""
+"""Tools for testing an application's tasks, and for testing a driver."""
 
+from queue_runtime.testing.conformance import DriverConformance
 from queue_runtime.testing.harness import Harness, harness
 
-__all__ = ["Harness", "harness"]
+__all__ = ["DriverConformance", "Harness", "harness"]

@@ -1,0 +1,57 @@
+import asyncio
+
+import pytest
+
+from queue_runtime import Call, JobNotFound
+from tests.support.processes import output_of
+from tests.support.waiting import eventually, reaches, soon
+
+
+async def test_a_result_reaches_another_process(runtime, processes):
+    @runtime.task
+    async def add(a: int, b: int) -> int:
+        return a + b
+
+    async with runtime.worker():
+        source = 'say(asyncio.run(Runtime().enqueue_sync(Call("add", {"a": 2, "b": 3})).result()))'
+        assert await output_of(await processes.script(source)) == "5\n"
+
+
+async def test_a_timeout_says_why_and_leaves_the_job_alone(runtime):
+    ping = runtime.task(lambda: "pong", name="ping")
+    handle = await ping.enqueue()
+    with pytest.raises(TimeoutError, match=r"no live worker serves|jobs\.explain"):
+        await handle.result(timeout=0.01)
+    await runtime.work(until_idle=True)
+    assert await handle.result(timeout=0) == "pong"
+
+
+async def test_waiting_with_no_worker_is_logged(runtime, caplog):
+    waiting = asyncio.create_task((await runtime.enqueue(Call("orphan"))).result())
+    await eventually(lambda: "no live worker serves queue 'default'" in caplog.text)
+    waiting.cancel()
+
+
+async def test_a_job_that_is_deleted_meanwhile_is_not_found(runtime):
+    handle = await runtime.enqueue(Call("orphan"))
+    waiting = asyncio.create_task(handle.result())
+    await reaches(handle, "available")
+    await runtime.jobs.delete(handle.id)
+    with pytest.raises(JobNotFound, match=f"job {handle.id} does not exist"):
+        await soon(waiting)
+
+
+async def test_ten_thousand_waiters_share_their_queries(sqlite, caplog):
+    runtime = sqlite.runtime()
+
+    @runtime.task
+    async def echo(n: int) -> int:
+        return n
+
+    async with runtime:
+        handles = await runtime.enqueue_many(map(echo.call, range(10_000)))
+        caplog.set_level("DEBUG", "aiosqlite")  # which logs each hop to a connection's thread
+        waiting = asyncio.gather(*(handle.result() for handle in handles))
+        await runtime.work(until_idle=True)
+        assert await soon(waiting) == list(range(10_000))
+    assert 0 < caplog.text.count("executing") < 2500

@@ -1,0 +1,67 @@
+import contextlib
+
+import pytest
+
+from queue_runtime import Call, Runtime
+from queue_runtime.driver import Access, Query, load_driver
+from queue_runtime_drivers.sqlite.connection import CHECKPOINT_BYTES, has_wal_reset_bug
+
+
+async def pragmas(url, *names):
+    def ask():
+        answers = []
+        for name in names:
+            answers += (yield Query(f"PRAGMA {name}"))[0]
+        return answers
+
+    database = await load_driver(url).open(size=1, timeout=None, create=True)
+    try:
+        return await database.run(ask(), Access.TRANSACTION)
+    finally:
+        await database.close()
+
+
+async def test_it_is_durable_unless_the_url_says_otherwise(sqlite):
+    assert await pragmas(sqlite.url, "journal_mode", "synchronous", "mmap_size") == ["wal", 2, 0]
+    assert await pragmas(f"{sqlite.url}?synchronous=normal", "synchronous") == [1]
+
+
+@pytest.mark.parametrize(
+    ("version", "affected"),
+    [
+        ((3, 40, 1), True),
+        ((3, 44, 5), True),
+        ((3, 44, 6), False),
+        ((3, 45, 9), True),
+        ((3, 50, 7), False),
+        ((3, 51, 2), True),
+        ((3, 51, 3), False),
+        ((3, 52, 0), False),
+    ],
+)
+def test_the_versions_with_the_wal_reset_bug_are_known(version, affected):
+    assert has_wal_reset_bug(version) == affected
+
+
+async def test_affected_versions_checkpoint_only_under_the_guard(sqlite):
+    assert (await pragmas(sqlite.url, "wal_autocheckpoint") == [0]) == has_wal_reset_bug()
+    assert bool(await sqlite.runtime().database.warnings()) == has_wal_reset_bug()
+
+
+async def test_the_wal_stays_bounded(sqlite):
+    wal = sqlite.path.with_name("jobs.db-wal")
+    async with sqlite.runtime() as runtime:
+        for _ in range(60):
+            await runtime.enqueue(Call("kind", {"padding": "x" * 500_000}))
+            assert wal.stat().st_size < CHECKPOINT_BYTES + 1_000_000
+    assert sqlite.sql("PRAGMA integrity_check") == [("ok",)]
+
+
+async def test_text_that_is_not_utf8_spoils_only_its_own_job(sqlite):
+    runtime = Runtime(sqlite.url)
+    ping = runtime.task(lambda: "pong", name="ping")
+    damaged, fine = await runtime.enqueue_many([ping.call()] * 2)
+    with contextlib.closing(sqlite.connect()) as connection, connection:
+        connection.execute("UPDATE queue_runtime_jobs SET args = CAST(x'ff' AS text) WHERE id = 1")
+    await runtime.work(until_idle=True)
+    assert ((await damaged.job()).state, await fine.result()) == ("discarded", "pong")

@@ -1,0 +1,50 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from queue_runtime import Context, RateLimit, Runtime
+from queue_runtime.testing import harness
+
+
+async def test_it_needs_no_url_and_leaves_the_runtime_as_it_was(tmp_path):
+    runtime = Runtime(f"sqlite:///{tmp_path}/production.db", migrate=False)
+
+    @runtime.task(context=True)
+    async def greet(ctx: Context, name: str) -> str:
+        return f"{ctx.deps} {name}"
+
+    async with harness(runtime, deps="hello") as t:
+        handle = await greet.using(queue="elsewhere").enqueue("world")
+        assert [job.args for job in await t.enqueued(greet)] == [{"name": "world"}]
+        assert await t.enqueued("other") == []
+        await t.drain()
+        assert await handle.result() == "hello world"
+        assert await t.enqueued() == []
+    assert list(tmp_path.iterdir()) == []
+    assert runtime.database.url.endswith("production.db")
+
+
+async def test_drain_raises_a_handlers_own_error(t):
+    @t.runtime.task
+    async def fail():
+        raise KeyError("the cause")
+
+    handle = await fail.enqueue()
+    with pytest.raises(KeyError, match="the cause"):
+        await t.drain()
+    assert (await handle.job()).state == "retryable"
+
+
+async def test_the_clock_drives_delays_schedules_and_rate_limits(db):
+    runtime, ran = db.runtime(), []
+    plain = runtime.task(lambda label: ran.append(label), name="plain")
+    slow = runtime.task(plain.fn, name="slow", limits=[RateLimit("hourly", 1, per=3600)])
+    runtime.schedule("noon", plain.call("tick"), cron="0 12 * * *")
+    async with harness(runtime, db.url, now=datetime(2030, 1, 1, 11, tzinfo=UTC)) as t:
+        await plain.using(delay=timedelta(hours=1)).enqueue("delayed")
+        await runtime.enqueue_many([slow.call("first"), slow.call("second")])
+        await t.drain()
+        assert ran == ["first"]
+        await t.advance(timedelta(hours=1))
+        await t.drain()
+    assert sorted(ran) == ["delayed", "first", "second", "tick"]

@@ -1,0 +1,79 @@
+import asyncio
+import threading
+
+import pytest
+
+from queue_runtime import ConfigurationError, Context, current_job
+from tests.support.waiting import eventually, reaches
+
+
+async def test_a_handler_sees_its_job_and_the_workers_deps(runtime):
+    @runtime.task(context=True)
+    async def look(ctx: Context[dict], n: int) -> list:
+        assert current_job() == ctx.job
+        return [ctx.deps["answer"], ctx.job.state, ctx.job.attempt, ctx.job.args, ctx.job.tags]
+
+    handle = await look.using(tags=["a"]).enqueue(1)
+    await runtime.work(until_idle=True, deps={"answer": 42})
+    assert await handle.result() == [42, "running", 1, {"n": 1}, ["a"]]
+    assert current_job() is None
+
+
+async def test_awaited_progress_and_metadata_are_stored_at_once(runtime):
+    @runtime.task(context=True, max_attempts=1)
+    async def report(ctx: Context) -> None:
+        await ctx.progress(1, 4)
+        await ctx.update_metadata({"stage": "one"}, cleared=None)
+        job = await runtime.jobs.get(ctx.job.id)
+        assert (job.progress.done, job.progress.total) == (1, 4)
+        assert job.metadata == {"user": 7, "stage": "one", "cleared": None}
+
+    handle = await report.using(metadata={"user": 7, "cleared": 1}).enqueue()
+    await runtime.work(until_idle=True)
+    await handle.result()
+
+
+async def test_progress_from_a_thread_is_stored_while_it_runs_and_with_its_outcome(runtime):
+    seen = threading.Event()
+
+    @runtime.task(context=True, max_attempts=1)
+    def report(ctx: Context) -> None:
+        ctx.progress(1, 2)
+        seen.wait(30)
+        ctx.progress(2, 2)
+        ctx.update_metadata(last=True)
+        raise ValueError
+
+    async with runtime.worker():
+        handle = await report.enqueue()
+        await reaches(handle, "running", progress=(1, 2))
+        seen.set()
+        job = await reaches(handle, "discarded")
+    assert (job.progress, job.metadata) == ((2, 2), {"last": True})
+
+
+async def test_a_stale_holder_cannot_report(db, runtime):
+    reported = asyncio.Event()
+
+    @runtime.task(context=True)
+    async def stale(ctx: Context) -> None:
+        db.sql("UPDATE queue_runtime_jobs SET token = token + 1, worker = 'another'")
+        try:
+            await ctx.progress(1, 2)
+        finally:
+            reported.set()
+
+    async with runtime.worker(leader=False):
+        handle = await stale.enqueue()
+        await eventually(reported.is_set)
+    assert (await handle.job()).progress is None
+
+
+def test_a_context_parameter_and_the_option_go_together(sqlite):
+    async def wants(ctx: Context): ...
+    async def lacks(): ...
+
+    with pytest.raises(ConfigurationError, match="needs context=True"):
+        sqlite.runtime().task(wants)
+    with pytest.raises(ConfigurationError, match="first parameter"):
+        sqlite.runtime().task(context=True)(lacks)
