@@ -24,16 +24,18 @@ PING_INTERVAL = 5.0
 OLD_SNAPSHOT = 1000
 """A snapshot that this many transactions have passed keeps enough dead rows to be felt."""
 
+# A snapshot that is old only because another transaction is, is not to blame.
 _OLD_SNAPSHOTS = f"""
-    SELECT pid, greatest(age(backend_xmin), age(backend_xid)),
-           CAST(extract(epoch FROM clock_timestamp() - xact_start) AS bigint)
-    FROM pg_stat_activity
+    SELECT pid, behind, CAST(extract(epoch FROM clock_timestamp() - xact_start) AS bigint)
+    FROM pg_stat_activity AS backend, LATERAL (
+        SELECT greatest(age(backend.backend_xid), CASE WHEN NOT EXISTS (
+            SELECT FROM pg_stat_activity WHERE backend_xid = backend.backend_xmin
+        ) THEN age(backend.backend_xmin) END) AS behind
+    ) AS oldest
     WHERE datname = current_database() AND pid <> pg_backend_pid()
-      AND coalesce(backend_type, '') <> 'autovacuum worker'
-      AND (greatest(age(backend_xmin), age(backend_xid)) > {OLD_SNAPSHOT}
-           OR xact_start < clock_timestamp() - interval '1 minute'
-              AND greatest(age(backend_xmin), age(backend_xid)) > 0)
-    ORDER BY 2 DESC LIMIT 3
+        AND coalesce(backend_type, '') <> 'autovacuum worker'
+        AND (behind > {OLD_SNAPSHOT} OR behind > 0 AND xact_start < now() - interval '1 minute')
+    ORDER BY behind DESC, xact_start LIMIT 3
 """
 
 

@@ -22,7 +22,7 @@ from .server import FAILURES, Connection, Server
 T = TypeVar("T")
 
 _SLOW = 0.03
-_REPLAN_INTERVAL = 0.25
+_REPLAN_INTERVAL = 0.5
 
 
 class PostgresDatabase(Database):

@@ -17,7 +17,7 @@ OLDEST_VERSION = 14
 
 # A queue goes from empty to full all the time, so statistics mislead the planner. Every hot
 # statement has one right plan, an index scan: these settings leave no other.
-_PLANNER_SETTINGS = """
+PLANNER_SETTINGS = """
     SET jit = off; SET enable_seqscan = off; SET enable_bitmapscan = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off; SET plan_cache_mode = force_generic_plan;
     SET default_transaction_isolation = 'read committed'
@@ -45,7 +45,7 @@ class Server:
                 if connection.get_server_version().major < OLDEST_VERSION:
                     raise ConfigurationError(f"{self.address.shown} is older than Postgres 14")
                 if not self.behind_pooler:  # there, settings would leak to other clients
-                    await connection.execute(_PLANNER_SETTINGS)
+                    await connection.execute(PLANNER_SETTINGS)
             except BaseException:
                 connection.terminate()
                 raise

@@ -29,6 +29,8 @@ def _dump(value: Any) -> Any:
 
 
 def _load(cls: Any, value: Any) -> Any:
+    if cls is object:
+        return value
     if is_model(cls):
         return cls.model_validate_json(msgspec.json.encode(value), by_alias=True, by_name=True)
     raise TypeError(f"{cls!r} has no JSON form")

@@ -140,7 +140,9 @@ class Attempt:
 
     async def in_thread(self, fn: Callable[[], Any]) -> Any:
         result, error = await self.hold(start_thread(fn, f"job-{self.rows[0].id}"))
-        if error:
+        if isinstance(error, KeyboardInterrupt | GeneratorExit):  # not meant for the event loop
+            raise RuntimeError(f"the thread raised {type(error).__name__}") from error
+        if error is not None:
             raise error
         return await result if inspect.isawaitable(result) else result
 

@@ -18,6 +18,13 @@ _MAX_LOGGED = 200
 
 
 def outcome_of(error: BaseException, row: Row, backoff: Backoff) -> Outcome:
+    try:
+        return _outcome_of(error, row, backoff)
+    except Exception as unreadable:  # an attempt with no outcome would hold its job for ever
+        return _outcome_of(unreadable, row, backoff)
+
+
+def _outcome_of(error: BaseException, row: Row, backoff: Backoff) -> Outcome:
     match error:
         case Snooze():
             return Snoozed(micros(error.delay, "delay"))

@@ -49,7 +49,8 @@ class Leadership:
 
     @property
     def has_withdrawn(self) -> bool:
-        return not (self._standing or self._announced or self._voting)
+        """Or has failed to, in which case its term will run out."""
+        return bool(self.loop.fault) or not (self._standing or self._announced or self._voting)
 
     async def step(self) -> float | None:
         worker, started = self._settings.id, time.monotonic()
@@ -69,6 +70,7 @@ class Leadership:
                 self._vacancy = False
                 work = partial(leader.stand, worker, micros(self._term, "term"))
                 leads = await self._store.write(work, Access.ONE_WRITE)
+                self._announce()  # the term may have run out meanwhile, and put the duties to sleep
                 self._until = started + self._term if leads else 0.0
         finally:
             self._voting = False

@@ -18,7 +18,7 @@ from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
 from queue_runtime.model.aftermath import Topic, queue_topic
 from queue_runtime.model.values import SECOND, Duration
-from queue_runtime.operations import idle, limits, schedules, workers
+from queue_runtime.operations import idle, leader, limits, schedules, workers
 from queue_runtime.operations.store import Store
 from queue_runtime.worker import watchdog
 from queue_runtime.worker.attempt import Stop
@@ -169,6 +169,18 @@ class Worker:
         if not settings.definitions:
             logger.warning("this worker has no tasks; is the module that defines them imported?")
         self._listener.start()
+        try:
+            await self._sign_on()
+        except BaseException:
+            await self._sign_off_early()
+            raise
+        started = asyncio.Event()
+        self._supervisor = asyncio.create_task(self._supervise(started), name="queue-runtime")
+        await started.wait()
+        logger.info("worker %s is serving %s", self.id, settings.queues)
+
+    async def _sign_on(self) -> None:
+        settings = self._settings
         await self._lease.renew(self._store)  # the lease's own connection gives up sooner
         if allowances := settings.allowances:
             await self._store.write(partial(limits.declare, allowances))
@@ -178,10 +190,12 @@ class Worker:
             if await self._maintenance.wake_jobs() != 0:
                 break
         await self._leadership.step()
-        started = asyncio.Event()
-        self._supervisor = asyncio.create_task(self._supervise(started), name="queue-runtime")
-        await started.wait()
-        logger.info("worker %s is serving %s", self.id, settings.queues)
+
+    async def _sign_off_early(self) -> None:
+        """A start that was cut short must not leave a leader that never leads."""
+        with anyio.move_on_after(OVERTIME, shield=True), contextlib.suppress(DatabaseError):
+            await self._store.write(partial(leader.resign, self.id), Access.ONE_WRITE)
+            await self._store.write(partial(workers.retire, self.id, 0), Access.ONE_WRITE)
 
     async def _supervise(self, started: asyncio.Event) -> None:
         """One task owns the task group, so that it is never held across the caller's code."""
