@@ -1,0 +1,131 @@
+"""Every statement that a busy worker sends reaches the jobs table through the right index."""
+
+import contextlib
+import json
+import re
+
+import asyncpg
+import pytest
+
+from queue_runtime import Call, ConcurrencyLimit, Constant, Context, Unique
+from queue_runtime.driver import Dialect
+from queue_runtime_drivers.postgres.server import PLANNER_SETTINGS
+from tests.support.waiting import eventually
+
+JOBS = "queue_runtime_jobs"
+INDEX_FOR = {
+    "SET state = 'running'.*ORDER BY priority": "available",
+    "ORDER BY run_at LIMIT": "delayed",
+    "held_key = wanted_key": "key",
+    "ORDER BY standing, place": "group",
+    "ORDER BY waits, priority": "limit",
+    "ORDER BY finalized_at DESC": "children",
+    "ORDER BY expires_at": "final",
+    "AS holder": "running",
+}
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The statements on the jobs table that were rendered, each with some arguments."""
+    statements, render = {}, Dialect.render
+
+    def recording(*args):
+        query = render(*args)
+        if JOBS in query.sql and not re.match(r"\s*CREATE|.*sqlite_sequence", query.sql, re.S):
+            statements[" ".join(query.sql.split())] = query.args
+        return query
+
+    monkeypatch.setattr(Dialect, "render", recording)
+    return statements
+
+
+async def work_with_every_feature(runtime, sent):
+    @runtime.task(backoff=Constant(0.01), context=True)
+    async def flaky(ctx: Context, n: int):
+        assert ctx.job.attempt == 2
+
+    @runtime.task(limits=[ConcurrencyLimit("two", 2)], unique=Unique(), keep=0.01)
+    async def limited(n: int): ...
+
+    grouped = [flaky.using(group=f"g{n % 2}").call(n) for n in range(4)]
+    root = await runtime.enqueue(flaky.call(0).with_children(grouped))
+    await runtime.enqueue_many(map(limited.call, range(5)))
+    await limited.enqueue(0)
+    async with runtime.worker(poll_interval=0.02):
+        await root.result()
+        await eventually(lambda: any(sql.startswith("DELETE") for sql in sent))
+
+
+def sqlite_scans(db, statements):
+    """For each statement: the indexes that it uses, and any plan step that reads all jobs."""
+    with contextlib.closing(db.connect()) as connection:
+        for sql, args in statements.items():
+            steps = [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", args)]
+            whole = rf"SCAN (TABLE )?({JOBS}|job|parent)\b(?!.*{JOBS}_running)|AUTOMATIC.*\(id"
+            yield sql, " ".join(steps), [step for step in steps if re.search(whole, step)]
+
+
+def nodes(plan):
+    yield plan
+    for child in plan.get("Plans", ()):
+        yield from nodes(child)
+
+
+async def postgres_scans(db, statements):
+    connection = await asyncpg.connect(db.dsn)
+    await connection.execute(PLANNER_SETTINGS)
+    found = []
+    for sql, args in statements.items():
+        await connection.execute(f"DEALLOCATE ALL; PREPARE tried AS {sql}")
+        nulls = f"({', '.join(['NULL'] * len(args))})" if args else ""
+        explained = await connection.fetchval(
+            f"EXPLAIN (FORMAT JSON) EXECUTE tried {nulls} -- {len(found)}"
+        )
+        scans = [
+            node
+            for node in nodes(json.loads(explained)[0]["Plan"])
+            if node.get("Relation Name") == JOBS and "Scan" in node["Node Type"]
+        ]
+        indexes = " ".join(scan.get("Index Name", "") for scan in scans)
+        # With no condition, only the front of a partial index may be read.
+        small = (f"{JOBS}_running", f"{JOBS}_delayed", f"{JOBS}_final")
+        whole = [s for s in scans if "Index Cond" not in s and s.get("Index Name") not in small]
+        found.append((sql, indexes, whole))
+    await connection.close()
+    return found
+
+
+@pytest.mark.parametrize("analyzed", ["never", "at one row", "when full"])
+async def test_no_statement_of_a_worker_reads_the_whole_table(db, runtime, sent, analyzed):
+    await runtime.enqueue(Call("foreign"))
+    if analyzed == "at one row":
+        db.sql(f"ANALYZE {JOBS}")
+    await runtime.enqueue_many([Call("foreign"), Call("later", delay=3600)] * 2500)
+    if analyzed == "when full":
+        db.sql(f"ANALYZE {JOBS}")
+    await work_with_every_feature(runtime, sent)
+
+    plans = list(sqlite_scans(db, sent)) if db.name == "sqlite" else await postgres_scans(db, sent)
+    assert [(sql, whole) for sql, _, whole in plans if whole] == []
+    for pattern, index in INDEX_FOR.items():
+        used = [indexes for sql, indexes, _ in plans if re.search(pattern, sql)]
+        assert used, pattern
+        assert all(f"{JOBS}_{index}" in indexes for indexes in used), (pattern, used)
+
+
+async def test_with_stale_statistics_one_slot_claims_exactly_one_job(db, runtime):
+    @runtime.task
+    async def count_running() -> int:
+        return await runtime.jobs.count(states=["running"])
+
+    first = await count_running.enqueue()
+    db.sql(f"ANALYZE {JOBS}")
+    copies = "SELECT kind, queue, state, args, max_attempts, created_at, run_at + 1"
+    db.sql(
+        f"INSERT INTO {JOBS} (kind, queue, state, args, max_attempts, created_at, run_at)"
+        " WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50000)"
+        f" {copies} FROM {JOBS}, n"
+    )
+    async with runtime.worker(concurrency=1, grace=0):
+        assert await first.result() == 1
