@@ -86,7 +86,7 @@ def _base_type(cls: type) -> type:
 
 class Dialect(ABC):
     migrations: ClassVar[str]
-    """The folder of this dialect's migrations."""
+    """The folder of this dialect's migrations: one of ours, or "package:folder"."""
     placeholder: ClassVar[Placeholder]
     locks_rows: ClassVar[bool]
     """False if a writer locks the whole database."""

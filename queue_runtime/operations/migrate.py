@@ -41,7 +41,8 @@ class SchemaStatus:
 @cache
 def _shipped(folder: str) -> list[Migration]:
     migrations = []
-    for file in (files("queue_runtime_migrations") / folder).iterdir():
+    package, _, name = folder.rpartition(":")
+    for file in (files(package or "queue_runtime_migrations") / name).iterdir():
         if match := re.fullmatch(r"(\d+)_\w+\.sql", file.name):
             sql = file.read_text(encoding="utf-8")
             (oldest_code,) = re.findall(r"(?m)^-- oldest code: (\d+)$", sql)
