@@ -24,7 +24,7 @@ class Address:
     dsn: str = field(repr=False)
     shown: str
     connect_timeout: float
-    hosts: int
+    hosts: tuple[str, ...]
     pooled: bool
     schema: str | None
 
@@ -45,12 +45,18 @@ class Address:
             raise ConfigurationError(f"{shown}: connect_timeout must be seconds") from None
         pooled = options.pop("pgbouncer", "").lower() in ("true", "1")
         schema = options.pop("schema", None)
-        hosts = authority.count(",") + 1
-        if hosts > 1:
+        hosts = tuple(authority.split(","))
+        if len(hosts) > 1:
             options.setdefault("target_session_attrs", "read-write")
         options.setdefault("application_name", "queue-runtime")
         dsn = f"postgresql://{credentials}{authority}{path}?{urlencode(options)}"
         return cls(dsn, shown, connect_timeout, hosts, pooled, schema)
+
+    def dsn_of(self, host: str) -> str:
+        """The DSN with only one of its hosts."""
+        start = len("postgresql://")
+        credentials, _, rest = _split(self.dsn[start:])
+        return f"{self.dsn[:start]}{credentials}{host}{rest}"
 
 
 def _split(text: str) -> tuple[str, str, str]:

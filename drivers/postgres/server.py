@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 import asyncpg
@@ -26,12 +26,14 @@ _PLAN_LIFETIME = 60
 
 _CONTENDED = ("40", "55P03", "23505")  # deadlock or serialization, lock timeout, unique key
 _UNAVAILABLE = ("08", "25", "53", "57", "58")  # connection, read-only, resources, shutdown, I/O
+_TRY_NEXT_HOST = (OSError, asyncpg.CannotConnectNowError, asyncpg.TargetServerAttributeNotMatched)
 
 
 class Server:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.behind_pooler = address.pooled
+        self._hosts = list(address.hosts)
 
     async def connect(self, timeout: float) -> Connection:
         """A connection whose statements each give up after `timeout`."""
@@ -52,14 +54,24 @@ class Server:
         return connection
 
     async def _connect(self, timeout: float) -> Connection:
-        return await asyncpg.connect(
-            self.address.dsn,
+        """asyncpg has one timeout for all hosts, and would spend it on the first that is silent."""
+        *others, last = self._hosts
+        for host in others:
+            with suppress(*_TRY_NEXT_HOST):
+                return await self._connect_to(host, timeout)
+        return await self._connect_to(last, timeout)
+
+    async def _connect_to(self, host: str, timeout: float) -> Connection:
+        connection = await asyncpg.connect(
+            self.address.dsn_of(host),
             timeout=self.address.connect_timeout,
             command_timeout=timeout,
             statement_cache_size=0 if self.behind_pooler else 512,
             max_cached_statement_lifetime=_PLAN_LIFETIME,
             max_cacheable_statement_size=0,
         )
+        self._hosts.sort(key=host.__ne__)  # it is tried first next time
+        return connection
 
     @contextmanager
     def translating(self) -> Iterator[None]:
