@@ -99,6 +99,7 @@ CREATE TABLE {gates} (
     revision bigint NOT NULL DEFAULT 0,
     wake_at bigint,
     lines text,
+    is_full smallint,
     idle_at bigint
 ) WITH (fillfactor = 70);
 

@@ -102,6 +102,7 @@ CREATE TABLE {gates} (
     revision integer NOT NULL DEFAULT 0,
     wake_at integer,
     lines text,
+    is_full integer,
     idle_at integer
 );
 

@@ -41,11 +41,16 @@ class Gate(Struct):
     wake_at: int | None
     lines: set[tuple[str, str]]
     terms: Terms | None
+    bucket: Allowance | None = None
+    """The allowance, if this is a rate limit's gate."""
+    slots: float = math.inf
 
-    @property
-    def bucket(self) -> Allowance | None:
-        """The allowance, if this is a rate limit's gate."""
-        return self.terms.allowance if self.terms and self.terms.allowance.per else None
+    def __post_init__(self) -> None:
+        if self.terms and (allowance := self.terms.allowance):
+            if allowance.per:
+                self.bucket = allowance
+            else:
+                self.slots = allowance.amount
 
     def refill(self, now: int) -> None:
         """Bring the tokens up to date. A new bucket is full; one from `add_tokens` may be over."""
@@ -62,11 +67,7 @@ class Gate(Struct):
     @property
     def room(self) -> float:
         """Free slots, or tokens."""
-        if self.terms is None:
-            return math.inf
-        if self.bucket:
-            return (self.tokens or 0.0) + _ROUNDING
-        return self.terms.allowance.amount - self.used
+        return (self.tokens or 0.0) + _ROUNDING if self.bucket else self.slots - self.used
 
     def price(self, cost: float | None) -> float:
         """How much room a job of this cost takes."""

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -105,12 +106,15 @@ class Codec:
             raise InvalidInput(f"{self.what}: {error}") from None
 
 
+_decoder = cache(msgspec.json.Decoder)
+
+
 def read(text: str | None, annotation: Any, fallback: Any) -> Any:
     """Stored JSON for display, where a damaged column must not hide the rest of the job."""
     if text is None:
         return fallback
     try:
-        return msgspec.json.decode(text, type=annotation)
+        return _decoder(annotation).decode(text)
     except (msgspec.MsgspecError, RecursionError):
         return fallback
 

@@ -1,6 +1,6 @@
 """The gates table: one row to lock for each group, and for each key of a limit."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ IN_LINE = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
 
 COLUMNS = "name, used, tokens, refilled_at, revision, wake_at, lines"
 
+_Lines = set[tuple[str, str]]
 _allowance = msgspec.json.Decoder(Allowance).decode
 
 
@@ -49,6 +50,23 @@ def lock(names: Collection[str]) -> Operation[tuple[int, dict[str, Gate]]]:
     return (yield from with_terms(found))
 
 
+def free(slots: Mapping[str, int]) -> Operation[list[str]]:
+    """Give slots back, and name the gates that were full. For the others nothing changes."""
+    found = yield from query(
+        """
+        UPDATE {gates} SET used = CASE WHEN used > freed THEN used - freed ELSE 0 END,
+            idle_at = CASE WHEN used <= freed AND lines IS NULL THEN {now} END
+        FROM (
+            SELECT wanted, freed FROM :slots AS slots CROSS JOIN {gates} WHERE name = wanted
+            ORDER BY name {for_update}
+        ) AS locked
+        WHERE name = wanted RETURNING name, is_full
+        """,
+        slots=Batch.of_rows((("wanted", str), ("freed", int)), slots.items()),
+    )
+    return [name for name, is_full in found if is_full]
+
+
 def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str, Gate]]]:
     limits = yield from query(
         """
@@ -61,7 +79,7 @@ def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str,
     terms = {name: terms_of(*rest) for _, name, *rest in limits if name is not None}
     gates = {}
     for name, used, tokens, refilled_at, revision, wake_at, lines in found:
-        waiting = read(lines, set[tuple[str, str]], set())
+        waiting = read(lines, _Lines, set())
         own_terms = terms.get(split_gate(name)[0])
         gates[name] = Gate(name, used, tokens, refilled_at, revision, wake_at, waiting, own_terms)
         gates[name].refill(now)
@@ -81,7 +99,8 @@ def store(gates: Iterable[Gate], now: int) -> Operation[None]:
             gate.refilled_at,
             gate.revision,
             gate.wake_at,
-            msgspec.json.encode(sorted(gate.lines)).decode(),
+            msgspec.json.encode(sorted(gate.lines)).decode() if gate.lines else None,
+            1 if gate.room < 1 else None,
             gate.idle_at(now),
         )
         for gate in gates
@@ -91,7 +110,7 @@ def store(gates: Iterable[Gate], now: int) -> Operation[None]:
             """
             UPDATE {gates} SET used = new_used, tokens = new_tokens, refilled_at = new_refilled_at,
                 revision = new_revision, wake_at = new_wake_at, lines = new_lines,
-                idle_at = new_idle_at
+                is_full = new_is_full, idle_at = new_idle_at
             FROM :gates AS changed WHERE name = new_name
             """,
             gates=Batch.of_rows(_STORED, values),
@@ -106,5 +125,6 @@ _STORED = (
     ("new_revision", int),
     ("new_wake_at", int),
     ("new_lines", str),
+    ("new_is_full", int),
     ("new_idle_at", int),
 )

@@ -5,6 +5,7 @@ many is harmless, and the one rule is that a line with room always has a job awa
 Claiming that job looks at the gate again, so a look need not read past the front of a line.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -43,13 +44,17 @@ class Waiter(NamedTuple):
 
 
 def look(nudges: list[Nudge]) -> Operation[None]:
+    if all(nudge.freed for nudge in nudges):  # as after most jobs
+        slots: Counter[str] = Counter()
+        for nudge in nudges:
+            slots[nudge.target] += nudge.freed
+        nudges = [Nudge(Subject.LIMIT, name) for name in (yield from gates.free(slots))]
     now, locked = yield from gates.lock({nudge.target for nudge in nudges})
     yield from look_at_locked(nudges, locked, now)
 
 
 def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) -> Operation[None]:
-    # Slots that come back to a gate which was not full change nothing for its lines.
-    matter = {n.target for n in nudges if not n.freed or locked[n.target].room < 1}
+    matter = {nudge.target for nudge in nudges}
     for nudge in nudges:
         _apply(nudge, locked[nudge.target], now)
     asleep = yield from _lines_asleep([locked[name] for name in matter])
@@ -58,9 +63,12 @@ def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) ->
     chosen: list[Waiter] = []
     for name in matter:
         gate, waiters = locked[name], fronts.get(name, [])
+        if name not in asleep:
+            gate.wake_at = None
+            continue
         hopeless = [w for w in waiters if gate.terms and not gate.terms.can_ever_fit(w.cost)]
         yield from _discard(hopeless, gate)
-        woken, at = _choose(gate, [] if hopeless else waiters, len(asleep.get(name, ())), now)
+        woken, at = _choose(gate, [] if hopeless else waiters, len(asleep[name]), now)
         chosen += woken
         if at is None:
             gate.wake_at = None
