@@ -66,6 +66,7 @@ _INDEXED = {
     State.SCHEDULED: IS_DELAYED,
     State.RETRYABLE: IS_DELAYED,
 }
+_NARROW = (_INDEXED[State.RUNNING], _INDEXED[State.PENDING], IS_DELAYED)
 
 
 class Where:
@@ -77,6 +78,7 @@ class Where:
         terms = [self._term(name, value) for name, value in filter.items() if value is not None]
         self.is_everything = not any(terms)
         self.sql = " AND ".join(term for term in terms if term) or "true"
+        self.is_narrow = filter.get("parent_id") is not None or any(i in self.sql for i in _NARROW)
 
     def _term(self, name: str, value: Any) -> str:
         if name in _LISTS:
@@ -139,7 +141,9 @@ def page(
     column = str(sort).removeprefix("-")
     check_known([column], SORTS, "sort")
     key = f"coalesce({column}, 0)" if column in ("attempted_at", "finalized_at") else column
-    keys, marks = (["id"], ":id") if column == "id" else ([key, "id"], ":value, :id")
+    # "+ 0" keeps the planner on a small partial index, rather than walking every job in order.
+    by_id = "id + 0" if where.is_narrow else "id"
+    keys, marks = ([by_id], ":id") if column == "id" else ([key, "id"], ":value, :id")
     direction, beyond = ("ASC", ">") if column == sort else ("DESC", "<")
     order = ", ".join(f"{key} {direction}" for key in keys)
     sql, params = where.sql, where.params
@@ -200,16 +204,19 @@ def count(where: Where) -> Operation[int]:
 
 def counts(final: bool) -> Operation[dict[str, dict[State, int]]]:
     states = [state for state in State if final or state not in FINAL]
-    found = yield from query(
-        " UNION ALL ".join(
-            f"SELECT queue, state, count(*) FROM {{jobs}} WHERE {index} GROUP BY queue, state"
-            for index in dict.fromkeys(_INDEXED[state] for state in states)
-        )
-    )
+    indexes = dict.fromkeys(_INDEXED[state] for state in states)
+    found = yield from query(" UNION ALL ".join(map(_count_in, indexes)))
     table = {queue: dict.fromkeys(states, 0) for queue in sorted({queue for queue, *_ in found})}
     for queue, state, total in found:
         table[queue][State(state)] = total
     return table
+
+
+def _count_in(index: str) -> str:
+    # Naming the one state of an index spares SQLite a visit to each row.
+    one_state = index.startswith("state = ")
+    state, groups = (index.removeprefix("state = "), "") if one_state else ("state", ", state")
+    return f"SELECT queue, {state}, count(*) FROM {{jobs}} WHERE {index} GROUP BY queue{groups}"
 
 
 def waiting_kinds() -> Operation[dict[tuple[str, str], int]]:

@@ -88,6 +88,14 @@ async def test_a_cursor_outlives_its_job_and_a_full_last_page_has_none(runtime):
         await runtime.jobs.list(sort="-id", after=first.cursor)
 
 
+async def test_a_filter_on_a_small_index_pages_like_any_other(runtime):
+    ids = [handle.id for handle in await runtime.enqueue_many([Call("k", delay=60)] * 3)]
+    for sort, expected in (("id", ids), ("-id", ids[::-1])):
+        first = await runtime.jobs.list(states=["scheduled"], sort=sort, limit=2)
+        rest = await runtime.jobs.list(states=["scheduled"], sort=sort, after=first.cursor)
+        assert [job.id for job in first + rest] == expected
+
+
 async def test_counts_by_queue_and_state(t, start):
     none = dict.fromkeys(State, 0)
     assert await t.runtime.jobs.counts() == {
