@@ -1,6 +1,6 @@
 """What an operator can do to jobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -126,10 +126,10 @@ def retry(
 
     restored = {job.id: job for job in jobs}
     restored |= yield from _lock_dead_below([job for job in jobs if job.is_final and job.is_parent])
-    grouped = any(job.group_key for job in restored.values())
-    place = (yield from rows.next_ids(1))[0] if grouped else 0
+    places = yield from _places(restored.values())
     yield from _apply(
-        list(restored.values()), lambda job: transitions.retried(transitions.keyed(job), now, place)
+        list(restored.values()),
+        lambda job: transitions.retried(transitions.keyed(job), now, places.get(job.id, 0)),
     )
     _, parents, _ = yield from rows.lock(
         {job.parent_id for job in jobs if job.parent_id}, wait=True
@@ -137,6 +137,22 @@ def retry(
     waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
     yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
     return [job.id for job in jobs]
+
+
+def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:
+    """Retried jobs go to the back of their groups, unless their tree is still in line.
+
+    They then keep the tree's place: with two, it and another tree could wait for each other.
+    """
+    if not any(job.group_key for job in jobs):
+        return {}
+    (back,) = yield from rows.next_ids(1)
+    parents = yield from rows.fetch({job.parent_id for job in jobs if job.parent_id}, args=False)
+    in_line = {parent.id for parent in parents if not parent.is_final}
+    for job in sorted(jobs, key=lambda job: job.id):  # parents first
+        if job.parent_id in in_line:
+            in_line.add(job.id)
+    return {job.id: job.place if job.place and job.id in in_line else back for job in jobs}
 
 
 def _key_taken(id: int, verb: str, rival: int) -> UniqueConflict:

@@ -101,6 +101,24 @@ async def test_corrected_arguments_are_checked_and_then_used(t, jobs, divide, ac
     assert await divide.handle(job.id).result() == 0.5
 
 
+async def test_a_retried_job_goes_to_the_back_of_its_group_unless_its_tree_is_in_line(t, jobs):
+    ran = []
+
+    @t.runtime.task
+    async def work(name: str) -> None:
+        ran.append(name)
+
+    g, h = work.using(group="g").call, work.using(group="h").call
+    trees = [g("a").with_children(h("a's child")), h("b").with_children(g("b's child"))]
+    alone, first, _ = await t.runtime.enqueue_many([h("alone"), *trees])
+    (child,) = await jobs.list(parent_id=first.id)
+    for id in (alone.id, child.id):
+        await jobs.cancel(id)
+        await jobs.retry(id)
+    await t.drain(repair=False)
+    assert ran == ["a's child", "a", "b's child", "b", "alone"]
+
+
 async def test_a_clone_is_a_fresh_job_and_the_original_stays(t, jobs, divide):
     options = {"queue": "q", "priority": 3, "tags": ["x"], "metadata": {"a": 1}, "group": "g"}
     handle = await divide.using(**options).enqueue(0)
