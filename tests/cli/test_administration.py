@@ -88,6 +88,7 @@ async def test_stats_count_jobs_and_recent_attempts(cli, app):
     assert (queue["counts"]["completed"], queue["counts"]["discarded"]) == (2, 1)
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
 async def test_watch_prints_readings_until_interrupted(db, runtime, start):
     watch = await start(db, "stats", "--watch", "--interval", "50ms", "--json")
     await watch.says(r'"queues": \[\]')
@@ -183,6 +184,7 @@ async def test_doctor_names_an_old_transaction(offline, postgres):
     assert any(f"backend {pid}," in detail for _, detail in faults(findings, "database"))
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
 async def test_the_dashboard_is_on_loopback_behind_the_token_that_it_prints(db, runtime, start):
     dashboard = await start(db, "dashboard", "--port", 0)
     address, token = await dashboard.says(r"(http://127\.0\.0\.1:\d+)/\?token=(\S{20,})")

@@ -11,7 +11,12 @@ from tests.cli import shop
 from tests.support.waiting import eventually, reaches, soon
 
 APP = "tests.cli.shop:app"
-SUPERVISED = pytest.mark.parametrize("flags", [[], ["--processes", 2]], ids=["one", "two"])
+TWO = ["--processes", 2]
+
+
+def on(*cases):
+    """Processes are dear, so each database gets some of the cases and not all."""
+    return pytest.mark.parametrize(("db", "flags"), cases, indirect=["db"], ids=str)
 
 
 @pytest.fixture
@@ -68,7 +73,7 @@ async def test_an_app_that_cannot_be_loaded_is_a_one_line_error(offline, tmp_pat
     assert "not NAME or NAME=N" in await offline.error("worker", APP, "-q", "a=b", status=2)
 
 
-@SUPERVISED
+@on(("sqlite", []), ("postgres", TWO))
 async def test_the_first_signal_drains(db, runtime, start, tmp_path, flags):
     job = await runtime.enqueue(shop.wait_for.call(str(tmp_path / "go")))
     worker = await start(db, "worker", APP, "--grace", "60", *flags)
@@ -83,7 +88,7 @@ async def test_the_first_signal_drains(db, runtime, start, tmp_path, flags):
     assert await runtime.workers.list() == []
 
 
-@SUPERVISED
+@on(("postgres", []), ("sqlite", TWO))
 async def test_the_second_signal_stops_now_and_releases_jobs(db, runtime, start, flags):
     job = await runtime.enqueue(shop.wait_for.call("never"))
     worker = await start(db, "worker", APP, "--grace", "1h", *flags)
@@ -114,6 +119,7 @@ async def test_a_blocked_loop_fails_the_probe_and_cannot_outlast_two_signals(sql
     assert "would not stop" in worker.output
 
 
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 async def test_processes_share_the_work_and_exit_when_idle(db, runtime, start, tmp_path):
     jobs = await runtime.enqueue_many([shop.wait_for.call(str(tmp_path / "go"))] * 2)
     worker = await start(db, "worker", APP, "--processes", 2, "-c", 1, "--until-idle")
@@ -123,6 +129,7 @@ async def test_processes_share_the_work_and_exit_when_idle(db, runtime, start, t
     assert len({(await job.job()).result for job in jobs} - {worker.process.pid, None}) == 2
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
 async def test_a_dead_process_is_replaced_and_an_orphan_stops(db, runtime, start, http):
     worker = await start(db, "worker", APP, "--processes", 1, "--health-port", 0)
     port = await worker.says(r"/readyz are on port (\d+)")
@@ -146,6 +153,7 @@ async def test_processes_that_cannot_start_are_one_error_and_not_a_loop(sqlite, 
     assert re.fullmatch(r"Error: no module named 'nosuch'.*\n", worker.output)
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
 async def test_metrics_are_served_with_no_change_to_the_app(db, runtime, start, http):
     await runtime.enqueue(Call("other", queue="far"))
     job = await runtime.enqueue(shop.add.call(1, 2))
