@@ -9,6 +9,6 @@ def url(db):
 
 
 class TestShippedDrivers(DriverConformance):
-    @pytest.mark.direct
+    @pytest.mark.listens
     async def test_listeners_hear_what_commits_and_nothing_else(self, url):
         await super().test_listeners_hear_what_commits_and_nothing_else(url)

@@ -168,7 +168,7 @@ async def test_a_damaged_row_does_not_affect_its_neighbours(db, runtime, damage,
         assert "arguments do not decode" in job.errors[0].message
 
 
-@pytest.mark.parametrize("notify", [pytest.param(True, marks=pytest.mark.direct), False])
+@pytest.mark.parametrize("notify", [pytest.param(True, marks=pytest.mark.listens), False])
 async def test_another_process_wakes_a_worker_by_notification_or_polling(db, notify):
     consumer = db.runtime(notify=notify)
     consumer.task(lambda: "ran", name="ping")

@@ -19,7 +19,7 @@ async def test_the_first_worker_leads_and_keeps_leading_past_its_term(runtime):
         assert (await runtime.workers.leader()).id == first.id
 
 
-@pytest.mark.direct
+@pytest.mark.listens
 async def test_a_stopping_leader_has_a_successor_without_waiting_for_a_poll(db):
     async with db.runtime().worker(**SLOW) as first, db.runtime().worker(**SLOW) as second:
         await first.stop()

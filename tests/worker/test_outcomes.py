@@ -228,7 +228,7 @@ class TestCancelling:
         await t.drain()
         assert blocker.started == []
 
-    @pytest.mark.parametrize("notify", [pytest.param(True, marks=pytest.mark.direct), False])
+    @pytest.mark.parametrize("notify", [pytest.param(True, marks=pytest.mark.listens), False])
     async def test_a_running_job_is_stopped_from_another_runtime(self, db, notify):
         runtime = db.runtime(notify=notify)
         blocker = Blocker(runtime)
