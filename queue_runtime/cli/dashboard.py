@@ -27,7 +27,7 @@ from queue_runtime.cli.ports import PORT, listen
 @app_option
 def dashboard(host: str, port: int, token: str | None, read_only: bool, app: str | None) -> None:
     """Serve the dashboard, and print the URL that signs in to it."""
-    require_extra("dashboard", "jinja2", "python_multipart", "starlette", "uvicorn")
+    require_extra("dashboard", "jinja2", "starlette", "uvicorn")
     with listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
         asyncio.run(_serve(listener, token or secrets.token_urlsafe(24), read_only, app))
 
