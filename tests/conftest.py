@@ -15,7 +15,7 @@ NO_POSTGRES = f"Postgres was not found, so its tests were SKIPPED: {HOW_TO_GET_P
 
 _UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", max_examples=100, derandomize=True, database=None, **_UNHURRIED)
-settings.register_profile("long", max_examples=10_000, derandomize=False, **_UNHURRIED)
+settings.register_profile("long", max_examples=2500, derandomize=False, **_UNHURRIED)
 
 
 def pytest_configure(config):

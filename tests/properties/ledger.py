@@ -31,6 +31,8 @@ class Ledger:
         """Unfinished jobs that have had an attempt, and so hold their group."""
         self.in_order = set()
         """Jobs that have never been delayed, paused or changed, which nothing may overtake."""
+        self.surprised = set()
+        """Parents whose child was retried while they ran. They do not wait for it."""
         self._tokens, self._tokens_at = RATE.burst, now
         self._issued = set()
 
@@ -73,7 +75,7 @@ class Ledger:
         assert (row.attempt, row.args) == (was.attempt + 1, was.args)
         assert (row.id, row.token) not in self._issued, f"a token was used twice: {row}"
         children = [job for job in before.jobs.values() if job.parent_id == row.id]
-        assert not unfinished(children), f"it started before its children ended: {was}"
+        assert row.id in self.surprised or not unfinished(children), f"it started too soon: {was}"
         self._issued.add((row.id, row.token))
         self.begun.add(row.id)
         if RATE in LIMITS[row.kind]:

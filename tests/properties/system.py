@@ -77,9 +77,8 @@ class System:
         else:
             receipts = self.db.call(through_the_api, how == "in a transaction")
         reused = {id for id, outcome in receipts if outcome in ("replaced", "revived")}
-        for id in reused:
-            self.ledger.in_order.discard(id)
         before = self.check(may_restart=reused)
+        self.ledger.in_order -= reused
         for id in reused & before.jobs.keys():
             if line_of(before.jobs[id]) != line_of(self.jobs[id]):
                 self.ledger.begun.discard(id)
@@ -230,7 +229,9 @@ class System:
             self.ledger.in_order -= family
         self.check(family if verb == "delete" else (), family if verb == "retry" else ())
         job = self.jobs.get(id)
-        if verb == "cancel":
+        if verb == "retry" and job.parent_id and self.jobs[job.parent_id].state == "running":
+            self.ledger.surprised.add(job.parent_id)
+        elif verb == "cancel":
             assert job.state in FINAL or job.cancel_requested
         elif verb == "delete" and job:
             assert any(self.jobs[member].state == "running" for member in family), answer

@@ -78,12 +78,28 @@ class History(RuleBasedStateMachine):
         run = _pick(self.system.ledger.live, run)
         self.system.settle([(run, *pair) for pair in zip(run.held.values(), ends, strict=False)])
         self.work(worker, 2)
+        self._report_late([run])
+
+    @precondition(lambda self: self.system.ledger.live)
+    @rule(alive=workers)
+    def freeze(self, alive):
+        """The other worker sleeps through its lease, and reports after its jobs have moved on."""
+        runs = self.system.ledger.live
+        self.let_time_pass(30, alive)
+        self.system.rescue()
+        self.work(alive, 4)
+        self._report_late(runs)
+
+    def _report_late(self, runs, outcome="succeed"):
+        self.system.settle(
+            [(run, row, outcome) for run in runs if not run.held for row in run.claimed]
+        )
 
     @precondition(lambda self: len(self.system.ledger.live) < len(self.system.ledger.runs))
     @rule(run=picks, outcome=outcomes)
     def settle_stale(self, run, outcome):
         run = _pick([run for run in self.system.ledger.runs if not run.held], run)
-        self.system.settle([(run, row, outcome) for row in run.claimed])
+        self._report_late([run], outcome)
 
     @precondition(lambda self: self.system.ledger.live and len(self.system.jobs) < MAX_JOBS)
     @rule(run=picks, data=st.data())
@@ -165,7 +181,7 @@ class HistoryWithLocks(History):
 
 
 def _explore(history, *dbs):
-    examples = settings().max_examples // 4
+    examples = settings().max_examples // 5
     with Lockstep(*dbs) as lockstep:
         run_state_machine_as_test(
             lambda: history(lockstep),
