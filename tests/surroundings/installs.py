@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,13 +20,18 @@ def environment(version):
     project = (ROOT / "pyproject.toml").read_text()
     if not python.exists():
         _run(_interpreter(version), "-m", "venv", folder)
-    if not stamp.exists() or stamp.read_text() != project:
+    if not stamp.exists() or _installable(stamp.read_text()) != _installable(project):
         print(f"Installing into {folder.name}...", flush=True)
         install = (python, "-m", "pip", "install", "--quiet", "--no-compile")
         _run(*install, "pip>=25.1")
         _run(*install, "--editable", ".[dashboard,otel,prometheus]", "--group", "dev")
         stamp.write_text(project)
     return python
+
+
+def _installable(project):
+    tables = tomllib.loads(project)
+    return tables["project"], tables["dependency-groups"], tables["tool"]["setuptools"]
 
 
 def postgres_binaries(version):
