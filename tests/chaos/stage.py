@@ -71,7 +71,7 @@ class Stage:
 
     async def _started(self, member):
         ledger = self.fleet.folder / f"{member.process.pid}.ledger"
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 300  # faults go on meanwhile, and each can foil a start
         while not (ledger.exists() and ledger.stat().st_size):
             if member.process.returncode is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"a process did not start: {self.log_of(member.process)}")

@@ -26,7 +26,8 @@ async def main():
                 worker = await stack.enter_async_context(
                     app.runtime.worker(queues, **app.settings.worker)
                 )
-            except DatabaseUnavailable:
+            except DatabaseUnavailable as error:
+                logging.warning("could not start: %s", error)
                 await asyncio.sleep(0.2)
         reported = None
         while not stop.done():

@@ -122,7 +122,8 @@ async def test_outcomes_and_schedules_resume_after_an_outage(server, cluster, li
             ticks = app.runs.count("tick")
         finally:
             end()
-        await eventually(lambda: app.runs.count("tick") > ticks and worker.health().ok)
+        await eventually(lambda: worker.health().ok)
+        await eventually(lambda: app.runs.count("tick") > ticks)
         stored = await reaches(App(server.url).held.handle(job.id), "completed")
     assert (stored.result, stored.attempt, app.runs.count("held")) == ("held", 1, 1)
 

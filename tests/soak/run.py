@@ -39,7 +39,7 @@ async def soak(database, seconds, rate):
                 await fleet.start("tests.chaos.worker", site.url)
             await fleet.start("tests.chaos.producer", site.url, seed=0, rate=rate)
             result = Soak(site.version)
-            await eventually(lambda: fleet.acknowledged)
+            await eventually(lambda: fleet.acknowledged, patience=300)
             await _watch(site, fleet, seconds, result)
             ((unfinished,),) = site.sql(
                 "SELECT count(*) FROM queue_runtime_jobs WHERE finalized_at IS NULL"
