@@ -1,11 +1,9 @@
-"""The worker pool: its start, its loops and its shutdown."""
+"""The worker pool: its start, its loops, and what the application can ask of it."""
 
 import asyncio
 import contextlib
 import logging
-import math
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +11,13 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
 from queue_runtime.model.aftermath import Topic, queue_topic
 from queue_runtime.model.values import SECOND, Duration
-from queue_runtime.operations import idle, leader, limits, schedules, workers
+from queue_runtime.operations import idle, limits, schedules
 from queue_runtime.operations.store import Store
 from queue_runtime.worker import watchdog
-from queue_runtime.worker.attempt import Stop
 from queue_runtime.worker.engine import Engine
 from queue_runtime.worker.holdings import Holdings
 from queue_runtime.worker.lane import Lane
@@ -32,13 +28,10 @@ from queue_runtime.worker.loops import Loop
 from queue_runtime.worker.maintenance import Maintenance
 from queue_runtime.worker.poller import Poller
 from queue_runtime.worker.settings import Settings, check_concurrency
+from queue_runtime.worker.shutdown import Shutdown
 
 logger = logging.getLogger("queue_runtime")
 
-UNWIND = 0.5
-"""After the grace, cancelled handlers get this long for their `finally` blocks."""
-OVERTIME = 1.0
-"""After the grace, everything is over in this long."""
 THROTTLE_HORIZON = 5 * SECOND
 """`until_idle` waits for throttled jobs that will start within this time."""
 
@@ -85,8 +78,8 @@ class Worker:
         self._subscriptions = ExitStack()
         self._group: TaskGroup | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._stopping = asyncio.Event()
-        self._grace_ends = math.inf
+        self._shutdown = Shutdown(settings, own, self._holdings, self._leadership)
+        self._stopping = self._shutdown.requested
 
     @property
     def id(self) -> str:
@@ -149,19 +142,17 @@ class Worker:
 
         A second call can shorten the grace. Cancelling this call ends the grace now.
         """
-        self._begin_stop(self._settings.grace if grace is None else values.seconds(grace, "grace"))
+        self._shutdown.request(
+            self._settings.grace if grace is None else values.seconds(grace, "grace")
+        )
         if self._supervisor:
             with anyio.CancelScope(shield=True):
                 try:
                     await asyncio.wait([self._supervisor])
                 except asyncio.CancelledError:
-                    self._begin_stop(0)
+                    self._shutdown.request(0)
                     await asyncio.wait([self._supervisor])
                     raise
-
-    def _begin_stop(self, grace: float) -> None:
-        self._grace_ends = min(self._grace_ends, time.monotonic() + grace)
-        self._stopping.set()
 
     async def _start(self) -> None:
         """Whatever fails here reaches the caller. Later failures are retried."""
@@ -172,7 +163,7 @@ class Worker:
         try:
             await self._sign_on()
         except BaseException:
-            await self._sign_off_early()
+            await self._shutdown.after_failed_start()
             raise
         started = asyncio.Event()
         self._supervisor = asyncio.create_task(self._supervise(started), name="queue-runtime")
@@ -190,12 +181,6 @@ class Worker:
             if await self._maintenance.wake_jobs() != 0:
                 break
         await self._leadership.step()
-
-    async def _sign_off_early(self) -> None:
-        """A start that was cut short must not leave a leader that never leads."""
-        with anyio.move_on_after(OVERTIME, shield=True), contextlib.suppress(DatabaseError):
-            await self._store.write(partial(leader.resign, self.id), Access.ONE_WRITE)
-            await self._store.write(partial(workers.retire, self.id, 0), Access.ONE_WRITE)
 
     async def _supervise(self, started: asyncio.Event) -> None:
         """One task owns the task group, so that it is never held across the caller's code."""
@@ -222,7 +207,7 @@ class Worker:
                     self._open_lane(queue)
                 started.set()
                 await self._stopping.wait()
-                await self._shut_down()
+                await self._shutdown.run()
                 self._group.cancel_scope.cancel()
 
     def _run(self, loop: Loop) -> None:
@@ -246,41 +231,6 @@ class Worker:
 
     def _may_claim(self) -> bool:
         return self._lease.is_valid and not self._stopping.is_set()
-
-    async def _shut_down(self) -> None:
-        holdings = self._holdings
-        self._leadership.withdraw()
-        await self._until(lambda: not holdings.running, 0)
-        for attempt in holdings.running:
-            attempt.stop(Stop.SHUTDOWN)
-        await self._until(lambda: not holdings.running, UNWIND)
-        holdings.abandon()
-        await self._until(lambda: holdings.is_idle and self._leadership.has_withdrawn, OVERTIME)
-        leaving = asyncio.create_task(self._leave())
-        await self._until(leaving.done, OVERTIME)
-        if leaving.cancel() or not holdings.is_idle:
-            logger.warning(
-                "worker %s stopped in haste: what it holds is left to its lease", self.id
-            )
-        logger.info("worker %s has stopped", self.id)
-
-    async def _leave(self) -> None:
-        settings, holdings = self._settings, self._holdings
-        try:
-            if holdings.is_idle:  # whatever is still ours was claimed without a reply
-                strays = await self._store.read(workers.held_by(self.id))
-                holdings.give_back(strays)
-                await self._until(lambda: holdings.is_idle, OVERTIME)
-            retire = partial(workers.retire, self.id, settings.lease_micros)
-            await self._store.write(retire, Access.ONE_WRITE)
-            await holdings.reporter.store_tallies()
-        except DatabaseError as error:
-            logger.warning("worker %s could not sign off: %s", self.id, error)
-
-    async def _until(self, done: Callable[[], bool], overtime: float) -> None:
-        """The deadline is read each time, since a second stop may bring it forward."""
-        while not done() and time.monotonic() < self._grace_ends + overtime:
-            await asyncio.sleep(0.002)
 
 
 @asynccontextmanager

@@ -1,0 +1,83 @@
+"""Stopping a worker, against one deadline."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from queue_runtime.driver import Access
+from queue_runtime.errors import DatabaseError
+from queue_runtime.operations import leader, workers
+from queue_runtime.operations.store import Store
+from queue_runtime.worker.attempt import Stop
+from queue_runtime.worker.holdings import Holdings
+from queue_runtime.worker.leadership import Leadership
+from queue_runtime.worker.settings import Settings
+
+logger = logging.getLogger("queue_runtime")
+
+UNWIND = 0.5
+"""After the grace, cancelled handlers get this long for their `finally` blocks."""
+OVERTIME = 1.0
+"""After the grace, everything is over in this long."""
+
+
+class Shutdown:
+    def __init__(
+        self, settings: Settings, store: Store, holdings: Holdings, leadership: Leadership
+    ) -> None:
+        self.requested = asyncio.Event()
+        self._settings = settings
+        self._store = store
+        self._holdings = holdings
+        self._leadership = leadership
+        self._grace_ends = math.inf
+
+    def request(self, grace: float) -> None:
+        self._grace_ends = min(self._grace_ends, time.monotonic() + grace)
+        self.requested.set()
+
+    async def run(self) -> None:
+        """The worker's loops must go on meanwhile: they keep the lease and store the outcomes."""
+        holdings, worker = self._holdings, self._settings.id
+        self._leadership.withdraw()
+        await self._until(lambda: not holdings.running, 0)
+        for attempt in holdings.running:
+            attempt.stop(Stop.SHUTDOWN)
+        await self._until(lambda: not holdings.running, UNWIND)
+        holdings.abandon()
+        await self._until(lambda: holdings.is_idle and self._leadership.has_withdrawn, OVERTIME)
+        signing_off = asyncio.create_task(self._sign_off())
+        await self._until(signing_off.done, OVERTIME)
+        if signing_off.cancel() or not holdings.is_idle:
+            logger.warning("worker %s stopped in haste: what it holds is left to its lease", worker)
+        logger.info("worker %s has stopped", worker)
+
+    async def after_failed_start(self) -> None:
+        """A start that was cut short must not leave a leader that never leads."""
+        worker = self._settings.id
+        with anyio.move_on_after(OVERTIME, shield=True), contextlib.suppress(DatabaseError):
+            await self._store.write(partial(leader.resign, worker), Access.ONE_WRITE)
+            await self._store.write(partial(workers.retire, worker, 0), Access.ONE_WRITE)
+
+    async def _sign_off(self) -> None:
+        settings, holdings = self._settings, self._holdings
+        try:
+            if holdings.is_idle:  # whatever is still ours was claimed without a reply
+                holdings.give_back(await self._store.read(workers.held_by(settings.id)))
+                await self._until(lambda: holdings.is_idle, OVERTIME)
+            retire = partial(workers.retire, settings.id, settings.lease_micros)
+            await self._store.write(retire, Access.ONE_WRITE)
+            await holdings.reporter.store_tallies()
+        except DatabaseError as error:
+            logger.warning("worker %s could not sign off: %s", settings.id, error)
+
+    async def _until(self, done: Callable[[], bool], overtime: float) -> None:
+        """The deadline is read each time, since a second request may bring it forward."""
+        while not done() and time.monotonic() < self._grace_ends + overtime:
+            await asyncio.sleep(0.002)
