@@ -33,7 +33,7 @@ async def test_a_queue_is_listed_once_it_has_a_job_a_setting_or_a_worker(t):
     assert not (await queues.get("never seen")).paused
 
 
-@pytest.mark.parametrize("notify", [True, False])
+@pytest.mark.parametrize("notify", [pytest.param(True, marks=pytest.mark.listens), False])
 async def test_a_pause_holds_every_worker_at_once_and_resume_wakes_them(db, runtime, notify):
     first, second = db.runtime(notify=notify), db.runtime(notify=notify)
     work, _ = with_task(first), with_task(second)

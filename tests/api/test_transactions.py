@@ -68,6 +68,7 @@ async def test_a_task_takes_a_transaction_through_using(db, runtime):
     assert [job.priority for job in await runtime.jobs.list()] == [3, 0]
 
 
+@pytest.mark.listens
 async def test_the_commit_is_what_wakes_a_worker(db, runtime):
     @runtime.task
     async def work() -> str:
