@@ -5,7 +5,6 @@ link. Here a connection in any doubt is dropped, and the server rolls back.
 """
 
 import asyncio
-import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -21,6 +20,7 @@ from .server import FAILURES, Connection, Server
 
 T = TypeVar("T")
 
+_PLAN_LIFETIME = 60.0
 _SLOW = 0.03
 _REPLAN_INTERVAL = 0.5
 
@@ -65,8 +65,9 @@ class PostgresDatabase(Database):
 
     async def _run(self, connection: Connection, queries: Queries[T], atomic: bool) -> T:
         started = time.monotonic()
-        if self._replan_at.get(connection, math.inf) < started:
-            del self._replan_at[connection]
+        replan_at = self._replan_at.setdefault(connection, started + _PLAN_LIFETIME)
+        if replan_at < started and not self._server.behind_pooler:
+            replan_at = self._replan_at[connection] = started + _PLAN_LIFETIME
             await connection.execute("DISCARD PLANS")
         if atomic:
             await connection.execute(self._begin)
@@ -79,8 +80,8 @@ class PostgresDatabase(Database):
         if atomic:
             await connection.execute("COMMIT")
         # A plan that was made for an empty table can crawl once that has filled.
-        if time.monotonic() - started > _SLOW and not self._server.behind_pooler:
-            self._replan_at.setdefault(connection, started + _REPLAN_INTERVAL)
+        if time.monotonic() - started > _SLOW:
+            self._replan_at[connection] = min(replan_at, started + _REPLAN_INTERVAL)
         return result
 
     async def _connect(self) -> Connection:

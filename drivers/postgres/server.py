@@ -22,7 +22,6 @@ PLANNER_SETTINGS = """
     SET enable_hashjoin = off; SET enable_mergejoin = off; SET plan_cache_mode = force_generic_plan;
     SET default_transaction_isolation = 'read committed'
 """
-_PLAN_LIFETIME = 60
 
 _CONTENDED = ("40", "55P03", "23505")  # deadlock or serialization, lock timeout, unique key
 _UNAVAILABLE = ("08", "25", "53", "57", "58")  # connection, read-only, resources, shutdown, I/O
@@ -67,7 +66,7 @@ class Server:
             timeout=self.address.connect_timeout,
             command_timeout=timeout,
             statement_cache_size=0 if self.behind_pooler else 512,
-            max_cached_statement_lifetime=_PLAN_LIFETIME,
+            max_cached_statement_lifetime=0,  # expired statements linger as cyclic garbage
             max_cacheable_statement_size=0,
         )
         self._hosts.sort(key=host.__ne__)  # it is tried first next time
