@@ -26,6 +26,8 @@ def digest(text: str) -> str:
 
 def key_text(value: Any) -> str:
     """A value as a key that people can read: a string as it is, anything else in canonical form."""
+    if type(value) in (str, int):
+        return str(value)
     normal = _normal(value)
     return normal if isinstance(normal, str) else canonical(normal)
 
