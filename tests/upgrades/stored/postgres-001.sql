@@ -91,6 +91,7 @@ CREATE TABLE queue_runtime_gates (
     revision bigint NOT NULL DEFAULT 0,
     wake_at bigint,
     lines text,
+    is_full smallint,
     idle_at bigint
 ) WITH (fillfactor = 70);
 CREATE TABLE queue_runtime_limits (
@@ -146,14 +147,13 @@ SELECT setval('queue_runtime_jobs_id_seq', 27);
 SELECT setval('queue_runtime_nudges_id_seq', 8);
 SELECT setval('queue_runtime_steps_position_seq', 2);
 DELETE FROM queue_runtime_activity;
-INSERT INTO queue_runtime_activity (minute, queue, started, completed, failed, waited) OVERRIDING SYSTEM VALUE VALUES (1767614400000000, 'default', 6, 2, 2, 0.0);
 DELETE FROM queue_runtime_gates;
-INSERT INTO queue_runtime_gates (name, used, refilled_at, revision, lines) OVERRIDING SYSTEM VALUE VALUES ('exports
-t', 1, 0, 0, '[["default","export"]]');
-INSERT INTO queue_runtime_gates (name, used, tokens, refilled_at, revision, wake_at, lines) OVERRIDING SYSTEM VALUE VALUES ('mail
-', 0, 0.0, 1767614400000000, 1, 1767615000000000, '[["default","mail"]]');
+INSERT INTO queue_runtime_gates (name, used, refilled_at, revision, lines, is_full) OVERRIDING SYSTEM VALUE VALUES ('exports
+t', 1, 0, 0, '[["default","export"]]', 1);
+INSERT INTO queue_runtime_gates (name, used, tokens, refilled_at, revision, wake_at, lines, is_full) OVERRIDING SYSTEM VALUE VALUES ('mail
+', 0, 0.0, 1767614400000000, 1, 1767615000000000, '[["default","mail"]]', 1);
 DELETE FROM queue_runtime_jobs;
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, metadata, tags, headers) OVERRIDING SYSTEM VALUE VALUES (1, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767700800000000, 86400000000, 0, 1, 20, 'add', 'default', 'completed', '{"a":2,"b":3}', ' host:6444:bb4f70', '5', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, metadata, tags, headers) OVERRIDING SYSTEM VALUE VALUES (1, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767700800000000, 86400000000, 0, 1, 20, 'add', 'default', 'completed', '{"a":2,"b":3}', ' host:13708:f83be9', '5', '{
 "user":{"id":7}
 ,
 "name":"completed"
@@ -179,34 +179,34 @@ INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, a
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, metadata) OVERRIDING SYSTEM VALUE VALUES (6, 0, 1767614400000000, 1767615000000000, 1767614400000000, 1767700800000000, 86400000000, 0, 0, 20, 'add', 'default', 'cancelled', '{"a":2,"b":3}', '{
 "name":"cancelled"
 }');
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, error, errors, metadata) OVERRIDING SYSTEM VALUE VALUES (7, 1, 1767614400000000, 1767615000000000, 1767614400000000, 86400000000, 0, 1, 20, 'flaky', 'default', 'retryable', '{}', ' host:6444:bb4f70', 'ValueError: it''s broken;', '[{"message":"ValueError: it''s broken;\nfor now","traceback":"Traceback (most recent call last):\n  File \"attempt.py\", line 159, in run\n    ending = await self._call(args, kwargs) if self.rows else None\n             ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\n  File \"application.py\", line 42, in flaky\n    raise ValueError(\"it''s broken;\\nfor now\")\nValueError: it''s broken;\nfor now\n","attempt":1,"at":1767614400000000}]', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, error, errors, metadata) OVERRIDING SYSTEM VALUE VALUES (7, 1, 1767614400000000, 1767615000000000, 1767614400000000, 86400000000, 0, 1, 20, 'flaky', 'default', 'retryable', '{}', ' host:13708:f83be9', 'ValueError: it''s broken;', '[{"message":"ValueError: it''s broken;\nfor now","traceback":"Traceback (most recent call last):\n  File \"attempt.py\", line 161, in run\n    ending = await self._call(args, kwargs) if self.rows else None\n             ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\n  File \"application.py\", line 42, in flaky\n    raise ValueError(\"it''s broken;\\nfor now\")\nValueError: it''s broken;\nfor now\n","attempt":1,"at":1767614400000000}]', '{
 "name":"retryable"
 }');
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, error, errors, metadata, unique_key, unique_rule, held_key, held_until) OVERRIDING SYSTEM VALUE VALUES (8, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 1, 1, 'flaky', 'default', 'discarded', '{}', ' host:6444:bb4f70', 'ValueError: it''s broken;', '[{"message":"ValueError: it''s broken;\nfor now","traceback":"Traceback (most recent call last):\n  File \"attempt.py\", line 159, in run\n    ending = await self._call(args, kwargs) if self.rows else None\n             ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\n  File \"application.py\", line 42, in flaky\n    raise ValueError(\"it''s broken;\\nfor now\")\nValueError: it''s broken;\nfor now\n","attempt":1,"at":1767614400000000}]', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, error, errors, metadata, unique_key, unique_rule, held_key, held_until) OVERRIDING SYSTEM VALUE VALUES (8, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 1, 1, 'flaky', 'default', 'discarded', '{}', ' host:13708:f83be9', 'ValueError: it''s broken;', '[{"message":"ValueError: it''s broken;\nfor now","traceback":"Traceback (most recent call last):\n  File \"attempt.py\", line 161, in run\n    ending = await self._call(args, kwargs) if self.rows else None\n             ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\n  File \"application.py\", line 42, in flaky\n    raise ValueError(\"it''s broken;\\nfor now\")\nValueError: it''s broken;\nfor now\n","attempt":1,"at":1767614400000000}]', '{
 "name":"cooling down"
 }', 'key:feed', '{"states":["retryable"],"cooldown":86400000000}', 'key:feed', 1767700800000000);
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, metadata, unique_key, unique_rule, held_key, held_until) OVERRIDING SYSTEM VALUE VALUES (9, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767700800000000, 86400000000, 0, 1, 20, 'charge', 'default', 'completed', '{"amount":"9.50","at":"2026-01-05T12:00:00Z","items":{"é":1.0,"a":0.5}}', ' host:6444:bb4f70', '"9.50 at 12:00"', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, metadata, unique_key, unique_rule, held_key, held_until) OVERRIDING SYSTEM VALUE VALUES (9, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767700800000000, 86400000000, 0, 1, 20, 'charge', 'default', 'completed', '{"amount":"9.50","at":"2026-01-05T12:00:00Z","items":{"é":1.0,"a":0.5}}', ' host:13708:f83be9', '"9.50 at 12:00"', '{
 "name":"in its period"
 }', 'args:8851eaa647fbc2443685e679fdbe0aea330c3649d7b1e22159768822dba462cd', '{"states":["retryable","completed"],"period":86400000000}', 'args:8851eaa647fbc2443685e679fdbe0aea330c3649d7b1e22159768822dba462cd', 1767700800000000);
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, cancel_requested, args, attempted_by, metadata) OVERRIDING SYSTEM VALUE VALUES (10, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'slow', 'default', 'running', 'host:6444:bb4f70', 1, '{"name":"never"}', ' host:6444:bb4f70', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, cancel_requested, args, attempted_by, metadata) OVERRIDING SYSTEM VALUE VALUES (10, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'slow', 'default', 'running', 'host:13708:f83be9', 1, '{"name":"never"}', ' host:13708:f83be9', '{
 "name":"asked to stop"
 }');
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, progress) OVERRIDING SYSTEM VALUE VALUES (11, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'stepwise', 'default', 'running', 'host:6444:bb4f70', '{}', ' host:6444:bb4f70', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, progress) OVERRIDING SYSTEM VALUE VALUES (11, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'stepwise', 'default', 'running', 'host:13708:f83be9', '{}', ' host:13708:f83be9', '{
 "name":"between steps"
 }', '[1,2]');
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, group_key, place, standing) OVERRIDING SYSTEM VALUE VALUES (12, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'slow', 'default', 'running', 'host:6444:bb4f70', '{"name":"first"}', ' host:6444:bb4f70', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, group_key, place, standing) OVERRIDING SYSTEM VALUE VALUES (12, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'slow', 'default', 'running', 'host:13708:f83be9', '{"name":"first"}', ' host:13708:f83be9', '{
 "name":"first in group"
 }', 'g', 12, 0);
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, attempt, max_attempts, kind, queue, state, args, metadata, waits, group_key, place, standing) OVERRIDING SYSTEM VALUE VALUES (13, 0, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'slow', 'default', 'pending', '{"name":"second"}', '{
 "name":"second in group"
 }', 'group', 'g', 13, 2);
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, unique_key, unique_rule, held_key) OVERRIDING SYSTEM VALUE VALUES (14, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'slow', 'default', 'running', 'host:6444:bb4f70', '{"name":"old"}', ' host:6444:bb4f70', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, unique_key, unique_rule, held_key) OVERRIDING SYSTEM VALUE VALUES (14, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'slow', 'default', 'running', 'host:13708:f83be9', '{"name":"old"}', ' host:13708:f83be9', '{
 "name":"debounced"
 }', 'key:index', '{"states":["retryable"],"replace":true,"max_delay":60000000}', 'key:index');
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, attempt, max_attempts, kind, queue, state, args, metadata, waits, unique_key, unique_rule, held_key) OVERRIDING SYSTEM VALUE VALUES (15, 0, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'slow', 'default', 'pending', '{"name":"new"}', '{
 "name":"follow-up"
 }', 'twin', 'key:index', '{"states":["retryable"],"replace":true,"max_delay":60000000}', 'next:key:index');
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, gate, slots) OVERRIDING SYSTEM VALUE VALUES (16, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'export', 'default', 'running', 'host:6444:bb4f70', '{"tenant":"t","name":"a"}', ' host:6444:bb4f70', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, lease, priority, attempt, max_attempts, kind, queue, state, worker, args, attempted_by, metadata, gate, slots) OVERRIDING SYSTEM VALUE VALUES (16, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 500000, 0, 1, 20, 'export', 'default', 'running', 'host:13708:f83be9', '{"tenant":"t","name":"a"}', ' host:13708:f83be9', '{
 "name":"in a slot"
 }', 'exports
 t', '["exports\nt"]');
@@ -214,7 +214,7 @@ INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, a
 "name":"behind a slot"
 }', 'limit', 'exports
 t');
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, metadata, gate) OVERRIDING SYSTEM VALUE VALUES (18, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767700800000000, 86400000000, 0, 1, 20, 'mail', 'default', 'completed', '{}', ' host:6444:bb4f70', '"sent"', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, expires_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, metadata, gate) OVERRIDING SYSTEM VALUE VALUES (18, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 1767700800000000, 86400000000, 0, 1, 20, 'mail', 'default', 'completed', '{}', ' host:13708:f83be9', '"sent"', '{
 "name":"took a token"
 }', 'mail
 ');
@@ -225,12 +225,12 @@ INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, a
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, attempt, max_attempts, kind, queue, state, args, metadata, waits, is_parent) OVERRIDING SYSTEM VALUE VALUES (20, 0, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'total', 'default', 'pending', '{}', '{
 "name":"parent"
 }', 'children', 1);
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, parent_id) OVERRIDING SYSTEM VALUE VALUES (21, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 1, 20, 'add', 'default', 'completed', '{"a":1,"b":1}', ' host:6444:bb4f70', '2', 20);
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, parent_id) OVERRIDING SYSTEM VALUE VALUES (21, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 1, 20, 'add', 'default', 'completed', '{"a":1,"b":1}', ' host:13708:f83be9', '2', 20);
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, attempt, max_attempts, kind, queue, state, args, parent_id) OVERRIDING SYSTEM VALUE VALUES (22, 0, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'add', 'later', 'available', '{"a":2,"b":2}', 20);
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, metadata, waits, is_parent) OVERRIDING SYSTEM VALUE VALUES (23, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'spread', 'default', 'pending', '{}', ' host:6444:bb4f70', '{
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, metadata, waits, is_parent) OVERRIDING SYSTEM VALUE VALUES (23, 1, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'spread', 'default', 'pending', '{}', ' host:13708:f83be9', '{
 "name":"gathering"
 }', 'children', 1);
-INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, parent_id, round) OVERRIDING SYSTEM VALUE VALUES (24, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 1, 20, 'add', 'default', 'completed', '{"a":1,"b":1}', ' host:6444:bb4f70', '2', 23, 'parts');
+INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, attempted_at, finalized_at, keep, priority, attempt, max_attempts, kind, queue, state, args, attempted_by, result, parent_id, round) OVERRIDING SYSTEM VALUE VALUES (24, 1, 1767614400000000, 1767614400000000, 1767614400000000, 1767614400000000, 86400000000, 0, 1, 20, 'add', 'default', 'completed', '{"a":1,"b":1}', ' host:13708:f83be9', '2', 23, 'parts');
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, attempt, max_attempts, kind, queue, state, args, parent_id, round) OVERRIDING SYSTEM VALUE VALUES (25, 0, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'add', 'later', 'available', '{"a":2,"b":2}', 23, 'parts');
 INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, attempt, max_attempts, kind, queue, state, args, metadata) OVERRIDING SYSTEM VALUE VALUES (26, 0, 1767614400000000, 1767614400000000, 86400000000, 0, 0, 20, 'sizes', 'later', 'available', '{"items":"AP8="}', '{
 "name":"in a batch"
@@ -239,7 +239,7 @@ INSERT INTO queue_runtime_jobs (id, token, created_at, run_at, keep, priority, a
 "name":"also in a batch"
 }');
 DELETE FROM queue_runtime_leader;
-INSERT INTO queue_runtime_leader (id, worker, term, expires_at) OVERRIDING SYSTEM VALUE VALUES (1, 'host:6444:bb4f70', 1, 1767614400500000);
+INSERT INTO queue_runtime_leader (id, worker, term, expires_at) OVERRIDING SYSTEM VALUE VALUES (1, 'host:13708:f83be9', 1, 1767614400500000);
 DELETE FROM queue_runtime_limits;
 INSERT INTO queue_runtime_limits (name, declared, override, revision) OVERRIDING SYSTEM VALUE VALUES ('exports', '{"amount":5}', '{"amount":1}', 2);
 INSERT INTO queue_runtime_limits (name, declared, revision) OVERRIDING SYSTEM VALUE VALUES ('mail', '{"amount":1.0,"per":600000000,"burst":1.0}', 1);
@@ -261,6 +261,6 @@ DELETE FROM queue_runtime_steps;
 INSERT INTO queue_runtime_steps (job_id, name, position, result, finished_at) OVERRIDING SYSTEM VALUE VALUES (11, 'first', 1, '"stored"', 1767614400000000);
 INSERT INTO queue_runtime_steps (job_id, name, position, finished_at) OVERRIDING SYSTEM VALUE VALUES (23, 'parts', 2, 1767614400000000);
 DELETE FROM queue_runtime_workers;
-INSERT INTO queue_runtime_workers (id, profile, schedules, started_at, seen_at, expires_at) OVERRIDING SYSTEM VALUE VALUES ('host:6444:bb4f70', '{"hostname":"host","pid":6444,"queues":{"default":100,"held":100},"kinds":["add","charge","export","flaky","mail","sizes","slow","spread","stepwise","total"],"can_lead":true}', '
+INSERT INTO queue_runtime_workers (id, profile, schedules, started_at, seen_at, expires_at) OVERRIDING SYSTEM VALUE VALUES ('host:13708:f83be9', '{"hostname":"host","pid":13708,"queues":{"default":100,"held":100},"kinds":["add","charge","export","flaky","mail","sizes","slow","spread","stepwise","total"],"can_lead":true}', '
 declared
 ', 1767614400000000, 1767614400000000, 1767614400500000);
