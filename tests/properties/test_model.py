@@ -195,3 +195,12 @@ def test_any_history_keeps_the_promises_and_both_databases_agree(sqlite, postgre
 
 def test_locks_that_the_application_holds_neither_block_a_worker_nor_lose_a_wake(postgres):
     _explore(HistoryWithLocks, postgres)
+
+
+def test_a_paused_job_does_not_hide_the_wake_of_one_that_is_enqueued_with_it(db):
+    limited = workload.Order("single", "x", "a", None, None, {})
+    with Lockstep(db) as lockstep:
+        system = System(lockstep)
+        system.enqueue([limited, limited._replace(options={"paused": True})], "alone")
+        system.work("first", 1)
+        assert [job.state for job in system.jobs.values()] == ["running", "pending"]
