@@ -31,7 +31,7 @@ def enqueue(drafts: Sequence[Draft]) -> Operation[Sequence[int | Receipt]]:
     """For each draft its new id, or a receipt if it met a unique key."""
     if all(map(_is_simple, drafts)):
         new = [draft.row for draft in drafts]
-        one_of_each = {(row.queue, row.kind, row.state, row.gate): row for row in new}
+        one_of_each = {(row.queue, row.kind, row.state, row.waits, row.gate): row for row in new}
         aftermath = rows.owed((None, row) for row in one_of_each.values())
         if aftermath.nudges:
             yield aftermath
