@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hypothesis import note
+from hypothesis import currently_in_test_context, note
 
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
@@ -55,7 +55,8 @@ class System:
         """Follows every step. Gives the state from before it."""
         before, after, ledger = self.state, self.db.snapshot(), self.ledger
         self.state = after
-        _narrate(before.jobs, after.jobs)
+        if currently_in_test_context():
+            _narrate(before.jobs, after.jobs)
         ledger.follow(before, after, self.db.now)
         promises.only_these_changed(before, after, may_vanish, may_restart)
         promises.rows_are_consistent(after, self.db.now)
