@@ -86,7 +86,9 @@ def _explains(fault, first, second, lease):
     """It must have hit the holder, while that held the job. A lease can lapse just afterwards."""
     hit = fault.outage or first.pid in (fault.stopped, fault.isolated)
     hit |= fault.breaks_connections and first.ending == "raised"
-    held_until = min(second.claimed, first.ended + lease)
+    held_until = second.claimed
+    if first.pid != fault.stopped:  # only then is an outcome lost, however long it has waited
+        held_until = min(held_until, first.ended + lease)
     return hit and fault.began <= held_until and first.claimed <= fault.ended + lease / 2
 
 

@@ -80,6 +80,8 @@ def test_an_effect_happens_exactly_once(history, count, broken):
     ("fault", "broken"),
     [
         (Fault("its worker froze", 10.5, 14, stopped=PID), set()),
+        (Fault("its worker died with the outcome unwritten", 16, 16, stopped=PID), set()),
+        (Fault("its worker died afterwards", 22, 22, stopped=PID), {"repeated"}),
         (Fault("an outage", 10.5, 14, outage=True), set()),
         (Fault("another worker froze", 10.5, 14, stopped=PID + 1), {"repeated"}),
         (Fault("connections were cut", 10.5, 14, breaks_connections=True), {"repeated"}),
