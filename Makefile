@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS := .[dashboard,otel,prometheus]
 BIN := $(VENV)/bin
+# pip's output is shown only if it fails.
+install = $(BIN)/python -m pip install $(1) >$(VENV)/pip.log 2>&1 || { cat $(VENV)/pip.log; false; }
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 # Tests start many interpreters, and each would otherwise compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -51,10 +54,11 @@ clean: ## Remove environments, caches and build output
 $(VENV)/.runtime: pyproject.toml
 	@echo "Setting up $(VENV)..."
 	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@$(BIN)/python -m pip install --quiet --editable ".[dashboard]"
+	@$(call install,--editable ".[dashboard]")
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --editable ".[dashboard,otel,prometheus]" --group dev
+	@echo "Installing the development tools..."
+	@$(call install,--upgrade "pip>=25.1")
+	@$(call install,--editable "$(EXTRAS)" --group dev)
 	@touch $@

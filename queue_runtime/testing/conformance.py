@@ -64,7 +64,9 @@ class DriverConformance:
                 assert list(map(tuple, found)) == some
 
     async def test_lists_and_subqueries_select_rows(self, url: str) -> None:
-        sql = "SELECT name FROM {queues} WHERE name IN {SELECT name FROM {queues} WHERE name IN :some}"
+        sql = """
+            SELECT name FROM {queues} WHERE name IN {SELECT name FROM {queues} WHERE name IN :some}
+        """
         async with _store(url) as store:
             await store.write(lambda: _add_queue(_TEXT))
             assert [row[0] for row in await store.read(query(sql, some=["a", _TEXT]))] == [_TEXT]

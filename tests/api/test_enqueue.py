@@ -77,7 +77,9 @@ async def test_every_kind_of_parameter_works(runtime):
     assert (await few.job()).args == {"a": 1}
 
 
-@pytest.mark.parametrize("value", ["a\0b", 2**70, "'; DROP TABLE x; --", 0.1, nested(99)], ids=range(5))
+@pytest.mark.parametrize(
+    "value", ["a\0b", 2**70, "'; DROP TABLE x; --", 0.1, nested(99)], ids=range(5)
+)
 async def test_awkward_values_round_trip(runtime, echo, value):
     handles = [await echo.enqueue(value), *await runtime.enqueue_many(map(echo.call, [value, 1]))]
     await runtime.work(until_idle=True)

@@ -16,7 +16,8 @@ RUN_PAGE = """
 import ast, asyncio, inspect, pathlib, sys, types
 
 sys.modules["page"] = page = types.ModuleType("page")
-code = compile(pathlib.Path("page.py").read_text(), "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+source = pathlib.Path("page.py").read_text()
+code = compile(source, "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 running = eval(code, vars(page))
 
 async def main():

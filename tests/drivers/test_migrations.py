@@ -10,7 +10,10 @@ def columns(db):
     if db.name == "sqlite":
         sql = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c"
     else:
-        sql = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = current_schema"
+        sql = (
+            "SELECT table_name, column_name FROM information_schema.columns"
+            " WHERE table_schema = current_schema"
+        )
     return {row for row in db.sql(sql) if not row[0].startswith("sqlite_")}
 
 

@@ -9,8 +9,9 @@ from tests.support.waiting import eventually, reaches, soon
 
 HOLDER = """
     runtime = Runtime()
+    limits = [ConcurrencyLimit("one", 1)] if "limited" in sys.argv else []
 
-    @runtime.task(name="block", limits=[ConcurrencyLimit("one", 1)] if "limited" in sys.argv else [])
+    @runtime.task(limits=limits)
     async def block():
         say("started")
         try:
