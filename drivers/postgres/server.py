@@ -69,6 +69,9 @@ class Server:
             max_cached_statement_lifetime=0,  # expired statements linger as cyclic garbage
             max_cacheable_statement_size=0,
         )
+        # asyncio reads each reply into 256 KB and then shrinks that, which fragments the heap.
+        with suppress(AttributeError):  # uvloop and TLS have no such setting
+            connection._transport.max_size = 16 * 1024  # type: ignore[attr-defined]
         self._hosts.sort(key=host.__ne__)  # it is tried first next time
         return connection
 
