@@ -81,6 +81,7 @@ class Attempt:
     in_handler = False
     finished = False
     keeps_slot = False
+    refusals = 0
     duration = 0.0
     settlements: Sequence[Settlement] = ()
     _side_work: set[asyncio.Future[Any]] | None = None

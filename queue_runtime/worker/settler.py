@@ -36,6 +36,8 @@ ANNOUNCE_INTERVAL = 0.05
 """Other processes hear of finished jobs at most this often; their waiters poll in between."""
 RETRY_INTERVAL = 0.1
 """How soon an outcome is tried again when its row was locked."""
+MAX_REFUSALS = 50
+"""An outcome that the database refuses this often is given up for a failed attempt."""
 
 _EVENTS: dict[object, EventType] = {
     State.COMPLETED: EventType.JOB_COMPLETED,
@@ -103,9 +105,12 @@ class Settler:
             except DatabaseUnavailable:
                 raise
             except Exception as error:
-                logger.exception("the outcome of job %d was refused", attempt.rows[0].id)
-                failure = Failure(storable(f"its outcome could not be stored: {error}", 2000))
-                attempt.settle_as(Failed(failure, SECOND))
+                attempt.refusals += 1
+                if attempt.refusals == 1:
+                    logger.error("the outcome of job %d was refused: %r", attempt.rows[0].id, error)
+                elif attempt.refusals == MAX_REFUSALS:
+                    failure = Failure(storable(f"its outcome could not be stored: {error}", 2000))
+                    attempt.settle_as(Failed(failure, SECOND))
 
     async def _write(self, batch: list[Attempt]) -> None:
         """Leaves in each attempt's `settlements` those that must be tried again."""
