@@ -28,7 +28,7 @@ class Engine:
         self.drafter = Drafter(definitions, max_payload, self._hooks("on_enqueue"))
         self.arounds = self._hooks("around")
         self.on_errors = self._hooks("on_error")
-        self.events = Events(self._hooks("on_event"))
+        self.events = Events()
 
     def _hooks(self, name: str) -> list[Any]:
         """Only those that are overridden, so that the others cost nothing."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +10,6 @@ from typing import Any, Self
 
 from queue_runtime.model.job import Job, job_of
 from queue_runtime.model.row import Row
-
-logger = logging.getLogger("queue_runtime")
 
 
 class EventType(StrEnum):
@@ -72,7 +69,8 @@ class EventStream:
 
     def _put(self, event: Event) -> None:
         if asyncio.get_running_loop() is not self._loop:
-            self._loop.call_soon_threadsafe(self._put, event)
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                self._loop.call_soon_threadsafe(self._put, event)
             return
         self._lost += len(self._buffer) == self._buffer.maxlen
         self._buffer.append(event)
@@ -82,8 +80,8 @@ class EventStream:
 class Events:
     """Callers test `listeners` first, so that events cost nothing while nobody listens."""
 
-    def __init__(self, listeners: list[Callable[[Event], object]]) -> None:
-        self.listeners = listeners
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Event], None]] = []
 
     @contextlib.contextmanager
     def stream(self, size: int) -> Iterator[EventStream]:
@@ -101,7 +99,4 @@ class Events:
             return
         event = Event(type, job_of(row), row.queue, **details) if row else Event(type, **details)
         for listener in self.listeners:
-            try:
-                listener(event)
-            except Exception:
-                logger.exception("%r failed on an event", listener)
+            listener(event)

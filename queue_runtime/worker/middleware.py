@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
-from queue_runtime.worker.events import Event
 
 if TYPE_CHECKING:
     from queue_runtime.worker.context import Context
@@ -25,6 +24,3 @@ class Middleware:
     def on_error(self, job: Job, error: BaseException) -> Awaitable[None] | None:
         """An attempt failed or timed out. This may be an `async def`."""
         return None
-
-    def on_event(self, event: Event) -> None:
-        """Every event, with none lost. It runs on the worker's event loop, so keep it quick."""
