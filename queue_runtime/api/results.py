@@ -73,13 +73,11 @@ class Results:
     async def _warn_if_unserved(self) -> None:
         """Once in a stall: a program that waits with no worker running would hang in silence."""
         if self._waiters and time.monotonic() - self._progress_at > SUSPICIOUS_WAIT:
-            self._progress_at = math.inf
-            why = await self._why(next(iter(self._waiters)))
-            if isinstance(why, Explanation) and why.reason in (
-                Reason.NO_WORKER,
-                Reason.UNKNOWN_KIND,
-            ):
-                logger.warning("still waiting for a result. %s", why)
+            with contextlib.suppress(JobNotFound):
+                why = await self._store.read(explain(next(iter(self._waiters))))
+                self._progress_at = math.inf
+                if why.reason in (Reason.NO_WORKER, Reason.UNKNOWN_KIND):
+                    logger.warning("still waiting for a result. %s", why)
 
     async def stop(self) -> None:
         if self._task:
