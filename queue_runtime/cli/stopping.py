@@ -40,13 +40,17 @@ class Stopping:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous[number] = signal.signal(number, self._signalled)
+            os.register_at_fork(after_in_child=self._stop_listening)  # or it ignores `terminate`
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        self._stop_listening()
         for timer in self._timers:
             timer.cancel()
+
+    def _stop_listening(self) -> None:
+        while self._previous:
+            signal.signal(*self._previous.popitem())
 
     def _signalled(self, *_: object) -> None:
         # Counted apart from requests: Ctrl-C reaches a child itself, and through its supervisor.

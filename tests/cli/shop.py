@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -47,6 +48,18 @@ async def wait_for(path: str) -> int:
 async def block_loop() -> None:
     logger.info("blocking")
     time.sleep(120)
+
+
+@tasks.task
+def fork_and_terminate() -> int | None:
+    forking = multiprocessing.get_context("fork")
+    started = forking.Event()
+    child = forking.Process(target=lambda: (started.set(), time.sleep(120)))
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join()
+    return child.exitcode
 
 
 @tasks.task(limits=[ConcurrencyLimit("exports", 3, by="tenant")])

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -101,7 +102,7 @@ async def test_the_second_signal_stops_now_and_releases_jobs(db, runtime, start,
     assert (await job.job()).state == "available"
 
 
-async def test_a_blocked_loop_fails_the_probe_and_cannot_outlast_two_signals(sqlite, start, http):
+async def test_a_blocked_loop_fails_the_probe_and_cannot_outlast_signals(sqlite, start, http):
     worker = await start(sqlite, "worker", APP, "--health-port", 0, "--lease", 2)
     port = await worker.says(r"/readyz are on port (\d+)")
 
@@ -113,10 +114,23 @@ async def test_a_blocked_loop_fails_the_probe_and_cannot_outlast_two_signals(sql
     assert await answers("/other", 404)
     await sqlite.runtime().enqueue(shop.block_loop.call())
     await eventually(lambda: answers("/livez", 503))
-    worker.process.send_signal(signal.SIGTERM)
-    worker.process.send_signal(signal.SIGINT)
+
+    def signalled_to_death():
+        # One that comes while another is pending may go to a thread that cannot act on it.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker.process.pid, signal.SIGTERM)
+        return worker.process.returncode is not None
+
+    await eventually(signalled_to_death)
     assert await worker.exits() == 1
     assert "would not stop" in worker.output
+
+
+async def test_a_process_that_a_handler_forks_can_be_terminated(sqlite, start):
+    job = await sqlite.runtime().enqueue(shop.fork_and_terminate.call())
+    worker = await start(sqlite, "worker", APP, "--until-idle")
+    assert await worker.exits() == 0
+    assert (await job.job()).result == -signal.SIGTERM
 
 
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
