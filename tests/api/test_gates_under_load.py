@@ -9,12 +9,13 @@ import os
 import random
 import time
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 
 from queue_runtime import Call, JobNotFound, JobStateError, State
 from tests.support.processes import line_from
-from tests.support.waiting import PATIENCE, soon
+from tests.support.waiting import PATIENCE, eventually, soon
 
 SEED = int(os.environ.get("QUEUE_RUNTIME_TEST_SEED", "1"))
 UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
@@ -229,8 +230,11 @@ async def test_a_cancel_that_races_the_children_leaves_nothing_behind(runtime, c
     )
 
     async def cancel_soon():
-        for _ in range(8):
+        for turn in range(8):
             root = await runtime.enqueue(tree)
+            if turn == 0:  # however slow the workers are, some cancels meet a tree under way
+                done = partial(runtime.jobs.count, parent_id=root.id, states=["completed"])
+                await eventually(done)
             await asyncio.sleep(chance.uniform(0, 0.08))
             await root.cancel()
 

@@ -148,9 +148,8 @@ async def test_a_leader_that_outlasts_an_outage_still_rescues(db, processes):
         await eventually(lambda: worker.is_leader)
         with closing(db.connect()) as application:
             sqlite = db.name == "sqlite"
-            application.execute(
-                "BEGIN IMMEDIATE" if sqlite else "LOCK queue_runtime_leader IN SHARE MODE"
-            )
+            lock = "BEGIN IMMEDIATE" if sqlite else "LOCK queue_runtime_leader IN SHARE MODE"
+            await asyncio.to_thread(application.execute, lock)  # it may wait for the worker
             await eventually(lambda: not worker.is_leader)
             await asyncio.sleep(0.1)  # each duty finds that the term is over
         doomed.kill()
