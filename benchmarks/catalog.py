@@ -27,25 +27,25 @@ class Case:
 
 def head_to_head():
     rivals = (OURS, *ALL_PEERS)
-    yield Case("drain", draining.drain, contenders=(*rivals, CEILING), rounds=3)
+    yield Case("drain", draining.drain, contenders=(*rivals, CEILING), rounds=5)
     uncapped = {"max_concurrent_tasks": None, "batch_size": 100}
-    yield Case("uncapped", draining.drain, uncapped, contenders=("pgqueuer",))
+    yield Case("uncapped", draining.drain, uncapped, contenders=("pgqueuer",), rounds=3)
     enqueue = partial(enqueueing.enqueue, seconds=0.6)
-    yield Case("enqueue", enqueue, contenders=rivals, rounds=3)
+    yield Case("enqueue", enqueue, contenders=rivals, rounds=5)
     latency = partial(waiting.latency, jobs=100)
     yield Case("latency", latency, contenders=rivals, rounds=3)
     yield Case("latency:fast-poll", latency, {"poll": 0.01}, contenders=("huey",))
 
 
 def order_and_limits():
-    def groups(name, count, size, rounds=1):
+    def groups(name, count, size):
         measure = partial(draining.groups, jobs=count * size)
-        return Case(name, measure, {"workload": "groups", "count": count}, rounds=rounds)
+        return Case(name, measure, {"workload": "groups", "count": count}, rounds=3)
 
-    yield groups("groups", 2_000, 10, rounds=2)
+    yield groups("groups", 2_000, 10)
     yield groups("long-groups:200", 10, 200)
     yield groups("long-groups:2000", 10, 2_000)
-    yield Case("limits", draining.drain, {"workload": "loose_limits", "tenants": 100})
+    yield Case("limits", draining.drain, {"workload": "loose_limits", "tenants": 100}, rounds=3)
     for blocked in (1, 100_000):
         measure = partial(crowding.blocked_key, blocked=blocked, jobs=10_000)
         yield Case(
@@ -66,7 +66,9 @@ def large_tables():
 
 def in_service():
     for count in (1, 2, 4, 8):
-        yield Case(f"processes:{count}", partial(draining.processes, jobs=30_000, count=count))
+        # Long enough that most of the time is not the workers' opening their connections.
+        measure = partial(draining.processes, jobs=100_000, count=count)
+        yield Case(f"processes:{count}", measure, rounds=3)
     yield Case("idle", partial(waiting.idle, seconds=5))
     yield Case("loop-lag", partial(draining.loop_lag, jobs=20_000))
     yield Case("mix", partial(draining.mix, jobs=10_000), {"workload": "mix", "fail_every": 20})
