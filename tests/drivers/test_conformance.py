@@ -9,6 +9,6 @@ def url(db):
 
 
 class TestShippedDrivers(DriverConformance):
-    @pytest.mark.listens
-    async def test_listeners_hear_what_commits_and_nothing_else(self, url):
+    async def test_listeners_hear_what_commits_and_nothing_else(self, db):
+        url = db.url_through(db.dsn) if db.name == "postgres" else db.url  # past any pooler
         await super().test_listeners_hear_what_commits_and_nothing_else(url)

@@ -15,10 +15,11 @@ class Surroundings(NamedTuple):
 
 
 RUNS = {
-    "oldest": Surroundings("3.12", postgres="14", sqlite="3.35.2"),
+    # The Django that installs on later Pythons refuses databases this old.
+    "oldest": Surroundings("3.11", postgres="14", sqlite="3.35.2"),
     "newest": Surroundings("3.13", postgres="18", loop="uvloop"),
-    "pgbouncer": Surroundings("3.11", pooler=True),
-    "pgbouncer-listen": Surroundings("3.11", pooler=True, listen_url=True),
+    "pgbouncer": Surroundings("3.12", pooler=True),
+    "pgbouncer-listen": Surroundings("3.12", pooler=True, listen_url=True),
 }
 
 BEHAVIOUR = ["tests/api", "tests/worker", "tests/drivers"]
