@@ -1,6 +1,7 @@
 """A job as it is stored. The fields are the columns of the jobs table."""
 
 from enum import IntEnum, StrEnum
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -105,6 +106,9 @@ class Row(Struct, omit_defaults=True, gc=False):
             or self.parent_id
             or self.is_parent
         )
+
+
+claim_order = attrgetter("priority", "run_at", "id")
 
 
 class Failure(Struct, frozen=True):

@@ -7,11 +7,12 @@ from queue_runtime.model import transitions
 from queue_runtime.model.aftermath import Aftermath, Subject
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.gate import Gate
-from queue_runtime.model.row import Failure, Row, State
+from queue_runtime.model.row import Failure, Row, State, claim_order
 from queue_runtime.model.values import storable
 from queue_runtime.operations import gates, rows, throttle
 from queue_runtime.operations.operation import Operation, clock
 from queue_runtime.operations.rows import Change
+from queue_runtime.operations.throttle import Waiter
 
 
 class Admitted(NamedTuple):
@@ -38,6 +39,10 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
             keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))
     now, locked = yield from gates.lock({name for names in needs.values() for name in names})
 
+    # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
+    entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
+    savers = yield from throttle.saving_up([locked[n] for n in entered if locked[n].bucket])
+
     admitted = Admitted([], {}, [after for _, after in keyless], locked, now)
     refused: list[Change] = []
     for run in runs:
@@ -45,9 +50,9 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
         shared: set[str] = set()  # a batch takes one slot per key, however many jobs it has
         for row in (row for row in run if row.id in needs):
             wanted = [locked[name] for name in needs[row.id] if name not in shared]
-            if full := _first_full(wanted, row):
+            if closed := _first_closed(wanted, row, savers):
                 if row is run[0] or not row.group_key:
-                    refused.append((row, transitions.parked(row, full.name)))
+                    refused.append((row, transitions.parked(row, closed.name)))
                 if row.group_key:
                     break
                 continue
@@ -73,5 +78,9 @@ def pass_on(admitted: Admitted, started: Iterable[Change]) -> Operation[None]:
     yield owed
 
 
-def _first_full(wanted: list[Gate], row: Row) -> Gate | None:
-    return next((gate for gate in wanted if gate.room < gate.price(row.cost)), None)
+def _first_closed(wanted: list[Gate], row: Row, savers: Mapping[str, Waiter]) -> Gate | None:
+    for gate in wanted:
+        saver = savers.get(gate.name)
+        if gate.room < gate.price(row.cost) or (saver and claim_order(saver) < claim_order(row)):
+            return gate
+    return None

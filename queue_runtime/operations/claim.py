@@ -3,19 +3,17 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import starmap
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from queue_runtime.driver import Batch, Dialect, Rows, Statement
 from queue_runtime.model.aftermath import encode_slots
 from queue_runtime.model.definition import Definition
-from queue_runtime.model.row import Row, Standing
+from queue_runtime.model.row import Row, Standing, claim_order
 from queue_runtime.model.values import MAX_INT
 from queue_runtime.operations import admission, batches, rows
 from queue_runtime.operations.operation import Operation, dialect, query
 
 Bookmark: TypeAlias = tuple[int, int, int]
-claim_order = attrgetter("priority", "run_at", "id")
 
 _START = f"""
     state = 'running', token = token + 1, worker = :worker, lease = :lease, waits = NULL,

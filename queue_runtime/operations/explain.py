@@ -5,9 +5,9 @@ from datetime import datetime
 from enum import StrEnum
 
 from queue_runtime.model.limits import split_gate
-from queue_runtime.model.row import DELAYED, Row, State, Wait
+from queue_runtime.model.row import DELAYED, Row, State, Wait, claim_order
 from queue_runtime.model.values import moment
-from queue_runtime.operations import gates, groups, queues, rows, unique, workers
+from queue_runtime.operations import gates, groups, queues, rows, throttle, unique, workers
 from queue_runtime.operations.operation import Operation, clock, query
 from queue_runtime.operations.workers import WorkerInfo
 
@@ -134,11 +134,18 @@ def _behind_limit(job: Row) -> Operation[Explanation | None]:
     )
     _, stored = yield from gates.with_terms(found)
     gate = stored.get(job.gate)
-    if not (gate and gate.terms) or gate.room >= gate.price(job.cost):
+    if not (gate and gate.terms):
+        return None
+    saver = (yield from throttle.saving_up([gate])).get(gate.name) if gate.bucket else None
+    ahead = saver if saver and claim_order(saver) < claim_order(job) else None
+    price = gate.price((ahead or job).cost)
+    if gate.room >= price:
         return None
     limit, key = split_gate(job.gate)
     text = f"waits for limit {limit!r} ({gate.terms.allowance})" + (f", key {key!r}" if key else "")
-    until = gate.filled_at(gate.price(job.cost))
+    if ahead:
+        text += f", behind job {ahead.id}"
+    until = gate.filled_at(price)
     if until:
         text += f"; the next job can start at {_time(until)}"
     elif gate.bucket:
@@ -147,7 +154,8 @@ def _behind_limit(job: Row) -> Operation[Explanation | None]:
         text += f"; it clears when one of {gate.used} running jobs ends"
     else:
         text += "; the limit is halted"
-    return _say(job, Reason.LIMIT, text, limit=limit, until=moment(until))
+    blocked_by = ahead and ahead.id
+    return _say(job, Reason.LIMIT, text, blocked_by=blocked_by, limit=limit, until=moment(until))
 
 
 def _not_claimed(job: Row, live: list[WorkerInfo]) -> Explanation:

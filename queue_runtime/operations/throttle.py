@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
-from queue_runtime.model.aftermath import SOON, Aftermath, Nudge, Subject
+from queue_runtime.model.aftermath import SOON, Aftermath, Nudge, Subject, queue_topic
 from queue_runtime.model.drafts import never_fits
 from queue_runtime.model.gate import Gate
 from queue_runtime.model.limits import split_gate
@@ -58,14 +58,52 @@ def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) ->
     for nudge in nudges:
         _apply(nudge, locked[nudge.target], now)
     asleep = yield from _lines_asleep([locked[name] for name in matter])
-    fronts = yield from _lock_fronts(asleep, locked)
+    for name in matter - asleep.keys():
+        locked[name].wake_at = None
+    yield from _wake(asleep, locked, now)
 
+
+def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
+    """Wake lines whose awake job cannot be claimed, because another transaction has it locked."""
+    awake = yield from query(
+        """
+        SELECT id, gate, kind FROM {jobs}
+        WHERE state = 'available' AND queue = :queue AND kind IN :kinds AND gate IS NOT NULL
+        LIMIT 100
+        """,
+        queue=queue,
+        kinds=kinds,
+    )
+    _, free, busy = yield from rows.lock([id for id, _, _ in awake])
+    if free:  # a claim may have skipped them meanwhile
+        yield Aftermath(topics=(queue_topic(queue),))
+    stalled: dict[str, list[Line]] = {}
+    for line in {(gate, queue, kind) for id, gate, kind in awake if id in busy}:
+        stalled.setdefault(line[0], []).append(line)
+    now, locked = yield from gates.lock(stalled)
+    yield from _wake(stalled, locked, now)
+
+
+def saving_up(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
+    """By gate, the job at its front if that waits for tokens. No later job may spend them."""
+    asleep = yield from _lines_asleep(buckets)
+    lines = [line for lines in asleep.values() for line in lines]
+    fronts = {w.gate: w for w in sorted((yield from _parked(lines, 1, lock=False)), reverse=True)}
+    return {
+        gate.name: front
+        for gate in buckets
+        if (front := fronts.get(gate.name)) and gate.price(front.cost) > gate.room
+    }
+
+
+def _wake(
+    asleep: Mapping[str, list[Line]], locked: Mapping[str, Gate], now: int
+) -> Operation[None]:
+    """Wake the jobs that fit, set timers for the rest, and store all of the gates."""
+    fronts = yield from _lock_fronts(asleep, locked)
     chosen: list[Waiter] = []
-    for name in matter:
+    for name in asleep:
         gate, waiters = locked[name], fronts.get(name, [])
-        if name not in asleep:
-            gate.wake_at = None
-            continue
         hopeless = [w for w in waiters if gate.terms and not gate.terms.can_ever_fit(w.cost)]
         yield from _discard(hopeless, gate)
         woken, at = _choose(gate, [] if hopeless else waiters, len(asleep[name]), now)
@@ -128,21 +166,28 @@ def _lock_fronts(
         by_length.setdefault(max(int(min(locked[name].room, most)), 1), []).extend(lines)
     waiters: list[Waiter] = []
     for length, lines in by_length.items():
-        found = yield from query(
-            f"""
-            SELECT priority, run_at, id, coalesce(place, 0), cost, gate, queue, kind
-            FROM :lines AS line CROSS JOIN {{jobs}} WHERE id IN {{
-                SELECT id {_FRONT} AND waits = 'limit' {_ORDER} LIMIT :length {{skip_locked}}
-            }}
-            """,
-            lines=_batch(lines),
-            length=length,
-        )
-        waiters += map(Waiter._make, found)
+        waiters += yield from _parked(lines, length, lock=True)
     fronts: dict[str, list[Waiter]] = {}
     for waiter in sorted(waiters):
         fronts.setdefault(waiter.gate, []).append(waiter)
     return fronts
+
+
+def _parked(lines: list[Line], length: int, *, lock: bool) -> Operation[list[Waiter]]:
+    if not lines:
+        return []
+    found = yield from query(
+        f"""
+        SELECT priority, run_at, id, coalesce(place, 0), cost, gate, queue, kind
+        FROM :lines AS line CROSS JOIN {{jobs}} WHERE id IN {{
+            SELECT id {_FRONT} AND waits = 'limit' {_ORDER}
+            LIMIT :length {"{skip_locked}" if lock else ""}
+        }}
+        """,
+        lines=_batch(lines),
+        length=length,
+    )
+    return list(map(Waiter._make, found))
 
 
 def _choose(

@@ -6,7 +6,7 @@ from functools import partial
 
 from queue_runtime.driver import Access
 from queue_runtime.model.definition import Definition
-from queue_runtime.operations import claim
+from queue_runtime.operations import claim, throttle
 from queue_runtime.operations.claim import Bookmark, Claimed, Request
 from queue_runtime.operations.store import Store
 from queue_runtime.worker.events import Events, EventType
@@ -66,6 +66,8 @@ class Lane:
         self._plain = {kind: task for kind, task in tasks if not task.needs_admission}
         self._special = [kind for kind, task in tasks if task.needs_admission]
         self._admitting = not self._plain
+        self._limited = [kind for kind, task in tasks if task.limits]
+        self._pass_over_due = 0.0
         holdings.on_room[queue] = self._has_room
 
     def poke(self) -> None:
@@ -101,6 +103,14 @@ class Lane:
             holdings.start(self._queue, claimed.runs)
         if claimed.more and len(claimed.runs) < slots:
             self.loop.wake()
+        if self._limited and not claimed.more and self._store.backend.driver.dialect.locks_rows:
+            await self._pass_over_locked_jobs()
+
+    async def _pass_over_locked_jobs(self) -> None:
+        """Each poll finds such a job available, and so leads here again."""
+        if time.monotonic() >= self._pass_over_due:
+            self._pass_over_due = time.monotonic() + self._settings.poll_interval / 2
+            await self._store.write(partial(throttle.pass_over, self._queue, self._limited))
 
     async def _claim(self, slots: int) -> Claimed:
         started = time.monotonic()

@@ -355,3 +355,21 @@ def test_limits_that_do_not_suit_their_tasks_are_refused():
     ]:
         with pytest.raises(ConfigurationError, match=cause):
             runtime.task(work, name="other", limits=limits)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_cheap_jobs_wait_behind_a_dear_one_whichever_limit_is_first(t, limited, ran, order):
+    work = limited(*[RateLimit("api", 1, burst=5), ConcurrencyLimit("slots", 10)][::order])
+    await work.enqueue(0)
+    await t.drain()
+    dear = await work.using(cost=5).enqueue(1)
+    await t.drain()
+    cheap = await work.enqueue(2)
+    await t.drain()
+    why = await t.runtime.jobs.explain(cheap.id)
+    assert (why.reason, why.limit, why.blocked_by) == (Reason.LIMIT, "api", dear.id)
+    for n in (3, 4, 5):
+        await t.advance(1)
+        await work.enqueue(n)
+        await t.drain()
+    assert ran == [0, 1, 2, 3]

@@ -8,7 +8,15 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from queue_runtime import Call, DatabaseUnavailable, InvalidInput, JobNotFound, State, Unique
+from queue_runtime import (
+    Call,
+    ConcurrencyLimit,
+    DatabaseUnavailable,
+    InvalidInput,
+    JobNotFound,
+    State,
+    Unique,
+)
 from tests.support.processes import output_of
 from tests.support.transactions import (
     KINDS,
@@ -303,3 +311,22 @@ async def test_an_open_postgres_transaction_holds_up_no_other_job(postgres):
             await app.rollback()
             await reaches(ready, "completed")
             await reaches(delayed, "completed")
+
+
+@pytest.mark.parametrize("slots", [1, 50])
+async def test_a_locked_job_at_the_front_of_a_limit_holds_up_no_other(postgres, slots):
+    async with postgres.runtime() as runtime, application(postgres) as app:
+
+        @runtime.task(limits=[ConcurrencyLimit("slots", slots)])
+        async def work() -> None: ...
+
+        locked = await work.enqueue()
+        async with runtime.worker(["elsewhere"]):
+            await reaches(locked, "available")
+        await runtime.jobs.update(locked.id, tags=["locked"], tx=app.tx)
+
+        async with runtime.worker(poll_interval=0.05, repair=False):
+            for other in await runtime.enqueue_many([work.call()] * 3):
+                await soon(other.result())
+            await app.rollback()
+            await soon(locked.result())
