@@ -1,5 +1,6 @@
 """JSON for arguments, results and metadata: a value round-trips or is refused."""
 
+import dataclasses
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -7,12 +8,15 @@ from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.values import check_key, refuse
 
 MAX_DEPTH = 100
 DEFAULT_MAX_BYTES = 16 * 1024 * 1024
+_BINARY = (bytes, bytearray, memoryview)
 
 
 def is_model(cls: object) -> bool:
@@ -83,6 +87,34 @@ def check_size(text: str, limit: int, what: str) -> str:
     return text
 
 
+def _loss(given: Any, back: Any) -> str | None:
+    """What decoding spoiled. A change that keeps the meaning, as of text to a UUID, is fine."""
+    if isinstance(given, _BINARY) and isinstance(back, str):
+        return "bytes would come back as base64 text; annotate them as bytes, or decode them"
+    if isinstance(given, str) and isinstance(back, _BINARY):
+        return "text would be read as base64, since its annotation is bytes; encode it"
+    parts, kept = _parts(given), _parts(back)
+    is_subclass = isinstance(given, type(back)) and not isinstance(given, dict)
+    if is_subclass and (lost := [name for name in parts if name not in kept]):
+        return (
+            f"a {type(given).__name__} would come back as a {type(back).__name__}, without {lost}"
+        )
+    changed = (name for name in parts if name in kept and parts[name] != kept[name])
+    return next(filter(None, (_loss(parts[name], kept[name]) for name in changed)), None)
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Struct):
+        return asdict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if is_model(type(value)) else {}
+
+
 class Codec:
     """Stores values of one annotated type."""
 
@@ -96,7 +128,11 @@ class Codec:
     def encode(self, value: object) -> str:
         """The value as JSON that is known to decode."""
         text = encode(value, self.what)
-        self.decode(text)
+        back = self.decode(text)
+        if type(value) is dict and isinstance(back, Struct):  # as arguments are
+            back = asdict(back)
+        if back != value and (loss := _loss(value, back)):
+            raise InvalidInput(f"{self.what}: {loss}")
         return text
 
     def decode(self, text: str) -> Any:

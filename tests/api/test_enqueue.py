@@ -108,6 +108,29 @@ def test_what_would_not_round_trip_is_refused(value, cause):
         Call("kind", {"value": value})
 
 
+@dataclasses.dataclass
+class NotedLine(Line):
+    note: str
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"data": "test"}, "text would be read as base64"),
+        ({"text": b"hello"}, "bytes would come back as base64"),
+        ({"anything": {"nested": [b"hello"]}}, "bytes would come back as base64"),
+        ({"lines": [NotedLine(Decimal(1), Colour.RED, "gift")]}, r"as a Line, without \['note']"),
+    ],
+)
+def test_what_its_annotation_would_spoil_is_refused(arguments, cause):
+    @Runtime().task
+    async def work(data: bytes = b"", text: str = "", lines: tuple[Line, ...] = (), anything=None):
+        pass
+
+    with pytest.raises(InvalidInput, match=cause):
+        work.call(**arguments)
+
+
 @pytest.mark.parametrize(
     ("args", "kwargs", "cause"),
     [
