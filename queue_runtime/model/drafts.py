@@ -31,6 +31,8 @@ class Drafter:
     def draft(self, call: Call[Any], ancestors: tuple[Row, ...] = ()) -> Draft:
         """`ancestors` are the jobs above this one in its tree."""
         call = self._completed(call)
+        if ancestors and (inherited := ancestors[-1].headers):  # so that a tree is one trace
+            call = call.using(headers=payloads.read(inherited, dict, {}) | call.headers)
         for hook in self._hooks:
             call = hook(call)
             if not isinstance(call, Call):
@@ -47,10 +49,7 @@ class Drafter:
         if not (ancestors or call._children):
             return Draft(row, options.due_at)
         _check_member(row, ancestors)
-        below = call._children
-        if row.headers:  # so that a tree is one trace
-            below = tuple(child.using(headers=call.headers | child.headers) for child in below)
-        children = tuple(self.draft(child, (*ancestors, row)) for child in below)
+        children = tuple(self.draft(child, (*ancestors, row)) for child in call._children)
         return Draft(row, options.due_at, children)
 
     def check_sizes(self, row: Row) -> None:

@@ -52,7 +52,9 @@ def insert(new: Sequence[Row]) -> Operation[dict[int, Receipt]]:
     last_debounced: dict[Key, Row] = {}
     for row in new:
         if first.setdefault(_key(row), row) is not row and rule_of(row).replace:
-            last_debounced[_key(row)] = row
+            earlier = last_debounced.get(_key(row), row)
+            paused = bool(earlier.paused or row.paused)  # a pause outlasts a replacement
+            last_debounced[_key(row)] = transitions.paused(row, row.created_at, paused)
     receipts = yield from _decide(first.values())
     receipts |= yield from _decide(last_debounced.values())
     for row in new:

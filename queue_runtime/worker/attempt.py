@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
@@ -27,6 +28,7 @@ from queue_runtime.model.outcomes import (
 )
 from queue_runtime.model.payloads import check_size
 from queue_runtime.model.row import Row
+from queue_runtime.model.unique import rule_of
 from queue_runtime.model.verdicts import Discard
 from queue_runtime.operations.store import Store
 from queue_runtime.worker.engine import Engine
@@ -85,6 +87,7 @@ class Attempt:
     duration = 0.0
     settlements: Sequence[Settlement] = ()
     _side_work: set[asyncio.Future[Any]] | None = None
+    _step_tasks: dict[asyncio.Future[None], asyncio.Task[Any]] | None = None
     _jobs: list[Job] | None = None
 
     def __init__(
@@ -105,8 +108,9 @@ class Attempt:
         return self._jobs
 
     @property
-    def is_gated(self) -> bool:
-        return any(row.group_key or row.slots for row in self.rows)
+    def is_exclusive(self) -> bool:
+        """Whether a group, a limit or a debounce forbids its overlapping with other jobs."""
+        return any(row.group_key or row.slots or rule_of(row).replace for row in self.rows)
 
     @property
     def unstored_notes(self) -> Notes | None:
@@ -114,7 +118,8 @@ class Attempt:
 
     @property
     def has_side_work(self) -> bool:
-        return bool(self._side_work)
+        """Whether anything is under way that cannot be cancelled, as a step's task can."""
+        return bool(self._side_work and self._side_work.difference(self._step_tasks or ()))
 
     def stop(self, reason: Stop) -> None:
         """A handler is cancelled once, so that its `finally` blocks can await."""
@@ -124,20 +129,47 @@ class Attempt:
         if self.in_handler and self.task and not self.definition.in_thread:
             self.interrupted = True
             self.task.cancel()
+        elif not self.in_handler:
+            self._cancel_steps()
+
+    def _cancel_steps(self) -> None:
+        for task in (self._step_tasks or {}).values():
+            if not task.cancelling():
+                task.cancel()
 
     def abandon(self) -> None:
         """The worker is leaving, and will report no outcome for this attempt."""
         self.abandoned = True
-        if self.task and self.has_side_work:
+        if self.task and self._side_work:
             self.task.cancel()
 
     async def hold(self, work: asyncio.Future[Any]) -> Any:
         """Await what cancelling cannot or must not end. The attempt lasts until it is done."""
+        self._outlast(work)
+        return await asyncio.shield(work)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """A step in a task of its own can outlive the handler, as when one beside it raises."""
+        task = asyncio.current_task()
+        if task is None or task is self.task:
+            yield
+            return
+        ended: asyncio.Future[None] = task.get_loop().create_future()
+        self._outlast(ended)
+        tasks = self._step_tasks = self._step_tasks or {}
+        tasks[ended] = task
+        try:
+            yield
+        finally:
+            del tasks[ended]
+            ended.set_result(None)
+
+    def _outlast(self, work: asyncio.Future[Any]) -> None:
         if self._side_work is None:
             self._side_work = set()
         self._side_work.add(work)
         work.add_done_callback(self._side_work.discard)
-        return await asyncio.shield(work)
 
     async def in_thread(self, fn: Callable[[], Any]) -> Any:
         result, error = await self.hold(start_thread(fn, f"job-{self.rows[0].id}"))
@@ -165,7 +197,9 @@ class Attempt:
         except BaseException as error:
             ending = _Raised(error)
         ran, self.in_handler = self.in_handler, False
-        if self._side_work and not self.abandoned:
+        if self.stopped:
+            self._cancel_steps()
+        while self._side_work and not self.abandoned:
             await asyncio.wait(self._side_work)
         if self.abandoned:
             return

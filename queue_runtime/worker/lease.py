@@ -76,7 +76,7 @@ class Lease:
     def _lapsed(self) -> None:
         """Another worker may now be given the same group or slot, whatever we can reach."""
         for attempt in self._holdings.running:
-            if attempt.is_gated:
+            if attempt.is_exclusive:
                 logger.warning("the lease has lapsed, so job %d is stopped", attempt.rows[0].id)
                 attempt.stop(Stop.LOST)
 

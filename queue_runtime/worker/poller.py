@@ -59,7 +59,7 @@ class Poller:
             for row, (token, cancelled) in zip(attempt.rows, claims, strict=True)
             if token == row.token
         ]
-        if len(wanted) < len(claims) and (attempt.is_gated or not wanted):
+        if len(wanted) < len(claims) and (attempt.is_exclusive or not wanted):
             if not await self._completed_itself(attempt):
                 logger.warning("job %d was taken from this worker; stopping it", attempt.rows[0].id)
                 attempt.stop(Stop.LOST)

@@ -84,10 +84,10 @@ class Replay:
         codec = _result_codec(fn)
         self._steps_under_way += 1
         try:
-            stored = await self._begin(name, is_gather=False)
-            text = stored.get(name) or await self._run(
-                name, fn, partial(fn, *args, **kwargs), codec
-            )
+            with self._attempt.stepping():
+                stored = await self._begin(name, is_gather=False)
+                call = partial(fn, *args, **kwargs)
+                text = stored.get(name) or await self._run(name, fn, call, codec)
         finally:
             self._steps_under_way -= 1
         return codec.decode(text)  # the same value now as in a replay
@@ -122,7 +122,9 @@ class Replay:
         try:
             text = check_size(codec.encode(result), self._engine.max_payload, codec.what)
         except Exception as error:  # each retry would repeat the effect, and fail in the same way
-            raise Discard(f"step {name!r} returned, but its result is unusable: {error}") from error
+            discard = Discard(f"step {name!r} returned, but its result is unusable: {error}")
+            self._attempt.verdict = self._attempt.verdict or discard
+            raise discard from error
         while not self._attempt.abandoned:
             try:
                 await self._store.write(partial(settle.store_step, self._row, name, text))
@@ -149,7 +151,7 @@ class Replay:
                 return await self.children(name)
             await asyncio.sleep(0)  # so that whatever was started beside this shows itself
             above = await self._store.read(trees.ancestors(self._row))
-            ancestors = (*above, self._row)
+            ancestors = (*reversed(above), self._row)
             drafts = tuple(self._engine.drafter.draft(call, ancestors) for call in calls_in(calls))
         finally:
             self._gathering = False
@@ -176,6 +178,8 @@ class Replay:
         """Claim the name for this run, and give what earlier runs stored."""
         if verdict := self._attempt.verdict:  # the handler caught it, and must not go on
             raise verdict if isinstance(verdict, BaseException) else Suspension
+        if self._attempt.finished:  # the step would run, but could not be stored
+            raise ClaimLost(f"the handler of job {self._row.id} has ended, so no step can begin")
         if check_name(name, "a step's name") in self._names:
             raise InvalidInput(
                 f"the name {name!r} is repeated in this job; each step and gather needs its own"

@@ -232,3 +232,28 @@ async def test_with_racing_producers_runs_never_overlap_or_go_back(runtime, proc
         versions = [version for producer, version, _ in ran if producer == name]
         assert versions == sorted(versions)
     assert (ran[-1][1], await runtime.jobs.counts(final=False)) == (39, {})
+
+
+async def test_a_pause_in_the_middle_of_a_batch_outlasts_its_replacement(t):
+    calls = [Call("index", unique=DEBOUNCE, paused=paused) for paused in (False, True, False)]
+    *_, last = await t.runtime.enqueue_many(calls)
+    assert (await last.job()).paused
+
+
+async def test_a_handler_that_outlives_a_stop_does_not_make_way_for_its_follow_up(runtime):
+    started, may_end = asyncio.Event(), asyncio.Event()
+
+    @runtime.task(unique=DEBOUNCE)
+    async def index() -> None:
+        started.set()
+        try:
+            await asyncio.Future()
+        finally:
+            await may_end.wait()
+
+    first = await index.enqueue()
+    async with runtime.worker(grace=0):
+        await soon(started.wait())
+        follow_up = await index.enqueue()
+    assert [(await job.job()).state for job in (first, follow_up)] == ["running", "pending"]
+    may_end.set()

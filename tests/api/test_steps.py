@@ -270,3 +270,55 @@ async def test_steps_are_deleted_with_their_job(db, t):
     await work.enqueue()
     await t.drain()
     assert db.sql("SELECT * FROM queue_runtime_steps") == []
+
+
+async def test_a_step_is_stored_although_the_one_beside_it_has_failed_the_handler(t, done):
+    handler_ended = asyncio.Event()
+
+    async def slow():
+        await handler_ended.wait()
+        done.append("charged")
+
+    async def flaky():
+        if not done:
+            raise ConnectionError
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def order(ctx: Context) -> None:
+        try:
+            await asyncio.gather(ctx.step("charge", slow), ctx.step("notify", flaky))
+        finally:
+            handler_ended.set()
+
+    job = await order.enqueue()
+    await t.drain(raise_errors=False)
+    assert (done, (await reaches(job, "completed")).attempt) == (["charged"], 2)
+
+
+async def test_a_step_that_outlives_its_handler_ends_with_the_timeout(runtime):
+    strays = []
+
+    @runtime.task(context=True, timeout=0.05, max_attempts=1)
+    async def order(ctx: Context) -> None:
+        strays.append(asyncio.create_task(ctx.step("endless", asyncio.Event().wait)))
+        await asyncio.sleep(0)
+
+    job = await order.enqueue()
+    await soon(runtime.work(until_idle=True))
+    assert "timed out" in (await job.job()).errors[0].message
+    assert strays[0].cancelled()
+
+
+async def test_an_unusable_result_discards_the_job_from_inside_a_task_group(t, done):
+    async def mistyped() -> int:
+        done.append("charged")
+        return "one"
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def order(ctx: Context) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.step("charge", mistyped))
+
+    job = await order.enqueue()
+    await t.drain(raise_errors=False)
+    assert (done, (await job.job()).state) == (["charged"], "discarded")
