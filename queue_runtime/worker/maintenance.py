@@ -9,7 +9,7 @@ from functools import partial
 
 from queue_runtime.errors import Contended, DatabaseUnavailable, NotFound
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations import nudges, prune, repair, rescue, scheduler, schedules
+from queue_runtime.operations import deadlocks, nudges, prune, repair, rescue, scheduler, schedules
 from queue_runtime.operations.operation import BATCH_SIZE, chunks
 from queue_runtime.operations.store import Store
 from queue_runtime.worker.events import Events, EventType
@@ -27,7 +27,7 @@ GAP = 0.005
 PRUNE_POLLS = 2
 TIDY_POLLS = 10
 INSPECT_POLLS = 5
-REPAIR_POLLS = 300
+SWEEP_POLLS = 300
 
 
 class Maintenance:
@@ -42,7 +42,7 @@ class Maintenance:
         self._lease = lease
         self._events = events
         self._tidy_due = 0.0
-        self._repair_due = time.monotonic() + REPAIR_POLLS * settings.poll_interval
+        self._sweep_due = time.monotonic() + SWEEP_POLLS * settings.poll_interval
         self.slowdowns: list[str] = []
         self.waking = Loop("waking jobs", self.wake_jobs)
         self.scheduling = Loop("scheduling", self._schedule)
@@ -144,10 +144,23 @@ class Maintenance:
         elif self.slowdowns and not slowdowns:
             logger.info("the database is no longer slowed down")
         self.slowdowns = slowdowns
-        if settings.repair and time.monotonic() >= self._repair_due:
-            await store.write(repair.recount)
-            for some in chunks(await store.read(repair.all_waits())):
-                await store.write(partial(repair.look, list(some)))
-                await asyncio.sleep(GAP)
-            self._repair_due = time.monotonic() + REPAIR_POLLS * settings.poll_interval
+        if time.monotonic() >= self._sweep_due:
+            await self._end_deadlocks()
+            if settings.repair:
+                await self._repair()
+            self._sweep_due = time.monotonic() + SWEEP_POLLS * settings.poll_interval
         return INSPECT_POLLS * settings.poll_interval
+
+    async def _end_deadlocks(self) -> None:
+        while circle := await self._store.read(deadlocks.find()):
+            row = await self._store.write(partial(deadlocks.resolve, circle))
+            if row is None:  # it is locked, or has changed
+                return
+            logger.error("job %d (%r) was discarded: %s", row.id, row.kind, row.error)
+            self._events.emit(EventType.JOB_DISCARDED, row, worker=self._settings.id)
+
+    async def _repair(self) -> None:
+        await self._store.write(repair.recount)
+        for some in chunks(await self._store.read(repair.all_waits())):
+            await self._store.write(partial(repair.look, list(some)))
+            await asyncio.sleep(GAP)

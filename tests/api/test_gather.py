@@ -183,11 +183,17 @@ async def gather_in_step(ctx, call):
     await ctx.gather("g", [call])
 
 
+async def gather_beside_step(ctx, call):
+    async def outlast():
+        await asyncio.wait([gathering])
+
+    gathering = asyncio.create_task(ctx.gather("g", [call]))
+    await asyncio.gather(gathering, ctx.step("s", outlast))
+
+
 MISUSES = {
     "nested in a step": lambda ctx, call: ctx.step("s", gather_in_step, ctx, call),
-    "beside one": lambda ctx, call: asyncio.gather(
-        ctx.gather("g", [call]), ctx.step("s", asyncio.sleep, 600)
-    ),
+    "beside one": gather_beside_step,
     "concurrent gathers": lambda ctx, call: asyncio.gather(
         ctx.gather("a", [call]), ctx.gather("b", [call]), return_exceptions=True
     ),
@@ -231,3 +237,37 @@ async def test_the_rules_of_trees_count_the_stored_ancestors(t, double, depth, g
     await t.runtime.enqueue(tree.using(group=group))
     with pytest.raises(InvalidInput, match=cause):
         await t.drain()
+
+
+async def test_gathered_children_inherit_their_parents_headers(t, double):
+    @t.runtime.task(context=True)
+    async def fan(ctx: Context) -> list[dict[str, str]]:
+        calls = [double.call(1), double.using(headers={"tenant": "own"}).call(2)]
+        return [dict(child.job.headers) for child in await ctx.gather("parts", calls)]
+
+    handle = await fan.using(headers={"tenant": "acme"}).enqueue()
+    await t.drain()
+    assert await handle.result() == [{"tenant": "acme"}, {"tenant": "own"}]
+
+
+async def test_of_trees_that_wait_for_each_others_groups_the_newest_is_discarded(runtime):
+    @runtime.task
+    async def leaf() -> None: ...
+
+    @runtime.task(context=True)
+    async def fan(ctx: Context) -> None:
+        await ctx.gather("parts", [leaf.using(group="b").call()])
+
+    def tree(group, child):
+        return leaf.using(group=group).call().with_children(child.call())
+
+    older = await fan.using(group="a").enqueue()
+    newer = await runtime.enqueue(tree("b", leaf.using(group="a")))
+    onlooker = await runtime.enqueue(tree("c", leaf.using(group="a")))
+    async with runtime.worker(poll_interval=0.002, repair=False):
+        await soon(asyncio.gather(older.result(), onlooker.result()))
+        (error,) = (await reaches(newer, "discarded")).errors
+        assert f"deadlock: its tree and those of jobs [{older.id}]" in error.message
+        await runtime.jobs.retry(newer.id)
+        await soon(newer.result())
+    assert await runtime.jobs.count(states=["completed"]) == 6
