@@ -132,7 +132,7 @@ class Jobs:
     async def clone(
         self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
     ) -> Job:
-        """A fresh job like this finished one, with no history and in no tree.
+        """A fresh job like this finished one, with no history and no parent.
 
         `args` and the unique key are as for `retry`.
         """
@@ -184,8 +184,8 @@ class Jobs:
         return await self._many(filter, partial(control.retry, False, None), tx)
 
     async def delete_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
-        """Skips running jobs."""
-        return await self._many(filter, partial(control.delete, False), tx)
+        """Skips running jobs, and finished children whose parent is unfinished."""
+        return await self._many(filter, control.delete_unneeded, tx)
 
     async def reap(
         self,

@@ -168,13 +168,24 @@ def rescheduled(row: Row, now: int) -> Row:
     """The job's due time or pause flag has changed."""
     if row.is_final or row.state == State.RUNNING:
         return row
-    backing_off = row.state == State.RETRYABLE or (row.state == State.PENDING and row.errors)
+    backing_off = row.state == State.RETRYABLE or (row.state == State.PENDING and _failed_last(row))
     return route(row, now, State.RETRYABLE if backing_off else State.SCHEDULED)
+
+
+def _failed_last(row: Row) -> bool:
+    """Whether the latest attempt failed, rather than snoozed or gathered."""
+    history = read(row.errors, list[Failure], ())
+    return bool(history and row.attempted_at and history[-1].at >= row.attempted_at)
+
+
+def is_delayed(row: Row, now: int) -> bool:
+    """A job that is paused, or waits for its children, can have a delay too."""
+    return row.state in DELAYED or (row.state == State.PENDING and row.run_at > now)
 
 
 def retried(row: Row, now: int, place: int) -> Row:
     """A manual retry. A final job needs its key back first, and goes to the back of its group."""
-    if row.state in DELAYED:
+    if is_delayed(row, now):
         return route(replace(row, run_at=now), now)
     if not row.is_final:
         return row
@@ -212,9 +223,10 @@ def without_uniqueness(row: Row) -> Row:
 
 def cloned(row: Row) -> Row:
     """A new job with the same call. It has yet to take its unique key."""
-    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "metadata", "tags")
+    same = ("kind", "queue", "args", "priority", "max_attempts", "keep")
+    labels = ("metadata", "tags", "headers")
     ties = ("unique_key", "unique_rule", "group_key", "gate", "cost")
-    return Row(**{name: getattr(row, name) for name in same + ties})
+    return Row(**{name: getattr(row, name) for name in same + labels + ties})
 
 
 def revived(holder: Row, newcomer: Row) -> Row:

@@ -11,7 +11,7 @@ from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Draft
 from queue_runtime.model.payloads import merge_metadata
-from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State
+from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
 from queue_runtime.operations import enqueue, rows, search, trees, unique
 from queue_runtime.operations.operation import Operation, chunks, query
@@ -105,6 +105,14 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
     return [job.id for job in doomed]
 
 
+def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
+    """For bulk deletes, which also spare finished children that their parent has yet to read."""
+    above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
+    readers = {row.id for row in (yield from rows.fetch(above, args=False)) if not row.is_final}
+    unneeded = [job for job in jobs if not (job.is_final and job.parent_id in readers)]
+    return (yield from delete(False, unneeded, now))
+
+
 def reap(jobs: list[Row], now: int) -> Operation[list[int]]:
     """Like `delete`, but jobs of other kinds stay: those below a reaped job go on as roots."""
     doomed = [job for job in jobs if job.state != State.RUNNING]
@@ -118,7 +126,7 @@ def retry(
     """A job whose unique key is taken is left as it is, or `strict` raises."""
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
-    jobs = [job for job in jobs if job.is_final or job.state in DELAYED]
+    jobs = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
     rivals = yield from unique.rivals(jobs, ignore=DuplicateReason.COOLDOWN)
     for id, rival in rivals.items() if strict else ():
         raise _key_taken(id, "retried", rival)
@@ -127,15 +135,20 @@ def retry(
     restored = {job.id: job for job in jobs}
     restored |= yield from _lock_dead_below([job for job in jobs if job.is_final and job.is_parent])
     places = yield from _places(restored.values())
-    yield from _apply(
-        list(restored.values()),
-        lambda job: transitions.retried(transitions.keyed(job), now, places.get(job.id, 0)),
-    )
+
+    def retried(job: Row) -> Row:
+        job = job if job.waits == Wait.TWIN else transitions.keyed(job)
+        return transitions.retried(job, now, places.get(job.id, 0))
+
+    yield from _apply(list(restored.values()), retried)
     _, parents, _ = yield from rows.lock(
         {job.parent_id for job in jobs if job.parent_id}, wait=True
     )
     waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
     yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
+    paused = {parent.id for parent in parents.values() if parent.paused}
+    if held := [job.id for job in jobs if job.is_final and job.parent_id in paused]:
+        yield from pause(True, (yield from rows.fetch(held, args=False)), now)
     return [job.id for job in jobs]
 
 
@@ -196,7 +209,21 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
         for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
             raise _key_taken(id, "cloned", rival)
         yield from rows.save([(original, transitions.unkeyed(original))])
-    (new,) = yield from enqueue.enqueue([Draft(transitions.route(transitions.keyed(row), 0))])
+    children = yield from _cloned_children(original)
+    draft = Draft(transitions.route(transitions.keyed(row), 0), children=children)
+    (new,) = yield from enqueue.enqueue([draft])
     if not isinstance(new, int) and new.reason:  # its rival committed only now
         raise _key_taken(id, "cloned", new.id)
     return (yield from rows.get(new if isinstance(new, int) else new.id))
+
+
+def _cloned_children(parent: Row) -> Operation[tuple[Draft, ...]]:
+    """Those from `with_children`. The clone's handler gathers the others again."""
+    if not parent.is_parent:
+        return ()
+    drafts = []
+    for ids in chunks((yield from trees.child_ids(parent.id)).get(None, [])):
+        for child in sorted((yield from rows.fetch(ids)), key=lambda row: row.id):
+            row = transitions.route(transitions.cloned(child), 0)
+            drafts.append(Draft(row, children=(yield from _cloned_children(child))))
+    return tuple(drafts)

@@ -12,6 +12,7 @@ from queue_runtime import (
     JobCancelled,
     JobNotFound,
     JobStateError,
+    Snooze,
     State,
 )
 from tests.support.transactions import application, someone_waits
@@ -236,3 +237,24 @@ async def test_reap_deletes_nothing_on_an_answer_that_could_be_misread(t, jobs):
         with pytest.raises(InvalidInput, match="True or False for each job"):
             await jobs.reap("mail", lambda batch, answer=answer: answer)
     assert await jobs.count() == 2
+
+
+async def test_a_retry_makes_a_paused_job_due_and_leaves_it_paused(t, jobs, divide):
+    job = await divide.using(delay=3600, paused=True).enqueue(2)
+    assert (await jobs.retry(job.id)).state == "pending"
+    assert (await jobs.resume(job.id)).state == "available"
+
+
+async def test_a_job_that_snoozed_after_a_failure_is_still_scheduled_after_a_pause(t, jobs):
+    endings = [Snooze(3600), ConnectionError()]
+
+    @t.runtime.task(backoff=Constant(60))
+    async def work() -> None:
+        raise endings.pop()
+
+    job = await work.enqueue()
+    for state in ("retryable", "scheduled"):
+        await t.drain(raise_errors=False)
+        await jobs.pause(job.id)
+        assert (await jobs.resume(job.id)).state == state
+        await t.advance(60)

@@ -363,3 +363,36 @@ async def test_a_tree_may_be_100_deep_and_no_more(t, node):
         await t.runtime.enqueue(node("too high", tree))
     await (await t.runtime.enqueue(tree)).cancel()
     assert await t.runtime.jobs.count(states=["cancelled"]) == 100
+
+
+async def test_a_clone_has_the_children_and_headers_of_its_original(t, node, ran):
+    root = await t.runtime.enqueue(node("root", node("a", node("b")), headers={"tenant": "acme"}))
+    await t.drain()
+    clone = await t.runtime.jobs.clone(root.id)
+    await t.drain()
+    assert ran == ["b", "a", "root"] * 2
+    clone = await t.runtime.jobs.get(clone.id)
+    assert (clone.result, clone.headers) == (["completed"], {"tenant": "acme"})
+
+
+async def test_a_bulk_delete_spares_results_that_a_parent_has_yet_to_read(t, node):
+    root = await t.runtime.enqueue(node("root", node("early"), node("late", delay=60)))
+    await t.drain()
+    assert await t.runtime.jobs.delete_many(states=["completed"]) == 0
+    await t.advance(60)
+    await t.drain()
+    assert await root.result() == ["completed", "completed"]
+
+
+async def test_a_retried_child_of_a_paused_parent_waits_for_the_resume(t, node, ran, broken):
+    broken.add("child")
+    root = await t.runtime.enqueue(node("root", node("child"), delay=60))
+    await t.drain(raise_errors=False)
+    broken.clear()
+    await t.runtime.jobs.pause(root.id)
+    await t.runtime.jobs.retry(root.id + 1)
+    await t.drain()
+    assert ran == ["child"]
+    await t.runtime.jobs.resume(root.id)
+    await t.drain()
+    assert ran == ["child", "child"]
