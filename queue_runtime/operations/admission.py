@@ -41,7 +41,7 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
 
     # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
     entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
-    savers = yield from throttle.saving_up([locked[n] for n in entered if locked[n].bucket])
+    fronts = yield from throttle.next_to_wake([locked[n] for n in entered if locked[n].bucket])
 
     admitted = Admitted([], {}, [after for _, after in keyless], locked, now)
     refused: list[Change] = []
@@ -50,7 +50,7 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
         shared: set[str] = set()  # a batch takes one slot per key, however many jobs it has
         for row in (row for row in run if row.id in needs):
             wanted = [locked[name] for name in needs[row.id] if name not in shared]
-            if closed := _first_closed(wanted, row, savers):
+            if closed := _first_closed(wanted, row, fronts):
                 if row is run[0] or not row.group_key:
                     refused.append((row, transitions.parked(row, closed.name)))
                 if row.group_key:
@@ -78,9 +78,9 @@ def pass_on(admitted: Admitted, started: Iterable[Change]) -> Operation[None]:
     yield owed
 
 
-def _first_closed(wanted: list[Gate], row: Row, savers: Mapping[str, Waiter]) -> Gate | None:
+def _first_closed(wanted: list[Gate], row: Row, fronts: Mapping[str, Waiter]) -> Gate | None:
     for gate in wanted:
-        saver = savers.get(gate.name)
-        if gate.room < gate.price(row.cost) or (saver and claim_order(saver) < claim_order(row)):
+        front = fronts.get(gate.name)
+        if gate.room < gate.price(row.cost) or (front and claim_order(front) < claim_order(row)):
             return gate
     return None

@@ -136,8 +136,9 @@ def _behind_limit(job: Row) -> Operation[Explanation | None]:
     gate = stored.get(job.gate)
     if not (gate and gate.terms):
         return None
-    saver = (yield from throttle.saving_up([gate])).get(gate.name) if gate.bucket else None
-    ahead = saver if saver and claim_order(saver) < claim_order(job) else None
+    ahead = (yield from throttle.next_to_wake([gate])).get(gate.name) if gate.bucket else None
+    if ahead and (claim_order(ahead) >= claim_order(job) or gate.room >= gate.price(ahead.cost)):
+        ahead = None
     price = gate.price((ahead or job).cost)
     if gate.room >= price:
         return None

@@ -84,16 +84,11 @@ def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
     yield from _wake(stalled, locked, now)
 
 
-def saving_up(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
-    """By gate, the job at its front if that waits for tokens. No later job may spend them."""
+def next_to_wake(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
+    """By gate, the parked job that its next tokens are for."""
     asleep = yield from _lines_asleep(buckets)
-    lines = [line for lines in asleep.values() for line in lines]
-    fronts = {w.gate: w for w in sorted((yield from _parked(lines, 1, lock=False)), reverse=True)}
-    return {
-        gate.name: front
-        for gate in buckets
-        if (front := fronts.get(gate.name)) and gate.price(front.cost) > gate.room
-    }
+    fronts = yield from _parked([line for own in asleep.values() for line in own], 1, lock=False)
+    return {waiter.gate: waiter for waiter in sorted(fronts, reverse=True)}
 
 
 def _wake(
