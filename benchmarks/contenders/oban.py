@@ -17,9 +17,9 @@ class Noop:
 class Entry(Contender):
     drain_jobs = 5_000
     candidates = (
-        {"debounce_interval": 0.001, "analyze": False},
-        {"debounce_interval": 0.005, "analyze": False},
         {"debounce_interval": 0, "analyze": False},
+        {"debounce_interval": 0.005, "analyze": False},
+        {"debounce_interval": 0.001, "analyze": False},
         {"debounce_interval": 0.005, "analyze": True},
     )
     count_waiting = "SELECT count(*) FROM oban_jobs WHERE state = 'available'"
