@@ -14,9 +14,9 @@ class Entry(Contender):
     drain_jobs = 10_000
     # It refuses a batch of more than half the concurrency.
     candidates = (
+        {"batch_size": 50, "worker_pool": True, "analyze": True},
         {"batch_size": 50, "worker_pool": True, "analyze": False},
         {"batch_size": 50, "worker_pool": False, "analyze": False},
-        {"batch_size": 50, "worker_pool": True, "analyze": True},
         {"batch_size": 25, "worker_pool": True, "analyze": False},
         {"batch_size": 10, "worker_pool": False, "analyze": False},
     )
