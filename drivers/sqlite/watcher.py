@@ -14,6 +14,8 @@ from queue_runtime.errors import DatabaseUnavailable
 from .writes import Writes
 
 FIRST_LOOK = 0.001
+BUSY_LOOK = 0.016
+"""While commits keep coming, looks slow down to this, or they would take a sixth of the CPU."""
 LONGEST_WAIT = 2.0
 
 _NEWER = "SELECT number, message FROM queue_runtime_messages WHERE number > ? ORDER BY number"
@@ -51,16 +53,17 @@ def _poll(
         last = max((number for number, _ in connection.execute(_NEWER, [0]).fetchall()), default=0)
         writes.watch(path.with_name(f"{path.name}-wal"))
         deliver(None)
-        wait = FIRST_LOOK
+        wait = pause = FIRST_LOOK
         while not stop.is_set():
             # A commit shows only some time after its write, so each write is followed by a few
             # looks at growing intervals.
             if writes.wait(wait):
-                time.sleep(FIRST_LOOK)
+                time.sleep(pause)
                 wait = FIRST_LOOK
             else:
                 wait = min(4 * wait, LONGEST_WAIT)
             version, before = connection.execute("PRAGMA data_version").fetchall(), version
+            pause = FIRST_LOOK if version == before else min(2 * pause, BUSY_LOOK)
             if version != before and (messages := connection.execute(_NEWER, [last]).fetchall()):
                 if messages[0][0] != last + 1:
                     deliver(None)  # the ring came round
