@@ -197,6 +197,9 @@ async def test_signal_handlers_and_logging_are_left_alone(processes):
 
 async def test_ctrl_c_releases_running_jobs(runtime, processes):
     process = await processes.script("""
+        import signal
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
         runtime = Runtime()
 
         @runtime.task
