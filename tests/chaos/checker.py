@@ -31,8 +31,9 @@ def stuck(evidence):
 
 def invented(evidence):
     """Once for each enqueue, unique key or tick, and never after a rollback."""
+    # A tick is known by its due time, which it loses in a rescue.
     names = Counter(
-        job.run_at if job.kind == "tick" else job.name for job in evidence.jobs.values()
+        (job.run_at or job.id) if job.kind == "tick" else job.name for job in evidence.jobs.values()
     )
     for name, count in names.items():
         if count > (name not in evidence.rolled_back):

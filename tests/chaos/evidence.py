@@ -101,8 +101,8 @@ def gather(site, folder, faults, lease):
     evidence = Evidence(lease, faults)
     _read_ledger(evidence, folder)
     for id, kind, state, args, result, *rest in site.sql(
-        "SELECT id, kind, state, args, result, attempted_at, group_key, parent_id, run_at"
-        " FROM queue_runtime_jobs"
+        "SELECT id, kind, state, args, result, attempted_at, group_key, parent_id,"
+        " CASE WHEN errors IS NULL THEN run_at END FROM queue_runtime_jobs"
     ):
         result = json.loads(result or "null")
         evidence.jobs[id] = StoredJob(id, kind, state, json.loads(args), result, *rest)
