@@ -9,11 +9,13 @@ from tests.chaos import worker
 
 
 def break_the_fence():
-    """An outcome is written whoever holds the job now."""
+    """A success is written whoever holds the job now.
+
+    Releases stay fenced: stale ones set each other off, and then no job need reach an outcome.
+    """
     fence = "AND token = claim AND state = 'running'"
     assert fence in settle._COMPLETE
     settle._COMPLETE = settle._COMPLETE.replace(fence, "")
-    settle.holds = lambda row, token: row is not None
 
 
 def drop_wakes():
