@@ -102,9 +102,7 @@ class Jobs:
             nodes = {id: root}
             below = await session.store.read(trees.descendants([id]))
             for ids in chunks(sorted(child.id for child in below)):
-                for row in sorted(
-                    await session.store.read(rows.fetch(ids)), key=lambda row: row.id
-                ):
+                for row in await session.store.read(rows.fetch(ids)):
                     if parent := nodes.get(row.parent_id or 0):
                         nodes[row.id] = JobTree(job_of(row), [])
                         parent.children.append(nodes[row.id])

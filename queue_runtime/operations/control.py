@@ -223,7 +223,7 @@ def _cloned_children(parent: Row) -> Operation[tuple[Draft, ...]]:
         return ()
     drafts = []
     for ids in chunks((yield from trees.child_ids(parent.id)).get(None, [])):
-        for child in sorted((yield from rows.fetch(ids)), key=lambda row: row.id):
+        for child in (yield from rows.fetch(ids)):
             row = transitions.route(transitions.cloned(child), 0)
             drafts.append(Draft(row, children=(yield from _cloned_children(child))))
     return tuple(drafts)

@@ -40,9 +40,10 @@ class Locked(NamedTuple):
 
 
 def fetch(ids: Collection[int], *, args: bool = True) -> Operation[list[Row]]:
+    """Those of the jobs that exist, oldest first."""
     columns = COLUMNS if args else WITHOUT_ARGS
     found = yield from query(f"SELECT {columns} FROM {{jobs}} WHERE id IN :ids", ids=list(ids))
-    return list(starmap(Row, found))
+    return sorted(starmap(Row, found), key=lambda row: row.id)
 
 
 def get(id: int) -> Operation[Row]:

@@ -171,7 +171,7 @@ class Replay:
             self._child_ids = await self._store.read(trees.child_ids(self._row.id))
         found: list[Row] = []
         for ids in chunks(self._child_ids.get(round, [])):
-            found += sorted(await self._store.read(rows.fetch(ids)), key=lambda row: row.id)
+            found += await self._store.read(rows.fetch(ids))
         return [Child(row, self._engine.result_codec(row.kind)) for row in found]
 
     async def _begin(self, name: str, *, is_gather: bool) -> dict[str, str | None]:
