@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
@@ -33,6 +33,7 @@ from queue_runtime.model.verdicts import Discard
 from queue_runtime.operations.store import Store
 from queue_runtime.worker.engine import Engine
 from queue_runtime.worker.failures import outcome_of
+from queue_runtime.worker.side_work import SideWork
 from queue_runtime.worker.threads import start_thread
 
 logger = logging.getLogger("queue_runtime")
@@ -86,8 +87,7 @@ class Attempt:
     refusals = 0
     duration = 0.0
     settlements: Sequence[Settlement] = ()
-    _side_work: set[asyncio.Future[Any]] | None = None
-    _step_tasks: dict[asyncio.Future[None], asyncio.Task[Any]] | None = None
+    _side_work: SideWork | None = None
     _jobs: list[Job] | None = None
 
     def __init__(
@@ -117,9 +117,9 @@ class Attempt:
         return None if self.notes is self.stored_notes else self.notes
 
     @property
-    def has_side_work(self) -> bool:
-        """Whether anything is under way that cannot be cancelled, as a step's task can."""
-        return bool(self._side_work and self._side_work.difference(self._step_tasks or ()))
+    def side_work(self) -> SideWork:
+        self._side_work = self._side_work or SideWork()
+        return self._side_work
 
     def stop(self, reason: Stop) -> None:
         """A handler is cancelled once, so that its `finally` blocks can await."""
@@ -129,50 +129,22 @@ class Attempt:
         if self.in_handler and self.task and not self.definition.in_thread:
             self.interrupted = True
             self.task.cancel()
-        elif not self.in_handler:
-            self._cancel_steps()
-
-    def _cancel_steps(self) -> None:
-        for task in (self._step_tasks or {}).values():
-            if not task.cancelling():
-                task.cancel()
+        elif not self.in_handler and self._side_work:
+            self._side_work.cancel_steps()
 
     def abandon(self) -> None:
         """The worker is leaving, and will report no outcome for this attempt."""
         self.abandoned = True
-        if self.task and self._side_work:
+        if self.task and self._side_work and self._side_work.under_way:
             self.task.cancel()
 
-    async def hold(self, work: asyncio.Future[Any]) -> Any:
-        """Await what cancelling cannot or must not end. The attempt lasts until it is done."""
-        self._outlast(work)
-        return await asyncio.shield(work)
-
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self) -> AbstractContextManager[None]:
         """A step in a task of its own can outlive the handler, as when one beside it raises."""
         task = asyncio.current_task()
-        if task is None or task is self.task:
-            yield
-            return
-        ended: asyncio.Future[None] = task.get_loop().create_future()
-        self._outlast(ended)
-        tasks = self._step_tasks = self._step_tasks or {}
-        tasks[ended] = task
-        try:
-            yield
-        finally:
-            del tasks[ended]
-            ended.set_result(None)
-
-    def _outlast(self, work: asyncio.Future[Any]) -> None:
-        if self._side_work is None:
-            self._side_work = set()
-        self._side_work.add(work)
-        work.add_done_callback(self._side_work.discard)
+        return nullcontext() if task is None or task is self.task else self.side_work.step_in(task)
 
     async def in_thread(self, fn: Callable[[], Any]) -> Any:
-        result, error = await self.hold(start_thread(fn, f"job-{self.rows[0].id}"))
+        result, error = await self.side_work.hold(start_thread(fn, f"job-{self.rows[0].id}"))
         if isinstance(error, KeyboardInterrupt | GeneratorExit):  # not meant for the event loop
             raise RuntimeError(f"the thread raised {type(error).__name__}") from error
         if error is not None:
@@ -197,10 +169,11 @@ class Attempt:
         except BaseException as error:
             ending = _Raised(error)
         ran, self.in_handler = self.in_handler, False
-        if self.stopped:
-            self._cancel_steps()
-        while self._side_work and not self.abandoned:
-            await asyncio.wait(self._side_work)
+        if side_work := self._side_work:
+            if self.stopped:
+                side_work.cancel_steps()
+            while side_work.under_way and not self.abandoned:
+                await asyncio.wait(side_work.under_way)
         if self.abandoned:
             return
         self.finished = True

@@ -108,7 +108,7 @@ class Holdings:
         for attempt in self.running:
             self.attempts.remove(attempt)
             logger.warning("the handler of job %d did not stop in time", attempt.claimed[0].id)
-            if attempt.has_side_work or attempt.is_exclusive:
+            if attempt.side_work.held or attempt.is_exclusive:
                 self.left_running.update(row.id for row in attempt.claimed)
             else:
                 self.give_back(attempt.claimed)

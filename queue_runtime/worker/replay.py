@@ -105,7 +105,7 @@ class Replay:
         return await self._held(self._keep(name, await awaitable, codec))
 
     def _held(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        return self._attempt.hold(asyncio.create_task(work))
+        return self._attempt.side_work.hold(asyncio.create_task(work))
 
     async def _run_in_thread(self, name: str, call: Callable[[], Any], codec: Codec) -> Ending:
         """Gives the stored text, or the awaitable that the function returned.
