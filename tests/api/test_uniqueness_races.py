@@ -131,6 +131,24 @@ async def test_a_manual_retry_meets_a_twin_that_is_not_committed(db, t, failed, 
             await soon(retry)
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+async def test_a_retry_in_a_transaction_that_loses_to_a_twin_leaves_nothing_stuck(db, t, failed):
+    work, retrying = failed
+    async with application(db) as first, application(db) as second:
+        await second.execute(f"SET application_name = {db.schema}")
+        twin = await work.using(tx=first.tx).enqueue()
+        retry = asyncio.create_task(t.runtime.jobs.retry(retrying.id, tx=second.tx))
+        await eventually(lambda: someone_waits(db))
+        await first.commit()
+        with pytest.raises(asyncpg.UniqueViolationError):
+            await soon(retry)
+        await second.rollback()
+    await t.drain()
+    await t.advance(10)
+    await t.drain()
+    assert [(await handle.job()).state for handle in (twin, retrying)] == ["completed"] * 2
+
+
 async def test_a_rescued_job_never_lets_go_of_its_key(db, t, failed):
     work, handle = failed
     await t.runtime.jobs.retry(handle.id)
