@@ -260,6 +260,11 @@ def following(newcomer: Row, now: int) -> Row:
     return replaced(row, row, now)
 
 
+def succeeding(follow_up: Row, now: int) -> Row:
+    """Debounce: the twin has made way, so its follow-up takes the key."""
+    return unblocked(keyed(follow_up), now)
+
+
 def superseded(row: Row, now: int) -> Row:
     """Debounce: the attempt has ended and a follow-up waits, so this job makes way."""
     row = unkeyed(row)

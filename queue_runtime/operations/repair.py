@@ -1,10 +1,11 @@
-"""A slow sweep that mends gates and trees after outside damage, such as rows deleted by hand."""
+"""A slow sweep that mends what jobs wait for after outside damage, such as rows deleted by hand."""
 
 from collections import Counter
 
+from queue_runtime.model import transitions
 from queue_runtime.model.aftermath import Aftermath, Nudge, Subject, group_name, slots_of
 from queue_runtime.model.row import Row, Wait
-from queue_runtime.operations import gates, trees
+from queue_runtime.operations import gates, rows, trees, unique
 from queue_runtime.operations.operation import Operation, query
 
 
@@ -42,6 +43,28 @@ def look(nudges: list[Nudge]) -> Operation[None]:
         [int(n.target) for n in nudges if n.subject == Subject.ORPHANS]
     )
     yield Aftermath(*(nudge for nudge in nudges if nudge.subject != Subject.ORPHANS))
+
+
+def stranded_follow_ups() -> Operation[list[int]]:
+    """Debounced jobs that wait for a twin which has vanished."""
+    found = yield from query(
+        """
+        SELECT id FROM {jobs} AS follow_up WHERE state = 'pending' AND waits = 'twin'
+        AND NOT EXISTS (
+            SELECT 1 FROM {jobs} WHERE kind = follow_up.kind AND held_key = follow_up.unique_key
+        )
+        """
+    )
+    return [id for (id,) in found]
+
+
+def free_follow_ups(ids: list[int]) -> Operation[None]:
+    """This can meet a twin that is not yet committed, so it is run impatiently."""
+    now, locked, _ = yield from rows.lock(ids)
+    waiting = {(job.kind, job.unique_key): job for job in locked.values() if job.waits == Wait.TWIN}
+    _, held = yield from unique.holders(list(waiting))
+    stranded = [job for key, job in waiting.items() if key not in held]
+    yield from rows.save((job, transitions.succeeding(job, now)) for job in stranded)
 
 
 def recount() -> Operation[None]:

@@ -85,7 +85,7 @@ def settle(
         after = transitions.settled(after, outcome, now)
         if follow_up := follow_ups.get(before.id):
             after = transitions.superseded(after, now)
-            handovers.append((follow_up, transitions.unblocked(transitions.keyed(follow_up), now)))
+            handovers.append((follow_up, transitions.succeeding(follow_up, now)))
         if isinstance(outcome, Suspended) and after.waits == Wait.CHILDREN:
             yield from steps.insert(before.id, outcome.round, None)
             yield from enqueue.enqueue_children(after, outcome.round, outcome.children)

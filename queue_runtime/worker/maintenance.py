@@ -164,3 +164,6 @@ class Maintenance:
         for some in chunks(await self._store.read(repair.all_waits())):
             await self._store.write(partial(repair.look, list(some)))
             await asyncio.sleep(GAP)
+        for ids in chunks(await self._store.read(repair.stranded_follow_ups())):
+            with contextlib.suppress(Contended):
+                await self._store.write(partial(repair.free_follow_ups, list(ids)), patient=False)

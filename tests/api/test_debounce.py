@@ -257,3 +257,20 @@ async def test_a_handler_that_outlives_a_stop_does_not_make_way_for_its_follow_u
         follow_up = await index.enqueue()
     assert [(await job.job()).state for job in (first, follow_up)] == ["running", "pending"]
     may_end.set()
+
+
+async def test_the_repair_sweep_frees_a_follow_up_only_once_its_twin_was_deleted_by_hand(
+    db, runtime
+):
+    index = Index(runtime)
+    twin = await index.task.enqueue(1)
+    other = index.task.using(unique=Unique(key="other", replace=True))
+    await other.enqueue(2)
+    db.sql("UPDATE queue_runtime_jobs SET state = 'running'")
+    stranded, following = await index.task.enqueue(3), await other.enqueue(4)
+    db.sql("DELETE FROM queue_runtime_jobs WHERE id = ?", twin.id)
+
+    async with runtime.worker(poll_interval=0.001):
+        await soon(stranded.result())
+    assert index.ran == [3]
+    assert (await runtime.jobs.explain(following.id)).reason == "twin"
