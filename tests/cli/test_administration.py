@@ -5,12 +5,15 @@ import re
 import signal
 import socket
 from contextlib import closing
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
 from queue_runtime import Call
 from tests.cli import shop
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
 
@@ -97,6 +100,18 @@ async def test_watch_prints_readings_until_interrupted(db, runtime, start):
     watch.process.send_signal(signal.SIGINT)
     assert await watch.exits() == 0
     assert json.loads(watch.output.splitlines()[-1])["queues"][0]["name"] == "default"
+
+
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+async def test_watch_outlasts_an_outage(db, runtime, start):
+    async with Proxy(urlsplit(db.dsn).port) as link:
+        through = SimpleNamespace(url=db.url_through(link.url))
+        watch = await start(through, "stats", "--watch", "--interval", "50ms", "--json")
+        await watch.says(r'"queues": \[\]')
+        with link.refusing():
+            await watch.says("No reading: ")
+        await runtime.enqueue(Call("a"))
+        await watch.says('"available": 1')
 
 
 async def test_watch_redraws_a_terminal_in_place(sqlite, terminal):

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import signal
+import socket
 
 import httpx
 import pytest
@@ -180,3 +181,22 @@ async def test_metrics_are_served_with_no_change_to_the_app(db, runtime, start, 
         return 'outcomes_total{kind="add",outcome="completed",queue="default"} 1' in text and text
 
     assert 'queue_depth{queue="far",state="available"} 1' in await eventually(scraped)
+
+
+def two_free_ports():
+    """Neighbours, below the range from which other tests are given theirs."""
+    for port in range(20_000, 21_000):
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port, port + 1
+    pytest.fail("no two neighbouring ports are free")
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+async def test_each_process_serves_metrics_on_its_own_port(db, runtime, start, http):
+    ports = two_free_ports()
+    worker = await start(db, "worker", APP, *TWO, "--metrics-port", ports[0])
+    for port in ports:
+        await worker.says(f"metrics are on port {port}")
+        assert (await http(port, "/metrics")).status_code == 200

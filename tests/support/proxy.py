@@ -3,6 +3,7 @@
 import asyncio
 import re
 import struct
+from contextlib import contextmanager
 
 _ENCRYPTION_REQUESTS = (80877103, 80877104)
 _COMMITTED = b"Z\0\0\0\x05I"
@@ -13,7 +14,7 @@ class Proxy:
     """`async with Proxy(port) as proxy:` serves `proxy.url`. It understands only plain text."""
 
     def __init__(self, server_port):
-        self.is_silent = False
+        self.is_silent = self.is_refusing = False
         self._server_port = server_port
         self._connections = set()
         self._trap = None
@@ -46,6 +47,14 @@ class Proxy:
         """Close every connection, losing what was held."""
         for connection in list(self._connections):
             connection.close()
+
+    @contextmanager
+    def refusing(self):
+        """Close every connection, and each new one too."""
+        self.is_refusing = True
+        self.cut()
+        yield
+        self.is_refusing = False
 
     def lose_reply(self, sql, containing=b""):
         """Let the next transaction that runs `sql`, a pattern, commit, and cut it before the reply.
@@ -81,6 +90,8 @@ class _Client(asyncio.Protocol):
         self._client = transport
         self._proxy._connections.add(self)
         self._connecting = asyncio.create_task(self._connect())
+        if self._proxy.is_refusing:
+            self.close()
 
     async def _connect(self):
         try:
