@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import threading
 import time
 from typing import Any, TypeVar, cast
 
@@ -11,7 +10,8 @@ import aiosqlite
 from queue_runtime.driver import Access, Database, Queries
 from queue_runtime.errors import DatabaseError, DatabaseUnavailable
 
-from .connection import Connection, Request, Settings, is_busy
+from .connection import Request, Settings, is_busy
+from .thread import connect_on_thread
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class SQLiteDatabase(Database):
             if self._closed:
                 raise DatabaseUnavailable("the runtime was closed during this call")
             if writes not in self._connections:
-                self._connections[writes] = await _daemon_connection(self._settings)
+                self._connections[writes] = await connect_on_thread(self._settings)
             return self._connections[writes]
 
     def _translate(self, error: sqlite3.Error) -> DatabaseError:
@@ -62,16 +62,3 @@ class SQLiteDatabase(Database):
             )
         passing = isinstance(error, sqlite3.OperationalError)
         return (DatabaseUnavailable if passing else DatabaseError)(f"{where}: {error}")
-
-
-def _daemon_connection(settings: Settings) -> aiosqlite.Connection:
-    """aiosqlite's thread would keep an unclosed program from exiting, unless a daemon makes it."""
-    made: list[aiosqlite.Connection] = []
-
-    def make() -> None:
-        made.append(aiosqlite.Connection(lambda: Connection(settings), iter_chunk_size=64))
-
-    maker = threading.Thread(target=make, daemon=True)
-    maker.start()
-    maker.join()
-    return made[0]

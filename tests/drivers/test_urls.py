@@ -1,3 +1,5 @@
+import asyncio
+import threading
 import traceback
 
 import pytest
@@ -59,6 +61,17 @@ async def test_a_url_that_cannot_work_gives_one_line_and_no_password(tmp_path, u
         await runtime.jobs.count()
     assert "\n" not in str(raised.value)
     assert "ter2" not in "".join(traceback.format_exception(raised.value)) + repr(runtime)
+
+
+def test_a_file_that_cannot_be_opened_leaves_no_thread_to_raise_later(tmp_path, monkeypatch):
+    raised, before = [], set(threading.enumerate())
+    monkeypatch.setattr(threading, "excepthook", raised.append)
+    for _ in range(100):  # the thread's end races the closing of the loop
+        with pytest.raises(DatabaseError, match="unable to open"):
+            asyncio.run(Runtime(f"sqlite:///{tmp_path}").jobs.count())
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert raised == []
 
 
 @pytest.mark.direct
