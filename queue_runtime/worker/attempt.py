@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from queue_runtime.errors import QueueError
@@ -115,6 +115,11 @@ class Attempt:
     @property
     def unstored_notes(self) -> Notes | None:
         return None if self.notes is self.stored_notes else self.notes
+
+    @cached_property
+    def storing_notes(self) -> asyncio.Lock:
+        """Of two writes at once, one could skip the job as locked, or the older could land last."""
+        return asyncio.Lock()
 
     @property
     def side_work(self) -> SideWork:

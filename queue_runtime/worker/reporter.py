@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from contextlib import AsyncExitStack
 from functools import partial
 
 from queue_runtime.driver import Access
@@ -17,16 +18,19 @@ NOTES_INTERVAL = 0.1
 TALLY_INTERVAL = 2.0
 
 
-async def store_notes(store: Store, attempts: Iterable[Attempt]) -> bool:
-    """Gives whether there was anything to store."""
-    noted = {a: a.notes for a in attempts if a.unstored_notes and a.notes and not a.finished}
-    if noted:
+async def store_notes(store: Store, attempts: Collection[Attempt]) -> None:
+    """A job that another transaction has locked is not waited for: it may be the handler's own."""
+    async with AsyncExitStack() as turns:
+        for attempt in attempts:
+            await turns.enter_async_context(attempt.storing_notes)
+        noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.finished}
+        if not noted:
+            return
         notes = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
         busy = await store.write(partial(settle.store_notes, notes))
         for attempt, new in noted.items():
             if busy.isdisjoint(row.id for row in attempt.rows):
                 attempt.stored_notes = new
-    return bool(noted)
 
 
 class Reporter:
@@ -40,7 +44,8 @@ class Reporter:
     async def _step(self) -> float:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:
             await self.store_tallies()
-        if await store_notes(self._store, self._attempts):
+        if noted := [a for a in self._attempts if a.unstored_notes and not a.finished]:
+            await store_notes(self._store, [a for a in noted if not a.storing_notes.locked()])
             await asyncio.sleep(NOTES_INTERVAL)
             return 0
         return TALLY_INTERVAL

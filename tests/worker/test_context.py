@@ -4,7 +4,8 @@ import threading
 import pytest
 
 from queue_runtime import ConfigurationError, Context, current_job
-from tests.support.waiting import eventually, reaches
+from tests.support.transactions import application
+from tests.support.waiting import eventually, reaches, soon
 
 
 async def test_a_handler_sees_its_job_and_the_workers_deps(runtime):
@@ -31,6 +32,40 @@ async def test_awaited_progress_and_metadata_are_stored_at_once(runtime):
     handle = await report.using(metadata={"user": 7, "cleared": 1}).enqueue()
     await runtime.work(until_idle=True)
     await handle.result()
+
+
+@pytest.mark.parametrize("reporters", [1, 4])
+async def test_an_awaited_report_is_stored_whatever_other_report_is_under_way(runtime, reporters):
+    """Even a lone reporter has company: the worker stores reports in the background too."""
+
+    async def count(ctx, key):
+        for n in range(200 // reporters):
+            await ctx.update_metadata({key: n})
+            assert (await runtime.jobs.get(ctx.job.id)).metadata.get(key) == n
+
+    @runtime.task(context=True, max_attempts=1)
+    async def report(ctx: Context) -> None:
+        await asyncio.gather(*(count(ctx, str(key)) for key in range(reporters)))
+
+    handle = await report.enqueue()
+    await runtime.work(until_idle=True)
+    await handle.result()
+
+
+async def test_a_report_does_not_wait_for_a_lock_on_its_job_and_is_stored_after_it(postgres):
+    async with postgres.runtime() as runtime, application(postgres) as app:
+
+        @runtime.task(context=True, max_attempts=1)
+        async def report(ctx: Context) -> None:
+            await app.execute("SELECT 1 FROM queue_runtime_jobs FOR UPDATE")
+            await soon(ctx.progress(1, 2))
+            assert (await handle.job()).progress is None
+            await app.commit()
+            await reaches(handle, "running", progress=(1, 2))
+
+        handle = await report.enqueue()
+        await runtime.work(until_idle=True)
+        await handle.result()
 
 
 async def test_progress_from_a_thread_is_stored_while_it_runs_and_with_its_outcome(runtime):
