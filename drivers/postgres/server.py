@@ -88,7 +88,11 @@ class Server:
         message = f"Postgres at {self.address.shown}: {cause}"
         if state.startswith(_CONTENDED):
             return Contended(message)
-        return (DatabaseUnavailable if state.startswith(_UNAVAILABLE) else DatabaseError)(message)
+        # An internal error that ends the session is an outage too: a full disk can be one.
+        died = state == "XX000" and getattr(error, "severity_en", None) in ("FATAL", "PANIC")
+        if died or state.startswith(_UNAVAILABLE):
+            return DatabaseUnavailable(message)
+        return DatabaseError(message)
 
 
 FAILURES = (

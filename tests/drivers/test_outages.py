@@ -1,12 +1,13 @@
 """Broken links and servers. Each test has its own link, to a server that only these tests use."""
 
 import asyncio
+import shutil
 from contextlib import closing
 
 import psycopg
 import pytest
 
-from queue_runtime import DatabaseUnavailable, Runtime, Unique
+from queue_runtime import DatabaseError, DatabaseUnavailable, Runtime, Unique
 from tests.support import databases
 from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
 from tests.support.proxy import Proxy
@@ -21,7 +22,7 @@ def any_cluster():
     if find_binaries() is None:
         yield None
         return
-    with Cluster(fsync="off") as cluster:
+    with Cluster(fsync="off", autovacuum="off") as cluster:
         yield cluster
 
 
@@ -233,3 +234,26 @@ async def test_an_old_snapshot_is_reported_until_it_ends(server):
             await reaches(await app.note.enqueue("meanwhile"), "completed")
         await eventually(lambda: not worker.health().warnings)
         assert not await app.runtime.database.warnings()
+
+
+async def test_a_server_with_no_room_to_start_a_backend_is_unavailable(server, cluster, missing):
+    """A backend that finds no cache of the catalog writes one, and dies if it cannot."""
+    prlimit = shutil.which("prlimit") or missing("prlimit was not found: it is in util-linux")
+    postmaster = (cluster.data / "postmaster.pid").read_text().split()[0]
+    app = App(server.url)
+    (cluster.data / "global" / "pg_internal.init").unlink(missing_ok=True)
+    cluster.run(prlimit, "--pid", postmaster, "--fsize=0:")
+    try:
+        with pytest.raises(DatabaseUnavailable, match="could not write init file"):
+            await app.note.enqueue("with no room")
+    finally:
+        cluster.run(prlimit, "--pid", postmaster, "--fsize=unlimited:")
+    await app.note.enqueue("with room")
+    assert server.sql("SELECT count(*) FROM queue_runtime_jobs") == [(1,)]
+
+
+async def test_a_server_that_turns_a_role_away_is_not_unavailable(server):
+    app = App(server.url.replace("postgres@", "stranger@"))
+    with pytest.raises(DatabaseError, match="stranger") as raised:
+        await app.note.enqueue("refused")
+    assert not isinstance(raised.value, DatabaseUnavailable)
