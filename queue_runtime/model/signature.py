@@ -1,11 +1,12 @@
 """A handler's parameters and return type, as the codecs for its jobs."""
 
+import asyncio
 import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial, reduce
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import cached_property, lru_cache, partial, reduce
 from inspect import Parameter
 from typing import Any
 
@@ -18,11 +19,15 @@ from queue_runtime.model.payloads import Codec
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def annotations_of(fn: Callable[..., Any], names: typing.Iterable[str]) -> dict[str, Any]:
-    """The named annotations alone: the others may be imported only for type checkers."""
+def _innermost(fn: Callable[..., Any]) -> Any:
     while isinstance(fn, partial):
         fn = fn.func
-    fn = inspect.unwrap(fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__)
+    return inspect.unwrap(fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__)
+
+
+def annotations_of(fn: Callable[..., Any], names: typing.Iterable[str]) -> dict[str, Any]:
+    """The named annotations alone: the others may be imported only for type checkers."""
+    fn = _innermost(fn)
     written = getattr(fn, "__annotations__", {})
     wanted = types.SimpleNamespace(__annotations__={n: written[n] for n in names if n in written})
     try:
@@ -36,6 +41,23 @@ def annotations_of(fn: Callable[..., Any], names: typing.Iterable[str]) -> dict[
 
 def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def step_codec(fn: Callable[..., Any]) -> Codec:
+    """The codec for what a step's function returns."""
+    annotation = annotations_of(fn, ["return"]).get("return", Any)
+    if typing.get_origin(annotation) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
+        annotation = (typing.get_args(annotation) or [Any])[-1]
+    try:
+        hash(annotation)
+    except TypeError:  # as Annotated[...] can be
+        return _step_codec.__wrapped__(annotation)
+    return _step_codec(annotation)
+
+
+@lru_cache(256)
+def _step_codec(annotation: Any) -> Codec:
+    return Codec(annotation, "the result of a step")
 
 
 class Signature:
@@ -57,6 +79,13 @@ class Signature:
         self._signature = inspect.Signature(parameters)
         self._all_positional = all(p.kind in _POSITIONAL for p in parameters)
         self._plain = all(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
+
+    def check(self) -> None:
+        """Refuse a task whose arguments or result could never be stored."""
+        try:
+            _ = self.arguments, self.result
+        except (ConfigurationError, InvalidInput) as error:
+            raise ConfigurationError(f"task {self._kind!r} cannot run: {error}") from None
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. Defaults are left out, so a deploy may change them."""
