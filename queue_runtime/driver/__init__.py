@@ -13,7 +13,7 @@ from queue_runtime.driver.protocol import (
     drive,
     drive_async,
 )
-from queue_runtime.driver.urls import load_driver, redact
+from queue_runtime.driver.urls import load_driver, redact, url_text
 
 __all__ = [
     "Access",
@@ -33,4 +33,5 @@ __all__ = [
     "drive_async",
     "load_driver",
     "redact",
+    "url_text",
 ]
