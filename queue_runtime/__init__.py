@@ -5,6 +5,7 @@ from queue_runtime.api.jobs import JobPage, JobTree
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.task import Task
 from queue_runtime.api.tasks import Tasks
+from queue_runtime.client.events import Event, EventType
 from queue_runtime.errors import (
     ClaimLost,
     ConfigurationError,
@@ -27,21 +28,20 @@ from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
-from queue_runtime.operations.activity import Activity
-from queue_runtime.operations.explain import Explanation, Reason
-from queue_runtime.operations.limits import LimitInfo, LimitKey
-from queue_runtime.operations.migrate import SchemaStatus
-from queue_runtime.operations.queues import Queue
-from queue_runtime.operations.schedules import Schedule
-from queue_runtime.operations.search import FailureGroup, Filter
-from queue_runtime.operations.steps import Step
-from queue_runtime.operations.workers import WorkerInfo
-from queue_runtime.worker.attempt import current_job
+from queue_runtime.operations.admin.explain import Explanation, Reason
+from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
+from queue_runtime.operations.admin.queues import Queue
+from queue_runtime.operations.admin.search import FailureGroup, Filter
+from queue_runtime.operations.lifecycle.steps import Step
+from queue_runtime.operations.lifecycle.workers import WorkerInfo
+from queue_runtime.operations.maintenance.activity import Activity
+from queue_runtime.operations.maintenance.schedules import Schedule
+from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.worker.context import Context
-from queue_runtime.worker.events import Event, EventType
+from queue_runtime.worker.execution.attempt import current_job
+from queue_runtime.worker.execution.replay import Child
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
-from queue_runtime.worker.replay import Child
 
 __all__ = [
     "Activity",

@@ -6,16 +6,17 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 
-from queue_runtime.api.connections import Connections
+from queue_runtime.client.connections import Connections
 from queue_runtime.driver import Access, Statement, redact
 from queue_runtime.errors import DatabaseMissing
 from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
-from queue_runtime.operations import activity, migrate
-from queue_runtime.operations.activity import Activity
-from queue_runtime.operations.hub import Hub
-from queue_runtime.operations.migrate import SchemaStatus
-from queue_runtime.operations.operation import Operation, clock
-from queue_runtime.operations.store import Store
+from queue_runtime.operations.maintenance import activity
+from queue_runtime.operations.maintenance.activity import Activity
+from queue_runtime.storage import migrations
+from queue_runtime.storage.migrations import SchemaStatus
+from queue_runtime.storage.notifier import Hub
+from queue_runtime.storage.operation import Operation, clock
+from queue_runtime.storage.store import Store
 
 
 class DatabaseAdmin:
@@ -31,20 +32,20 @@ class DatabaseAdmin:
         """The schema's version. This never creates or changes anything."""
         try:
             async with self._unchecked(create=False) as store:
-                return await store.read(migrate.status())
+                return await store.read(migrations.status())
         except DatabaseMissing:
-            return migrate.status_at(self._connections.backend().driver.dialect, 0)
+            return migrations.status_at(self._connections.backend().driver.dialect, 0)
 
     async def migrate(self) -> SchemaStatus:
         """Apply what is pending, even with `migrate=False`. Gives the status from before."""
         async with self._unchecked(create=True) as store:
-            status = await store.read(migrate.status())
-            return await store.write(migrate.migrate) if status.pending else status
+            status = await store.read(migrations.status())
+            return await store.write(migrations.migrate) if status.pending else status
 
     def migration_sql(self, after: int = 0) -> Sequence[str]:
         """The statements that take the schema from version `after` to the latest. No I/O."""
         dialect = self._connections.backend().driver.dialect
-        statements = migrate.statements(dialect, check_int(after, "after", 0))
+        statements = migrations.statements(dialect, check_int(after, "after", 0))
         locking = dialect.before_migrating() if statements else []
         return [dialect.render(sql, {}).sql for sql in (*locking, *statements)]
 

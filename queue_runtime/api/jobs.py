@@ -11,22 +11,25 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from queue_runtime.api.connections import Connections
+from queue_runtime.client.connections import Connections
+from queue_runtime.client.engine import Engine
+from queue_runtime.client.events import EventType
 from queue_runtime.errors import Contended, InvalidInput
 from queue_runtime.model.call import encode_arguments
-from queue_runtime.model.drafts import first_gate
 from queue_runtime.model.job import Job, job_of
+from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import columns_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.values import check_id, check_int, refuse
-from queue_runtime.operations import control, explain, rows, search, steps, trees
-from queue_runtime.operations.control import Action, Correction
-from queue_runtime.operations.explain import Explanation
-from queue_runtime.operations.operation import BATCH_SIZE, chunks
-from queue_runtime.operations.search import FailureGroup, Filter, Where
-from queue_runtime.operations.steps import Step
-from queue_runtime.worker.engine import Engine
-from queue_runtime.worker.events import EventType
+from queue_runtime.operations.admin import control, explain, search
+from queue_runtime.operations.admin.control import Action, Correction
+from queue_runtime.operations.admin.explain import Explanation
+from queue_runtime.operations.admin.search import FailureGroup, Filter, Where
+from queue_runtime.operations.lifecycle import steps
+from queue_runtime.operations.lifecycle.steps import Step
+from queue_runtime.operations.waits import trees
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import BATCH_SIZE, chunks
 
 MAX_PAGE = 100_000
 

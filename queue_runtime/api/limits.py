@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
-from queue_runtime.api.connections import Connections
+from queue_runtime.client.connections import Connections
+from queue_runtime.client.engine import Engine
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.limits import Allowance, limit_key
 from queue_runtime.model.values import SECOND, Duration, check_amount, check_int, check_name
-from queue_runtime.operations import limits
-from queue_runtime.operations.limits import LimitInfo, LimitKey
-from queue_runtime.operations.operation import Operation
-from queue_runtime.operations.store import Work
-from queue_runtime.worker.engine import Engine
+from queue_runtime.operations.admin import limits
+from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
+from queue_runtime.storage.operation import Operation
+from queue_runtime.storage.store import Work
 
 T = TypeVar("T")
 

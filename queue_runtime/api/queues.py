@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
-from queue_runtime.api.connections import Connections
+from queue_runtime.client.connections import Connections
 from queue_runtime.model.options import check_known
 from queue_runtime.model.payloads import encode_metadata
 from queue_runtime.model.values import Duration, check_name, check_queue, micros
-from queue_runtime.operations import queues
-from queue_runtime.operations.queues import Queue
+from queue_runtime.operations.admin import queues
+from queue_runtime.operations.admin.queues import Queue
 
 
 class QueueChanges(TypedDict, total=False):

@@ -8,7 +8,6 @@ from typing import Any, Generic, Self, Unpack
 
 from typing_extensions import TypeVar
 
-from queue_runtime.api.connections import Connections
 from queue_runtime.api.database import DatabaseAdmin
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import Jobs
@@ -17,6 +16,10 @@ from queue_runtime.api.queues import Queues
 from queue_runtime.api.schedules import Schedules
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.api.workers import Workers
+from queue_runtime.client.connections import Connections
+from queue_runtime.client.engine import Engine
+from queue_runtime.client.events import EventStream
+from queue_runtime.client.threads import run_now
 from queue_runtime.driver import redact
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import values
@@ -24,15 +27,12 @@ from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.outcomes import Draft
 from queue_runtime.model.payloads import DEFAULT_MAX_BYTES
 from queue_runtime.model.values import Duration
-from queue_runtime.operations import enqueue
-from queue_runtime.operations.unique import Receipt
+from queue_runtime.operations.lifecycle import enqueue
+from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.worker import pool, settings
-from queue_runtime.worker.engine import Engine
-from queue_runtime.worker.events import EventStream
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Settings, WorkerOptions
-from queue_runtime.worker.threads import run_now
 
 Deps = TypeVar("Deps", default=Any)
 R = TypeVar("R")

@@ -5,20 +5,20 @@ from functools import partial
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
-from queue_runtime.api.connections import Connections
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.tasks import Declaration
+from queue_runtime.client.connections import Connections
+from queue_runtime.client.engine import Engine
 from queue_runtime.model.call import Call
-from queue_runtime.model.drafts import Drafter
+from queue_runtime.model.new_jobs import Drafter
 from queue_runtime.model.outcomes import Draft
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.model.values import Duration, check_name
-from queue_runtime.operations import schedules
-from queue_runtime.operations.operation import Operation
-from queue_runtime.operations.schedules import Schedule
-from queue_runtime.operations.store import Work
-from queue_runtime.operations.unique import Receipt
-from queue_runtime.worker.engine import Engine
+from queue_runtime.operations.lifecycle.unique import Receipt
+from queue_runtime.operations.maintenance import schedules
+from queue_runtime.operations.maintenance.schedules import Schedule
+from queue_runtime.storage.operation import Operation
+from queue_runtime.storage.store import Work
 
 T = TypeVar("T")
 

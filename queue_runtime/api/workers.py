@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from queue_runtime.api.connections import Connections
-from queue_runtime.operations import leader, workers
-from queue_runtime.operations.workers import WorkerInfo
+from queue_runtime.client.connections import Connections
+from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.lifecycle.workers import WorkerInfo
+from queue_runtime.operations.maintenance import leader
 
 
 class Workers:

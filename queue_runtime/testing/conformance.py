@@ -12,10 +12,10 @@ from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model.limits import ConcurrencyLimit
 from queue_runtime.model.unique import Unique
 from queue_runtime.model.values import moment
-from queue_runtime.operations import migrate, rows
-from queue_runtime.operations.hub import Hub
-from queue_runtime.operations.operation import Operation, clock, query
-from queue_runtime.operations.store import Backend, Store
+from queue_runtime.storage import migrations, rows
+from queue_runtime.storage.notifier import Hub
+from queue_runtime.storage.operation import Operation, clock, query
+from queue_runtime.storage.store import Backend, Store
 
 _PATIENCE = 30
 _TEXT = "'; -- %s ? $1 :name {jobs} \\ \" \n \N{SNOWMAN} \N{GRINNING FACE}"
@@ -26,7 +26,7 @@ async def _store(url: str) -> AsyncIterator[Store]:
     driver = load_driver(url)
     database = await driver.open(size=4, timeout=None, create=True)
     async with contextlib.aclosing(Store(Backend(driver, notify=True), database, Hub())) as store:
-        await store.write(migrate.migrate)
+        await store.write(migrations.migrate)
         yield store
 
 
@@ -44,7 +44,7 @@ class DriverConformance:
 
     async def test_migrations_apply_once(self, url: str) -> None:
         async with _store(url) as store:
-            status = await store.write(migrate.migrate)
+            status = await store.write(migrations.migrate)
         assert (status.version, status.pending) == (status.latest, [])
 
     async def test_parameters_round_trip(self, url: str) -> None:

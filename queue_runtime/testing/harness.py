@@ -8,12 +8,12 @@ from typing import Any, Unpack
 
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.task import Task
-from queue_runtime.model.aftermath import Topic
 from queue_runtime.model.job import Job
 from queue_runtime.model.row import FINAL, State
 from queue_runtime.model.values import Duration, micros, moment, timestamp
 from queue_runtime.model.verdicts import Discard, Retry
-from queue_runtime.operations.search import Filter
+from queue_runtime.operations.admin.search import Filter
+from queue_runtime.storage.effects import Topic
 from queue_runtime.worker.settings import Queues, WorkerOptions
 
 

@@ -8,19 +8,19 @@ from typing import Any, Generic, ParamSpec, overload
 
 from typing_extensions import TypeVar
 
+from queue_runtime.client.threads import on_event_loop, run_now
 from queue_runtime.driver import Access
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import payloads
-from queue_runtime.model.aftermath import Topic
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import Notes, Settlement
 from queue_runtime.model.values import check_amount
-from queue_runtime.operations import settle
-from queue_runtime.worker.attempt import Attempt
-from queue_runtime.worker.replay import Child, Replay
+from queue_runtime.operations.lifecycle import settle
+from queue_runtime.storage.effects import Topic
+from queue_runtime.worker.execution.attempt import Attempt
+from queue_runtime.worker.execution.replay import Child, Replay
 from queue_runtime.worker.reporter import store_notes
-from queue_runtime.worker.threads import on_event_loop, run_now
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")

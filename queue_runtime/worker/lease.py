@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
-from queue_runtime.operations import workers
-from queue_runtime.operations.store import Store
-from queue_runtime.worker.attempt import Stop
-from queue_runtime.worker.holdings import Holdings
-from queue_runtime.worker.loops import Loop
+from queue_runtime.operations.lifecycle import workers
+from queue_runtime.storage.store import Store
+from queue_runtime.worker.execution.attempt import Stop
+from queue_runtime.worker.in_flight import Holdings
 from queue_runtime.worker.settings import Settings
 
 logger = logging.getLogger("queue_runtime")

@@ -7,15 +7,16 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended, DatabaseUnavailable, NotFound
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations import deadlocks, nudges, prune, repair, rescue, scheduler, schedules
-from queue_runtime.operations.operation import BATCH_SIZE, chunks
-from queue_runtime.operations.store import Store
-from queue_runtime.worker.events import Events, EventType
+from queue_runtime.operations.lifecycle import wake_ups
+from queue_runtime.operations.maintenance import deadlocks, prune, repair, rescue, schedules, timers
+from queue_runtime.storage.operation import BATCH_SIZE, chunks
+from queue_runtime.storage.store import Store
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
-from queue_runtime.worker.loops import Loop
 from queue_runtime.worker.settings import Settings
 
 logger = logging.getLogger("queue_runtime")
@@ -58,16 +59,16 @@ class Maintenance:
         return await duty() if self._leadership.is_leader else None
 
     async def wake_jobs(self) -> float | None:
-        wait = await self._store.read(nudges.next_due())
+        wait = await self._store.read(wake_ups.next_due())
         if wait is None or wait > 0:
             return wait and max(wait / SECOND, GAP)
-        taken = await self._store.write(nudges.consume)
+        taken = await self._store.write(wake_ups.consume)
         return 0 if taken else 4 * GAP  # another worker has them
 
     async def _schedule(self) -> float | None:
         if not (self._leadership.is_leader or self.schedules_alone):
             return None
-        job, tick = await self._store.read(scheduler.next_due())
+        job, tick = await self._store.read(timers.next_due())
         waits = [wait / SECOND for wait in (job, tick) if wait is not None]
         if min(waits, default=1) > 0:
             await asyncio.sleep(min([GAP, *waits]))  # however often new delays are announced
@@ -77,15 +78,15 @@ class Maintenance:
         return 0 if moved or fired else 0.1  # what is due is locked
 
     async def _promote(self) -> bool:
-        moved, keyless = await self._store.write(scheduler.promote)
+        moved, keyless = await self._store.write(timers.promote)
         if keyless and not await self._promote_keyless(keyless):
             blocked = [id for id in keyless if not await self._promote_keyless([id])]
-            await self._store.write(partial(scheduler.postpone_keyless, blocked))
+            await self._store.write(partial(timers.postpone_keyless, blocked))
         return bool(moved or keyless)
 
     async def _promote_keyless(self, ids: list[int]) -> bool:
         with contextlib.suppress(Contended):
-            await self._store.write(partial(scheduler.promote_keyless, ids), patient=False)
+            await self._store.write(partial(timers.promote_keyless, ids), patient=False)
             return True
         return False
 

@@ -2,16 +2,17 @@
 
 import logging
 
-from queue_runtime.model.aftermath import Topic, queue_topic
+from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.loops import Loop
 from queue_runtime.model.row import State
-from queue_runtime.operations import rows, workers
-from queue_runtime.operations.store import Store
-from queue_runtime.operations.workers import Pulse
-from queue_runtime.worker.attempt import Attempt, Stop
-from queue_runtime.worker.events import Events, EventType
-from queue_runtime.worker.holdings import Holdings
+from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.lifecycle.workers import Pulse
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import Topic, queue_topic
+from queue_runtime.storage.store import Store
+from queue_runtime.worker.execution.attempt import Attempt, Stop
+from queue_runtime.worker.in_flight import Holdings
 from queue_runtime.worker.leadership import Leadership
-from queue_runtime.worker.loops import Loop
 from queue_runtime.worker.settings import Settings
 
 logger = logging.getLogger("queue_runtime")

@@ -11,20 +11,21 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from queue_runtime.client.engine import Engine
+from queue_runtime.client.listener import Listener
+from queue_runtime.client.loops import Loop
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
-from queue_runtime.model.aftermath import Topic, queue_topic
 from queue_runtime.model.values import SECOND, Duration
-from queue_runtime.operations import idle, limits, schedules
-from queue_runtime.operations.store import Store
+from queue_runtime.operations.admin import limits
+from queue_runtime.operations.maintenance import idle, schedules
+from queue_runtime.storage.effects import Topic, queue_topic
+from queue_runtime.storage.store import Store
 from queue_runtime.worker import watchdog
-from queue_runtime.worker.engine import Engine
-from queue_runtime.worker.holdings import Holdings
-from queue_runtime.worker.lane import Lane
+from queue_runtime.worker.fetcher import Lane
+from queue_runtime.worker.in_flight import Holdings
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
-from queue_runtime.worker.listener import Listener
-from queue_runtime.worker.loops import Loop
 from queue_runtime.worker.maintenance import Maintenance
 from queue_runtime.worker.poller import Poller
 from queue_runtime.worker.settings import Settings, check_concurrency

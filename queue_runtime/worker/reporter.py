@@ -7,12 +7,13 @@ from collections.abc import Collection
 from contextlib import AsyncExitStack
 from functools import partial
 
+from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
-from queue_runtime.operations import activity, settle
-from queue_runtime.operations.activity import Tally
-from queue_runtime.operations.store import Store
-from queue_runtime.worker.attempt import Attempt
-from queue_runtime.worker.loops import Loop
+from queue_runtime.operations.lifecycle import settle
+from queue_runtime.operations.maintenance import activity
+from queue_runtime.operations.maintenance.activity import Tally
+from queue_runtime.storage.store import Store
+from queue_runtime.worker.execution.attempt import Attempt
 
 NOTES_INTERVAL = 0.1
 TALLY_INTERVAL = 2.0

@@ -13,7 +13,7 @@ from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
 from queue_runtime.model.timetable import Plan
 from queue_runtime.model.values import Duration
-from queue_runtime.operations.workers import Profile
+from queue_runtime.operations.lifecycle.workers import Profile
 
 Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
 

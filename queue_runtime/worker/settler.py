@@ -8,9 +8,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.loops import Loop
 from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.model import transitions
-from queue_runtime.model.aftermath import Topic
 from queue_runtime.model.outcomes import (
     Failed,
     Released,
@@ -21,11 +22,11 @@ from queue_runtime.model.outcomes import (
 )
 from queue_runtime.model.row import Failure, Row, State
 from queue_runtime.model.values import SECOND, storable
-from queue_runtime.operations import rows, settle
-from queue_runtime.operations.store import Store
-from queue_runtime.worker.attempt import Attempt
-from queue_runtime.worker.events import Events, EventType
-from queue_runtime.worker.loops import Loop
+from queue_runtime.operations.lifecycle import settle
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import Topic
+from queue_runtime.storage.store import Store
+from queue_runtime.worker.execution.attempt import Attempt
 from queue_runtime.worker.reporter import Reporter
 
 logger = logging.getLogger("queue_runtime")

@@ -12,10 +12,11 @@ import anyio
 
 from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseError
-from queue_runtime.operations import leader, workers
-from queue_runtime.operations.store import Store
-from queue_runtime.worker.attempt import Stop
-from queue_runtime.worker.holdings import Holdings
+from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.maintenance import leader
+from queue_runtime.storage.store import Store
+from queue_runtime.worker.execution.attempt import Stop
+from queue_runtime.worker.in_flight import Holdings
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
 

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-from queue_runtime.worker.attempt import Attempt
+from queue_runtime.worker.execution.attempt import Attempt
 
 logger = logging.getLogger("queue_runtime")
 

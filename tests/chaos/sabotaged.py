@@ -3,8 +3,8 @@
 import asyncio
 import os
 
-from queue_runtime.model.aftermath import Subject
-from queue_runtime.operations import nudges, settle
+from queue_runtime.operations.lifecycle import settle, wake_ups
+from queue_runtime.storage.effects import Subject
 from tests.chaos import worker
 
 
@@ -23,8 +23,8 @@ def drop_wakes():
     complete = settle.complete
 
     def forgetful(*args):
-        owed = nudges.Aftermath()
-        completed = yield from nudges._collecting(complete(*args), owed)
+        owed = wake_ups.Aftermath()
+        completed = yield from wake_ups._collecting(complete(*args), owed)
         owed.take(Subject.GROUP)
         yield owed
         return completed

@@ -12,8 +12,9 @@ from msgspec.structs import asdict
 from queue_runtime import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.row import Row
-from queue_runtime.operations import limits, rows
-from queue_runtime.operations.operation import query
+from queue_runtime.operations.admin import limits
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import query
 from tests.properties import workload
 
 START = 1_800_000_000_000_000

@@ -6,20 +6,12 @@ from hypothesis import currently_in_test_context, note
 
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
-from queue_runtime.model.drafts import Drafter
+from queue_runtime.model.new_jobs import Drafter
 from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations import (
-    claim,
-    enqueue,
-    nudges,
-    prune,
-    rescue,
-    scheduler,
-    settle,
-    workers,
-)
+from queue_runtime.operations.lifecycle import claim, enqueue, settle, wake_ups, workers
+from queue_runtime.operations.maintenance import prune, rescue, timers
 from tests.properties import promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
 from tests.properties.promises import DELAYED, FINAL, above, below, line_of, unfinished
@@ -170,13 +162,13 @@ class System:
 
     def promote(self):
         if keyless := self.db.write(_promote):
-            self.db.write(scheduler.promote_keyless, keyless, patient=not self.locked)
+            self.db.write(timers.promote_keyless, keyless, patient=not self.locked)
         self.check()
         for job in self.jobs.values():
             assert job.state not in DELAYED or job.run_at > self.db.now or job.id in self.locked
 
     def consume(self):
-        self.db.write(nudges.consume)
+        self.db.write(wake_ups.consume)
         self.check()
 
     def prune(self):
@@ -277,7 +269,7 @@ def _rescue_in_order(ids):
 
 
 def _promote():
-    return sorted((yield from scheduler.promote())[1])
+    return sorted((yield from timers.promote())[1])
 
 
 def _expired():

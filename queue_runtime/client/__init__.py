@@ -1,0 +1,1 @@
+"""What producers and workers share: the tasks, connections and listening."""

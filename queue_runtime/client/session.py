@@ -1,0 +1,79 @@
+"""A runtime's open connections on one event loop."""
+
+import asyncio
+import contextvars
+from concurrent.futures import Future
+from typing import Any
+
+from queue_runtime.client.group_commit import GroupCommit
+from queue_runtime.client.listener import Listener
+from queue_runtime.client.results import Results
+from queue_runtime.errors import DatabaseError, SchemaError
+from queue_runtime.storage import migrations
+from queue_runtime.storage.migrations import SchemaStatus
+from queue_runtime.storage.notifier import Hub
+from queue_runtime.storage.store import Backend, Store
+
+
+def needs_migrating(status: SchemaStatus, allowed: bool) -> bool:
+    if status.pending and not allowed:
+        found = f"schema version {status.version}" if status.version else "no queue-runtime tables"
+        raise SchemaError(
+            f"the database has {found}, and this code needs version {status.latest};"
+            " run `queue-runtime migrate`"
+        )
+    return bool(status.pending)
+
+
+class Session:
+    """`users` counts the blocks and calls that hold it. The last one to leave closes it."""
+
+    store: Store
+    listener: Listener
+    results: Results
+    group_commit: GroupCommit
+
+    def __init__(
+        self, backend: Backend, pool_size: int, timeout: float | None, migrate: bool
+    ) -> None:
+        self.backend = backend
+        self.users = 0
+        self.holders = 0
+        """The users that are `async with` blocks."""
+        self.lent: set[Future[Any]] = set()
+        """Calls that other threads are running on this loop."""
+        self.opening = asyncio.create_task(
+            self._open(pool_size, timeout, migrate), context=contextvars.Context()
+        )
+
+    async def _open(self, pool_size: int, timeout: float | None, may_migrate: bool) -> None:
+        database = await self.backend.driver.open(
+            size=pool_size, timeout=timeout, create=may_migrate
+        )
+        self.store = Store(self.backend, database, Hub())
+        try:
+            if needs_migrating(await self.store.read(migrations.status()), may_migrate):
+                await self._migrate()
+        except BaseException:
+            await self.store.aclose()
+            raise
+        self.listener = Listener(self.store)
+        self.results = Results(self.store, self.listener)
+        self.group_commit = GroupCommit(self.store)
+
+    async def _migrate(self) -> None:
+        try:
+            await self.store.write(migrations.migrate)
+        except DatabaseError as error:
+            raise type(error)(f"could not create or upgrade the tables: {error}") from error
+
+    async def close(self) -> None:
+        self.opening.cancel()
+        await asyncio.wait([self.opening])
+        if not (self.opening.cancelled() or self.opening.exception()):
+            try:
+                await self.group_commit.stop()
+                await self.results.stop()
+                await self.listener.stop()
+            finally:
+                await self.store.aclose()

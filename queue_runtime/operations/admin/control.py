@@ -1,0 +1,232 @@
+"""What an operator can do to jobs."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
+from queue_runtime.model import transitions
+from queue_runtime.model.job import job_of
+from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.payloads import merge_metadata
+from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State, Wait
+from queue_runtime.model.unique import DuplicateReason
+from queue_runtime.operations.admin import search
+from queue_runtime.operations.admin.search import Where
+from queue_runtime.operations.lifecycle import enqueue, unique
+from queue_runtime.operations.waits import trees
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import Operation, chunks, query
+
+Action: TypeAlias = Callable[[list[Row], int], Operation[list[int]]]
+"""Takes locked rows and the time, and gives the ids of those that it changed."""
+
+Correction: TypeAlias = Callable[[Row], Row]
+"""Gives a job its corrected arguments."""
+
+
+def on_one(id: int, action: Action) -> Operation[tuple[Row, bool]]:
+    """The job afterwards, or as it last was if it is deleted, and whether it changed."""
+    now, locked, _ = yield from rows.lock([id], wait=True)
+    if not locked:
+        raise JobNotFound(id)
+    before = yield from rows.get(id)
+    changed = yield from action([before], now)
+    return next(iter((yield from rows.fetch([id]))), before), bool(changed)
+
+
+def on_many(
+    ids: Sequence[int], where: Where, action: Action, *, wait: bool = False
+) -> Operation[tuple[int, set[int]]]:
+    """How many of the jobs that still match were changed, and which were locked by others."""
+    now, locked, busy = yield from rows.lock(ids, wait=wait)
+    matching = yield from query(
+        f"SELECT id FROM {{jobs}} WHERE id IN :ids AND {where.sql} ORDER BY id",
+        ids=list(locked),
+        **where.params,
+    )
+    changed = yield from action([locked[id] for (id,) in matching], now)
+    return len(changed), busy
+
+
+def on_all(where: Where, action: Action) -> Operation[int]:
+    """Every batch in one transaction, which is for the application's own."""
+    changed, after, through = 0, 0, (yield from search.last_id())
+    while ids := (yield from search.ids(where, after, through)):
+        changed += (yield from on_many(ids, where, action, wait=True))[0]
+        after = ids[-1]
+    return changed
+
+
+def _apply(jobs: Sequence[Row], transition: Callable[[Row], Row]) -> Operation[list[int]]:
+    changes = [(job, transition(job)) for job in jobs]
+    yield from rows.save(changes)
+    return [before.id for before, after in changes if before != after]
+
+
+def cancel(jobs: list[Row], now: int) -> Operation[list[int]]:
+    return _apply(jobs, partial(transitions.cancelled, now=now))
+
+
+def pause(paused: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
+    transition = partial(transitions.paused, now=now, pause=paused)
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
+    for ids in chunks([child.id for child in below if child.state not in FINAL]):
+        _, locked, _ = yield from rows.lock(ids, wait=True)
+        yield from _apply(list(locked.values()), transition)
+    return (yield from _apply(jobs, transition))
+
+
+def update(columns: dict[str, Any], jobs: list[Row], now: int) -> Operation[list[int]]:
+    def updated(job: Row) -> Row:
+        new = replace(job, **columns)
+        if "metadata" in columns:
+            new.metadata = merge_metadata(job.metadata, new.metadata)
+        return transitions.rescheduled(new, now) if "run_at" in columns else new
+
+    return _apply(jobs, updated)
+
+
+def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
+    """A job goes with its descendants. If one is running, all are spared, or `strict` raises."""
+    doomed = []
+    for job in jobs:
+        spared = job.state == State.RUNNING or (
+            job.is_parent and not (yield from trees.remove_descendants(job, unless=[State.RUNNING]))
+        )
+        if not spared:
+            doomed.append(job)
+        elif strict:
+            what = (
+                "is running" if job.state == State.RUNNING else "has a descendant that is running"
+            )
+            raise JobStateError(f"job {job.id} {what}; cancel it, then delete it", job_of(job))
+    yield from rows.remove([job.id for job in doomed])
+    yield rows.owed((job, None) for job in doomed)
+    return [job.id for job in doomed]
+
+
+def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
+    """For bulk deletes, which also spare finished children that their parent has yet to read."""
+    above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
+    readers = {row.id for row in (yield from rows.fetch(above, args=False)) if not row.is_final}
+    unneeded = [job for job in jobs if not (job.is_final and job.parent_id in readers)]
+    return (yield from delete(False, unneeded, now))
+
+
+def reap(jobs: list[Row], now: int) -> Operation[list[int]]:
+    """Like `delete`, but jobs of other kinds stay: those below a reaped job go on as roots."""
+    doomed = [job for job in jobs if job.state != State.RUNNING]
+    yield from trees.detach_children([job.id for job in doomed if job.is_parent])
+    return (yield from delete(False, [replace(job, is_parent=None) for job in doomed], now))
+
+
+def retry(
+    strict: bool, correct: Correction | None, jobs: list[Row], now: int
+) -> Operation[list[int]]:
+    """A job whose unique key is taken is left as it is, or `strict` raises."""
+    if correct:
+        jobs = yield from _corrected(jobs, correct, now)
+    jobs = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
+    rivals = yield from unique.rivals(jobs, ignore=DuplicateReason.COOLDOWN)
+    for id, rival in rivals.items() if strict else ():
+        raise _key_taken(id, "retried", rival)
+    jobs = [job for job in jobs if job.id not in rivals]
+
+    restored = {job.id: job for job in jobs}
+    restored |= yield from _lock_dead_below([job for job in jobs if job.is_final and job.is_parent])
+    places = yield from _places(restored.values())
+
+    def retried(job: Row) -> Row:
+        job = job if job.waits == Wait.TWIN else transitions.keyed(job)
+        return transitions.retried(job, now, places.get(job.id, 0))
+
+    yield from _apply(list(restored.values()), retried)
+    _, parents, _ = yield from rows.lock(
+        {job.parent_id for job in jobs if job.parent_id}, wait=True
+    )
+    waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
+    yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
+    paused = {parent.id for parent in parents.values() if parent.paused}
+    if held := [job.id for job in jobs if job.is_final and job.parent_id in paused]:
+        yield from pause(True, (yield from rows.fetch(held, args=False)), now)
+    return [job.id for job in jobs]
+
+
+def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:
+    """Retried jobs go to the back of their groups, unless their tree is still in line.
+
+    They then keep the tree's place: with two, it and another tree could wait for each other.
+    """
+    if not any(job.group_key for job in jobs):
+        return {}
+    (back,) = yield from rows.next_ids(1)
+    parents = yield from rows.fetch({job.parent_id for job in jobs if job.parent_id}, args=False)
+    in_line = {parent.id for parent in parents if not parent.is_final}
+    for job in sorted(jobs, key=lambda job: job.id):  # parents first
+        if job.parent_id in in_line:
+            in_line.add(job.id)
+    return {job.id: job.place if job.place and job.id in in_line else back for job in jobs}
+
+
+def _key_taken(id: int, verb: str, rival: int) -> UniqueConflict:
+    return UniqueConflict(f"job {id} cannot be {verb}: job {rival} holds its unique key", rival)
+
+
+def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list[Row]]:
+    for job in jobs:
+        if job.state == State.RUNNING:
+            raise JobStateError(
+                f"job {job.id} is running; its arguments cannot change", job_of(job)
+            )
+    new = [correct(transitions.without_uniqueness(job)) for job in jobs]
+    new = [job if job.state in DELAYED else transitions.rescheduled(job, now) for job in new]
+    yield from rows.save(zip(jobs, new, strict=True))
+    return new
+
+
+def _lock_dead_below(parents: list[Row]) -> Operation[dict[int, Row]]:
+    """A completed child keeps its result, so nothing below it is needed again."""
+    needed = {parent.id for parent in parents}
+    dead = []
+    for child in (yield from trees.descendants(needed)):
+        if child.parent_id in needed and child.state in DEAD:
+            needed.add(child.id)
+            dead.append(child.id)
+    _, locked, _ = yield from rows.lock(dead, wait=True)
+    return {id: job for id, job in locked.items() if job.state in DEAD}
+
+
+def clone(id: int, correct: Correction | None) -> Operation[Row]:
+    yield from rows.lock([id], wait=True)
+    original = yield from rows.get(id)
+    if not original.is_final:
+        message = f"job {id} is {original.state}; only a finished job can be cloned"
+        raise JobStateError(message, job_of(original))
+    row = transitions.cloned(original)
+    if correct:
+        row = correct(transitions.without_uniqueness(row))
+    else:
+        for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
+            raise _key_taken(id, "cloned", rival)
+        yield from rows.save([(original, transitions.unkeyed(original))])
+    children = yield from _cloned_children(original)
+    draft = Draft(transitions.route(transitions.keyed(row), 0), children=children)
+    (new,) = yield from enqueue.enqueue([draft])
+    if not isinstance(new, int) and new.reason:  # its rival committed only now
+        raise _key_taken(id, "cloned", new.id)
+    return (yield from rows.get(new if isinstance(new, int) else new.id))
+
+
+def _cloned_children(parent: Row) -> Operation[tuple[Draft, ...]]:
+    """Those from `with_children`. The clone's handler gathers the others again."""
+    if not parent.is_parent:
+        return ()
+    drafts = []
+    for ids in chunks((yield from trees.child_ids(parent.id)).get(None, [])):
+        for child in (yield from rows.fetch(ids)):
+            row = transitions.route(transitions.cloned(child), 0)
+            drafts.append(Draft(row, children=(yield from _cloned_children(child))))
+    return tuple(drafts)

@@ -1,0 +1,117 @@
+"""Queues. One exists once a job or a worker names it; it has a row once it has a setting."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from queue_runtime.driver import Batch
+from queue_runtime.model.payloads import merge_metadata, read
+from queue_runtime.model.values import SECOND, moment
+from queue_runtime.operations.lifecycle import workers
+from queue_runtime.storage.effects import Aftermath, Topic, queue_topic
+from queue_runtime.storage.operation import Operation, query
+
+WITH_FINAL_JOBS = """with_final_jobs (name) AS (
+    SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL
+    UNION ALL SELECT (SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL AND queue > name)
+    FROM with_final_jobs WHERE name IS NOT NULL
+)"""
+"""A recursive table that hops through the index from one queue to the next."""
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """`retention` is how long discarded jobs stay. `oldest_wait` is seconds, of available jobs."""
+
+    name: str
+    paused: bool
+    paused_at: datetime | None
+    retention: timedelta | None
+    metadata: dict[str, Any]
+    oldest_wait: float | None
+
+
+def names() -> Operation[list[str]]:
+    found = yield from query(
+        f"""
+        WITH RECURSIVE {WITH_FINAL_JOBS}
+        SELECT name FROM with_final_jobs WHERE name IS NOT NULL UNION SELECT name FROM {{queues}}
+        UNION SELECT DISTINCT queue FROM {{jobs}} WHERE state = 'available'
+        UNION SELECT DISTINCT queue FROM {{jobs}} WHERE state = 'pending'
+        UNION SELECT DISTINCT queue FROM {{jobs}} WHERE state IN ('scheduled', 'retryable')
+        UNION SELECT DISTINCT queue FROM {{jobs}} WHERE worker IS NOT NULL
+        """
+    )
+    served = [queue for worker in (yield from workers.live()) for queue in worker.queues]
+    return sorted({*served, *(name for (name,) in found)})
+
+
+def describe(wanted: list[str]) -> Operation[list[Queue]]:
+    if not wanted:
+        return []
+    found = yield from query(
+        """
+        SELECT wanted, paused_at, retention, metadata, {now} - (
+            SELECT min(run_at + 0) FROM {jobs} WHERE state = 'available' AND queue = wanted
+        )
+        FROM :names AS names LEFT JOIN {queues} ON name = wanted
+        """,
+        names=Batch((("wanted", str),), [wanted]),
+    )
+    return [
+        Queue(
+            name=name,
+            paused=paused_at is not None,
+            paused_at=moment(paused_at),
+            retention=None if retention is None else timedelta(microseconds=retention),
+            metadata=read(metadata, dict, {}),
+            oldest_wait=None if waited is None else max(waited, 0) / SECOND,
+        )
+        for name, paused_at, retention, metadata, waited in sorted(map(tuple, found))
+    ]
+
+
+def describe_all() -> Operation[list[Queue]]:
+    return (yield from describe((yield from names())))
+
+
+def is_paused(name: str) -> Operation[bool]:
+    sql = "SELECT 1 FROM {queues} WHERE name = :name AND paused_at IS NOT NULL"
+    return bool((yield from query(sql, name=name)))
+
+
+def pause(name: str, paused: bool) -> Operation[None]:
+    wanted = (yield from names()) if name == "*" else [name]
+    if not wanted:
+        return
+    if paused:
+        yield from query(
+            """
+            INSERT INTO {queues} AS queue (name, paused_at)
+            SELECT wanted, {now} FROM :names AS names WHERE true
+            ON CONFLICT (name) DO UPDATE
+            SET paused_at = coalesce(queue.paused_at, excluded.paused_at)
+            """,
+            names=Batch((("wanted", str),), [wanted]),
+        )
+    else:
+        yield from query("UPDATE {queues} SET paused_at = NULL WHERE name IN :names", names=wanted)
+    yield Aftermath(topics=(Topic.CONTROL, *map(queue_topic, wanted)))
+
+
+def update(name: str, changes: dict[str, Any]) -> Operation[Queue]:
+    """`changes` may have `retention`, and `metadata` to merge."""
+    ((retention, metadata),) = yield from query(
+        """
+        INSERT INTO {queues} (name) VALUES (:name)
+        ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING retention, metadata
+        """,
+        name=name,
+    )
+    yield from query(
+        "UPDATE {queues} SET retention = :retention, metadata = :metadata WHERE name = :name",
+        name=name,
+        retention=changes.get("retention", retention),
+        metadata=merge_metadata(metadata, changes.get("metadata")),
+    )
+    return (yield from describe([name]))[0]

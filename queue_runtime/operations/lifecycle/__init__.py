@@ -1,0 +1,1 @@
+"""A job's way from its enqueue to its outcome."""

@@ -1,0 +1,121 @@
+"""Claiming jobs for a worker's free slots."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import starmap
+from typing import Any, NamedTuple, TypeAlias
+
+from queue_runtime.driver import Batch, Dialect, Rows, Statement
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.row import Row, Standing, claim_order
+from queue_runtime.model.values import MAX_INT
+from queue_runtime.operations.lifecycle import admission, batches
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import encode_slots
+from queue_runtime.storage.operation import Operation, dialect, query
+
+Bookmark: TypeAlias = tuple[int, int, int]
+
+_START = f"""
+    state = 'running', token = token + 1, worker = :worker, lease = :lease, waits = NULL,
+    attempt = CASE WHEN attempt < {MAX_INT} THEN attempt + 1 ELSE attempt END,
+    attempted_at = {{now}}, attempted_by = coalesce(attempted_by, '') || ' ' || :worker,
+    standing = CASE WHEN standing IS NOT NULL THEN {Standing.STARTED:d} END
+"""
+
+
+class Request(NamedTuple):
+    """`after` skips the start of the queue, where Postgres keeps the entries of claimed jobs."""
+
+    worker: str
+    lease: int
+    queue: str
+    definitions: Mapping[str, Definition]
+    slots: int
+    after: Bookmark | None = None
+
+
+class Claimed(NamedTuple):
+    """Each run is one call of a handler. `more` says that the queue may not be empty."""
+
+    runs: list[list[Row]]
+    more: bool
+    bookmark: Bookmark | None
+    discarded: Sequence[Row] = ()
+
+
+def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
+    """One statement, for kinds that have neither limits nor batches.
+
+    It takes nothing while a job of a kind in `unless` is available, since that may come first.
+    """
+    where, params = yield from _next_jobs(request)
+    if unless:
+        params["unless"] = unless
+        where += """AND NOT EXISTS (
+            SELECT 1 FROM {jobs} WHERE state = 'available' AND queue = :queue AND kind IN :unless
+        )"""
+    sql = f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {rows.COLUMNS}"
+    started = _in_order((yield Statement(sql, params)))
+    bookmark = claim_order(started[-1]) if started else None
+    return Claimed([[row] for row in started], len(started) == request.slots, bookmark)
+
+
+def claim_and_admit(request: Request) -> Operation[Claimed]:
+    """One transaction: pick jobs, form batches, and start those that pass their limits."""
+    where, params = yield from _next_jobs(request)
+    picked = _in_order(
+        (yield Statement(f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params))
+    )
+    runs = yield from batches.form(picked, request.definitions)
+    admitted = yield from admission.admit(runs, request.definitions)
+    runs, slots, discarded, *_ = admitted
+    more = len(picked) == request.slots
+    if not runs:
+        yield from admission.pass_on(admitted, [])
+        return Claimed([], more, None, discarded)
+
+    before = {row.id: row for run in runs for row in run}
+    taken = [(id, encode_slots(slots.get(id))) for id in before]
+    found = yield from query(
+        f"""
+        UPDATE {{jobs}} SET {_START}, slots = taken FROM :taken AS admitted WHERE id = job
+        RETURNING {rows.WITHOUT_ARGS}
+        """,
+        worker=request.worker,
+        lease=request.lease,
+        taken=Batch.of_rows((("job", int), ("taken", str)), taken),
+    )
+    started = {row.id: row for row in starmap(Row, found)}
+    for id, row in started.items():
+        row.args = before[id].args
+    yield from admission.pass_on(admitted, [(before[id], row) for id, row in started.items()])
+    bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
+    return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark, discarded)
+
+
+def _in_order(found: Rows) -> list[Row]:
+    return sorted(starmap(Row, found), key=claim_order)
+
+
+def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
+    params: dict[str, Any] = {f"value{i}": kind for i, kind in enumerate(request.definitions)}
+    where = _where((yield from dialect()), len(params), request.after is not None)
+    params.update(
+        queue=request.queue, limit=request.slots, worker=request.worker, lease=request.lease
+    )
+    if request.after:
+        params.update(zip(("priority", "run_at", "id"), request.after, strict=True))
+    return where, params
+
+
+@lru_cache(64)
+def _where(dialect: Dialect, kinds: int, bookmarked: bool) -> str:
+    available = "state = 'available' AND queue = :queue"
+    if bookmarked:
+        available += " AND (priority, run_at, id) > (:priority, :run_at, :id)"
+    first = dialect.first_rows("{jobs}", available, "kind", kinds, "priority, run_at, id")
+    return f"""
+        id IN {{{first}}}
+        AND NOT EXISTS (SELECT 1 FROM {{queues}} WHERE name = :queue AND paused_at IS NOT NULL)
+    """

@@ -1,0 +1,133 @@
+"""Storing what a job's holder reports. Every write here is fenced by the claim's token."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from queue_runtime.driver import Access, Batch, Statement
+from queue_runtime.errors import ClaimLost, JobCancelled
+from queue_runtime.model import transitions
+from queue_runtime.model.job import job_of
+from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
+from queue_runtime.model.row import Row, State, Wait
+from queue_runtime.operations.lifecycle import enqueue, steps, unique
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import Aftermath
+from queue_runtime.storage.operation import Operation
+from queue_runtime.storage.rows import Change
+
+_COMPLETE = """
+    UPDATE {jobs} SET state = 'completed', result = value, keep = retention, finalized_at = moment,
+        expires_at = CASE WHEN parent_id IS NULL THEN moment + retention END,
+        worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL
+    FROM (SELECT {now} AS moment) AS clock, (
+        SELECT job, value, retention FROM :done AS done CROSS JOIN {jobs}
+        WHERE id = job AND token = claim AND state = 'running' AND cancel_requested IS NULL
+        {skip_locked}
+    ) AS held
+    WHERE id = job RETURNING id, token
+"""
+_DONE = (("job", int), ("claim", int), ("value", str), ("retention", int))
+
+
+class Settled(NamedTuple):
+    """`stored` has each job as it was written. Those in `busy` are locked: try them again."""
+
+    stored: dict[int, Row]
+    busy: set[int]
+
+
+def is_plain_success(settlement: Settlement) -> bool:
+    return (
+        type(settlement.outcome) is Succeeded
+        and settlement.keep != 0
+        and settlement.notes is None
+        and settlement.row.unique_key is None
+    )
+
+
+def access_for(successes: Sequence[Settlement]) -> Access:
+    return Access.ONE_WRITE if all(s.row.is_plain for s in successes) else Access.TRANSACTION
+
+
+def complete(
+    successes: Sequence[Settlement], announce: Collection[str]
+) -> Operation[set[tuple[int, int]]]:
+    """The common case in one statement. It gives ids and tokens; the rest is for `settle`."""
+    done = [(s.row.id, s.row.token, s.outcome.result, s.keep) for s in successes]  # type: ignore[union-attr]
+    found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
+    completed = set(map(tuple, found))
+    tied = [s.row for s in successes if not s.row.is_plain and (s.row.id, s.row.token) in completed]
+    yield rows.owed((row, None) for row in tied)  # to other jobs, it is as good as gone
+    return completed
+
+
+def holds(row: Row | None, token: int) -> bool:
+    return row is not None and row.token == token and row.state == State.RUNNING
+
+
+def settle(
+    settlements: Sequence[Settlement], announce: Collection[str] = (), *, wait: bool = False
+) -> Operation[Settled]:
+    """Any mix of outcomes. A job in neither part of the result was no longer held."""
+    now, locked, busy = yield from rows.lock([s.row.id for s in settlements], wait=wait)
+    held = list(
+        {s.row.id: s for s in settlements if holds(locked.get(s.row.id), s.row.token)}.values()
+    )
+    twins = [locked[s.row.id] for s in held if s.row.unique_key]
+    _, follow_ups, busy_twins = yield from unique.lock_follow_ups(twins, wait=wait)
+
+    changes: list[Change] = []
+    handovers: list[Change] = []
+    for settlement in (s for s in held if s.row.id not in busy_twins):
+        before, outcome = locked[settlement.row.id], settlement.outcome
+        after = transitions.noted(replace(before, keep=settlement.keep), settlement.notes)
+        after = transitions.settled(after, outcome, now)
+        if follow_up := follow_ups.get(before.id):
+            after = transitions.superseded(after, now)
+            handovers.append((follow_up, transitions.succeeding(follow_up, now)))
+        if isinstance(outcome, Suspended) and after.waits == Wait.CHILDREN:
+            yield from steps.insert(before.id, outcome.round, None)
+            yield from enqueue.enqueue_children(after, outcome.round, outcome.children)
+        changes.append((before, after))
+
+    gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
+    yield from rows.remove(gone)
+    yield rows.owed(change for change in changes if change[0].id in gone)
+    yield from rows.save(change for change in changes if change[0].id not in gone)
+    yield from rows.save(handovers)  # only now is the key free
+    yield Aftermath(topics=tuple(announce))
+    return Settled({after.id: after for _, after in changes}, busy | busy_twins)
+
+
+def lock_held(claimed: Row) -> Operation[Row]:
+    """The job, for a write that its handler waits for."""
+    _, locked, _ = yield from rows.lock([claimed.id], wait=True)
+    if not holds(locked.get(claimed.id), claimed.token):
+        raise ClaimLost(f"job {claimed.id} is no longer held by this attempt, so it cannot write")
+    return locked[claimed.id]
+
+
+def complete_in_handler(settlement: Settlement, announce: Collection[str]) -> Operation[None]:
+    """Raises unless the job completes, so that the handler's own writes roll back."""
+    row = yield from lock_held(settlement.row)
+    if row.cancel_requested:
+        raise JobCancelled(f"job {row.id} was cancelled, so it cannot complete", job_of(row))
+    yield from settle([settlement], announce, wait=True)
+
+
+def store_step(claimed: Row, name: str, result: str) -> Operation[None]:
+    yield from lock_held(claimed)
+    yield from steps.insert(claimed.id, name, result)
+
+
+def store_notes(notes: Mapping[int, tuple[int, Notes]]) -> Operation[set[int]]:
+    """`notes` has a token and the notes by job id. Gives the ids that were locked."""
+    _, locked, busy = yield from rows.lock(notes)
+    yield from rows.save(
+        (row, transitions.noted(row, notes[id][1]))
+        for id, row in locked.items()
+        if holds(row, notes[id][0])
+    )
+    return busy

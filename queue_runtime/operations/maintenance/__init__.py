@@ -1,0 +1,1 @@
+"""The background work that keeps jobs moving and tables small."""

@@ -1,0 +1,71 @@
+"""Deleting what has been kept long enough, a short batch at a time."""
+
+from msgspec.structs import replace
+
+from queue_runtime.model.row import FINAL, State
+from queue_runtime.model.values import SECOND
+from queue_runtime.operations.admin import queues
+from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.maintenance import activity, schedules
+from queue_runtime.operations.waits import trees
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+
+_UNFINISHED = set(State) - set(FINAL)
+_GATE_LINGERS = 10 * SECOND
+_TREE_IN_USE = 60 * SECOND
+
+
+def expired() -> Operation[tuple[int, list[int]]]:
+    """Some jobs that have expired, after the latest of their expiry times."""
+    found = yield from query(
+        f"""
+        WITH RECURSIVE {queues.WITH_FINAL_JOBS}, cutoffs (in_queue, ending, cutoff) AS (
+            SELECT name, 'completed', {{now}} FROM with_final_jobs
+            UNION ALL SELECT name, 'cancelled', {{now}} FROM with_final_jobs
+            UNION ALL SELECT name, 'discarded', {{now}} - retention FROM {{queues}}
+            WHERE retention IS NOT NULL
+        )
+        SELECT id, expires_at FROM cutoffs CROSS JOIN {{jobs}} WHERE id IN {{
+            SELECT id FROM {{jobs}}
+            WHERE finalized_at IS NOT NULL AND queue = in_queue AND state = ending
+                AND expires_at <= cutoff AND coalesce(held_until, 0) <= {{now}}
+            ORDER BY expires_at LIMIT {BATCH_SIZE}
+        }} LIMIT {BATCH_SIZE}
+        """
+    )
+    return max((at for _, at in found), default=0), [id for id, _ in found]
+
+
+def prune(expired_by: int, ids: list[int]) -> Operation[int]:
+    """A job that was retried since it was found has a later expiry or none, and is spared."""
+    found = yield from query(
+        "SELECT id, is_parent FROM {jobs} WHERE id IN :ids AND expires_at <= :by {skip_locked}",
+        ids=ids,
+        by=expired_by,
+    )
+    doomed = [id for id, is_parent in found if not is_parent]
+    now, roots, _ = yield from rows.lock([id for id, is_parent in found if is_parent][:10])
+    for root in roots.values():
+        if (yield from trees.remove_descendants(root, unless=_UNFINISHED)):
+            doomed.append(root.id)
+        else:
+            yield from rows.save([(root, replace(root, expires_at=now + _TREE_IN_USE))])
+    yield from rows.remove(doomed)
+    return len(doomed)
+
+
+def tidy() -> Operation[bool]:
+    """Everything but jobs. Gives whether there may be more."""
+    yield from workers.forget_expired()
+    yield from schedules.forget_removed()
+    yield from activity.forget_old()
+    gates = yield from query(
+        f"""
+        DELETE FROM {{gates}} WHERE name IN {{
+            SELECT name FROM {{gates}} WHERE idle_at <= {{now}} - {_GATE_LINGERS}
+            LIMIT {BATCH_SIZE} {{skip_locked}}
+        }} RETURNING 1
+        """
+    )
+    return len(gates) == BATCH_SIZE

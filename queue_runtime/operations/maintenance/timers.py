@@ -1,0 +1,72 @@
+"""Moving delayed jobs and retries on when they are due."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from queue_runtime.model import transitions
+from queue_runtime.model.row import DELAYED, Failure, Row, State
+from queue_runtime.model.unique import lacks_key
+from queue_runtime.model.values import SECOND
+from queue_runtime.operations.lifecycle import unique
+from queue_runtime.operations.maintenance import schedules
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+
+IS_DELAYED = "state IN ('scheduled', 'retryable')"
+
+
+def next_due() -> Operation[tuple[int | None, int | None]]:
+    """How long until a delayed job is due, and until a schedule ticks."""
+    ((job, tick),) = yield from query(
+        f"""
+        SELECT (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}) - {{now}}, (
+            SELECT next_at FROM {{schedules}} AS schedule WHERE {schedules.FIRES}
+            ORDER BY next_at LIMIT 1
+        ) - {{now}}
+        """,
+        newline="\n",
+    )
+    return job, tick
+
+
+def promote() -> Operation[tuple[int, list[int]]]:
+    """How many jobs moved on, and the ids of due retries that must first take their key back."""
+    due = yield from query(
+        f"""
+        SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
+        ORDER BY run_at LIMIT {BATCH_SIZE} {{skip_locked}}
+        """
+    )
+    jobs = [Row(*values[:-1]) for values in due]
+    now = max([values[-1] for values in due] + [job.run_at for job in jobs], default=0)
+    ready = [job for job in jobs if not lacks_key(job)]
+    yield from rows.save((job, transitions.route(job, now)) for job in ready)
+    return len(ready), [job.id for job in jobs if lacks_key(job)]
+
+
+def promote_keyless(ids: Sequence[int]) -> Operation[None]:
+    """This can meet a twin that is not yet committed, so it is run apart, and impatiently."""
+    now, due = yield from _lock_keyless(ids)
+    rivals = yield from unique.rivals(due)
+
+    def promoted(job: Row) -> Row:
+        if job.id not in rivals:
+            return transitions.route(transitions.keyed(job), now)
+        reason = Failure(
+            f"its unique key was taken by job {rivals[job.id]} while it waited to retry"
+        )
+        return transitions.finished(job, State.DISCARDED, now, reason)
+
+    yield from rows.save((job, promoted(job)) for job in due)
+
+
+def postpone_keyless(ids: Sequence[int]) -> Operation[None]:
+    now, due = yield from _lock_keyless(ids)
+    yield from rows.save((job, replace(job, run_at=now + SECOND // 2)) for job in due)
+
+
+def _lock_keyless(ids: Sequence[int]) -> Operation[tuple[int, list[Row]]]:
+    now, locked, _ = yield from rows.lock(ids)
+    due = [j for j in locked.values() if j.state in DELAYED and j.run_at <= now and lacks_key(j)]
+    return now, sorted(due, key=lambda job: (job.run_at, job.id))

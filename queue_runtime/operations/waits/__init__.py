@@ -1,0 +1,1 @@
+"""Why a job waits: one module for each reason, and their registry."""

@@ -1,0 +1,217 @@
+"""Waking parked jobs when a limit has room for them.
+
+A wake is only an invitation: admission at the claim is what enforces the limit. So waking too
+many is harmless, and the one rule is that a line with room always has a job awake, or a timer set.
+Claiming that job looks at the gate again, so a look need not read past the front of a line.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeAlias
+
+from queue_runtime.driver import Batch
+from queue_runtime.model import transitions
+from queue_runtime.model.gate import Gate
+from queue_runtime.model.limits import split_gate
+from queue_runtime.model.new_jobs import never_fits
+from queue_runtime.model.row import Failure, State, Wait
+from queue_runtime.operations.waits import gates
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import SOON, Aftermath, Nudge, Subject, queue_topic
+from queue_runtime.storage.operation import Operation, query
+
+MOST_PER_LINE = 500
+MOST_PER_LOOK = 2000
+
+Line: TypeAlias = tuple[str, str, str]
+"""A gate, a queue and a kind. Each waits apart, so a wake is never spent on the wrong worker."""
+
+_FRONT = f"""
+    FROM {{jobs}}
+    WHERE gate = line_gate AND queue = line_queue AND kind = line_kind AND {gates.IN_LINE}
+"""
+_ORDER = "ORDER BY waits, priority, run_at, id"
+
+
+class Waiter(NamedTuple):
+    priority: int
+    run_at: int
+    id: int
+    place: int
+    cost: float | None
+    gate: str
+    queue: str
+    kind: str
+
+
+def look(nudges: list[Nudge]) -> Operation[None]:
+    if all(nudge.freed for nudge in nudges):  # as after most jobs
+        slots: Counter[str] = Counter()
+        for nudge in nudges:
+            slots[nudge.target] += nudge.freed
+        nudges = [Nudge(Subject.LIMIT, name) for name in (yield from gates.free(slots))]
+    now, locked = yield from gates.lock({nudge.target for nudge in nudges})
+    yield from look_at_locked(nudges, locked, now)
+
+
+def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) -> Operation[None]:
+    matter = {nudge.target for nudge in nudges}
+    for nudge in nudges:
+        _apply(nudge, locked[nudge.target], now)
+    asleep = yield from _lines_asleep([locked[name] for name in matter])
+    for name in matter - asleep.keys():
+        locked[name].wake_at = None
+    yield from _wake(asleep, locked, now)
+
+
+def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
+    """Wake lines whose awake job cannot be claimed, because another transaction has it locked."""
+    awake = yield from query(
+        """
+        SELECT id, gate, kind FROM {jobs}
+        WHERE state = 'available' AND queue = :queue AND kind IN :kinds AND gate IS NOT NULL
+        LIMIT 100
+        """,
+        queue=queue,
+        kinds=kinds,
+    )
+    _, free, busy = yield from rows.lock([id for id, _, _ in awake])
+    if free:  # a claim may have skipped them meanwhile
+        yield Aftermath(topics=(queue_topic(queue),))
+    stalled: dict[str, list[Line]] = {}
+    for line in {(gate, queue, kind) for id, gate, kind in awake if id in busy}:
+        stalled.setdefault(line[0], []).append(line)
+    now, locked = yield from gates.lock(stalled)
+    yield from _wake(stalled, locked, now)
+
+
+def next_to_wake(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
+    """By gate, the parked job that its next tokens are for."""
+    asleep = yield from _lines_asleep(buckets)
+    fronts = yield from _parked([line for own in asleep.values() for line in own], 1, lock=False)
+    return {waiter.gate: waiter for waiter in sorted(fronts, reverse=True)}
+
+
+def _wake(
+    asleep: Mapping[str, list[Line]], locked: Mapping[str, Gate], now: int
+) -> Operation[None]:
+    """Wake the jobs that fit, set timers for the rest, and store all of the gates."""
+    fronts = yield from _lock_fronts(asleep, locked)
+    chosen: list[Waiter] = []
+    for name in asleep:
+        gate, waiters = locked[name], fronts.get(name, [])
+        hopeless = [w for w in waiters if gate.terms and not gate.terms.can_ever_fit(w.cost)]
+        yield from _discard(hopeless, gate)
+        woken, at = _choose(gate, [] if hopeless else waiters, len(asleep[name]), now)
+        chosen += woken
+        if at is None:
+            gate.wake_at = None
+        elif gate.wake_at is None or not now < gate.wake_at <= at:
+            gate.wake_at = at
+            yield Aftermath(Nudge(Subject.LIMIT, name, delay=max(at - now, 1)))
+    yield from rows.wake([(waiter.id, waiter.place) for waiter in chosen], Wait.LIMIT)
+    yield from gates.store(locked.values(), now)
+
+
+def _apply(nudge: Nudge, gate: Gate, now: int) -> None:
+    gate.used = max(gate.used - nudge.freed, 0)
+    if nudge.queue is not None and nudge.kind is not None:
+        gate.lines.add((nudge.queue, nudge.kind))
+    if nudge.reset:
+        gate.tokens = None
+        gate.refill(now)
+    if gate.tokens is not None:
+        gate.tokens += nudge.tokens
+
+
+def _batch(lines: Collection[Line]) -> Batch:
+    return Batch.of_rows((("line_gate", str), ("line_queue", str), ("line_kind", str)), lines)
+
+
+def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Line]]]:
+    """By gate, the lines whose most urgent job is parked. Gates forget their empty lines."""
+    with_room = {gate.name: gate for gate in locked if gate.bucket or gate.room >= 1}
+    lines = [(name, *line) for name, gate in with_room.items() for line in gate.lines]
+    if not lines:
+        return {}
+    found = yield from query(
+        f"""
+        SELECT line_gate, line_queue, line_kind,
+            (SELECT priority {_FRONT} AND waits IS NULL {_ORDER} LIMIT 1),
+            (SELECT priority {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1)
+        FROM :lines AS line
+        """,
+        lines=_batch(lines),
+    )
+    asleep: dict[str, list[Line]] = {}
+    for name, queue, kind, awake, parked in found:
+        if parked is None:  # the next job to park here names the line again
+            with_room[name].lines.remove((queue, kind))
+        elif awake is None or parked < awake:
+            asleep.setdefault(name, []).append((name, queue, kind))
+    return asleep
+
+
+def _lock_fronts(
+    asleep: Mapping[str, list[Line]], locked: Mapping[str, Gate]
+) -> Operation[dict[str, list[Waiter]]]:
+    """By gate and in claim order, the parked jobs that might fit."""
+    by_length: dict[int, list[Line]] = {}
+    most = min(MOST_PER_LINE, MOST_PER_LOOK // max(len(asleep), 1))
+    for name, lines in asleep.items():
+        by_length.setdefault(max(int(min(locked[name].room, most)), 1), []).extend(lines)
+    waiters: list[Waiter] = []
+    for length, lines in by_length.items():
+        waiters += yield from _parked(lines, length, lock=True)
+    fronts: dict[str, list[Waiter]] = {}
+    for waiter in sorted(waiters):
+        fronts.setdefault(waiter.gate, []).append(waiter)
+    return fronts
+
+
+def _parked(lines: list[Line], length: int, *, lock: bool) -> Operation[list[Waiter]]:
+    if not lines:
+        return []
+    found = yield from query(
+        f"""
+        SELECT priority, run_at, id, coalesce(place, 0), cost, gate, queue, kind
+        FROM :lines AS line CROSS JOIN {{jobs}} WHERE id IN {{
+            SELECT id {_FRONT} AND waits = 'limit' {_ORDER}
+            LIMIT :length {"{skip_locked}" if lock else ""}
+        }}
+        """,
+        lines=_batch(lines),
+        length=length,
+    )
+    return list(map(Waiter._make, found))
+
+
+def _choose(
+    gate: Gate, waiters: list[Waiter], lines: int, now: int
+) -> tuple[list[Waiter], int | None]:
+    """The jobs to wake, and when to look again.
+
+    Jobs that are already awake take no room here. So a line that nobody claims from, being paused,
+    unserved or busy, delays the others by one look and no more.
+    """
+    room = gate.room
+    woken: list[Waiter] = []
+    for waiter in waiters:
+        price = gate.price(waiter.cost)
+        if price > room:
+            if not woken:
+                return [], gate.filled_at(price)
+            break
+        room -= price
+        woken.append(waiter)
+    served = {(waiter.queue, waiter.kind) for waiter in woken}
+    return woken, now + SOON if len(served) < lines else None
+
+
+def _discard(hopeless: list[Waiter], gate: Gate) -> Operation[None]:
+    """Their leaving the line asks for another look."""
+    now, jobs, _ = yield from rows.lock([waiter.id for waiter in hopeless])
+    for row in jobs.values():
+        burst = gate.terms.declared.burst if gate.terms else 0
+        failure = Failure(never_fits(gate.price(row.cost), split_gate(gate.name)[0], burst))
+        yield from rows.save([(row, transitions.finished(row, State.DISCARDED, now, failure))])

@@ -1,0 +1,1 @@
+"""Running an operation: its statements, the rows of jobs, its effects and the schema."""

@@ -1,0 +1,45 @@
+"""What an operation is."""
+
+from collections.abc import Generator, Iterator, Sequence
+from enum import Enum
+from typing import Any, TypeAlias, TypeVar
+
+from queue_runtime.driver import Dialect, Rows, Statement
+from queue_runtime.storage.effects import Aftermath
+
+T = TypeVar("T")
+
+BATCH_SIZE = 500
+"""Rows per transaction in work that can be split, which keeps locks short."""
+
+
+class Ask(Enum):
+    DIALECT = "the dialect"
+
+
+Operation: TypeAlias = Generator[Statement | Aftermath | Ask, Any, T]
+"""Yields statements, and is sent their rows. An `Aftermath` is dealt with before the commit."""
+
+
+def query(sql: str, **params: Any) -> Operation[Rows]:
+    rows: Rows = yield Statement(sql, params)
+    return rows
+
+
+def dialect() -> Operation[Dialect]:
+    found: Dialect = yield Ask.DIALECT
+    return found
+
+
+def clock() -> Operation[int]:
+    ((now,),) = yield Statement("SELECT {now}")
+    return int(now)
+
+
+def contains(column: str, text: str) -> str:
+    """SQL for an exact substring test. LIKE ignores case on SQLite, and not on Postgres."""
+    return f"replace({column}, {text}, '') <> {column}"
+
+
+def chunks(items: Sequence[T], size: int = BATCH_SIZE) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,0 +1,194 @@
+"""Reading, locking and writing rows of the jobs table.
+
+Most operations are the same three steps: `lock` some rows, pass them through the state machine,
+and `save` the changes.
+"""
+
+import typing
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import starmap
+from typing import NamedTuple, TypeAlias
+
+from msgspec.structs import astuple
+
+from queue_runtime.driver import Batch, Statement
+from queue_runtime.errors import JobNotFound
+from queue_runtime.model.row import Row, Standing, Wait
+from queue_runtime.storage.effects import Aftermath, queue_topic
+from queue_runtime.storage.operation import Operation, chunks, dialect, query
+
+_NAMES = Row.__struct_fields__
+_TYPES = {n: (typing.get_args(t) or [t])[0] for n, t in typing.get_type_hints(Row).items()}
+
+COLUMNS = ", ".join(_NAMES)
+WITHOUT_ARGS = COLUMNS.replace(" args,", " '',")
+"""Arguments can be large, and the state machine never reads them."""
+
+_STATEMENT_ROWS = 5000
+_STATEMENT_BYTES = 32 * 1024 * 1024
+
+Change: TypeAlias = tuple[Row, Row]
+
+
+class Locked(NamedTuple):
+    """`now` is 0 if there are no rows. `busy` has the ids that another transaction holds."""
+
+    now: int
+    rows: dict[int, Row]
+    busy: set[int]
+
+
+def fetch(ids: Collection[int], *, args: bool = True) -> Operation[list[Row]]:
+    """Those of the jobs that exist, oldest first."""
+    columns = COLUMNS if args else WITHOUT_ARGS
+    found = yield from query(f"SELECT {columns} FROM {{jobs}} WHERE id IN :ids", ids=list(ids))
+    return sorted(starmap(Row, found), key=lambda row: row.id)
+
+
+def get(id: int) -> Operation[Row]:
+    for row in (yield from fetch([id])):
+        return row
+    raise JobNotFound(id)
+
+
+def ended(ids: Sequence[int]) -> Operation[dict[int, Row | None]]:
+    """Those of the jobs that are final, or None for those that do not exist."""
+    found = yield from query(
+        """
+        SELECT wanted FROM :ids AS ids
+        WHERE coalesce((SELECT coalesce(finalized_at, -1) FROM {jobs} WHERE id = wanted), 0) <> -1
+        """,
+        ids=Batch((("wanted", int),), [ids]),
+    )
+    rows: dict[int, Row | None] = {id: None for (id,) in found}
+    if rows:
+        rows |= {row.id: row for row in (yield from fetch(rows))}
+    return {id: row for id, row in rows.items() if row is None or row.is_final}
+
+
+def lock(ids: Collection[int], *, wait: bool = False) -> Operation[Locked]:
+    """Lock jobs, without their arguments. Only an operator's own call may `wait` for one."""
+    if not ids:
+        return Locked(0, {}, set())
+    clause = "ORDER BY id {for_update}" if wait else "{skip_locked}"
+    found = yield from query(
+        f"SELECT {WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE id IN :ids {clause}", ids=list(ids)
+    )
+    rows = {values[0]: Row(*values[:-1]) for values in found}
+    busy: set[int] = set()
+    if not wait and (missing := [id for id in ids if id not in rows]):
+        present = yield from query("SELECT id FROM {jobs} WHERE id IN :ids", ids=missing)
+        busy = {id for (id,) in present}
+    return Locked(found[0][-1] if found else 0, rows, busy)
+
+
+def save(changes: Iterable[Change]) -> Operation[None]:
+    """Write the columns that changed, and owe what follows from that."""
+    changed = [(before, after) for before, after in changes if before != after]
+    for chunk in chunks(changed, _STATEMENT_ROWS):
+        old = zip(*[astuple(before) for before, _ in chunk], strict=True)
+        new = dict(zip(_NAMES, zip(*[astuple(a) for _, a in chunk], strict=True), strict=True))
+        names = tuple(name for name, was in zip(_NAMES, old, strict=True) if new[name] != was)
+        sql, columns = _update(names)
+        yield Statement(sql, {"rows": Batch(columns, [new[name] for name in ("id", *names)])})
+    yield owed(changed)
+
+
+@lru_cache(256)
+def _update(names: tuple[str, ...]) -> tuple[str, tuple[tuple[str, type], ...]]:
+    values = {name: f"new_{name}" for name in names}
+    if "args" in values:
+        values["args"] = "coalesce(nullif(new_args, ''), args)"
+    assignments = ", ".join(f"{name} = {value}" for name, value in values.items())
+    sql = f"UPDATE {{jobs}} SET {assignments} FROM :rows AS changed WHERE id = new_id"
+    return sql, tuple((f"new_{name}", _TYPES[name]) for name in ("id", *names))
+
+
+def wake(seen: Collection[tuple[int, int]], waits: Wait) -> Operation[set[int]]:
+    """`transitions.woken` and `offered` in one statement, for jobs with no further gate to pass.
+
+    `seen` has ids and places. Gives the ids of those that still waited there, and were not locked.
+    """
+    if not seen:
+        return set()
+    found = yield from query(
+        f"""
+        UPDATE {{jobs}} SET state = 'available', waits = NULL, standing = CASE standing
+            WHEN {Standing.WAITING:d} THEN {Standing.OFFERED:d} ELSE standing END
+        WHERE id IN {{
+            SELECT id FROM :seen AS seen CROSS JOIN {{jobs}}
+            WHERE id = job AND waits = :waits AND coalesce(place, 0) = at_place {{skip_locked}}
+        }} RETURNING id, queue
+        """,
+        seen=Batch.of_rows((("job", int), ("at_place", int)), seen),
+        waits=waits,
+    )
+    yield Aftermath(topics=tuple(map(queue_topic, {queue for _, queue in found})))
+    return {id for id, _ in found}
+
+
+def owed(changes: Iterable[tuple[Row | None, Row | None]]) -> Aftermath:
+    aftermath = Aftermath()
+    for before, after in changes:
+        aftermath.record(before, after)
+    return aftermath
+
+
+def insert(rows: Sequence[Row], announce: Collection[str] = ()) -> Operation[list[int]]:
+    """Insert rows, and give the ids of those whose unique key was free, in ascending order.
+
+    Rows without ids are timed from the moment 0: the statement adds the clock.
+    """
+    ids: list[int] = []
+    for chunk in statement_sized(rows):
+        values = dict(zip(_NAMES, zip(*map(astuple, chunk), strict=True), strict=True))
+        names = tuple(
+            name
+            for name, column in values.items()
+            if column.count(None if name != "id" else 0) < len(chunk)
+        )
+        sql, columns = _insert(names)
+        batch = Batch(columns, [values[name] for name in names])
+        ids += [id for (id,) in (yield Statement(sql, {"rows": batch}, announce))]
+    return sorted(ids)
+
+
+@lru_cache(256)
+def _insert(names: tuple[str, ...]) -> tuple[str, tuple[tuple[str, type], ...]]:
+    relative = () if "id" in names else ("created_at", "run_at")
+    values = ", ".join(f"{name} + moment" if name in relative else name for name in names)
+    conflict = "ON CONFLICT (kind, held_key) WHERE held_key IS NOT NULL DO NOTHING"
+    sql = f"""
+        INSERT INTO {{jobs}} ({", ".join(names)})
+        SELECT {values} FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :rows AS born WHERE true
+        {conflict if "held_key" in names else ""} RETURNING id
+    """
+    return sql, tuple((name, _TYPES[name]) for name in names)
+
+
+def statement_sized(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    for chunk in chunks(rows, _STATEMENT_ROWS):
+        if len(chunk) == 1 or sum([len(row.args) for row in chunk]) <= _STATEMENT_BYTES:
+            yield chunk
+        else:
+            yield from statement_sized(chunk[: len(chunk) // 2])
+            yield from statement_sized(chunk[len(chunk) // 2 :])
+
+
+def next_ids(count: int) -> Operation[Sequence[int]]:
+    """Ids for jobs still to be inserted. They also serve as places at the back of a group."""
+    ids = sorted(id for (id,) in (yield from query((yield from dialect()).next_ids, count=count)))
+    return ids if len(ids) == count else range(ids[-1] - count + 1, ids[-1] + 1)
+
+
+def remove(ids: Collection[int]) -> Operation[None]:
+    """Delete locked jobs, with their steps."""
+    if ids:
+        yield from query("DELETE FROM {jobs} WHERE id IN :ids", ids=list(ids))
+        yield from forget_steps(ids)
+
+
+def forget_steps(ids: Collection[int]) -> Operation[None]:
+    if ids:
+        yield from query("DELETE FROM {steps} WHERE job_id IN :ids", ids=list(ids))

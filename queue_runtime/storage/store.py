@@ -1,0 +1,166 @@
+"""Running operations: on connections of our own, or in the application's transaction."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+
+from queue_runtime.driver import (
+    Access,
+    AsyncTransaction,
+    Database,
+    Driver,
+    Placeholder,
+    Queries,
+    Rows,
+    Statement,
+    SyncTransaction,
+    drive_async,
+)
+from queue_runtime.errors import Contended, InvalidInput
+from queue_runtime.operations.lifecycle.wake_ups import concluded
+from queue_runtime.storage.notifier import Hub, message_of
+from queue_runtime.storage.operation import Operation, dialect, query
+
+T = TypeVar("T")
+
+Work: TypeAlias = Callable[[], Operation[T]]
+"""Makes the operation, anew for each try."""
+
+_TRIES = 6
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A database as a runtime uses it. A `clock` replaces the database's own, in tests."""
+
+    driver: Driver
+    notify: bool
+    clock: Callable[[], int] | None = None
+
+    def queries(
+        self,
+        operation: Operation[T],
+        announced: set[str],
+        sender: str = "",
+        placeholder: Placeholder | None = None,
+    ) -> Queries[T]:
+        """The operation in the driver's dialect. What it announces is added to `announced`."""
+        dialect = self.driver.dialect
+        reply: Any = None
+        while True:
+            try:
+                step = operation.send(reply)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            if not isinstance(step, Statement):
+                reply = dialect
+                continue
+            sql, params, topics, only_locks = step
+            if self.clock:
+                params = {**params, "now": self.clock()}
+            announced.update(topics)
+            notice = {"message": message_of(sender, topics)} if topics and self.notify else None
+            if notice and sql and (both := dialect.announcing(sql)):
+                sql, params, notice = both, {**params, **notice}, None
+            reply = []
+            if sql and (dialect.locks_rows or not only_locks):
+                reply = yield dialect.render(sql, params, placeholder)
+            if notice:
+                yield dialect.render(dialect.announce, notice, placeholder)
+
+    async def adopt(self, tx: object, *, sync: bool) -> AsyncTransaction:
+        """The application's `tx=`. With `sync`, it is one whose calls never suspend."""
+        adopted = self.driver.adopt(tx)
+        if isinstance(adopted, SyncTransaction):
+            blocking = adopted.execute
+
+            async def execute(sql: str, args: Sequence[Any]) -> Rows:
+                return blocking(sql, args)
+
+            return AsyncTransaction(execute, adopted.placeholder, adopted.autocommit)
+        if sync:
+            raise InvalidInput(
+                f"tx= is an async {type(tx).__name__}, which synchronous code cannot use;"
+                " await the async form of this call"
+            )
+        return await adopted()
+
+    async def run_in(self, tx: AsyncTransaction, operation: Operation[T]) -> T:
+        return await drive_async(self.queries(operation, set(), "", tx.placeholder), tx.execute)
+
+    async def write_in(self, tx: AsyncTransaction, operation: Operation[T], access: Access) -> T:
+        """On a connection with no transaction open, the operation is made one of its own."""
+        wrap = tx.autocommit and not (access is Access.ONE_WRITE and self.driver.dialect.locks_rows)
+        if wrap:
+            await tx.execute("BEGIN", ())
+        try:
+            if join := self.driver.dialect.join_transaction:
+                await self.run_in(tx, query(join))
+            result = await self.run_in(tx, concluded(operation, look=False))
+        except BaseException:
+            if wrap:
+                with contextlib.suppress(Exception):
+                    await tx.execute("ROLLBACK", ())
+            raise
+        if wrap:
+            await tx.execute("COMMIT", ())
+        return result
+
+
+class Store:
+    """Some connections of our own."""
+
+    def __init__(self, backend: Backend, database: Database, hub: Hub) -> None:
+        self.backend = backend
+        self.database = database
+        self.hub = hub
+
+    async def another(self, size: int, timeout: float) -> "Store":
+        """Separate connections, which nothing that uses these can hold up."""
+        database = await self.backend.driver.open(size=size, timeout=timeout, create=False)
+        return Store(self.backend, database, self.hub)
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self.database.close()
+
+    async def read(self, operation: Operation[T]) -> T:
+        return await self.database.run(self.backend.queries(operation, set()), Access.READ)
+
+    async def write(
+        self,
+        work: Work[T],
+        access: Access = Access.TRANSACTION,
+        *,
+        look: bool = True,
+        patient: bool = True,
+    ) -> T:
+        """A transaction that loses a race is run again.
+
+        Unless `patient`, it raises `Contended` instead, and also rather than wait for a lock.
+        """
+        if not patient:
+            return await self._write(concluded(_impatiently(work()), look=False), access)
+        for failures in range(1, _TRIES):
+            with contextlib.suppress(Contended):
+                return await self._write(concluded(work(), look=look), access)
+            await asyncio.sleep(random.uniform(0, 0.01 * failures))
+        return await self._write(concluded(work(), look=look), access)
+
+    async def _write(self, operation: Operation[T], access: Access) -> T:
+        announced: set[str] = set()
+        queries = self.backend.queries(operation, announced, self.hub.id)
+        result = await self.database.run(queries, access)
+        self.hub.publish(announced)
+        return result
+
+
+def _impatiently(operation: Operation[T]) -> Operation[T]:
+    if impatient := (yield from dialect()).impatient:
+        yield Statement(impatient)
+    return (yield from operation)

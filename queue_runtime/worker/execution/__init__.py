@@ -1,0 +1,1 @@
+"""Running a handler, and turning however it ends into an outcome."""

@@ -1,0 +1,211 @@
+"""Steps and gathers: the parts of a handler that are remembered when it is run again."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from functools import cached_property, lru_cache, partial
+from typing import Any, Generic, get_args, get_origin
+
+from typing_extensions import TypeVar
+
+from queue_runtime.client.threads import Ending, start_thread
+from queue_runtime.errors import ClaimLost, DatabaseUnavailable, InvalidInput
+from queue_runtime.model.call import Call, calls_in
+from queue_runtime.model.job import AttemptError, Job, job_of, value_of
+from queue_runtime.model.outcomes import Suspended
+from queue_runtime.model.payloads import Codec, check_size
+from queue_runtime.model.row import Row, State
+from queue_runtime.model.signature import annotations_of, is_async
+from queue_runtime.model.unique import rule_of
+from queue_runtime.model.values import check_name, refuse
+from queue_runtime.model.verdicts import Discard
+from queue_runtime.operations.lifecycle import settle, steps
+from queue_runtime.operations.waits import trees
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import chunks
+from queue_runtime.worker.execution.attempt import Attempt
+
+R = TypeVar("R", default=Any, covariant=True)
+T = TypeVar("T")
+
+
+class Child(Generic[R]):
+    """A child job, as its parent sees it."""
+
+    def __init__(self, row: Row, codec: Codec | None) -> None:
+        self._row = row
+        self._codec = codec
+
+    @property
+    def id(self) -> int:
+        return self._row.id
+
+    @property
+    def state(self) -> State:
+        return State(self._row.state)
+
+    @property
+    def value(self) -> R:
+        """The typed result. Raises `JobFailed` or `JobCancelled` if the child did not complete."""
+        value: R = value_of(self._row, self._codec)
+        return value
+
+    @property
+    def errors(self) -> list[AttemptError]:
+        return self.job.errors
+
+    @cached_property
+    def job(self) -> Job:
+        return job_of(self._row)
+
+    def __repr__(self) -> str:
+        return f"Child(id={self.id}, kind={self._row.kind!r}, state={self._row.state!r})"
+
+
+class Suspension(BaseException):
+    """Unwinds a handler that has gathered children. `except Exception` does not catch it."""
+
+
+class Replay:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._row = attempt.rows[0]
+        self._engine = attempt.surroundings.engine
+        self._store = attempt.surroundings.store
+        self._names: set[str] = set()
+        self._stored: dict[str, str | None] | None = {} if self._row.token == 1 else None
+        self._child_ids: dict[str | None, list[int]] | None = None
+        self._steps_under_way = 0
+        self._gathering = False
+
+    async def step(
+        self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if not callable(fn):
+            raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
+        codec = _result_codec(fn)
+        self._steps_under_way += 1
+        try:
+            with self._attempt.stepping():
+                stored = await self._begin(name, is_gather=False)
+                call = partial(fn, *args, **kwargs)
+                text = stored.get(name) or await self._run(name, fn, call, codec)
+        finally:
+            self._steps_under_way -= 1
+        return codec.decode(text)  # the same value now as in a replay
+
+    async def _run(self, name: str, fn: object, call: Callable[[], Any], codec: Codec) -> str:
+        if is_async(fn):
+            awaitable = call()
+        else:
+            result, error = await self._held(self._run_in_thread(name, call, codec))
+            if error:
+                raise error
+            if isinstance(result, str):
+                return result
+            awaitable = result
+        return await self._held(self._keep(name, await awaitable, codec))
+
+    def _held(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        return self._attempt.side_work.hold(asyncio.create_task(work))
+
+    async def _run_in_thread(self, name: str, call: Callable[[], Any], codec: Codec) -> Ending:
+        """Gives the stored text, or the awaitable that the function returned.
+
+        A thread goes on when its handler is cancelled, so its result is stored even then.
+        """
+        result, error = await asyncio.shield(start_thread(call, f"job-{self._row.id}"))
+        if error or inspect.isawaitable(result):
+            return result, error
+        return await self._keep(name, result, codec), None
+
+    async def _keep(self, name: str, result: Any, codec: Codec) -> str:
+        """The step's effect has happened, so this outlasts an outage and a cancelled handler."""
+        try:
+            text = check_size(codec.encode(result), self._engine.max_payload, codec.what)
+        except Exception as error:  # each retry would repeat the effect, and fail in the same way
+            discard = Discard(f"step {name!r} returned, but its result is unusable: {error}")
+            self._attempt.verdict = self._attempt.verdict or discard
+            raise discard from error
+        while not self._attempt.abandoned:
+            try:
+                await self._store.write(partial(settle.store_step, self._row, name, text))
+                break
+            except DatabaseUnavailable:
+                await asyncio.sleep(0.25)
+            except ClaimLost as error:
+                self._attempt.verdict = self._attempt.verdict or error
+                raise
+        return text
+
+    async def gather(self, name: str, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
+        if rule_of(self._row).replace:
+            raise InvalidInput("a debounced job cannot gather: a newer call would replace it")
+        self._refuse_during_steps()
+        if self._gathering:
+            self._attempt.verdict = InvalidInput(
+                "concurrent gathers are not supported; pass all of the calls to one ctx.gather"
+            )
+            raise self._attempt.verdict
+        self._gathering = True
+        try:
+            if name in await self._begin(name, is_gather=True):
+                return await self.children(name)
+            await asyncio.sleep(0)  # so that whatever was started beside this shows itself
+            above = await self._store.read(trees.ancestors(self._row))
+            ancestors = (*reversed(above), self._row)
+            drafts = tuple(self._engine.drafter.draft(call, ancestors) for call in calls_in(calls))
+        finally:
+            self._gathering = False
+        self._refuse_during_steps()
+        self._attempt.verdict = self._attempt.verdict or Suspended(name, drafts)
+        raise Suspension
+
+    def _refuse_during_steps(self) -> None:
+        if self._steps_under_way:
+            raise InvalidInput(
+                "ctx.gather cannot be nested in a step or run beside one: suspending the job would"
+                " interrupt the step. Await the step first"
+            )
+
+    async def children(self, round: str | None) -> list[Child[Any]]:
+        if self._child_ids is None:
+            self._child_ids = await self._store.read(trees.child_ids(self._row.id))
+        found: list[Row] = []
+        for ids in chunks(self._child_ids.get(round, [])):
+            found += await self._store.read(rows.fetch(ids))
+        return [Child(row, self._engine.result_codec(row.kind)) for row in found]
+
+    async def _begin(self, name: str, *, is_gather: bool) -> dict[str, str | None]:
+        """Claim the name for this run, and give what earlier runs stored."""
+        if verdict := self._attempt.verdict:  # the handler caught it, and must not go on
+            raise verdict if isinstance(verdict, BaseException) else Suspension
+        if self._attempt.finished:  # the step would run, but could not be stored
+            raise ClaimLost(f"the handler of job {self._row.id} has ended, so no step can begin")
+        if check_name(name, "a step's name") in self._names:
+            raise InvalidInput(
+                f"the name {name!r} is repeated in this job; each step and gather needs its own"
+            )
+        self._names.add(name)
+        if self._stored is None:
+            self._stored = await self._store.read(steps.results(self._row.id))
+        if name in self._stored and (self._stored[name] is None) != is_gather:
+            was = "step" if is_gather else "gather"
+            raise InvalidInput(f"the name {name!r} was a {was} in an earlier run of this job")
+        return self._stored
+
+
+def _result_codec(fn: Callable[..., Any]) -> Codec:
+    annotation = annotations_of(fn, ["return"]).get("return", Any)
+    if get_origin(annotation) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
+        annotation = (get_args(annotation) or [Any])[-1]
+    try:
+        hash(annotation)
+    except TypeError:  # as Annotated[...] can be
+        return _codec.__wrapped__(annotation)
+    return _codec(annotation)
+
+
+@lru_cache(256)
+def _codec(annotation: Any) -> Codec:
+    return Codec(annotation, "the result of a step")
