@@ -23,12 +23,12 @@ from queue_runtime.errors import (
 )
 from queue_runtime.model.backoff import Constant, Exponential, Linear
 from queue_runtime.model.call import Call
+from queue_runtime.model.explanation import Explanation, Reason
 from queue_runtime.model.job import AttemptError, Job, Progress
 from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
-from queue_runtime.operations.admin.explain import Explanation, Reason
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.operations.admin.queues import Queue
 from queue_runtime.operations.admin.search import FailureGroup, Filter

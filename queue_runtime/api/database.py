@@ -14,7 +14,7 @@ from queue_runtime.operations.maintenance import activity
 from queue_runtime.operations.maintenance.activity import Activity
 from queue_runtime.storage import migrations
 from queue_runtime.storage.migrations import SchemaStatus
-from queue_runtime.storage.notifier import Hub
+from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock
 from queue_runtime.storage.store import Store
 
@@ -74,13 +74,13 @@ class DatabaseAdmin:
             yield Statement("", announce=[topic])
 
         async with self._connections.session() as session:
-            outsider = Store(session.backend, session.store.database, Hub())
+            outsider = Store(session.backend, session.store.database, Notifier())
             loop = asyncio.get_running_loop()
             session.listener.start()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds(timeout, "timeout")):
                     await session.listener.listening.wait()
-                    with session.store.hub.subscribed(topic, arrived.set):
+                    with session.store.notifier.subscribed(topic, arrived.set):
                         sent = loop.time()
                         await outsider.write(probe, Access.TRANSACTION)
                         await arrived.wait()
@@ -94,5 +94,5 @@ class DatabaseAdmin:
         database = await backend.driver.open(
             size=1, timeout=self._connections.timeout, create=create
         )
-        async with contextlib.aclosing(Store(backend, database, Hub())) as store:
+        async with contextlib.aclosing(Store(backend, database, Notifier())) as store:
             yield store

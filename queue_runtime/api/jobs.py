@@ -16,14 +16,14 @@ from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
 from queue_runtime.errors import Contended, InvalidInput
 from queue_runtime.model.call import encode_arguments
-from queue_runtime.model.job import Job, job_of
+from queue_runtime.model.explanation import Explanation
+from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import columns_of
 from queue_runtime.model.row import Row, State
-from queue_runtime.model.values import check_id, check_int, refuse
+from queue_runtime.model.values import Duration, check_id, check_int, refuse, seconds
 from queue_runtime.operations.admin import control, explain, search
 from queue_runtime.operations.admin.control import Action, Correction
-from queue_runtime.operations.admin.explain import Explanation
 from queue_runtime.operations.admin.search import FailureGroup, Filter, Where
 from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.lifecycle.steps import Step
@@ -162,7 +162,7 @@ class Jobs:
         columns = columns_of({name: value for name, value in given.items() if value is not None})
         if "due_at" in columns:
             columns["run_at"] = columns.pop("due_at")
-        self._engine.drafter.check_sizes(Row(**columns))
+        self._engine.builder.check_sizes(Row(**columns))
         return await self._one(id, partial(control.update, columns), tx)
 
     async def delete(self, id: int, *, tx: object = None) -> Job:
@@ -214,6 +214,12 @@ class Jobs:
                     break
         return deleted
 
+    async def _result(self, id: int, timeout: Duration | None) -> Any:
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        async with self._connections.session() as session:
+            row = await session.results.final(id, limit)
+        return value_of(row, self._engine.result_codec(row.kind))
+
     async def _one(self, id: int, action: Action, tx: object) -> Job:
         row, _ = await self._connections.write(partial(control.on_one, check_id(id), action), tx)
         return job_of(row)
@@ -249,7 +255,7 @@ class Jobs:
 
         def correct(row: Row) -> Row:
             row = replace(row, args=encode_arguments(args, row.kind), gate=None)
-            self._engine.drafter.check_sizes(row)
+            self._engine.builder.check_sizes(row)
             if definition := self._engine.definitions.get(row.kind):
                 definition.signature.arguments.decode(row.args)
                 row.gate = first_gate(definition, row) if definition.limits else None

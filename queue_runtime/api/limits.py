@@ -12,8 +12,7 @@ from queue_runtime.model.limits import Allowance, limit_key
 from queue_runtime.model.values import SECOND, Duration, check_amount, check_int, check_name
 from queue_runtime.operations.admin import limits
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
-from queue_runtime.storage.operation import Operation
-from queue_runtime.storage.store import Work
+from queue_runtime.storage.operation import Operation, Work
 
 T = TypeVar("T")
 

@@ -1,17 +1,15 @@
 """The runtime: an application's tasks, bound to its database."""
 
-import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any, Generic, Self, Unpack
 
 from typing_extensions import TypeVar
 
 from queue_runtime.api.database import DatabaseAdmin
-from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.api.limits import Limits
+from queue_runtime.api.producer import Producer
 from queue_runtime.api.queues import Queues
 from queue_runtime.api.schedules import Schedules
 from queue_runtime.api.tasks import Tasks
@@ -19,28 +17,19 @@ from queue_runtime.api.workers import Workers
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventStream
-from queue_runtime.client.threads import run_now
 from queue_runtime.driver import redact
-from queue_runtime.errors import InvalidInput
 from queue_runtime.model import values
-from queue_runtime.model.call import Call, calls_in
-from queue_runtime.model.outcomes import Draft
 from queue_runtime.model.payloads import DEFAULT_MAX_BYTES
 from queue_runtime.model.values import Duration
-from queue_runtime.operations.lifecycle import enqueue
-from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.worker import pool, settings
-from queue_runtime.worker.middleware import Middleware
+from queue_runtime.worker.middleware import Middleware, hooks_of
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Settings, WorkerOptions
 
 Deps = TypeVar("Deps", default=Any)
-R = TypeVar("R")
-
-logger = logging.getLogger("queue_runtime")
 
 
-class Runtime(Tasks, Generic[Deps]):
+class Runtime(Tasks, Producer, Generic[Deps]):
     """Making one does no I/O. A call on a runtime that is not open connects for that call alone.
 
     Without a `url`, `QUEUE_RUNTIME_URL` is read on opening. `migrate=False` only checks the
@@ -65,8 +54,10 @@ class Runtime(Tasks, Generic[Deps]):
         values.check_int(max_payload, "max_payload", 1, 256 * 1024 * 1024)
         values.check_int(pool_size, "pool_size", 1, 10_000)
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
-        self._engine = Engine(self._definitions, middleware, max_payload)
-        self._connections = Connections(url, migrate, schema, notify, listen_url, pool_size, limit)
+        self._engine = Engine(self._definitions, max_payload, **hooks_of(middleware))
+        self._connections = Connections(
+            url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
+        )
         self.jobs = Jobs(self._connections, self._engine)
         self.queues = Queues(self._connections)
         self.schedules = Schedules(
@@ -77,7 +68,7 @@ class Runtime(Tasks, Generic[Deps]):
         self.database = DatabaseAdmin(self._connections)
 
     @property
-    def _runtime(self) -> "Runtime[Any]":
+    def _runtime(self) -> Producer:
         return self
 
     def __repr__(self) -> str:
@@ -142,62 +133,3 @@ class Runtime(Tasks, Generic[Deps]):
         """This process's events. A reader that falls `buffer` behind loses some, and is told so."""
         with self._engine.events.stream(values.check_int(buffer, "buffer", 1)) as stream:
             yield stream
-
-    async def enqueue(self, call: Call[R], tx: object = None) -> Handle[R]:
-        """Store a job. With `tx` it commits or vanishes with that transaction."""
-        return (await self._enqueue([call], tx))[0]
-
-    async def enqueue_many(self, calls: Iterable[Call[R]], tx: object = None) -> list[Handle[R]]:
-        """Store all of the jobs or none, and give a handle for each in order."""
-        return await self._enqueue(calls, tx)
-
-    def enqueue_sync(self, call: Call[R], tx: object = None) -> Handle[R]:
-        return self.enqueue_many_sync([call], tx)[0]
-
-    def enqueue_many_sync(self, calls: Iterable[Call[R]], tx: object = None) -> list[Handle[R]]:
-        drafts = self._drafts(calls)  # here, where middleware sees the caller's context
-        storing = self._store(drafts, tx, sync=True)
-        return self._connections.block_on(storing) if tx is None else run_now(storing)
-
-    async def _enqueue(self, calls: Iterable[Call[R]], tx: object) -> list[Handle[R]]:
-        return await self._store(self._drafts(calls), tx, sync=False)
-
-    def _drafts(self, calls: Iterable[Call[Any]]) -> list[Draft]:
-        checked = calls_in(calls)
-        drafts: list[Draft] = []
-        try:
-            drafts.extend(map(self._engine.drafter.draft, checked))
-        except InvalidInput as error:
-            error.index = len(drafts)
-            raise
-        return drafts
-
-    async def _store(self, drafts: list[Draft], tx: object, sync: bool) -> list[Handle[Any]]:
-        if not drafts:
-            return []
-        if tx is None:
-            async with self._connections.session() as session:
-                receipts = await session.group_commit.enqueue(drafts)
-        else:
-            work = partial(enqueue.enqueue, drafts)
-            receipts = await self._connections.write(
-                work, tx, enqueue.access_for(drafts), sync=sync
-            )
-        return self._handles(drafts, receipts)
-
-    def _handles(
-        self, drafts: Sequence[Draft], receipts: Sequence[int | Receipt]
-    ) -> list[Handle[Any]]:
-        handles: list[Handle[Any]] = [
-            Handle(self, r) if isinstance(r, int) else Handle(self, *r) for r in receipts
-        ]
-        if skipped := [index for index, handle in enumerate(handles) if handle.reason]:
-            first = handles[skipped[0]]
-            logger.info(
-                "skipped %s duplicate of %r: job %d holds its key (%s)",
-                "a" if len(handles) == 1 else f"{len(skipped)} of {len(handles)} jobs, first a",
-                drafts[skipped[0]].row.kind,
-                first.id,
-                first.reason,
-            )
-        return handles

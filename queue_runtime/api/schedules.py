@@ -10,15 +10,14 @@ from queue_runtime.api.tasks import Declaration
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.model.call import Call
-from queue_runtime.model.new_jobs import Drafter
-from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.new_jobs import JobBuilder
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.model.values import Duration, check_name
 from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.operations.maintenance import schedules
 from queue_runtime.operations.maintenance.schedules import Schedule
-from queue_runtime.storage.operation import Operation
-from queue_runtime.storage.store import Work
+from queue_runtime.storage.operation import Operation, Work
 
 T = TypeVar("T")
 
@@ -31,13 +30,13 @@ class Schedules:
         connections: Connections,
         engine: Engine,
         declarations: Mapping[str, Declaration],
-        handles: Callable[[Sequence[Draft], Sequence[int | Receipt]], Sequence[Handle[Any]]],
+        handles: Callable[[Sequence[NewJob], Sequence[int | Receipt]], Sequence[Handle[Any]]],
     ) -> None:
         self._connections = connections
         self._declarations = declarations
         self._handles = handles
         # Without middleware: what that adds, such as a trace context, would be stale at a tick.
-        self._drafter = Drafter(engine.definitions, engine.max_payload)
+        self._builder = JobBuilder(engine.definitions, engine.max_payload)
 
     async def list(self) -> Sequence[Schedule]:
         """By name. Those that this process declares are stored first, if no worker has yet."""
@@ -73,8 +72,8 @@ class Schedules:
 
     async def trigger(self, name: str, *, tx: object = None) -> Handle[Any]:
         """Enqueue the schedule's job now, even if it is paused. Its ticks do not move."""
-        draft, receipt = await self._write(partial(schedules.trigger, _checked(name)), tx)
-        return self._handles([draft], [receipt])[0]
+        new_job, receipt = await self._write(partial(schedules.trigger, _checked(name)), tx)
+        return self._handles([new_job], [receipt])[0]
 
     async def delete(self, name: str, *, tx: object = None) -> None:
         self._refuse_declared(name)
@@ -85,7 +84,7 @@ class Schedules:
             raise schedules.declared_in_code(name)
 
     def _plan(self, declaration: Declaration) -> Plan:
-        return Plan(declaration.name, self._drafter.draft(declaration.call), declaration.timetable)
+        return Plan(declaration.name, self._builder.build(declaration.call), declaration.timetable)
 
     def _plans(self) -> Sequence[Plan]:
         return [self._plan(declaration) for declaration in self._declarations.values()]

@@ -1,28 +1,32 @@
 """A registered function, and the typed ways to enqueue it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, Unpack
 
 from queue_runtime.api.handle import Handle
+from queue_runtime.api.producer import Producer
 from queue_runtime.errors import ConfigurationError, InvalidInput
 from queue_runtime.model.call import TX_ON_CALL, Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.options import CallOptions, Options
 from queue_runtime.model.values import check_id
 
-if TYPE_CHECKING:
-    from queue_runtime.api.runtime import Runtime
-    from queue_runtime.api.tasks import Tasks
-
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
+
+
+class Owner(Protocol):
+    """The `Tasks` that registered a task. It may be given its runtime only later."""
+
+    @property
+    def _runtime(self) -> Producer | None: ...
 
 
 class Task(Generic[P, R]):
     """What `@runtime.task` makes of a function that takes `P` and returns `R`."""
 
     def __init__(
-        self, owner: "Tasks", definition: Definition, options: Options, tx: object = None
+        self, owner: Owner, definition: Definition, options: Options, tx: object = None
     ) -> None:
         self._owner = owner
         self._definition = definition
@@ -67,7 +71,7 @@ class Task(Generic[P, R]):
         return call_of(self._definition, self._options, stored)
 
     @property
-    def _runtime(self) -> "Runtime[Any]":
+    def _runtime(self) -> Producer:
         if runtime := self._owner._runtime:
             return runtime
         raise ConfigurationError(

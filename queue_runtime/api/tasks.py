@@ -1,19 +1,17 @@
 """A collection of tasks and schedules."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
 from queue_runtime.api.decorators import Async, BatchDecorator, ContextTaskDecorator, TaskDecorator
+from queue_runtime.api.producer import Producer
 from queue_runtime.api.task import Task
 from queue_runtime.errors import ConfigurationError, InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.definition import Definition, TaskOptions, allowances_of
 from queue_runtime.model.timetable import Missed, Timetable
 from queue_runtime.model.values import Duration, check_name, refuse
-
-if TYPE_CHECKING:
-    from queue_runtime.api.runtime import Runtime
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,7 +48,7 @@ class Tasks:
         return sorted(self._definitions)
 
     @property
-    def _runtime(self) -> "Runtime[Any] | None":
+    def _runtime(self) -> Producer | None:
         """The latest to include these, as when each test builds its own application."""
         return self._includers[-1]._runtime if self._includers else None
 

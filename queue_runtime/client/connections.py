@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 
 import anyio
 
+from queue_runtime.client.events import Events
 from queue_runtime.client.session import Session, needs_migrating
 from queue_runtime.client.threads import on_event_loop
 from queue_runtime.driver import Access, AsyncTransaction, load_driver, redact
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 from queue_runtime.model.values import refuse
+from queue_runtime.operations.lifecycle.conclude import concluded
 from queue_runtime.storage import migrations
-from queue_runtime.storage.operation import Operation
-from queue_runtime.storage.store import Backend, Work
+from queue_runtime.storage.operation import Operation, Work
+from queue_runtime.storage.store import Backend
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ class Connections:
     listen_url: str | None
     pool_size: int
     timeout: float | None
+    events: Events
     clock: Callable[[], int] | None = None
     _backends: dict[object, Backend] = field(default_factory=dict)
     _sessions: dict[asyncio.AbstractEventLoop, Session] = field(default_factory=dict)
@@ -60,7 +63,7 @@ class Connections:
         key = (url, self.clock)
         if key not in self._backends:
             driver = load_driver(url, schema=self.schema, listen_url=self.listen_url)
-            self._backends[key] = Backend(driver, self.notify, self.clock)
+            self._backends[key] = Backend(driver, concluded, self.notify, self.clock)
         return self._backends[key]
 
     async def acquire(self, url: str | None = None, migrate: bool | None = None) -> Session:
@@ -68,7 +71,9 @@ class Connections:
         session = self._open_sessions().get(loop)
         if session is None:
             may_migrate = self.migrate if migrate is None else migrate
-            session = Session(self.backend(url), self.pool_size, self.timeout, may_migrate)
+            session = Session(
+                self.backend(url), self.events, self.pool_size, self.timeout, may_migrate
+            )
             self._sessions[loop] = session
         elif url is not None and self.backend(url) is not session.backend:
             raise ConfigurationError(
@@ -127,7 +132,9 @@ class Connections:
         whole_database_locks = not backend.driver.dialect.locks_rows
 
         async def migrate_apart() -> None:
-            session = Session(backend, 1, 0.2 if whole_database_locks else self.timeout, True)
+            session = Session(
+                backend, self.events, 1, 0.2 if whole_database_locks else self.timeout, True
+            )
             await session.opening
             await session.close()
 

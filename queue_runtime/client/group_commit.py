@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from queue_runtime.errors import DatabaseUnavailable
-from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.operations.lifecycle import enqueue
 from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.storage.store import Store
@@ -15,7 +15,7 @@ Receipts = Sequence[int | Receipt]
 
 
 class _Entry(NamedTuple):
-    draft: Draft
+    new_job: NewJob
     answer: asyncio.Future[int | Receipt]
 
 
@@ -25,11 +25,11 @@ class GroupCommit:
         self._waiting: list[_Entry] = []
         self._flusher: asyncio.Task[None] | None = None
 
-    async def enqueue(self, drafts: Sequence[Draft]) -> Receipts:
+    async def enqueue(self, new_jobs: Sequence[NewJob]) -> Receipts:
         # A unique job can wait for another transaction, and a bulk one takes long.
-        if len(drafts) > 1 or drafts[0].row.unique_key or drafts[0].children:
-            return await self._write(drafts)
-        entry = _Entry(drafts[0], asyncio.get_running_loop().create_future())
+        if len(new_jobs) > 1 or new_jobs[0].row.unique_key or new_jobs[0].children:
+            return await self._write(new_jobs)
+        entry = _Entry(new_jobs[0], asyncio.get_running_loop().create_future())
         self._waiting.append(entry)
         if self._flusher is None:
             self._flusher = asyncio.create_task(self._flush())
@@ -41,9 +41,9 @@ class GroupCommit:
             flusher.cancel()
             await asyncio.wait([flusher])
 
-    async def _write(self, drafts: Sequence[Draft]) -> Receipts:
-        work = partial(enqueue.enqueue, drafts)
-        return await self._store.write(work, enqueue.access_for(drafts), look=False)
+    async def _write(self, new_jobs: Sequence[NewJob]) -> Receipts:
+        work = partial(enqueue.enqueue, new_jobs)
+        return await self._store.write(work, enqueue.access_for(new_jobs), reconcile=False)
 
     async def _flush(self) -> None:
         try:
@@ -55,7 +55,7 @@ class GroupCommit:
 
     async def _answer(self, batch: list[_Entry]) -> None:
         try:
-            receipts = await self._write([entry.draft for entry in batch]) if batch else []
+            receipts = await self._write([entry.new_job for entry in batch]) if batch else []
         except Exception as error:
             # A refusal stored nothing, so each can try alone. After silence, it may have committed.
             alone = len(batch) > 1 and not isinstance(error, DatabaseUnavailable)

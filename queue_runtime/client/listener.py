@@ -34,4 +34,4 @@ class Listener:
     def _deliver(self, message: str | None) -> None:
         self.listening.set()
         self.loop.recovered()
-        self._store.hub.receive(message)
+        self._store.notifier.receive(message)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import JobNotFound, QueueError
+from queue_runtime.model.explanation import Explanation, Reason
 from queue_runtime.model.row import Row
-from queue_runtime.operations.admin.explain import Explanation, Reason, explain
+from queue_runtime.operations.admin.explain import explain
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
 from queue_runtime.storage.operation import chunks
@@ -85,7 +86,7 @@ class Results:
             await asyncio.wait([self._task])
 
     async def _run(self) -> None:
-        with self._store.hub.subscribed(Topic.FINISHED, self._hurry):
+        with self._store.notifier.subscribed(Topic.FINISHED, self._hurry):
             await self._loop.run()
 
     def _hurry(self) -> None:

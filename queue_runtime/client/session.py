@@ -3,15 +3,18 @@
 import asyncio
 import contextvars
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+from queue_runtime.client.discards import report_discards
+from queue_runtime.client.events import Events
 from queue_runtime.client.group_commit import GroupCommit
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.results import Results
 from queue_runtime.errors import DatabaseError, SchemaError
 from queue_runtime.storage import migrations
 from queue_runtime.storage.migrations import SchemaStatus
-from queue_runtime.storage.notifier import Hub
+from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.store import Backend, Store
 
 
@@ -34,9 +37,10 @@ class Session:
     group_commit: GroupCommit
 
     def __init__(
-        self, backend: Backend, pool_size: int, timeout: float | None, migrate: bool
+        self, backend: Backend, events: Events, pool_size: int, timeout: float | None, migrate: bool
     ) -> None:
         self.backend = backend
+        self._events = events
         self.users = 0
         self.holders = 0
         """The users that are `async with` blocks."""
@@ -50,7 +54,8 @@ class Session:
         database = await self.backend.driver.open(
             size=pool_size, timeout=timeout, create=may_migrate
         )
-        self.store = Store(self.backend, database, Hub())
+        self.store = Store(self.backend, database, Notifier())
+        self.store.on_discards = partial(report_discards, self.store, self._events)
         try:
             if needs_migrating(await self.store.read(migrations.status()), may_migrate):
                 await self._migrate()

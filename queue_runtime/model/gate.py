@@ -28,7 +28,7 @@ class Terms(Struct, frozen=True):
 
 
 class Gate(Struct):
-    """Slots in use or tokens left, and the lines (queue and kind) in which jobs wait for them.
+    """Slots in use or tokens left, and the waitlists (a queue and a kind) that have jobs.
 
     A gate whose limit no worker has declared has no `terms`, and holds nothing back.
     """
@@ -39,7 +39,7 @@ class Gate(Struct):
     refilled_at: int
     revision: int
     wake_at: int | None
-    lines: set[tuple[str, str]]
+    waitlists: set[tuple[str, str]]
     terms: Terms | None
     bucket: Allowance | None = None
     """The allowance, if this is a rate limit's gate."""
@@ -89,7 +89,7 @@ class Gate(Struct):
 
     def idle_at(self, now: int) -> int | None:
         """When this gate will be no different from a new one, so that its row can go."""
-        if self.used or self.lines:
+        if self.used or self.waitlists:
             return None
         bucket = self.bucket
         if bucket is None or self.tokens == bucket.burst:

@@ -1,4 +1,4 @@
-"""Turning calls into drafts: the last checks, and the keys that come from arguments."""
+"""Turning calls into new jobs: the last checks, and the keys that come from arguments."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from queue_runtime.model.call import Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
 from queue_runtime.model.options import Options
-from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
 
 MAX_TREE_DEPTH = 100
 
 
-class Drafter:
+class JobBuilder:
     def __init__(
         self,
         definitions: Mapping[str, Definition],
@@ -28,7 +28,7 @@ class Drafter:
         self._max_payload = max_payload
         self._hooks = hooks
 
-    def draft(self, call: Call[Any], ancestors: tuple[Row, ...] = ()) -> Draft:
+    def build(self, call: Call[Any], ancestors: tuple[Row, ...] = ()) -> NewJob:
         """`ancestors` are the jobs above this one in its tree."""
         call = self._completed(call)
         if ancestors and (inherited := ancestors[-1].headers):  # so that a tree is one trace
@@ -47,10 +47,10 @@ class Drafter:
             values = definition.key_values(row.args) if definition else call.args
             row = replace(row, **unique.columns_for(options.unique, values))
         if not (ancestors or call._children):
-            return Draft(row, options.due_at)
+            return NewJob(row, options.due_at)
         _check_member(row, ancestors)
-        children = tuple(self.draft(child, (*ancestors, row)) for child in call._children)
-        return Draft(row, options.due_at, children)
+        children = tuple(self.build(child, (*ancestors, row)) for child in call._children)
+        return NewJob(row, options.due_at, children)
 
     def check_sizes(self, row: Row) -> None:
         if len(row.args) * 4 > self._max_payload:
@@ -88,17 +88,17 @@ def _check_member(row: Row, ancestors: tuple[Row, ...]) -> None:
             f"{row.kind!r} is unique, so it cannot be part of a tree: a duplicate would belong to"
             " two of them. Enqueue it with using(unique=None)"
         )
-    line = (row.queue, row.group_key)
-    if row.group_key and any(line == (above.queue, above.group_key) for above in ancestors):
+    group = (row.queue, row.group_key)
+    if row.group_key and any(group == (above.queue, above.group_key) for above in ancestors):
         raise InvalidInput(
             f"{row.kind!r} is in group {row.group_key!r}, as is one of its ancestors: each would"
             " wait for the other for ever"
         )
 
 
-def members(drafts: Sequence[Draft]) -> Iterator[Draft]:
-    """The drafts and all of their descendants, each parent before its children."""
-    for draft in drafts:
-        yield draft
-        if draft.children:
-            yield from members(draft.children)
+def members(new_jobs: Sequence[NewJob]) -> Iterator[NewJob]:
+    """The new jobs and all of their descendants, each parent before its children."""
+    for new_job in new_jobs:
+        yield new_job
+        if new_job.children:
+            yield from members(new_job.children)

@@ -8,7 +8,7 @@ from queue_runtime.model.payloads import merge_metadata
 from queue_runtime.model.row import Failure, Row
 
 
-class Draft(Struct, omit_defaults=True, gc=False):
+class NewJob(Struct, omit_defaults=True, gc=False):
     """A job that is checked but not yet stored.
 
     The row is timed as if it were now the moment 0, unless `due_at` fixes when it is due.
@@ -16,7 +16,7 @@ class Draft(Struct, omit_defaults=True, gc=False):
 
     row: Row
     due_at: int | None = None
-    children: "tuple[Draft, ...]" = ()
+    children: "tuple[NewJob, ...]" = ()
 
 
 class Succeeded(Struct, frozen=True, gc=False):
@@ -48,7 +48,7 @@ class Suspended(Struct, frozen=True):
     """The handler gathers these children, and is replayed when they are final."""
 
     round: str
-    children: tuple[Draft, ...]
+    children: tuple[NewJob, ...]
 
 
 Outcome: TypeAlias = Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Suspended

@@ -33,13 +33,13 @@ class Wait(StrEnum):
     """What a pending job waits for. A pause is a flag of its own, so neither undoes the other."""
 
     CHILDREN = "children"
-    TWIN = "twin"
+    DUPLICATE = "twin"
     GROUP = "group"
     LIMIT = "limit"
 
 
 class Standing(IntEnum):
-    """A job's rank in its group's line. Among equals, `place` and then `id` decide."""
+    """A job's rank in its group's order. Among equals, `place` and then `id` decide."""
 
     STARTED = 0
     OFFERED = 1

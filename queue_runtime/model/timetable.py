@@ -11,7 +11,7 @@ from cronsim import CronSim, CronSimError
 from msgspec import Struct
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.values import SECOND, Duration, micros, moment, refuse, timestamp
 
 Missed: TypeAlias = Literal["once", "skip", "all"]
@@ -114,5 +114,5 @@ class Plan(Struct, frozen=True):
     """A schedule as it is stored: what to enqueue, and when."""
 
     name: str
-    draft: Draft
+    new_job: NewJob
     timetable: Timetable

@@ -13,8 +13,8 @@ from queue_runtime.model import unique
 from queue_runtime.model.outcomes import (
     Cancelled,
     Discarded,
-    Draft,
     Failed,
+    NewJob,
     Notes,
     Outcome,
     Released,
@@ -30,16 +30,18 @@ LEASE_EXPIRED = Failed(Failure("the lease expired: its worker died or lost the d
 SUPERSEDED = Failure("superseded by a newer job with the same unique key")
 
 
-def born(draft: Draft, now: int, **columns: Any) -> Row:
-    due = now + draft.row.run_at if draft.due_at is None else draft.due_at
-    return route(replace(draft.row, created_at=now, run_at=due, **columns), now)
+def born(new_job: NewJob, now: int, **columns: Any) -> Row:
+    due = now + new_job.row.run_at if new_job.due_at is None else new_job.due_at
+    return route(replace(new_job.row, created_at=now, run_at=due, **columns), now)
 
 
 def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     """Put an unfinished job that is not running where it belongs."""
     if unique.lacks_key(row):
         return row  # it stays retryable until the scheduler has taken its key back
-    held_up = row.waits if row.waits in (Wait.CHILDREN, Wait.TWIN) else None
+    # The two gates are passed last, so they are decided anew here. Any other wait stands, even
+    # one that only newer code knows.
+    held_up = None if row.waits in (Wait.GROUP, Wait.LIMIT) else row.waits
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
         standing = None if row.paused or row.run_at > now else Standing.WAITING
@@ -59,7 +61,7 @@ def _past_group(row: Row) -> Row:
 
 
 def offered(row: Row) -> Row:
-    """The job is first in its group's line."""
+    """The job is first in its group's order."""
     started = row.standing == Standing.STARTED
     return _past_group(row if started else replace(row, standing=Standing.OFFERED))
 
@@ -77,7 +79,7 @@ def awaiting_children(row: Row, now: int) -> Row:
 
 
 def unblocked(row: Row, now: int) -> Row:
-    """The job's children, or its twin, have finished."""
+    """What the job waited for has happened."""
     return route(replace(row, waits=None), now)
 
 
@@ -214,8 +216,8 @@ def unkeyed(row: Row) -> Row:
 
 
 def without_uniqueness(row: Row) -> Row:
-    """Corrected arguments make it another job, so a follow-up no longer waits for its twin."""
-    waits = None if row.waits == Wait.TWIN else row.waits
+    """Corrected arguments make it another job, so a successor no longer waits for its duplicate."""
+    waits = None if row.waits == Wait.DUPLICATE else row.waits
     return replace(
         row, unique_key=None, unique_rule=None, held_key=None, held_until=None, waits=waits
     )
@@ -238,34 +240,34 @@ def replaced(holder: Row, newcomer: Row, now: int) -> Row:
     """Debounce: a waiting job takes on a newer call."""
     max_delay = unique.rule_of(newcomer).max_delay
     latest = newcomer.run_at if max_delay is None else holder.created_at + max_delay
-    same_line = (holder.queue, holder.group_key) == (newcomer.queue, newcomer.group_key)
+    same_group = (holder.queue, holder.group_key) == (newcomer.queue, newcomer.group_key)
     row = replace(
         revived(holder, newcomer),
         created_at=holder.created_at,
         run_at=min(newcomer.run_at, latest),
         held_key=holder.held_key,
-        waits=holder.waits if holder.waits == Wait.TWIN else None,
+        waits=holder.waits if holder.waits == Wait.DUPLICATE else None,
         paused=holder.paused or newcomer.paused,
         errors=holder.errors,
         error=holder.error,
-        place=holder.place if same_line else newcomer.place,
-        standing=holder.standing if same_line else None,
+        place=holder.place if same_group else newcomer.place,
+        standing=holder.standing if same_group else None,
     )
     return route(row, now)
 
 
 def following(newcomer: Row, now: int) -> Row:
-    """Debounce: the call arrived while its twin runs, and waits for that to end."""
-    row = replace(newcomer, held_key=unique.follow_up_key(newcomer), waits=Wait.TWIN)
+    """Debounce: the call arrived while its running duplicate runs, and waits for that to end."""
+    row = replace(newcomer, held_key=unique.successor_key(newcomer), waits=Wait.DUPLICATE)
     return replaced(row, row, now)
 
 
-def succeeding(follow_up: Row, now: int) -> Row:
-    """Debounce: the twin has made way, so its follow-up takes the key."""
-    return unblocked(keyed(follow_up), now)
+def succeeding(successor: Row, now: int) -> Row:
+    """Debounce: the running duplicate has made way, so its successor takes the key."""
+    return unblocked(keyed(successor), now)
 
 
 def superseded(row: Row, now: int) -> Row:
-    """Debounce: the attempt has ended and a follow-up waits, so this job makes way."""
+    """Debounce: the attempt has ended and a successor waits, so this job makes way."""
     row = unkeyed(row)
     return row if row.is_final else finished(row, State.CANCELLED, now, SUPERSEDED)

@@ -114,8 +114,8 @@ def rule_of(row: Row) -> Rule:
     return rule
 
 
-def follow_up_key(row: Row) -> str:
-    """The key of a debounced job that waits for its running twin."""
+def successor_key(row: Row) -> str:
+    """The key of a debounced job that waits for its running duplicate."""
     return f"next:{row.unique_key}"
 
 

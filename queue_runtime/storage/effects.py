@@ -1,21 +1,32 @@
-"""What a change to one job means for the others.
+"""What a transaction must do before it commits, besides its own writes.
 
-No change wakes another job itself. It names what must be looked at again, and the look decides
-from what is stored. So a look too many is harmless, and this is the one list of when one is due.
+No change wakes another job itself. It records a wake-up, which names a group, a limit or a job.
+Reconciling a wake-up decides from what is stored, so a repeated one is harmless.
 """
 
+from collections.abc import Collection, Iterable
 from enum import StrEnum
+from typing import TypeAlias
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from queue_runtime.model.payloads import read
-from queue_runtime.model.row import DEAD, DELAYED, Row, Standing, State, Wait
+from queue_runtime.model.row import Row
 from queue_runtime.model.values import SECOND
 
 SOON = SECOND // 20
-"""How long a look waits when it found a row locked."""
+"""How long a wake-up is put off when reconciling it found a row locked."""
+
+NO_JOB = Row(state="")
+"""Stands in a change for the job before it was inserted, or after it was deleted."""
+
+Change: TypeAlias = tuple[Row, Row]
+"""One job, before and after."""
+
+
+def ends(before: Row, after: Row) -> bool:
+    """Whether an unfinished job has finished, or is gone."""
+    return before is not NO_JOB and not before.is_final and (after is NO_JOB or after.is_final)
 
 
 class Topic(StrEnum):
@@ -25,27 +36,18 @@ class Topic(StrEnum):
     CONTROL = "control"
     DUE = "due"
     FINISHED = "finished"
-    NUDGE = "nudge"
+    WAKE_UP = "nudge"
 
 
 def queue_topic(queue: str) -> str:
     return f"queue:{queue}"
 
 
-class Subject(StrEnum):
-    """What a nudge points at, in the order in which they are looked at and locked."""
+class WakeUp(Struct, frozen=True, gc=False):
+    """A request to reconcile `target` after `delay`. The `subject` names a reason to wait.
 
-    ORPHANS = "orphans"
-    PARENT = "parent"
-    GROUP = "group"
-    LIMIT = "limit"
-
-
-class Nudge(Struct, frozen=True, gc=False):
-    """A request to look at a job's id, a group or a limit's gate, after `delay`.
-
-    A limit's bare name stands for all of its gates. For one gate it may also name a line that
-    has jobs, give back slots, or change the tokens.
+    The other fields are for a limit's gate: they name a waitlist that has jobs, give back slots,
+    or change the tokens.
     """
 
     subject: str
@@ -58,112 +60,51 @@ class Nudge(Struct, frozen=True, gc=False):
     delay: int = 0
 
 
-def group_name(queue: str, group: str | None) -> str:
-    """No limit's gate starts with a line break, so groups share their table."""
-    return f"\n{len(queue)}:{queue}{group}"
+class Effects:
+    """Wake-ups, announcements, and the changes and deletions that lead to more of them.
 
-
-def split_group(name: str) -> tuple[str, str]:
-    length, _, rest = name[1:].partition(":")
-    return rest[: int(length)], rest[int(length) :]
-
-
-def encode_slots(gates: list[str] | None) -> str | None:
-    """The gates at which a running job holds a slot. None means that it was never admitted."""
-    return None if gates is None else msgspec.json.encode(gates).decode()
-
-
-def slots_of(row: Row) -> list[str]:
-    return read(row.slots, list[str], []) if row.slots else []
-
-
-def _in_limit_line(row: Row) -> bool:
-    return bool(row.gate) and (row.state == State.AVAILABLE or row.waits == Wait.LIMIT)
-
-
-def _repeated(nudge: Nudge, times: int) -> Nudge:
-    if times == 1:
-        return nudge
-    return replace(nudge, freed=nudge.freed * times, tokens=nudge.tokens * times)
-
-
-_NO_JOB = Row(state="")
-
-
-class Aftermath:
-    """The nudges and announcements that a transaction owes before it commits.
-
-    Equal nudges are counted: as looks they are one, but their slots and tokens add up.
+    Equal wake-ups are counted: they are reconciled once, but their slots and tokens add up.
     """
 
-    def __init__(self, *nudges: Nudge, topics: tuple[str, ...] = ()) -> None:
-        self.nudges: dict[Nudge, int] = {}
+    def __init__(
+        self,
+        *wake_ups: WakeUp,
+        topics: Collection[str] = (),
+        changes: Iterable[Change] = (),
+        deleted: Collection[int] = (),
+    ) -> None:
+        self.wake_ups: dict[WakeUp, int] = {}
         self.topics = set(topics)
-        for nudge in nudges:
-            self._add(nudge)
+        self.changes = list(changes)
+        self.deleted = list(deleted)
+        self.add(wake_ups)
 
-    def _add(self, nudge: Nudge, times: int = 1) -> None:
-        self.nudges[nudge] = self.nudges.get(nudge, 0) + times
+    def add(self, wake_ups: Iterable[WakeUp]) -> None:
+        for wake_up in wake_ups:
+            self.wake_ups[wake_up] = self.wake_ups.get(wake_up, 0) + 1
 
-    def absorb(self, other: "Aftermath") -> None:
+    def absorb(self, other: "Effects") -> None:
         self.topics |= other.topics
-        for nudge, times in other.nudges.items():
-            self._add(nudge, times)
+        self.changes += other.changes
+        self.deleted += other.deleted
+        for wake_up, times in other.wake_ups.items():
+            self.wake_ups[wake_up] = self.wake_ups.get(wake_up, 0) + times
 
-    def take(self, subject: Subject | None = None) -> list[Nudge]:
-        """Remove and return the nudges that are due for one subject, or else all of them."""
-        taken = [n for n in self.nudges if not subject or (n.subject == subject and not n.delay)]
-        return [_repeated(nudge, self.nudges.pop(nudge)) for nudge in taken]
+    def take(self, subject: str | None = None) -> list[WakeUp]:
+        """Remove and return the wake-ups that are due for one subject, or else all of them."""
+        taken = [w for w in self.wake_ups if not subject or (w.subject == subject and not w.delay)]
+        return [_repeated(wake_up, self.wake_ups.pop(wake_up)) for wake_up in taken]
 
-    def record(self, before: Row | None, after: Row | None) -> None:
-        """Add what follows from one job's change. None is a job that does not exist."""
-        old, new = before or _NO_JOB, after or _NO_JOB
-        ended = before is not None and not old.is_final and (after is None or new.is_final)
-        if new.state == State.AVAILABLE:
-            self.topics.add(queue_topic(new.queue))
-        elif new.state in DELAYED:
-            self.topics.add(Topic.DUE)
-        elif new.state == State.RUNNING and new.cancel_requested:
-            self.topics.add(Topic.CONTROL)
-        elif ended and old.state != State.RUNNING:
-            self.topics.add(Topic.FINISHED)
-        if old.parent_id or new.is_parent:
-            self._record_tree(old, new, ended)
-        if old.group_key or new.group_key:
-            self._record_group(old, new)
-        if old.gate or old.slots or new.gate:
-            self._record_limits(old, new)
+    def take_changes(self) -> list[Change]:
+        changes, self.changes = self.changes, []
+        return changes
 
-    def _nudge(self, subject: Subject, target: object) -> None:
-        self._add(Nudge(subject, str(target)))
+    def take_deleted(self) -> list[int]:
+        deleted, self.deleted = self.deleted, []
+        return deleted
 
-    def _record_tree(self, old: Row, new: Row, ended: bool) -> None:
-        if ended and old.parent_id:
-            self._nudge(Subject.PARENT, old.parent_id)
-        if new.waits == Wait.CHILDREN and old.waits != Wait.CHILDREN and old is not _NO_JOB:
-            self._nudge(Subject.PARENT, new.id)
-        doomed = new.cancel_requested and not old.cancel_requested
-        if new.is_parent and (doomed or (ended and new.state in DEAD)):
-            self._nudge(Subject.ORPHANS, new.id)
 
-    def _record_group(self, old: Row, new: Row) -> None:
-        moved = (old.queue, old.group_key) != (new.queue, new.group_key)
-        if old.standing is not None and (moved or new.standing is None):
-            self._nudge(Subject.GROUP, group_name(old.queue, old.group_key))
-        lost_turn = old.standing == Standing.OFFERED and new.standing == Standing.WAITING
-        joined = new.standing is not None and (moved or old.standing is None)
-        if joined or lost_turn or (new.waits == Wait.GROUP and old.waits != Wait.GROUP):
-            self._nudge(Subject.GROUP, group_name(new.queue, new.group_key))
-
-    def _record_limits(self, old: Row, new: Row) -> None:
-        left_worker = old.state == State.RUNNING and new.state != State.RUNNING
-        if left_worker:
-            for gate in slots_of(old):
-                self._add(Nudge(Subject.LIMIT, gate, freed=1))
-        # A job that was woken and does not use its turn must pass it on. So must one that
-        # was started by a worker whose task no longer has the limit.
-        stays = _in_limit_line(new) and (old.gate, old.queue) == (new.gate, new.queue)
-        if old.gate and ((left_worker and not old.slots) or (_in_limit_line(old) and not stays)):
-            self._nudge(Subject.LIMIT, old.gate)
-        if new.gate and new.waits == Wait.LIMIT:
-            self._add(Nudge(Subject.LIMIT, new.gate, new.queue, new.kind))
+def _repeated(wake_up: WakeUp, times: int) -> WakeUp:
+    if times == 1:
+        return wake_up
+    return replace(wake_up, freed=wake_up.freed * times, tokens=wake_up.tokens * times)

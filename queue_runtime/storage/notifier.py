@@ -12,7 +12,7 @@ from queue_runtime.storage.effects import Topic
 _MAX_MESSAGE_BYTES = 7000
 
 
-class Hub:
+class Notifier:
     """Announcements are hints. Whoever subscribes also polls."""
 
     def __init__(self) -> None:

@@ -1,11 +1,11 @@
 """What an operation is."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from enum import Enum
 from typing import Any, TypeAlias, TypeVar
 
 from queue_runtime.driver import Dialect, Rows, Statement
-from queue_runtime.storage.effects import Aftermath
+from queue_runtime.storage.effects import Effects
 
 T = TypeVar("T")
 
@@ -17,8 +17,17 @@ class Ask(Enum):
     DIALECT = "the dialect"
 
 
-Operation: TypeAlias = Generator[Statement | Aftermath | Ask, Any, T]
-"""Yields statements, and is sent their rows. An `Aftermath` is dealt with before the commit."""
+Operation: TypeAlias = Generator[Statement | Effects | Ask, Any, T]
+"""Yields statements, and is sent their rows. `Effects` are dealt with before the commit."""
+
+Work: TypeAlias = Callable[[], Operation[T]]
+"""Makes the operation, anew for each try."""
+
+
+def nothing(result: T) -> Operation[T]:
+    """An operation that needs no statement."""
+    yield from ()
+    return result
 
 
 def query(sql: str, **params: Any) -> Operation[Rows]:

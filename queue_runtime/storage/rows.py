@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.errors import JobNotFound
 from queue_runtime.model.row import Row, Standing, Wait
-from queue_runtime.storage.effects import Aftermath, queue_topic
+from queue_runtime.storage.effects import Change, Effects, queue_topic
 from queue_runtime.storage.operation import Operation, chunks, dialect, query
 
 _NAMES = Row.__struct_fields__
@@ -28,7 +28,8 @@ WITHOUT_ARGS = COLUMNS.replace(" args,", " '',")
 _STATEMENT_ROWS = 5000
 _STATEMENT_BYTES = 32 * 1024 * 1024
 
-Change: TypeAlias = tuple[Row, Row]
+Key: TypeAlias = tuple[str, str | None]
+"""A kind and a unique key."""
 
 
 class Locked(NamedTuple):
@@ -50,6 +51,21 @@ def get(id: int) -> Operation[Row]:
     for row in (yield from fetch([id])):
         return row
     raise JobNotFound(id)
+
+
+def holders(keys: Collection[Key]) -> Operation[tuple[int, dict[Key, Row]]]:
+    """The time, and who holds each key. Nothing is locked: a duplicate must not hold a job up."""
+    if not keys:
+        return 0, {}
+    found = yield from query(
+        f"""
+        SELECT {WITHOUT_ARGS}, {{now}} FROM :keys AS wanted CROSS JOIN {{jobs}}
+        WHERE kind = wanted_kind AND held_key = wanted_key
+        """,
+        keys=Batch.of_rows((("wanted_kind", str), ("wanted_key", str)), keys),
+    )
+    held = [Row(*values[:-1]) for values in found]
+    return found[0][-1] if found else 0, {(row.kind, row.held_key): row for row in held}
 
 
 def ended(ids: Sequence[int]) -> Operation[dict[int, Row | None]]:
@@ -84,7 +100,7 @@ def lock(ids: Collection[int], *, wait: bool = False) -> Operation[Locked]:
 
 
 def save(changes: Iterable[Change]) -> Operation[None]:
-    """Write the columns that changed, and owe what follows from that."""
+    """Write the columns that changed, and record the changes for their effects."""
     changed = [(before, after) for before, after in changes if before != after]
     for chunk in chunks(changed, _STATEMENT_ROWS):
         old = zip(*[astuple(before) for before, _ in chunk], strict=True)
@@ -92,7 +108,7 @@ def save(changes: Iterable[Change]) -> Operation[None]:
         names = tuple(name for name, was in zip(_NAMES, old, strict=True) if new[name] != was)
         sql, columns = _update(names)
         yield Statement(sql, {"rows": Batch(columns, [new[name] for name in ("id", *names)])})
-    yield owed(changed)
+    yield Effects(changes=changed)
 
 
 @lru_cache(256)
@@ -124,15 +140,8 @@ def wake(seen: Collection[tuple[int, int]], waits: Wait) -> Operation[set[int]]:
         seen=Batch.of_rows((("job", int), ("at_place", int)), seen),
         waits=waits,
     )
-    yield Aftermath(topics=tuple(map(queue_topic, {queue for _, queue in found})))
+    yield Effects(topics=tuple(map(queue_topic, {queue for _, queue in found})))
     return {id for id, _ in found}
-
-
-def owed(changes: Iterable[tuple[Row | None, Row | None]]) -> Aftermath:
-    aftermath = Aftermath()
-    for before, after in changes:
-        aftermath.record(before, after)
-    return aftermath
 
 
 def insert(rows: Sequence[Row], announce: Collection[str] = ()) -> Operation[list[int]]:
@@ -183,10 +192,11 @@ def next_ids(count: int) -> Operation[Sequence[int]]:
 
 
 def remove(ids: Collection[int]) -> Operation[None]:
-    """Delete locked jobs, with their steps."""
+    """Delete locked jobs, with their steps and whatever else is stored for them."""
     if ids:
         yield from query("DELETE FROM {jobs} WHERE id IN :ids", ids=list(ids))
         yield from forget_steps(ids)
+        yield Effects(deleted=ids)
 
 
 def forget_steps(ids: Collection[int]) -> Operation[None]:

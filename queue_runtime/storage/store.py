@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
@@ -22,14 +22,22 @@ from queue_runtime.driver import (
     drive_async,
 )
 from queue_runtime.errors import Contended, InvalidInput
-from queue_runtime.operations.lifecycle.wake_ups import concluded
-from queue_runtime.storage.notifier import Hub, message_of
-from queue_runtime.storage.operation import Operation, dialect, query
+from queue_runtime.model.row import Row
+from queue_runtime.storage.notifier import Notifier, message_of
+from queue_runtime.storage.operation import Operation, Work, dialect, query
 
 T = TypeVar("T")
 
-Work: TypeAlias = Callable[[], Operation[T]]
-"""Makes the operation, anew for each try."""
+
+class Conclude(Protocol):
+    """Adds an operation's effects to it, and gives its result with the jobs that it discarded."""
+
+    def __call__(
+        self, operation: Operation[T], reconcile: bool
+    ) -> Operation[tuple[T, list[Row]]]: ...
+
+
+OnDiscards: TypeAlias = Callable[[list[Row]], Awaitable[None]]
 
 _TRIES = 6
 
@@ -39,6 +47,7 @@ class Backend:
     """A database as a runtime uses it. A `clock` replaces the database's own, in tests."""
 
     driver: Driver
+    conclude: Conclude
     notify: bool
     clock: Callable[[], int] | None = None
 
@@ -101,7 +110,7 @@ class Backend:
         try:
             if join := self.driver.dialect.join_transaction:
                 await self.run_in(tx, query(join))
-            result = await self.run_in(tx, concluded(operation, look=False))
+            result, _ = await self.run_in(tx, self.conclude(operation, False))
         except BaseException:
             if wrap:
                 with contextlib.suppress(Exception):
@@ -113,17 +122,18 @@ class Backend:
 
 
 class Store:
-    """Some connections of our own."""
+    """Some connections of our own. `on_discards` hears of each discard once it has committed."""
 
-    def __init__(self, backend: Backend, database: Database, hub: Hub) -> None:
+    def __init__(self, backend: Backend, database: Database, notifier: Notifier) -> None:
         self.backend = backend
         self.database = database
-        self.hub = hub
+        self.notifier = notifier
+        self.on_discards: OnDiscards | None = None
 
     async def another(self, size: int, timeout: float) -> "Store":
         """Separate connections, which nothing that uses these can hold up."""
         database = await self.backend.driver.open(size=size, timeout=timeout, create=False)
-        return Store(self.backend, database, self.hub)
+        return Store(self.backend, database, self.notifier)
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -137,7 +147,7 @@ class Store:
         work: Work[T],
         access: Access = Access.TRANSACTION,
         *,
-        look: bool = True,
+        reconcile: bool = True,
         patient: bool = True,
     ) -> T:
         """A transaction that loses a race is run again.
@@ -145,18 +155,22 @@ class Store:
         Unless `patient`, it raises `Contended` instead, and also rather than wait for a lock.
         """
         if not patient:
-            return await self._write(concluded(_impatiently(work()), look=False), access)
+            return await self._write(_impatiently(work()), access, False)
         for failures in range(1, _TRIES):
             with contextlib.suppress(Contended):
-                return await self._write(concluded(work(), look=look), access)
+                return await self._write(work(), access, reconcile)
             await asyncio.sleep(random.uniform(0, 0.01 * failures))
-        return await self._write(concluded(work(), look=look), access)
+        return await self._write(work(), access, reconcile)
 
-    async def _write(self, operation: Operation[T], access: Access) -> T:
+    async def _write(self, operation: Operation[T], access: Access, reconcile: bool) -> T:
         announced: set[str] = set()
-        queries = self.backend.queries(operation, announced, self.hub.id)
-        result = await self.database.run(queries, access)
-        self.hub.publish(announced)
+        queries = self.backend.queries(
+            self.backend.conclude(operation, reconcile), announced, self.notifier.id
+        )
+        result, discarded = await self.database.run(queries, access)
+        self.notifier.publish(announced)
+        if discarded and self.on_discards:
+            await self.on_discards(discarded)
         return result
 
 

@@ -12,8 +12,9 @@ from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model.limits import ConcurrencyLimit
 from queue_runtime.model.unique import Unique
 from queue_runtime.model.values import moment
+from queue_runtime.operations.lifecycle.conclude import concluded
 from queue_runtime.storage import migrations, rows
-from queue_runtime.storage.notifier import Hub
+from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock, query
 from queue_runtime.storage.store import Backend, Store
 
@@ -25,7 +26,9 @@ _TEXT = "'; -- %s ? $1 :name {jobs} \\ \" \n \N{SNOWMAN} \N{GRINNING FACE}"
 async def _store(url: str) -> AsyncIterator[Store]:
     driver = load_driver(url)
     database = await driver.open(size=4, timeout=None, create=True)
-    async with contextlib.aclosing(Store(Backend(driver, notify=True), database, Hub())) as store:
+    async with contextlib.aclosing(
+        Store(Backend(driver, concluded, notify=True), database, Notifier())
+    ) as store:
         await store.write(migrations.migrate)
         yield store
 

@@ -48,7 +48,7 @@ class Harness:
         """Jump ahead. To a schedule that is downtime, so its `missed` rule applies."""
         self._now += micros(duration, "a duration")
         async with self.runtime._connections.session() as session:
-            session.store.hub.publish([Topic.ANYTHING])
+            session.store.notifier.publish([Topic.ANYTHING])
 
     async def drain(
         self,
@@ -70,7 +70,7 @@ class Harness:
                 errors.append(error)
 
         deps = self._deps if deps is None else deps
-        runtime._engine.on_errors.append(collect)
+        runtime._engine.on_error.append(collect)
         try:
             async with runtime.worker(queues, deps=deps, **options) as worker:
                 await worker.wait(until_idle=True)
@@ -79,7 +79,7 @@ class Harness:
                         worker.scale(queue, options.get("concurrency", 100))
                     await worker.wait(until_idle=True)
         finally:
-            runtime._engine.on_errors.remove(collect)
+            runtime._engine.on_error.remove(collect)
         if errors and raise_errors:
             raise errors[0]
 

@@ -4,15 +4,14 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.model.definition import Definition
 from queue_runtime.operations.lifecycle import claim
 from queue_runtime.operations.lifecycle.claim import Bookmark, Claimed, Request
-from queue_runtime.operations.waits import throttle
+from queue_runtime.operations.waits import waitlists
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.in_flight import Holdings
+from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
 
 MAX_CLAIM = 250
@@ -44,22 +43,20 @@ class Position:
             self._front_due = time.monotonic() + min(10 * took, 1.0)
 
 
-class Lane:
+class Fetcher:
     def __init__(
         self,
         queue: str,
         settings: Settings,
         store: Store,
-        holdings: Holdings,
-        events: Events,
+        in_flight: InFlight,
         may_claim: Callable[[], bool],
     ) -> None:
         self.loop = Loop(f"claiming from queue {queue!r}", self._step)
         self._queue = queue
         self._settings = settings
         self._store = store
-        self._holdings = holdings
-        self._events = events
+        self._in_flight = in_flight
         self._may_claim = may_claim
         self._position = Position()
         self._may_have_work = True
@@ -69,7 +66,7 @@ class Lane:
         self._admitting = not self._plain
         self._limited = [kind for kind, task in tasks if task.limits]
         self._pass_over_due = 0.0
-        holdings.on_room[queue] = self._has_room
+        in_flight.on_room[queue] = self._has_room
 
     def poke(self) -> None:
         self._may_have_work = True
@@ -80,28 +77,26 @@ class Lane:
             self.loop.wake()
 
     async def _step(self) -> None:
-        holdings = self._holdings
-        slots = self._settings.queues.get(self._queue, 0) - holdings.busy.get(self._queue, 0)
-        if slots <= 0 or not self._may_have_work or holdings.settler.is_behind:
+        in_flight = self._in_flight
+        slots = self._settings.queues.get(self._queue, 0) - in_flight.busy.get(self._queue, 0)
+        if slots <= 0 or not self._may_have_work or in_flight.settler.is_behind:
             return
         if not self._may_claim():
             return
         self._may_have_work = False
-        holdings.claims_started = number = holdings.claims_started + 1
-        holdings.claims_in_flight.add(number)
+        in_flight.claims_started = number = in_flight.claims_started + 1
+        in_flight.claims_in_flight.add(number)
         try:
             claimed = await self._claim(min(slots, MAX_CLAIM))
         except Exception:
             self._may_have_work = True
             raise
         finally:
-            holdings.claims_in_flight.remove(number)
-        for row in claimed.discarded:
-            self._events.emit(EventType.JOB_DISCARDED, row, worker=self._settings.id)
+            in_flight.claims_in_flight.remove(number)
         if not self._may_claim():
-            holdings.give_back([row for run in claimed.runs for row in run])
+            in_flight.give_back([row for run in claimed.runs for row in run])
         elif claimed.runs:
-            holdings.start(self._queue, claimed.runs)
+            in_flight.start(self._queue, claimed.runs)
         if claimed.more and len(claimed.runs) < slots:
             self.loop.wake()
         if self._limited and not claimed.more and self._store.backend.driver.dialect.locks_rows:
@@ -111,7 +106,7 @@ class Lane:
         """Each poll finds such a job available, and so leads here again."""
         if time.monotonic() >= self._pass_over_due:
             self._pass_over_due = time.monotonic() + self._settings.poll_interval / 2
-            await self._store.write(partial(throttle.pass_over, self._queue, self._limited))
+            await self._store.write(partial(waitlists.pass_over, self._queue, self._limited))
 
     async def _claim(self, slots: int) -> Claimed:
         started = time.monotonic()

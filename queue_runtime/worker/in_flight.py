@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Sequence
 
+from queue_runtime.client.discards import report_discards
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
 from queue_runtime.model.outcomes import Released
@@ -20,7 +21,7 @@ logger = logging.getLogger("queue_runtime")
 FEW_SLOTS = 10
 
 
-class Holdings:
+class InFlight:
     """Starts attempts, passes their outcomes to the settler, and frees their slots."""
 
     def __init__(
@@ -40,6 +41,8 @@ class Holdings:
         self._events = engine.events
         self._surroundings = Surroundings(engine, shared, deps, Context, self.reporter.loop.wake)
         self._loop = asyncio.get_running_loop()
+        self._store = own
+        own.on_discards = self._discarded
 
     @property
     def running(self) -> list[Attempt]:
@@ -99,6 +102,14 @@ class Holdings:
                 self._free(attempt.rows[0].queue)
         for wake in self.on_room.values():
             wake()
+
+    async def _discarded(self, jobs: list[Row]) -> None:
+        """Those that this worker ran are reported with their outcome, which knows more."""
+        own = {(row.id, row.token) for attempt in self.attempts for row in attempt.claimed}
+        others = [job for job in jobs if (job.id, job.token) not in own]
+        for job in others:
+            self.reporter.tallies[job.queue].failed += 1
+        await report_discards(self._store, self._events, others, self._settings.id)
 
     def abandon(self) -> None:
         """Stop waiting for handlers. Their jobs are released, or else left to their lease.

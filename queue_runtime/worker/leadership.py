@@ -8,7 +8,7 @@ from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.model.values import micros
-from queue_runtime.operations.lifecycle.workers import Pulse
+from queue_runtime.operations.lifecycle.pulse import Pulse
 from queue_runtime.operations.maintenance import leader
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings

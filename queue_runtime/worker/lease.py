@@ -13,7 +13,7 @@ from queue_runtime.driver import Access
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.execution.attempt import Stop
-from queue_runtime.worker.in_flight import Holdings
+from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
 
 logger = logging.getLogger("queue_runtime")
@@ -25,12 +25,12 @@ _MARGIN = 0.9
 
 class Lease:
     def __init__(
-        self, settings: Settings, store: Store, holdings: Holdings, on_regained: Callable[[], None]
+        self, settings: Settings, store: Store, in_flight: InFlight, on_regained: Callable[[], None]
     ) -> None:
         self.loop = Loop("renewing the lease", self._step, min(settings.renew_interval / 2, 1))
         self._settings = settings
         self._store = store
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._on_regained = on_regained
         self._renewed_at = -math.inf
         self._failed = False
@@ -75,7 +75,7 @@ class Lease:
 
     def _lapsed(self) -> None:
         """Another worker may now be given the same group or slot, whatever we can reach."""
-        for attempt in self._holdings.running:
+        for attempt in self._in_flight.running:
             if attempt.is_exclusive:
                 logger.warning("the lease has lapsed, so job %d is stopped", attempt.rows[0].id)
                 attempt.stop(Stop.LOST)

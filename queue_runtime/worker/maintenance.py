@@ -7,13 +7,14 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from queue_runtime.client.discards import emit_with_arguments
 from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended, DatabaseUnavailable, NotFound
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import wake_ups
 from queue_runtime.operations.maintenance import deadlocks, prune, repair, rescue, schedules, timers
-from queue_runtime.storage.operation import BATCH_SIZE, chunks
+from queue_runtime.storage.operation import BATCH_SIZE
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
@@ -119,8 +120,9 @@ class Maintenance:
             rescued = await self._store.write(partial(rescue.rescue, ids)) if ids else []
             if rescued:
                 logger.warning("rescued %d jobs from workers whose lease expired", len(rescued))
-            for row in rescued:
-                self._events.emit(EventType.JOB_RESCUED, row, worker=settings.id)
+            await emit_with_arguments(
+                self._store, self._events, EventType.JOB_RESCUED, rescued, settings.id
+            )
             if len(rescued) == BATCH_SIZE:
                 return 0
         return min(settings.poll_interval, settings.lease / 4)
@@ -154,17 +156,11 @@ class Maintenance:
 
     async def _end_deadlocks(self) -> None:
         while circle := await self._store.read(deadlocks.find()):
-            row = await self._store.write(partial(deadlocks.resolve, circle))
-            if row is None:  # it is locked, or has changed
-                return
-            logger.error("job %d (%r) was discarded: %s", row.id, row.kind, row.error)
-            self._events.emit(EventType.JOB_DISCARDED, row, worker=self._settings.id)
+            if not await self._store.write(partial(deadlocks.resolve, circle)):
+                return  # it is locked, or has changed
 
     async def _repair(self) -> None:
-        await self._store.write(repair.recount)
-        for some in chunks(await self._store.read(repair.all_waits())):
-            await self._store.write(partial(repair.look, list(some)))
+        for work, patient in await self._store.read(repair.find()):
+            with contextlib.suppress(Contended):  # the next sweep finds it again
+                await self._store.write(work, patient=patient)
             await asyncio.sleep(GAP)
-        for ids in chunks(await self._store.read(repair.stranded_follow_ups())):
-            with contextlib.suppress(Contended):
-                await self._store.write(partial(repair.free_follow_ups, list(ids)), patient=False)

@@ -1,13 +1,12 @@
 """Hooks around enqueueing and running jobs."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
-
-if TYPE_CHECKING:
-    from queue_runtime.worker.context import Context
+from queue_runtime.model.values import refuse
+from queue_runtime.worker.context import Context
 
 
 class Middleware:
@@ -17,10 +16,23 @@ class Middleware:
         """Give the call to store. It is asked about each child of a tree too."""
         return call
 
-    async def around(self, ctx: "Context[Any]", call_next: Callable[..., Awaitable[Any]]) -> Any:
+    async def around(self, ctx: Context[Any], call_next: Callable[..., Awaitable[Any]]) -> Any:
         """Run the handler with `await call_next()`, and return its result."""
         return await call_next()
 
     def on_error(self, job: Job, error: BaseException) -> Awaitable[None] | None:
         """An attempt failed or timed out. This may be an `async def`."""
         return None
+
+
+def hooks_of(middleware: Iterable[Middleware]) -> dict[str, list[Any]]:
+    """By name, only the hooks that are overridden, so that the others cost nothing."""
+    given = list(middleware)
+    for one in given:
+        if not isinstance(one, Middleware):
+            raise refuse("middleware", "instances of Middleware subclasses", one)
+    return {
+        name: [getattr(m, name) for m in given if getattr(type(m), name) is not default]
+        for name in ("on_enqueue", "around", "on_error")
+        if (default := getattr(Middleware, name))
+    }

@@ -5,13 +5,13 @@ import logging
 from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.loops import Loop
 from queue_runtime.model.row import State
-from queue_runtime.operations.lifecycle import workers
-from queue_runtime.operations.lifecycle.workers import Pulse
+from queue_runtime.operations.lifecycle.pulse import Pulse
+from queue_runtime.operations.lifecycle.pulse import read as read_pulse
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.execution.attempt import Attempt, Stop
-from queue_runtime.worker.in_flight import Holdings
+from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
 
@@ -23,14 +23,14 @@ class Poller:
         self,
         settings: Settings,
         store: Store,
-        holdings: Holdings,
+        in_flight: InFlight,
         leadership: Leadership,
         events: Events,
     ) -> None:
         self.loop = Loop("polling", self.poll)
         self._settings = settings
         self._store = store
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._leadership = leadership
         self._events = events
         self._paused: set[str] = set()
@@ -38,9 +38,11 @@ class Poller:
 
     async def poll(self) -> float:
         settings = self._settings
-        running = self._holdings.running  # claimed before the query, so it must show them
-        pulse = await self._store.read(workers.pulse(settings.id, settings.lines))
-        self._store.hub.publish([*map(queue_topic, pulse.ready), *[Topic.NUDGE] * pulse.nudged])
+        running = self._in_flight.running  # claimed before the query, so it must show them
+        pulse = await self._store.read(read_pulse(settings.id, settings.served))
+        self._store.notifier.publish(
+            [*map(queue_topic, pulse.ready), *[Topic.WAKE_UP] * pulse.wake_ups_due]
+        )
         self._leadership.saw(pulse)
         for queue in sorted(pulse.paused ^ self._paused):
             event = EventType.QUEUE_PAUSED if queue in pulse.paused else EventType.QUEUE_RESUMED
@@ -76,13 +78,13 @@ class Poller:
 
     async def _release_strays(self, pulse: Pulse) -> None:
         """A claim can commit although its reply is lost. Nothing else would free those jobs."""
-        holdings = self._holdings
-        known = {(row.id, row.token) for attempt in holdings.attempts for row in attempt.claimed}
+        in_flight = self._in_flight
+        known = {(row.id, row.token) for attempt in in_flight.attempts for row in attempt.claimed}
         unknown = {(id, token) for id, (token, _) in pulse.claims.items()} - known
-        oldest_in_flight = min(holdings.claims_in_flight, default=holdings.claims_started + 1)
+        oldest_in_flight = min(in_flight.claims_in_flight, default=in_flight.claims_started + 1)
         strays = {c for c in unknown if c in self._strays and self._strays[c] < oldest_in_flight}
-        self._strays = {c: self._strays.get(c, holdings.claims_started) for c in unknown}
+        self._strays = {c: self._strays.get(c, in_flight.claims_started) for c in unknown}
         if strays:
             found = await self._store.read(rows.fetch([id for id, _ in strays]))
             lost = [row for row in found if (row.id, row.token) in strays]
-            holdings.give_back(lost)
+            in_flight.give_back(lost)

@@ -22,8 +22,8 @@ from queue_runtime.operations.maintenance import idle, schedules
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
 from queue_runtime.worker import watchdog
-from queue_runtime.worker.fetcher import Lane
-from queue_runtime.worker.in_flight import Holdings
+from queue_runtime.worker.fetcher import Fetcher
+from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.maintenance import Maintenance
@@ -65,21 +65,20 @@ class Worker:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
         self._settings = settings
         self._store = own
-        self._events = engine.events
         self._listener = listener
-        self._holdings = Holdings(settings, engine, own, shared, deps)
+        self._in_flight = InFlight(settings, engine, own, shared, deps)
         self._lease = Lease(
-            settings, vital, self._holdings, partial(own.hub.publish, [Topic.ANYTHING])
+            settings, vital, self._in_flight, partial(own.notifier.publish, [Topic.ANYTHING])
         )
         self._leadership = Leadership(settings, own, engine.events)
-        self._poller = Poller(settings, own, self._holdings, self._leadership, engine.events)
+        self._poller = Poller(settings, own, self._in_flight, self._leadership, engine.events)
         self._maintenance = Maintenance(settings, own, self._leadership, self._lease, engine.events)
         self._loops: list[Loop] = []
-        self._lanes: dict[str, Lane] = {}
+        self._fetchers: dict[str, Fetcher] = {}
         self._subscriptions = ExitStack()
         self._group: TaskGroup | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._shutdown = Shutdown(settings, own, self._holdings, self._leadership)
+        self._shutdown = Shutdown(settings, own, self._in_flight, self._leadership)
         self._stopping = self._shutdown.requested
 
     @property
@@ -100,7 +99,7 @@ class Worker:
         warnings = list(self._maintenance.slowdowns) if self.is_leader else []
         if fault := self._listener.loop.fault:
             warnings.append(f"{self._listener.loop.name}: {fault}")
-        running = dict.fromkeys(self._settings.queues, 0) | self._holdings.busy
+        running = dict.fromkeys(self._settings.queues, 0) | self._in_flight.busy
         stopped = self._supervisor is not None and self._supervisor.done()
         return Health(not (faults or stopped), stopping, self.is_leader, running, faults, warnings)
 
@@ -111,7 +110,7 @@ class Worker:
             raise InvalidInput("this worker is stopping, so it cannot be scaled")
         if concurrency:
             self._settings.queues[queue] = concurrency
-            self._open_lane(queue)
+            self._open_fetcher(queue)
         else:
             self._settings.queues.pop(queue, None)
         self._lease.loop.wake()
@@ -121,20 +120,20 @@ class Worker:
         if not until_idle:
             await self._stopping.wait()
             return
-        holdings = self._holdings
+        in_flight = self._in_flight
         self._maintenance.schedules_alone = True
         self._maintenance.scheduling.wake()
         horizon = 0 if self._store.backend.clock else THROTTLE_HORIZON  # a set clock stands still
         pause = 0.002
         while not self._stopping.is_set():
             await asyncio.sleep(pause)
-            claims = holdings.claims_started
-            if not holdings.is_idle:
+            claims = in_flight.claims_started
+            if not in_flight.is_idle:
                 pause = 0.005
                 continue
             with contextlib.suppress(DatabaseError):
-                busy = await self._store.read(idle.has_work(self._settings.lines, horizon))
-                if not busy and holdings.is_idle and claims == holdings.claims_started:
+                busy = await self._store.read(idle.has_work(self._settings.served, horizon))
+                if not busy and in_flight.is_idle and claims == in_flight.claims_started:
                     return
             pause = min(2 * pause, 0.1)
 
@@ -185,27 +184,27 @@ class Worker:
 
     async def _supervise(self, started: asyncio.Event) -> None:
         """One task owns the task group, so that it is never held across the caller's code."""
-        hub, maintenance, holdings = self._store.hub, self._maintenance, self._holdings
+        notifier, maintenance, in_flight = self._store.notifier, self._maintenance, self._in_flight
         with self._subscriptions, watchdog.watching():
             async with anyio.create_task_group() as self._group:
                 for topic, loop in (
                     (Topic.CONTROL, self._poller.loop),
-                    (Topic.NUDGE, maintenance.waking),
+                    (Topic.WAKE_UP, maintenance.waking),
                     (Topic.DUE, maintenance.scheduling),
                 ):
-                    self._subscriptions.enter_context(hub.subscribed(topic, loop.wake))
+                    self._subscriptions.enter_context(notifier.subscribed(topic, loop.wake))
                 for part in (
                     self._lease,
                     self._leadership,
                     self._poller,
-                    holdings.settler,
-                    holdings.reporter,
+                    in_flight.settler,
+                    in_flight.reporter,
                 ):
                     self._run(part.loop)
                 for loop in maintenance.loops:
                     self._run(loop)
                 for queue in self._settings.queues:
-                    self._open_lane(queue)
+                    self._open_fetcher(queue)
                 started.set()
                 await self._stopping.wait()
                 await self._shutdown.run()
@@ -216,19 +215,17 @@ class Worker:
         self._loops.append(loop)
         self._group.start_soon(loop.run, name=loop.name)
 
-    def _open_lane(self, queue: str) -> None:
+    def _open_fetcher(self, queue: str) -> None:
         if not self._settings.definitions:
             return
-        if queue not in self._lanes:
-            lane = Lane(
-                queue, self._settings, self._store, self._holdings, self._events, self._may_claim
-            )
+        if queue not in self._fetchers:
+            fetcher = Fetcher(queue, self._settings, self._store, self._in_flight, self._may_claim)
             self._subscriptions.enter_context(
-                self._store.hub.subscribed(queue_topic(queue), lane.poke)
+                self._store.notifier.subscribed(queue_topic(queue), fetcher.poke)
             )
-            self._lanes[queue] = lane
-            self._run(lane.loop)
-        self._lanes[queue].poke()
+            self._fetchers[queue] = fetcher
+            self._run(fetcher.loop)
+        self._fetchers[queue].poke()
 
     def _may_claim(self) -> bool:
         return self._lease.is_valid and not self._stopping.is_set()

@@ -67,7 +67,7 @@ class Settings:
         self.id = f"{self._hostname}:{os.getpid()}:{secrets.token_hex(3)}"
 
     @property
-    def lines(self) -> list[tuple[str, str]]:
+    def served(self) -> list[tuple[str, str]]:
         return [(queue, kind) for queue in self.queues for kind in self.definitions]
 
     @property

@@ -91,7 +91,7 @@ class Settler:
         except Exception:
             await self._write_each(batch)
         del self._waiting[: len(batch)]
-        self._store.hub.publish([Topic.FINISHED])
+        self._store.notifier.publish([Topic.FINISHED])
         self._on_settled([attempt for attempt in batch if not attempt.settlements])
         for attempt in batch:
             if attempt.settlements:

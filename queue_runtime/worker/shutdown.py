@@ -16,7 +16,7 @@ from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance import leader
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.execution.attempt import Stop
-from queue_runtime.worker.in_flight import Holdings
+from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
 
@@ -30,12 +30,12 @@ OVERTIME = 1.0
 
 class Shutdown:
     def __init__(
-        self, settings: Settings, store: Store, holdings: Holdings, leadership: Leadership
+        self, settings: Settings, store: Store, in_flight: InFlight, leadership: Leadership
     ) -> None:
         self.requested = asyncio.Event()
         self._settings = settings
         self._store = store
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._leadership = leadership
         self._grace_ends = math.inf
 
@@ -45,17 +45,17 @@ class Shutdown:
 
     async def run(self) -> None:
         """The worker's loops must go on meanwhile: they keep the lease and store the outcomes."""
-        holdings, worker = self._holdings, self._settings.id
+        in_flight, worker = self._in_flight, self._settings.id
         self._leadership.withdraw()
-        await self._until(lambda: not holdings.running, 0)
-        for attempt in holdings.running:
+        await self._until(lambda: not in_flight.running, 0)
+        for attempt in in_flight.running:
             attempt.stop(Stop.SHUTDOWN)
-        await self._until(lambda: not holdings.running, UNWIND)
-        holdings.abandon()
-        await self._until(lambda: holdings.is_idle and self._leadership.has_withdrawn, OVERTIME)
+        await self._until(lambda: not in_flight.running, UNWIND)
+        in_flight.abandon()
+        await self._until(lambda: in_flight.is_idle and self._leadership.has_withdrawn, OVERTIME)
         signing_off = asyncio.create_task(self._sign_off())
         await self._until(signing_off.done, OVERTIME)
-        if signing_off.cancel() or not holdings.is_idle:
+        if signing_off.cancel() or not in_flight.is_idle:
             logger.warning("worker %s stopped in haste: what it holds is left to its lease", worker)
         logger.info("worker %s has stopped", worker)
 
@@ -67,14 +67,14 @@ class Shutdown:
             await self._store.write(partial(workers.retire, worker, 0), Access.ONE_WRITE)
 
     async def _sign_off(self) -> None:
-        settings, holdings = self._settings, self._holdings
+        settings, in_flight = self._settings, self._in_flight
         try:
-            if holdings.is_idle:  # whatever is still ours was claimed without a reply
-                holdings.give_back(await self._store.read(workers.held_by(settings.id)))
-                await self._until(lambda: holdings.is_idle, OVERTIME)
+            if in_flight.is_idle:  # whatever is still ours was claimed without a reply
+                in_flight.give_back(await self._store.read(workers.held_by(settings.id)))
+                await self._until(lambda: in_flight.is_idle, OVERTIME)
             retire = partial(workers.retire, settings.id, settings.lease_micros)
             await self._store.write(retire, Access.ONE_WRITE)
-            await holdings.reporter.store_tallies()
+            await in_flight.reporter.store_tallies()
         except DatabaseError as error:
             logger.warning("worker %s could not sign off: %s", settings.id, error)
 

@@ -3,8 +3,9 @@
 import asyncio
 import os
 
-from queue_runtime.operations.lifecycle import settle, wake_ups
-from queue_runtime.storage.effects import Subject
+from queue_runtime.operations.lifecycle import settle
+from queue_runtime.operations.waits.group import Group
+from queue_runtime.storage.effects import NO_JOB
 from tests.chaos import worker
 
 
@@ -20,16 +21,8 @@ def break_the_fence():
 
 def drop_wakes():
     """A job that leaves its group does not pass the turn on."""
-    complete = settle.complete
-
-    def forgetful(*args):
-        owed = wake_ups.Aftermath()
-        completed = yield from wake_ups._collecting(complete(*args), owed)
-        owed.take(Subject.GROUP)
-        yield owed
-        return completed
-
-    settle.complete = forgetful
+    wakes = Group.wakes
+    Group.wakes = lambda self, changes: wakes(self, [c for c in changes if c[1] is not NO_JOB])
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ class Ledger:
         assert held == {(job.id, job.token, job.worker) for job in running}
 
 
-def check_outcome(outcome, was, job, has_follow_up):
+def check_outcome(outcome, was, job, has_successor):
     """`was` is the job as it ran, and `job` as it is after `outcome`: None if it is gone."""
     outcome = outcome if isinstance(outcome, str) else "gather"
     spent = outcome in ("fail", "fail at once", "crash")
@@ -116,7 +116,7 @@ def check_outcome(outcome, was, job, has_follow_up):
         ends = "cancelled"
     elif spent and was.attempt >= was.max_attempts:
         ends = "discarded"
-    elif has_follow_up and not ends:
+    elif has_successor and not ends:
         ends = "cancelled"
     if job is None:
         assert (ends, was.kind) == ("completed", "brief"), f"{outcome} lost {was}"

@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
     steps: set[tuple[int, str]]
     slots: dict[str, int]
     """The slots that each gate counts as in use, less those on their way back."""
-    nudges: set[tuple[str, str, int]]
+    wake_ups: set[tuple[str, str, int]]
     """Subject, target and due time."""
 
 
@@ -45,7 +45,7 @@ def _snapshot():
         """
         SELECT 'step', name, '', job_id, 0 FROM {steps}
         UNION ALL SELECT 'gate', name, '', 0, used FROM {gates}
-        UNION ALL SELECT 'nudge', target, subject, due_at, -freed FROM {nudges}
+        UNION ALL SELECT 'wake_up', target, subject, due_at, -freed FROM {nudges}
         """
     )
     slots = Counter()
@@ -55,7 +55,7 @@ def _snapshot():
         {row.id: row for row in starmap(Row, jobs)},
         {(id, name) for tag, name, _, id, _ in found if tag == "step"},
         {name: count for name, count in slots.items() if count},
-        {(subject, target, due) for tag, target, subject, due, _ in found if tag == "nudge"},
+        {(subject, target, due) for tag, target, subject, due, _ in found if tag == "wake_up"},
     )
 
 
@@ -86,7 +86,7 @@ class Lockstep:
         for db in self._dbs:
             self.sides.append(self._loop.run(self._open(db)))
         self.definitions = self.sides[0].runtime._definitions
-        self.drafter = self.sides[0].runtime._engine.drafter
+        self.builder = self.sides[0].runtime._engine.builder
         return self
 
     def __exit__(self, *exc_info):

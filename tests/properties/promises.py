@@ -52,14 +52,16 @@ def rows_are_consistent(state, now):
 
 
 def a_unique_key_has_one_holder(state):
-    """A debounced job may also have one follow-up while it runs."""
-    twins = defaultdict(list)
+    """A debounced job may also have one successor while it runs."""
+    duplicates = defaultdict(list)
     for job in unfinished(state.jobs.values()):
         lets_go = '"states"' in (job.unique_rule or "") and "retryable" not in job.unique_rule
         if job.unique_key and not (lets_go and job.state == "retryable"):
-            twins[job.kind, job.unique_key].append(job.waits if job.waits == "twin" else job.state)
-    for key, states in twins.items():
-        assert states != ["twin"], f"a follow-up has nothing to follow: {key}"
+            duplicates[job.kind, job.unique_key].append(
+                job.waits if job.waits == "twin" else job.state
+            )
+    for key, states in duplicates.items():
+        assert states != ["twin"], f"a successor has nothing to follow: {key}"
         assert len(states) == 1 or sorted(states) == ["running", "twin"], (key, states)
 
 
@@ -68,33 +70,33 @@ def slots_are_counted_exactly(state, in_use):
 
 
 def every_wait_has_a_cause(state, in_use, allowed):
-    """A pending job is held up by something real, or a nudge is on its way to it."""
+    """A pending job is held up by something real, or a wake-up is on its way to it."""
     jobs = unfinished(state.jobs.values())
-    nudged = {(subject, target) for subject, target, _ in state.nudges}
+    due = {(subject, target) for subject, target, _ in state.wake_ups}
     for job in (job for job in jobs if job.state == "pending" and not job.paused):
         if job.waits == "children":
             busy = any(other.parent_id == job.id for other in jobs)
-            assert busy or ("parent", str(job.id)) in nudged, f"no child is left: {job}"
+            assert busy or ("parent", str(job.id)) in due, f"no child is left: {job}"
         elif job.waits == "group":
             ahead = any(
                 line_of(other) == line_of(job) and other.standing is not None
                 for other in jobs
                 if other.waits != "group"
             )
-            looked_at = any(target.endswith(job.queue + job.group_key) for _, target in nudged)
+            looked_at = any(target.endswith(job.queue + job.group_key) for _, target in due)
             assert ahead or looked_at, f"nobody has the group's turn: {job}"
         elif job.waits == "limit":
-            _limit_is_the_cause(job, jobs, nudged, in_use, allowed)
+            _limit_is_the_cause(job, jobs, due, in_use, allowed)
         else:
             assert job.waits == "twin", f"it waits for nothing: {job}"
 
 
-def _limit_is_the_cause(job, jobs, nudged, in_use, allowed):
+def _limit_is_the_cause(job, jobs, due, in_use, allowed):
     """A rate limit is never a cause by itself: time would pass with no timer set."""
     name, key = job.gate.split("\n")
     is_full = name in allowed and in_use[name, key] >= allowed[name]
     awake = {(j.gate, j.queue, j.kind) for j in jobs if j.state == "available"}
-    looked_at = nudged & {("limit", job.gate), ("limit", name)}
+    looked_at = due & {("limit", job.gate), ("limit", name)}
     assert is_full or looked_at or (job.gate, job.queue, job.kind) in awake, f"never woken: {job}"
 
 
@@ -110,7 +112,7 @@ def only_these_changed(before, after, may_vanish, may_restart):
 
 
 def the_dead_leave_no_orphans(before, after):
-    if any(subject == "orphans" for subject, _, _ in after.nudges):
+    if any(subject == "orphans" for subject, _, _ in after.wake_ups):
         return
     for old in unfinished(before.jobs.values()):
         new = after.jobs.get(old.id)

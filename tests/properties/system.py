@@ -6,7 +6,7 @@ from hypothesis import currently_in_test_context, note
 
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
-from queue_runtime.model.new_jobs import Drafter
+from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure
 from queue_runtime.model.values import SECOND
@@ -26,7 +26,7 @@ OUTCOMES = {
     "release": outcomes.Released(),
 }
 
-_STRANGER = Drafter({}, 1000)
+_STRANGER = JobBuilder({}, 1000)
 """A producer that has no tasks, and so knows none of their limits."""
 
 
@@ -65,7 +65,9 @@ class System:
             return [(h.id, h.outcome) for h in await runtime.enqueue_many(calls, tx=tx)]
 
         if how == "by a stranger":
-            found = self.db.write(enqueue.enqueue, list(map(_STRANGER.draft, calls)), look=False)
+            found = self.db.write(
+                enqueue.enqueue, list(map(_STRANGER.build, calls)), reconcile=False
+            )
             receipts = [(r, "inserted") if isinstance(r, int) else r[:2] for r in found]
         else:
             receipts = self.db.call(through_the_api, how == "in a transaction")
@@ -107,7 +109,7 @@ class System:
             first = [id for _, _, id in ready if id not in self.locked][:slots]
             assert [row.id for (row,) in runs] == first
 
-    def settle(self, reports, look=True):
+    def settle(self, reports, reconcile=True):
         """`reports` has a run, a claimed row and an outcome's name or `Suspended`, for each job.
 
         A report on a job that its run no longer holds is stale.
@@ -118,9 +120,15 @@ class System:
         ]
         quick = [s for s in settlements if settle.is_plain_success(s)]
         access = settle.access_for(quick)
-        done = self.db.write(settle.complete, quick, (), access=access, look=look) if quick else ()
+        done = (
+            self.db.write(settle.complete, quick, (), access=access, reconcile=reconcile)
+            if quick
+            else ()
+        )
         rest = [s for s in settlements if (s.row.id, s.row.token) not in done]
-        stored, busy = self.db.write(settle.settle, rest, look=look) if rest else ({}, set())
+        stored, busy = (
+            self.db.write(settle.settle, rest, reconcile=reconcile) if rest else ({}, set())
+        )
         assert self.locked or not busy
         accepted = [(run, row, o) for run, row, o in reports if row.id in run.held.keys() - busy]
         assert {row.id for _, row, _ in accepted} == {id for id, _ in done} | stored.keys()
@@ -145,8 +153,8 @@ class System:
         (row,) = run.claimed
         ancestors = (*reversed(above(self.jobs, self.jobs[row.id])), row)
         lines = tuple(filter(None, map(line_of, ancestors)))
-        drafts = tuple(self.db.drafter.draft(order.call(lines), ancestors) for order in orders)
-        self.settle([(run, row, outcomes.Suspended(f"round {row.token}", drafts))])
+        new_jobs = tuple(self.db.builder.build(order.call(lines), ancestors) for order in orders)
+        self.settle([(run, row, outcomes.Suspended(f"round {row.token}", new_jobs))])
 
     def renew(self, worker):
         self.db.write(workers.renew, worker, workers.Profile("", 0, {}, [], True), (), LEASE)
@@ -185,7 +193,7 @@ class System:
         """The three steps that start a job, which chance alone would seldom put in a row."""
         if any(job.state in DELAYED and job.run_at <= self.db.now for job in self.jobs.values()):
             self.promote()
-        if any(due <= self.db.now for _, _, due in self.state.nudges):
+        if any(due <= self.db.now for _, _, due in self.state.wake_ups):
             self.consume()
         for queue in sorted({job.queue for job in self.jobs.values() if job.state == "available"}):
             kinds = sorted({job.kind for job in self.jobs.values()})
@@ -206,7 +214,7 @@ class System:
                 self.settle([(run, row, "succeed") for run in live for row in run.held.values()])
             self.work("last", 10)
             if self.state == before:
-                timers = [due for _, _, due in self.state.nudges]
+                timers = [due for _, _, due in self.state.wake_ups]
                 timers += [job.run_at for job in left if job.state in DELAYED]
                 assert timers and min(timers) > self.db.now, f"stuck for ever: {left}"
                 self.db.now = min(timers)

@@ -70,7 +70,7 @@ class History(RuleBasedStateMachine):
     def settle(self, runs, in_transaction):
         chosen = {_pick(self.system.ledger.live, pick): end for pick, end in runs.items()}
         reports = [(run, row, end) for run, end in chosen.items() for row in run.held.values()]
-        self.system.settle(reports, look=not in_transaction)
+        self.system.settle(reports, reconcile=not in_transaction)
 
     @precondition(lambda self: self.system.ledger.live)
     @rule(run=picks, ends=st.tuples(*[outcomes] * workload.BATCH), worker=workers)
@@ -156,7 +156,7 @@ class History(RuleBasedStateMachine):
         self.system.db.now += seconds * SECOND
         getattr(self.system, chore)()
 
-    @precondition(lambda self: self.system.state.nudges)
+    @precondition(lambda self: self.system.state.wake_ups)
     @rule()
     def consume_nudges(self):
         self.system.consume()

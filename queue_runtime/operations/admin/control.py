@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.payloads import merge_metadata
 from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
@@ -18,6 +18,7 @@ from queue_runtime.operations.admin.search import Where
 from queue_runtime.operations.lifecycle import enqueue, unique
 from queue_runtime.operations.waits import trees
 from queue_runtime.storage import rows
+from queue_runtime.storage.effects import NO_JOB, Effects
 from queue_runtime.storage.operation import Operation, chunks, query
 
 Action: TypeAlias = Callable[[list[Row], int], Operation[list[int]]]
@@ -104,7 +105,7 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
             )
             raise JobStateError(f"job {job.id} {what}; cancel it, then delete it", job_of(job))
     yield from rows.remove([job.id for job in doomed])
-    yield rows.owed((job, None) for job in doomed)
+    yield Effects(changes=((job, NO_JOB) for job in doomed))
     return [job.id for job in doomed]
 
 
@@ -140,7 +141,7 @@ def retry(
     places = yield from _places(restored.values())
 
     def retried(job: Row) -> Row:
-        job = job if job.waits == Wait.TWIN else transitions.keyed(job)
+        job = job if job.waits == Wait.DUPLICATE else transitions.keyed(job)
         return transitions.retried(job, now, places.get(job.id, 0))
 
     yield from _apply(list(restored.values()), retried)
@@ -156,7 +157,7 @@ def retry(
 
 
 def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:
-    """Retried jobs go to the back of their groups, unless their tree is still in line.
+    """Retried jobs go to the back of their groups, unless their tree is still unfinished.
 
     They then keep the tree's place: with two, it and another tree could wait for each other.
     """
@@ -164,11 +165,11 @@ def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:
         return {}
     (back,) = yield from rows.next_ids(1)
     parents = yield from rows.fetch({job.parent_id for job in jobs if job.parent_id}, args=False)
-    in_line = {parent.id for parent in parents if not parent.is_final}
+    unfinished = {parent.id for parent in parents if not parent.is_final}
     for job in sorted(jobs, key=lambda job: job.id):  # parents first
-        if job.parent_id in in_line:
-            in_line.add(job.id)
-    return {job.id: job.place if job.place and job.id in in_line else back for job in jobs}
+        if job.parent_id in unfinished:
+            unfinished.add(job.id)
+    return {job.id: job.place if job.place and job.id in unfinished else back for job in jobs}
 
 
 def _key_taken(id: int, verb: str, rival: int) -> UniqueConflict:
@@ -213,20 +214,20 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
             raise _key_taken(id, "cloned", rival)
         yield from rows.save([(original, transitions.unkeyed(original))])
     children = yield from _cloned_children(original)
-    draft = Draft(transitions.route(transitions.keyed(row), 0), children=children)
-    (new,) = yield from enqueue.enqueue([draft])
+    new_job = NewJob(transitions.route(transitions.keyed(row), 0), children=children)
+    (new,) = yield from enqueue.enqueue([new_job])
     if not isinstance(new, int) and new.reason:  # its rival committed only now
         raise _key_taken(id, "cloned", new.id)
     return (yield from rows.get(new if isinstance(new, int) else new.id))
 
 
-def _cloned_children(parent: Row) -> Operation[tuple[Draft, ...]]:
+def _cloned_children(parent: Row) -> Operation[tuple[NewJob, ...]]:
     """Those from `with_children`. The clone's handler gathers the others again."""
     if not parent.is_parent:
         return ()
-    drafts = []
+    new_jobs = []
     for ids in chunks((yield from trees.child_ids(parent.id)).get(None, [])):
         for child in (yield from rows.fetch(ids)):
             row = transitions.route(transitions.cloned(child), 0)
-            drafts.append(Draft(row, children=(yield from _cloned_children(child))))
-    return tuple(drafts)
+            new_jobs.append(NewJob(row, children=(yield from _cloned_children(child))))
+    return tuple(new_jobs)

@@ -12,10 +12,8 @@ from queue_runtime.model.gate import Terms
 from queue_runtime.model.limits import Allowance, gate_name, split_gate
 from queue_runtime.model.values import SECOND, moment
 from queue_runtime.operations.waits import gates
-from queue_runtime.storage.effects import SOON, Aftermath, Nudge, Subject
+from queue_runtime.storage.effects import SOON, Effects, WakeUp
 from queue_runtime.storage.operation import Operation, query
-
-_OF_LIMIT = "{column} >= :first AND {column} < :beyond"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,10 +48,6 @@ def _json(allowance: Allowance | None) -> str | None:
     return None if allowance is None else msgspec.json.encode(allowance).decode()
 
 
-def _range(name: str) -> dict[str, str]:
-    return {"first": gate_name(name, ""), "beyond": f"{name}\v"}
-
-
 def declare(allowances: Mapping[str, Allowance], *, overwrite: bool = True) -> Operation[None]:
     """An override survives this, unless the limit has changed its type."""
     stored = yield from all_terms()
@@ -80,25 +74,9 @@ def declare(allowances: Mapping[str, Allowance], *, overwrite: bool = True) -> O
 
 
 def _changed(name: str) -> Operation[None]:
-    """A gate that is made before this commits is missed now, so the whole limit is nudged too."""
-    yield from look_again(name)
-    yield Aftermath(Nudge(Subject.LIMIT, name, delay=SOON))
-
-
-def look_again(name: str) -> Operation[None]:
-    yield Aftermath(*(Nudge(Subject.LIMIT, gate) for gate in (yield from _gates_of(name))))
-
-
-def _gates_of(name: str) -> Operation[list[str]]:
-    """Those that no worker has looked at yet have no row, only a nudge."""
-    found = yield from query(
-        f"""
-        SELECT name FROM {{gates}} WHERE {_OF_LIMIT.format(column="name")}
-        UNION SELECT target FROM {{nudges}} WHERE {_OF_LIMIT.format(column="target")}
-        """,
-        **_range(name),
-    )
-    return [gate for (gate,) in found]
+    """A gate that is made before this commits is missed now, so the whole limit is woken too."""
+    yield Effects(*(WakeUp(gates.SUBJECT, gate) for gate in (yield from gates.names_in(name))))
+    yield Effects(WakeUp(gates.SUBJECT, name, delay=SOON))
 
 
 def all_terms() -> Operation[dict[str, Terms]]:
@@ -142,11 +120,11 @@ def refill(name: str, key: str | None, tokens: float | None) -> Operation[None]:
     if (yield from _terms(name)).declared.per is None:
         raise InvalidInput(f"{name!r} is a concurrency limit, which has no tokens")
     if key is None:
-        wanted = (yield from _gates_of(name)) or [gate_name(name, "")]
+        wanted = (yield from gates.names_in(name)) or [gate_name(name, "")]
     else:
         wanted = [gate_name(name, key)]
     reset = int(tokens is None)
-    yield Aftermath(*(Nudge(Subject.LIMIT, g, tokens=tokens or 0.0, reset=reset) for g in wanted))
+    yield Effects(*(WakeUp(gates.SUBJECT, g, tokens=tokens or 0.0, reset=reset) for g in wanted))
 
 
 def keys(name: str, limit: int) -> Operation[list[LimitKey]]:
@@ -155,14 +133,14 @@ def keys(name: str, limit: int) -> Operation[list[LimitKey]]:
     counted = yield from query(
         f"""
         SELECT gate, count(*) FROM {{jobs}}
-        WHERE {_OF_LIMIT.format(column="gate")} AND {gates.IN_LINE} GROUP BY gate
+        WHERE {gates.of_limit("gate")} AND {gates.WAITLISTED} GROUP BY gate
         """,
-        **_range(name),
+        **gates.bounds(name),
     )
     waiting: dict[str, int] = {gate: count for gate, count in counted}
     stored = yield from query(
-        f"SELECT {gates.COLUMNS} FROM {{gates}} WHERE {_OF_LIMIT.format(column='name')}",
-        **_range(name),
+        f"SELECT {gates.COLUMNS} FROM {{gates}} WHERE {gates.of_limit('name')}",
+        **gates.bounds(name),
     )
     unseen = waiting.keys() - {values[0] for values in stored}
     _, found = yield from gates.with_terms(

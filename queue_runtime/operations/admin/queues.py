@@ -8,15 +8,9 @@ from queue_runtime.driver import Batch
 from queue_runtime.model.payloads import merge_metadata, read
 from queue_runtime.model.values import SECOND, moment
 from queue_runtime.operations.lifecycle import workers
-from queue_runtime.storage.effects import Aftermath, Topic, queue_topic
+from queue_runtime.operations.maintenance.prune import WITH_FINAL_JOBS
+from queue_runtime.storage.effects import Effects, Topic, queue_topic
 from queue_runtime.storage.operation import Operation, query
-
-WITH_FINAL_JOBS = """with_final_jobs (name) AS (
-    SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL
-    UNION ALL SELECT (SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL AND queue > name)
-    FROM with_final_jobs WHERE name IS NOT NULL
-)"""
-"""A recursive table that hops through the index from one queue to the next."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +90,7 @@ def pause(name: str, paused: bool) -> Operation[None]:
         )
     else:
         yield from query("UPDATE {queues} SET paused_at = NULL WHERE name IN :names", names=wanted)
-    yield Aftermath(topics=(Topic.CONTROL, *map(queue_topic, wanted)))
+    yield Effects(topics=(Topic.CONTROL, *map(queue_topic, wanted)))
 
 
 def update(name: str, changes: dict[str, Any]) -> Operation[Queue]:

@@ -8,18 +8,17 @@ from queue_runtime.model.definition import Definition
 from queue_runtime.model.gate import Gate
 from queue_runtime.model.row import Failure, Row, State, claim_order
 from queue_runtime.model.values import storable
-from queue_runtime.operations.waits import gates, throttle
-from queue_runtime.operations.waits.throttle import Waiter
+from queue_runtime.operations.waits import gates, waitlists
+from queue_runtime.operations.waits.registry import effects_of
+from queue_runtime.operations.waits.waitlists import Waiter
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import Aftermath, Subject
+from queue_runtime.storage.effects import Change
 from queue_runtime.storage.operation import Operation, clock
-from queue_runtime.storage.rows import Change
 
 
 class Admitted(NamedTuple):
     runs: list[list[Row]]
     slots: dict[int, list[str]]
-    discarded: list[Row]
     gates: dict[str, Gate]
     now: int
 
@@ -42,9 +41,9 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
 
     # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
     entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
-    fronts = yield from throttle.next_to_wake([locked[n] for n in entered if locked[n].bucket])
+    fronts = yield from waitlists.next_to_wake([locked[n] for n in entered if locked[n].bucket])
 
-    admitted = Admitted([], {}, [after for _, after in keyless], locked, now)
+    admitted = Admitted([], {}, locked, now)
     refused: list[Change] = []
     for run in runs:
         passed: list[Row] = []
@@ -71,12 +70,12 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
 
 def pass_on(admitted: Admitted, started: Iterable[Change]) -> Operation[None]:
     """Store the gates, and wake the next jobs while they are still locked."""
-    owed = rows.owed(started)
-    nudges = owed.take(Subject.LIMIT)
-    owed.absorb(Aftermath(*(n for n in nudges if n.target not in admitted.gates)))
-    here = [nudge for nudge in nudges if nudge.target in admitted.gates]
-    yield from throttle.look_at_locked(here, admitted.gates, admitted.now)
-    yield owed
+    effects = effects_of(list(started))
+    wake_ups = effects.take(gates.SUBJECT)
+    effects.add(wake_up for wake_up in wake_ups if wake_up.target not in admitted.gates)
+    here = [wake_up for wake_up in wake_ups if wake_up.target in admitted.gates]
+    yield from waitlists.reconcile_locked(here, admitted.gates, admitted.now)
+    yield effects
 
 
 def _first_closed(wanted: list[Gate], row: Row, fronts: Mapping[str, Waiter]) -> Gate | None:

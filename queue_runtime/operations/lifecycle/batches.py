@@ -5,7 +5,7 @@ from itertools import starmap, takewhile
 
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, Wait
-from queue_runtime.operations.waits import gates, groups
+from queue_runtime.operations.waits import gates, group
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, chunks, query
 
@@ -38,7 +38,7 @@ def _ungrouped(picked: list[Row], size: int) -> Operation[list[list[Row]]]:
     jobs = {row.id: row for row in picked}
     # A limit wakes only as many jobs as it has slots, so a batch also takes from behind them.
     sources: list[tuple[str, str | None]] = [("state = 'available'", None)]
-    parked = f"gate = :gate AND waits = 'limit' AND {gates.IN_LINE}"
+    parked = f"gate = :gate AND waits = 'limit' AND {gates.WAITLISTED}"
     sources += [(parked, gate) for gate in dict.fromkeys(row.gate for row in picked) if gate]
     for where, gate in sources:
         found = yield from query(
@@ -60,22 +60,22 @@ def _ungrouped(picked: list[Row], size: int) -> Operation[list[list[Row]]]:
 
 def _consecutive(heads: list[Row], size: int) -> Operation[list[list[Row]]]:
     """Each head with the members right behind it. Retries never share a batch with new jobs."""
-    lines = yield from groups.lines({(head.queue, head.group_key or "") for head in heads}, size)
-    ids = [member.id for line in lines.values() for member in line]
+    fronts = yield from group.fronts({group.group_of(head) for head in heads}, size)
+    ids = [member.id for front in fronts.values() for member in front]
     found = yield from query(
         f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE id IN :ids {{skip_locked}}", ids=ids
     )
     locked = {row.id: row for row in starmap(Row, found)}
 
     def run_of(head: Row) -> list[Row]:
-        line = [member.id for member in lines.get((head.queue, head.group_key or ""), ())]
+        front = [member.id for member in fronts.get(group.group_of(head), ())]
         standing = Standing.STARTED if head.standing == Standing.STARTED else Standing.WAITING
         alike = (head.kind, Wait.GROUP, standing)
         behind = takewhile(
             lambda id: (
                 id in locked and (locked[id].kind, locked[id].waits, locked[id].standing) == alike
             ),
-            line[1:] if line[:1] == [head.id] else [],
+            front[1:] if front[:1] == [head.id] else [],
         )
         return [head, *(locked[id] for id in behind)]
 

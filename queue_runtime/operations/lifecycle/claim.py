@@ -1,6 +1,6 @@
 """Claiming jobs for a worker's free slots."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias
@@ -10,8 +10,8 @@ from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, claim_order
 from queue_runtime.model.values import MAX_INT
 from queue_runtime.operations.lifecycle import admission, batches
+from queue_runtime.operations.waits.gates import encode_slots
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import encode_slots
 from queue_runtime.storage.operation import Operation, dialect, query
 
 Bookmark: TypeAlias = tuple[int, int, int]
@@ -41,7 +41,6 @@ class Claimed(NamedTuple):
     runs: list[list[Row]]
     more: bool
     bookmark: Bookmark | None
-    discarded: Sequence[Row] = ()
 
 
 def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
@@ -69,11 +68,11 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     )
     runs = yield from batches.form(picked, request.definitions)
     admitted = yield from admission.admit(runs, request.definitions)
-    runs, slots, discarded, *_ = admitted
+    runs, slots, *_ = admitted
     more = len(picked) == request.slots
     if not runs:
         yield from admission.pass_on(admitted, [])
-        return Claimed([], more, None, discarded)
+        return Claimed([], more, None)
 
     before = {row.id: row for run in runs for row in run}
     taken = [(id, encode_slots(slots.get(id))) for id in before]
@@ -91,7 +90,7 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
         row.args = before[id].args
     yield from admission.pass_on(admitted, [(before[id], row) for id, row in started.items()])
     bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
-    return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark, discarded)
+    return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark)
 
 
 def _in_order(found: Rows) -> list[Row]:

@@ -11,11 +11,11 @@ from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
 from queue_runtime.model.row import Row, State, Wait
-from queue_runtime.operations.lifecycle import enqueue, steps, unique
+from queue_runtime.operations.lifecycle import enqueue, steps
+from queue_runtime.operations.waits import debounce
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import Aftermath
+from queue_runtime.storage.effects import NO_JOB, Change, Effects
 from queue_runtime.storage.operation import Operation
-from queue_runtime.storage.rows import Change
 
 _COMPLETE = """
     UPDATE {jobs} SET state = 'completed', result = value, keep = retention, finalized_at = moment,
@@ -59,7 +59,7 @@ def complete(
     found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
     completed = set(map(tuple, found))
     tied = [s.row for s in successes if not s.row.is_plain and (s.row.id, s.row.token) in completed]
-    yield rows.owed((row, None) for row in tied)  # to other jobs, it is as good as gone
+    yield Effects(changes=((row, NO_JOB) for row in tied))  # to other jobs, it is as good as gone
     return completed
 
 
@@ -75,18 +75,18 @@ def settle(
     held = list(
         {s.row.id: s for s in settlements if holds(locked.get(s.row.id), s.row.token)}.values()
     )
-    twins = [locked[s.row.id] for s in held if s.row.unique_key]
-    _, follow_ups, busy_twins = yield from unique.lock_follow_ups(twins, wait=wait)
+    duplicates = [locked[s.row.id] for s in held if s.row.unique_key]
+    _, successors, busy_duplicates = yield from debounce.lock_successors(duplicates, wait=wait)
 
     changes: list[Change] = []
     handovers: list[Change] = []
-    for settlement in (s for s in held if s.row.id not in busy_twins):
+    for settlement in (s for s in held if s.row.id not in busy_duplicates):
         before, outcome = locked[settlement.row.id], settlement.outcome
         after = transitions.noted(replace(before, keep=settlement.keep), settlement.notes)
         after = transitions.settled(after, outcome, now)
-        if follow_up := follow_ups.get(before.id):
+        if successor := successors.get(before.id):
             after = transitions.superseded(after, now)
-            handovers.append((follow_up, transitions.succeeding(follow_up, now)))
+            handovers.append((successor, transitions.succeeding(successor, now)))
         if isinstance(outcome, Suspended) and after.waits == Wait.CHILDREN:
             yield from steps.insert(before.id, outcome.round, None)
             yield from enqueue.enqueue_children(after, outcome.round, outcome.children)
@@ -94,11 +94,11 @@ def settle(
 
     gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
     yield from rows.remove(gone)
-    yield rows.owed(change for change in changes if change[0].id in gone)
+    yield Effects(changes=(change for change in changes if change[0].id in gone))
     yield from rows.save(change for change in changes if change[0].id not in gone)
     yield from rows.save(handovers)  # only now is the key free
-    yield Aftermath(topics=tuple(announce))
-    return Settled({after.id: after for _, after in changes}, busy | busy_twins)
+    yield Effects(topics=tuple(announce))
+    return Settled({after.id: after for _, after in changes}, busy | busy_duplicates)
 
 
 def lock_held(claimed: Row) -> Operation[Row]:

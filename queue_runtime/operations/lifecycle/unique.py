@@ -1,25 +1,22 @@
 """Taking unique keys. The unique index decides every race; the rest only explains or makes way."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.unique import (
     DuplicateReason,
     EnqueueOutcome,
     blocks,
-    follow_up_key,
     lacks_key,
     rule_of,
 )
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.waits import debounce, trees
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, query
-from queue_runtime.storage.rows import Change
-
-Key: TypeAlias = tuple[str, str | None]
+from queue_runtime.storage.effects import NO_JOB, Change, Effects
+from queue_runtime.storage.operation import Operation
+from queue_runtime.storage.rows import Key
 
 
 class Receipt(NamedTuple):
@@ -30,21 +27,6 @@ class Receipt(NamedTuple):
 
 def _key(row: Row) -> Key:
     return row.kind, row.unique_key
-
-
-def holders(keys: Collection[Key]) -> Operation[tuple[int, dict[Key, Row]]]:
-    """The time, and who holds each key. Nothing is locked: a duplicate must not hold a job up."""
-    if not keys:
-        return 0, {}
-    found = yield from query(
-        f"""
-        SELECT {rows.WITHOUT_ARGS}, {{now}} FROM :keys AS wanted CROSS JOIN {{jobs}}
-        WHERE kind = wanted_kind AND held_key = wanted_key
-        """,
-        keys=Batch.of_rows((("wanted_kind", str), ("wanted_key", str)), keys),
-    )
-    held = [Row(*values[:-1]) for values in found]
-    return found[0][-1] if found else 0, {(row.kind, row.held_key): row for row in held}
 
 
 def insert(new: Sequence[Row]) -> Operation[dict[int, Receipt]]:
@@ -75,11 +57,11 @@ def _decide(new: Collection[Row]) -> Operation[dict[int, Receipt]]:
     undecided = sorted(new, key=_key)  # so that two batches cannot wait for each other
     while undecided:
         inserted = set((yield from rows.insert(undecided)))
-        yield rows.owed((None, row) for row in undecided if row.id in inserted)
+        yield Effects(changes=((NO_JOB, row) for row in undecided if row.id in inserted))
         receipts |= {id: Receipt(id, EnqueueOutcome.INSERTED) for id in inserted}
 
         refused = [row for row in undecided if row.id not in inserted]
-        now, held = yield from holders([_key(row) for row in refused])
+        now, held = yield from rows.holders([_key(row) for row in refused])
         contested: dict[int, Row] = {}
         for row in refused:
             if (holder := held.get(_key(row))) is None:
@@ -101,14 +83,14 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
     """Replace, follow, revive or displace holders. A row with no receipt tries to insert again."""
     now, locked, _ = yield from rows.lock(contested, wait=True)
     held = [h for h in locked.values() if h.held_key == contested[h.id].unique_key]
-    _, follow_ups, _ = yield from lock_follow_ups(held, wait=True)
+    _, successors, _ = yield from debounce.lock_successors(held, wait=True)
     receipts: dict[int, Receipt] = {}
     changes: list[Change] = []
     following: list[Row] = []
     for holder in held:
         row = contested[holder.id]
         if _debounces(holder, row):
-            waiting = follow_ups.get(holder.id) if holder.state == State.RUNNING else holder
+            waiting = successors.get(holder.id) if holder.state == State.RUNNING else holder
             if waiting:
                 changes.append((waiting, transitions.replaced(waiting, row, now)))
                 receipts[row.id] = Receipt(waiting.id, EnqueueOutcome.REPLACED)
@@ -125,7 +107,7 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
     yield from rows.save(changes)
     yield from _start_afresh([before for before, after in changes if after.held_key])
     yield from rows.insert(following)
-    yield rows.owed((None, row) for row in following)
+    yield Effects(changes=((NO_JOB, row) for row in following))
     return receipts
 
 
@@ -135,20 +117,6 @@ def _start_afresh(reused: list[Row]) -> Operation[None]:
     yield from trees.detach_children([row.id for row in reused if row.is_parent])
 
 
-def lock_follow_ups(jobs: Collection[Row], *, wait: bool) -> Operation[rows.Locked]:
-    """The follow-ups of locked, running jobs, by the id of the job that each one follows."""
-    followed = {
-        (job.kind, follow_up_key(job)): job.id
-        for job in jobs
-        if job.unique_key and job.state == State.RUNNING and rule_of(job).replace
-    }
-    _, held = yield from holders(list(followed))
-    twin_of = {row.id: followed[kind, key or ""] for (kind, key), row in held.items()}
-    now, locked, busy = yield from rows.lock(twin_of, wait=wait)
-    waiting = {twin_of[id]: row for id, row in locked.items() if not row.is_final}
-    return rows.Locked(now, waiting, {twin_of[id] for id in busy})
-
-
 def rivals(jobs: Sequence[Row], ignore: DuplicateReason | None = None) -> Operation[dict[int, int]]:
     """For locked jobs that are to run again, the id of each one's rival for its key, if any.
 
@@ -156,7 +124,7 @@ def rivals(jobs: Sequence[Row], ignore: DuplicateReason | None = None) -> Operat
     """
     returning = [job for job in jobs if lacks_key(job)]
     staying = {job.id for job in jobs}
-    now, held = yield from holders({_key(row) for row in returning})
+    now, held = yield from rows.holders({_key(row) for row in returning})
     lapsed = [h.id for h in held.values() if not (h.id in staying or blocks(h, now, ignore))]
     _, locked, _ = yield from rows.lock(lapsed, wait=True)
     giving_way = {id: holder for id, holder in locked.items() if not blocks(holder, now, ignore)}

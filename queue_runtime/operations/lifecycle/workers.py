@@ -3,12 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from queue_runtime.driver import Batch
 from queue_runtime.model.row import Row
 from queue_runtime.model.values import moment
 from queue_runtime.storage import rows
@@ -18,11 +16,18 @@ IS_LIVE = "stopped IS NULL AND expires_at > {now}"
 
 
 class Profile(Struct, frozen=True):
+    """What a worker publishes with each renewal. Readers ignore fields that they do not know."""
+
     hostname: str
     pid: int
     queues: dict[str, int]
     kinds: list[str]
     can_lead: bool
+    stuck: list[int] = msgspec.field(default_factory=list)
+    """The jobs whose handlers were told to stop, and have not."""
+
+
+_profile = msgspec.json.Decoder(Profile).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +44,6 @@ class WorkerInfo:
     is_leader: bool
     started_at: datetime
     seen_at: datetime
-
-
-class Pulse(NamedTuple):
-    """All that a notification could have told a worker."""
-
-    claims: dict[int, tuple[int, bool]]
-    """The token and the cancel request of each job that it holds."""
-    ready: set[str]
-    paused: set[str]
-    nudged: bool
-    vacancy: bool
-    resigning: str | None
 
 
 def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int) -> Operation[None]:
@@ -77,46 +70,6 @@ def retire(worker: str, lease: int) -> Operation[None]:
     )
 
 
-def pulse(worker: str, lines: Collection[tuple[str, str]]) -> Operation[Pulse]:
-    """`lines` are the queues and kinds that the worker has free slots for."""
-    found = yield from query(
-        """
-        SELECT 'claim', '', id, token, coalesce(cancel_requested, 0) FROM {jobs}
-        WHERE worker = :worker
-        UNION ALL SELECT 'paused', name, 0, 0, 0 FROM {queues} WHERE paused_at IS NOT NULL
-        UNION ALL SELECT 'vacancy', '', 0, 0, 0 FROM {leader} WHERE expires_at <= {now}
-        UNION ALL SELECT 'resigning', worker, 0, 0, 0 FROM {leader} WHERE resign = 1
-        UNION ALL SELECT 'nudged', '', 0, 0, 0 WHERE (SELECT min(due_at) FROM {nudges}) <= {now}
-        UNION ALL SELECT 'ready', line_queue, 0, 0, 0 FROM :lines AS line WHERE (
-            SELECT id FROM {jobs}
-            WHERE state = 'available' AND queue = line_queue AND kind = line_kind
-            ORDER BY priority DESC, run_at DESC, id DESC LIMIT 1
-        ) IS NOT NULL
-        """,
-        worker=worker,
-        lines=line_batch(lines),
-    )
-    claims = {id: (token, bool(cancel)) for tag, _, id, token, cancel in found if tag == "claim"}
-
-    def names(wanted: str) -> set[str]:
-        return {name for tag, name, *_ in found if tag == wanted}
-
-    paused = names("paused")
-    resigning = min(names("resigning"), default=None)
-    return Pulse(
-        claims,
-        names("ready") - paused,
-        paused,
-        bool(names("nudged")),
-        bool(names("vacancy")),
-        resigning,
-    )
-
-
-def line_batch(lines: Collection[tuple[str, str]]) -> Batch:
-    return Batch.of_rows((("line_queue", str), ("line_kind", str)), lines or [("", "")])
-
-
 def held_by(worker: str) -> Operation[list[Row]]:
     found = yield from query(
         f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE worker = :worker", worker=worker
@@ -138,14 +91,25 @@ def live() -> Operation[list[WorkerInfo]]:
     return [
         WorkerInfo(
             id=id,
-            **msgspec.structs.asdict(msgspec.json.decode(profile, type=Profile)),
+            hostname=profile.hostname,
+            pid=profile.pid,
+            queues=profile.queues,
+            kinds=profile.kinds,
+            can_lead=profile.can_lead,
             running={queue: count for worker, queue, count in running if worker == id},
             is_leader=bool(leads),
             started_at=moment(started_at),
             seen_at=moment(seen_at),
         )
-        for id, profile, started_at, seen_at, leads in found
+        for id, text, started_at, seen_at, leads in found
+        for profile in [_profile(text)]
     ]
+
+
+def profiles() -> Operation[dict[str, Profile]]:
+    """Those of the live workers, by id."""
+    found = yield from query(f"SELECT id, profile FROM {{workers}} WHERE {IS_LIVE}")
+    return {id: _profile(text) for id, text in found}
 
 
 def forget_expired() -> Operation[None]:

@@ -1,60 +1,68 @@
-"""Trees that wait for each other's groups in a circle.
+"""Jobs that wait for each other in a circle.
 
-A parent holds its group while it waits for its children, and they may wait in other groups.
+Only groups can close one: a job that has its group's turn keeps it while it waits for others.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
-from itertools import starmap
 
 from queue_runtime.model import transitions
 from queue_runtime.model.row import Failure, Row, State, Wait
-from queue_runtime.operations.waits import groups
+from queue_runtime.operations.waits.registry import BY_NAME
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, chunks, query
 
 
 def find() -> Operation[list[int]]:
     """The jobs of one circle, if there is any."""
     found = yield from query(
-        f"""
-        SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE state = 'pending'
-            AND (waits = 'children' OR (waits = 'group' AND parent_id IS NOT NULL))
+        """
+        SELECT id FROM {jobs}
+        WHERE state = 'pending' AND standing IS NOT NULL AND waits NOT IN ('group', 'limit')
         """
     )
-    return (yield from _circle(starmap(Row, found)))
+    pairs: list[tuple[int, int]] = []
+    seen: set[int] = set()
+    frontier = {id for (id,) in found}
+    while frontier:
+        seen |= frontier
+        further: list[tuple[int, int]] = []
+        for ids in chunks(list(frontier)):
+            further += yield from _blockers((yield from rows.fetch(ids, args=False)))
+        pairs += further
+        frontier = {blocker for _, blocker in further} - seen
+    return _circle(pairs)
 
 
-def resolve(ids: list[int]) -> Operation[Row | None]:
-    """If the circle still stands, discard its newest parent that holds a group, and give that."""
+def resolve(ids: list[int]) -> Operation[bool]:
+    """If the circle still stands, discard its newest job that holds a group."""
     now, locked, _ = yield from rows.lock(ids)
-    circle = [locked[id] for id in (yield from _circle(locked.values()))]
-    awaited = {(job.queue, job.group_key) for job in circle if job.waits == Wait.GROUP}
-    holders = [j for j in circle if j.waits == Wait.CHILDREN and (j.queue, j.group_key) in awaited]
+    pairs = yield from _blockers(locked.values())
+    circle = set(_circle(pairs))
+    holders = {first for id, first in pairs if id in circle and locked[id].waits == Wait.GROUP}
     if not holders:
-        return None
-    *others, newest = sorted(holders, key=lambda job: job.id)
+        return False
+    *others, newest = sorted(holders)
     failure = Failure(
-        f"deadlock: its tree and those of jobs {[job.id for job in others]} waited for each"
-        " other's groups. Retry it"
+        f"deadlock: its tree and those of jobs {others} waited for each other's groups. Retry it"
     )
-    discarded = transitions.finished(newest, State.DISCARDED, now, failure)
-    yield from rows.save([(newest, discarded)])
-    return discarded
+    job = locked[newest]
+    yield from rows.save([(job, transitions.finished(job, State.DISCARDED, now, failure))])
+    return True
 
 
-def _circle(jobs: Iterable[Row]) -> Operation[list[int]]:
-    waiting = list(jobs)
-    parents = {job.id: job for job in waiting if job.waits == Wait.CHILDREN}
-    held = {(job.queue, job.group_key) for job in parents.values() if job.group_key}
-    lines = (yield from groups.lines(held, 1)) if held else {}
+def _blockers(jobs: Collection[Row]) -> Operation[list[tuple[int, int]]]:
+    pairs = []
+    for name, reason in BY_NAME.items():
+        if waiting := [job for job in jobs if job.waits == name]:
+            pairs += yield from reason.blockers(waiting)
+    return pairs
+
+
+def _circle(pairs: list[tuple[int, int]]) -> list[int]:
     graph: TopologicalSorter[int] = TopologicalSorter()
-    for job in waiting:
-        if job.parent_id and job.parent_id in parents:
-            graph.add(job.parent_id, job.id)
-        line = lines.get((job.queue, job.group_key or ""))
-        if job.waits == Wait.GROUP and line and line[0].id in parents:
-            graph.add(job.id, line[0].id)
+    for waiter, blocker in pairs:
+        graph.add(waiter, blocker)
     try:
         graph.prepare()
     except CycleError as error:

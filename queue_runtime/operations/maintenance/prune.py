@@ -4,12 +4,18 @@ from msgspec.structs import replace
 
 from queue_runtime.model.row import FINAL, State
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations.admin import queues
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance import activity, schedules
 from queue_runtime.operations.waits import trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+
+WITH_FINAL_JOBS = """with_final_jobs (name) AS (
+    SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL
+    UNION ALL SELECT (SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL AND queue > name)
+    FROM with_final_jobs WHERE name IS NOT NULL
+)"""
+"""A recursive table that hops through the index from one queue to the next."""
 
 _UNFINISHED = set(State) - set(FINAL)
 _GATE_LINGERS = 10 * SECOND
@@ -20,7 +26,7 @@ def expired() -> Operation[tuple[int, list[int]]]:
     """Some jobs that have expired, after the latest of their expiry times."""
     found = yield from query(
         f"""
-        WITH RECURSIVE {queues.WITH_FINAL_JOBS}, cutoffs (in_queue, ending, cutoff) AS (
+        WITH RECURSIVE {WITH_FINAL_JOBS}, cutoffs (in_queue, ending, cutoff) AS (
             SELECT name, 'completed', {{now}} FROM with_final_jobs
             UNION ALL SELECT name, 'cancelled', {{now}} FROM with_final_jobs
             UNION ALL SELECT name, 'discarded', {{now}} - retention FROM {{queues}}

@@ -29,12 +29,12 @@ def abandoned(rescuer: str) -> Operation[dict[int, int]]:
 
 
 def rescue(ids: list[int]) -> Operation[list[Row]]:
+    """Gives the jobs as they now are, without their arguments, which can be large."""
     found = yield from query(
-        f"SELECT {rows.COLUMNS} FROM {{jobs}} AS job WHERE id IN :ids AND {_ABANDONED}", ids=ids
+        f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} AS job WHERE id IN :ids AND {_ABANDONED}",
+        ids=ids,
     )
     jobs = {values[0]: Row(*values) for values in found}
     settlements = [Settlement(job, LEASE_EXPIRED, job.keep) for job in jobs.values()]
     stored, _ = yield from settle.settle(settlements, [Topic.FINISHED, Topic.CONTROL])
-    for id, job in stored.items():
-        job.args = jobs[id].args
     return list(stored.values())

@@ -9,14 +9,14 @@ import msgspec
 from msgspec.structs import replace
 
 from queue_runtime.errors import InvalidInput, NotFound, QueueError
-from queue_runtime.model.outcomes import Draft
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.payloads import read
 from queue_runtime.model.row import Row
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.model.values import SECOND, moment
 from queue_runtime.operations.lifecycle import enqueue, workers
 from queue_runtime.operations.lifecycle.unique import Receipt
-from queue_runtime.storage.effects import Aftermath, Topic
+from queue_runtime.storage.effects import Effects, Topic
 from queue_runtime.storage.operation import Operation, clock, contains, query
 
 _IS_ACTIVE = f"""(declared IS NULL OR EXISTS (
@@ -64,9 +64,9 @@ def find(name: str | None = None) -> Operation[list[Schedule]]:
     return [_schedule(*values) for values in found]
 
 
-def _schedule(name: str, draft: str, timetable: str, *state: Any) -> Schedule:
+def _schedule(name: str, new_job: str, timetable: str, *state: Any) -> Schedule:
     paused, declared, active, next_at, last_at = state
-    row = read(draft, Draft, Draft(Row())).row
+    row = read(new_job, NewJob, NewJob(Row())).row
     when = read(timetable, Timetable, Timetable())
     return Schedule(
         name=name,
@@ -94,13 +94,16 @@ def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Ope
         "SELECT name, draft, timetable, declared FROM {schedules} WHERE name IN :names",
         names=[plan.name for plan in plans],
     )
-    stored = {name: (draft, timetable, bool(flag)) for name, draft, timetable, flag in found}
+    stored = {name: (new_job, timetable, bool(flag)) for name, new_job, timetable, flag in found}
     # Writing an unchanged row would make a starting worker wait for whoever has it locked.
     plans = [
         plan
         for plan in plans
         if plan.name not in stored
-        or (overwrite and stored[plan.name] != (_json(plan.draft), _json(plan.timetable), declared))
+        or (
+            overwrite
+            and stored[plan.name] != (_json(plan.new_job), _json(plan.timetable), declared)
+        )
     ]
     if not plans:
         return
@@ -113,12 +116,12 @@ def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Ope
             ON CONFLICT (name) DO {update if overwrite else "NOTHING"}
             """,
             name=plan.name,
-            draft=_json(plan.draft),
+            draft=_json(plan.new_job),
             timetable=_json(plan.timetable),
             declared=1 if declared else None,
             next_at=plan.timetable.first_after(now),
         )
-    yield Aftermath(topics=(Topic.DUE,))
+    yield Effects(topics=(Topic.DUE,))
 
 
 def put_by_hand(plan: Plan) -> Operation[Schedule]:
@@ -141,8 +144,8 @@ def _missing(name: str) -> NotFound:
     return NotFound(f"there is no schedule named {name!r}")
 
 
-def _load(name: str, *, lock: bool) -> Operation[tuple[Draft, Timetable, int, int | None]]:
-    for draft, timetable, next_at, paused in (
+def _load(name: str, *, lock: bool) -> Operation[tuple[NewJob, Timetable, int, int | None]]:
+    for new_job, timetable, next_at, paused in (
         yield from query(
             "SELECT draft, timetable, next_at, paused FROM {schedules} WHERE name = :name"
             + (" {for_update}" if lock else ""),
@@ -151,7 +154,7 @@ def _load(name: str, *, lock: bool) -> Operation[tuple[Draft, Timetable, int, in
     ):
         try:
             when = msgspec.json.decode(timetable, type=Timetable)
-            return msgspec.json.decode(draft, type=Draft), when, next_at, paused
+            return msgspec.json.decode(new_job, type=NewJob), when, next_at, paused
         except msgspec.MsgspecError as error:
             raise QueueError(
                 f"schedule {name!r} is damaged ({error}); put it again, or delete it"
@@ -171,7 +174,7 @@ def pause(name: str, paused: bool) -> Operation[Schedule]:
         paused=1 if paused else None,
         next_at=next_at,
     )
-    yield Aftermath(topics=(Topic.DUE,))
+    yield Effects(topics=(Topic.DUE,))
     return (yield from find(name))[0]
 
 
@@ -187,9 +190,9 @@ def delete(name: str) -> Operation[None]:
         raise _missing(name)
 
 
-def trigger(name: str) -> Operation[tuple[Draft, int | Receipt]]:
-    draft, *_ = yield from _load(name, lock=False)  # an open transaction must not hold up ticks
-    return draft, (yield from enqueue.enqueue([draft]))[0]
+def trigger(name: str) -> Operation[tuple[NewJob, int | Receipt]]:
+    new_job, *_ = yield from _load(name, lock=False)  # an open transaction must not hold up ticks
+    return new_job, (yield from enqueue.enqueue([new_job]))[0]
 
 
 def due() -> Operation[list[str]]:
@@ -201,7 +204,7 @@ def due() -> Operation[list[str]]:
 
 
 def fire(name: str) -> Operation[Sequence[int | Receipt]]:
-    draft, timetable, next_at, paused = yield from _load(name, lock=True)
+    new_job, timetable, next_at, paused = yield from _load(name, lock=True)
     now = yield from clock()
     if paused or next_at > now:
         return []  # another leader was first
@@ -213,8 +216,8 @@ def fire(name: str) -> Operation[Sequence[int | Receipt]]:
         next_at=next_at,
         last_at=max(ticks, default=None),
     )
-    drafts = [replace(draft, due_at=tick + draft.row.run_at) for tick in ticks]
-    return (yield from enqueue.enqueue(drafts))
+    new_jobs = [replace(new_job, due_at=tick + new_job.row.run_at) for tick in ticks]
+    return (yield from enqueue.enqueue(new_jobs))
 
 
 def forget_removed() -> Operation[None]:

@@ -46,7 +46,7 @@ def promote() -> Operation[tuple[int, list[int]]]:
 
 
 def promote_keyless(ids: Sequence[int]) -> Operation[None]:
-    """This can meet a twin that is not yet committed, so it is run apart, and impatiently."""
+    """This can meet a duplicate that is not yet committed, so it is run apart, and impatiently."""
     now, due = yield from _lock_keyless(ids)
     rivals = yield from unique.rivals(due)
 

@@ -7,17 +7,51 @@ import msgspec
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.model.gate import Gate, Terms
-from queue_runtime.model.limits import Allowance, split_gate
+from queue_runtime.model.limits import Allowance, gate_name, split_gate
 from queue_runtime.model.payloads import read
+from queue_runtime.model.row import Row
 from queue_runtime.storage.operation import Operation, query
 
-IN_LINE = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
+SUBJECT = "limit"
+"""What the wake-ups of limits are stored under."""
+
+WAITLISTED = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
 """Jobs that wait at a limit, or were woken and are not yet claimed."""
 
 COLUMNS = "name, used, tokens, refilled_at, revision, wake_at, lines"
 
-_Lines = set[tuple[str, str]]
+_Waitlists = set[tuple[str, str]]
 _allowance = msgspec.json.Decoder(Allowance).decode
+
+
+def encode_slots(names: list[str] | None) -> str | None:
+    """The gates at which a running job holds a slot. None means that it was never admitted."""
+    return None if names is None else msgspec.json.encode(names).decode()
+
+
+def slots_of(row: Row) -> list[str]:
+    return read(row.slots, list[str], []) if row.slots else []
+
+
+def of_limit(column: str) -> str:
+    """SQL for the gates of one limit, whose parameters come from `bounds`."""
+    return f"{column} >= :first AND {column} < :beyond"
+
+
+def bounds(limit: str) -> dict[str, str]:
+    return {"first": gate_name(limit, ""), "beyond": f"{limit}\v"}
+
+
+def names_in(limit: str) -> Operation[list[str]]:
+    """A gate that no worker has reconciled yet has no row, only a wake-up."""
+    found = yield from query(
+        f"""
+        SELECT name FROM {{gates}} WHERE {of_limit("name")}
+        UNION SELECT target FROM {{nudges}} WHERE {of_limit("target")}
+        """,
+        **bounds(limit),
+    )
+    return [gate for (gate,) in found]
 
 
 def _in_lock_order(names: Collection[str]) -> Batch:
@@ -79,7 +113,7 @@ def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str,
     terms = {name: terms_of(*rest) for _, name, *rest in limits if name is not None}
     gates = {}
     for name, used, tokens, refilled_at, revision, wake_at, lines in found:
-        waiting = read(lines, _Lines, set())
+        waiting = read(lines, _Waitlists, set())
         own_terms = terms.get(split_gate(name)[0])
         gates[name] = Gate(name, used, tokens, refilled_at, revision, wake_at, waiting, own_terms)
         gates[name].refill(now)
@@ -99,7 +133,7 @@ def store(gates: Iterable[Gate], now: int) -> Operation[None]:
             gate.refilled_at,
             gate.revision,
             gate.wake_at,
-            msgspec.json.encode(sorted(gate.lines)).decode() if gate.lines else None,
+            msgspec.json.encode(sorted(gate.waitlists)).decode() if gate.waitlists else None,
             1 if gate.room < 1 else None,
             gate.idle_at(now),
         )

@@ -1,14 +1,13 @@
-"""Walking trees of jobs, waking parents and cancelling orphans."""
+"""Walking, detaching and deleting trees of jobs."""
 
 from collections.abc import Collection
 from itertools import starmap
 from typing import NamedTuple
 
-from queue_runtime.model import transitions
-from queue_runtime.model.row import DEAD, FINAL, Row, Wait
+from queue_runtime.model.row import Row
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import SOON, Aftermath, Nudge, Subject
-from queue_runtime.storage.operation import Operation, chunks, query
+from queue_runtime.storage.effects import NO_JOB, Effects
+from queue_runtime.storage.operation import Operation, query
 
 
 class Descendant(NamedTuple):
@@ -52,38 +51,6 @@ def child_ids(id: int) -> Operation[dict[str | None, list[int]]]:
     return rounds
 
 
-def wake_parents(nudges: list[Nudge]) -> Operation[None]:
-    """Siblings that finish at once take turns on their parent's lock, so the last one sees all."""
-    now, parents, busy = yield from rows.lock({int(nudge.target) for nudge in nudges})
-    yield Aftermath(*(Nudge(Subject.PARENT, str(id), delay=SOON) for id in busy))
-    if waiting := [id for id, parent in parents.items() if parent.waits == Wait.CHILDREN]:
-        # From the back: the front of the index is full of children that have just finished.
-        done = yield from query(
-            """
-            SELECT id FROM {jobs} AS parent WHERE id IN :ids AND (
-                SELECT id FROM {jobs} WHERE parent_id = parent.id AND finalized_at IS NULL
-                ORDER BY finalized_at DESC, id DESC LIMIT 1
-            ) IS NULL
-            """,
-            ids=waiting,
-        )
-        yield from rows.save(
-            (parents[id], transitions.unblocked(parents[id], now)) for (id,) in done
-        )
-
-
-def cancel_orphans(nudges: list[Nudge]) -> Operation[None]:
-    """Cancel the unfinished descendants of jobs that are dead or asked to be."""
-    parents = yield from rows.fetch({int(nudge.target) for nudge in nudges}, args=False)
-    doomed = [parent.id for parent in parents if parent.state in DEAD or parent.cancel_requested]
-    orphans = [child.id for child in (yield from descendants(doomed)) if child.state not in FINAL]
-    for some in chunks(orphans):
-        now, locked, busy = yield from rows.lock(some)
-        yield from rows.save((row, transitions.cancelled(row, now)) for row in locked.values())
-        if busy:
-            yield Aftermath(*(Nudge(Subject.ORPHANS, str(id), delay=SOON) for id in doomed))
-
-
 def detach_children(parents: list[int]) -> Operation[None]:
     """They go on as roots, each with its own retention."""
     if parents:
@@ -109,6 +76,6 @@ def remove_descendants(root: Row, *, unless: Collection[str]) -> Operation[bool]
         f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE id IN :ids AND finalized_at IS NULL",
         ids=ids,
     )
-    yield rows.owed((row, None) for row in starmap(Row, unfinished))
+    yield Effects(changes=((row, NO_JOB) for row in starmap(Row, unfinished)))
     yield from rows.remove(ids)
     return True

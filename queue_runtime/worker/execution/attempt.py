@@ -212,7 +212,7 @@ class Attempt:
         return decoded[0]
 
     def _call(self, args: Sequence[Any], kwargs: Any) -> Any:
-        definition, arounds = self.definition, self.surroundings.engine.arounds
+        definition, arounds = self.definition, self.surroundings.engine.around
         if not (definition.context or definition.in_thread or arounds):
             return definition.fn(*args, **kwargs)
         context = self.surroundings.make_context(self)
@@ -267,7 +267,7 @@ class Attempt:
         return Succeeded(check_size(codec.encode(result), limit, codec.what))
 
     async def _report(self, row: Row, error: BaseException) -> None:
-        for on_error in self.surroundings.engine.on_errors:
+        for on_error in self.surroundings.engine.on_error:
             try:
                 if inspect.isawaitable(reporting := on_error(job_of(row), error)):
                     await reporting

@@ -154,11 +154,13 @@ class Replay:
             await asyncio.sleep(0)  # so that whatever was started beside this shows itself
             above = await self._store.read(trees.ancestors(self._row))
             ancestors = (*reversed(above), self._row)
-            drafts = tuple(self._engine.drafter.draft(call, ancestors) for call in calls_in(calls))
+            new_jobs = tuple(
+                self._engine.builder.build(call, ancestors) for call in calls_in(calls)
+            )
         finally:
             self._gathering = False
         self._refuse_during_steps()
-        self._attempt.verdict = self._attempt.verdict or Suspended(name, drafts)
+        self._attempt.verdict = self._attempt.verdict or Suspended(name, new_jobs)
         raise Suspension
 
     def _refuse_during_steps(self) -> None:

@@ -1,11 +1,10 @@
 """Waking parked jobs when a limit has room for them.
 
 A wake is only an invitation: admission at the claim is what enforces the limit. So waking too
-many is harmless, and the one rule is that a line with room always has a job awake, or a timer set.
-Claiming that job looks at the gate again, so a look need not read past the front of a line.
+many is harmless. The one rule is that a waitlist with room has a job awake, or a timer set.
+Claiming that job reconciles the gate again, so only the front of a waitlist need be read.
 """
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -17,18 +16,18 @@ from queue_runtime.model.new_jobs import never_fits
 from queue_runtime.model.row import Failure, State, Wait
 from queue_runtime.operations.waits import gates
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import SOON, Aftermath, Nudge, Subject, queue_topic
+from queue_runtime.storage.effects import SOON, Effects, WakeUp, queue_topic
 from queue_runtime.storage.operation import Operation, query
 
-MOST_PER_LINE = 500
-MOST_PER_LOOK = 2000
+MOST_PER_WAITLIST = 500
+MOST_AT_ONCE = 2000
 
-Line: TypeAlias = tuple[str, str, str]
+Waitlist: TypeAlias = tuple[str, str, str]
 """A gate, a queue and a kind. Each waits apart, so a wake is never spent on the wrong worker."""
 
 _FRONT = f"""
     FROM {{jobs}}
-    WHERE gate = line_gate AND queue = line_queue AND kind = line_kind AND {gates.IN_LINE}
+    WHERE gate = list_gate AND queue = list_queue AND kind = list_kind AND {gates.WAITLISTED}
 """
 _ORDER = "ORDER BY waits, priority, run_at, id"
 
@@ -44,20 +43,12 @@ class Waiter(NamedTuple):
     kind: str
 
 
-def look(nudges: list[Nudge]) -> Operation[None]:
-    if all(nudge.freed for nudge in nudges):  # as after most jobs
-        slots: Counter[str] = Counter()
-        for nudge in nudges:
-            slots[nudge.target] += nudge.freed
-        nudges = [Nudge(Subject.LIMIT, name) for name in (yield from gates.free(slots))]
-    now, locked = yield from gates.lock({nudge.target for nudge in nudges})
-    yield from look_at_locked(nudges, locked, now)
-
-
-def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) -> Operation[None]:
-    matter = {nudge.target for nudge in nudges}
-    for nudge in nudges:
-        _apply(nudge, locked[nudge.target], now)
+def reconcile_locked(
+    wake_ups: list[WakeUp], locked: Mapping[str, Gate], now: int
+) -> Operation[None]:
+    matter = {wake_up.target for wake_up in wake_ups}
+    for wake_up in wake_ups:
+        _apply(wake_up, locked[wake_up.target], now)
     asleep = yield from _lines_asleep([locked[name] for name in matter])
     for name in matter - asleep.keys():
         locked[name].wake_at = None
@@ -65,7 +56,7 @@ def look_at_locked(nudges: list[Nudge], locked: Mapping[str, Gate], now: int) ->
 
 
 def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
-    """Wake lines whose awake job cannot be claimed, because another transaction has it locked."""
+    """Wake waitlists whose awake job cannot be claimed, since another transaction has locked it."""
     awake = yield from query(
         """
         SELECT id, gate, kind FROM {jobs}
@@ -77,10 +68,10 @@ def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
     )
     _, free, busy = yield from rows.lock([id for id, _, _ in awake])
     if free:  # a claim may have skipped them meanwhile
-        yield Aftermath(topics=(queue_topic(queue),))
-    stalled: dict[str, list[Line]] = {}
-    for line in {(gate, queue, kind) for id, gate, kind in awake if id in busy}:
-        stalled.setdefault(line[0], []).append(line)
+        yield Effects(topics=(queue_topic(queue),))
+    stalled: dict[str, list[Waitlist]] = {}
+    for waitlist in {(gate, queue, kind) for id, gate, kind in awake if id in busy}:
+        stalled.setdefault(waitlist[0], []).append(waitlist)
     now, locked = yield from gates.lock(stalled)
     yield from _wake(stalled, locked, now)
 
@@ -88,12 +79,14 @@ def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
 def next_to_wake(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
     """By gate, the parked job that its next tokens are for."""
     asleep = yield from _lines_asleep(buckets)
-    fronts = yield from _parked([line for own in asleep.values() for line in own], 1, lock=False)
+    fronts = yield from _parked(
+        [waitlist for own in asleep.values() for waitlist in own], 1, lock=False
+    )
     return {waiter.gate: waiter for waiter in sorted(fronts, reverse=True)}
 
 
 def _wake(
-    asleep: Mapping[str, list[Line]], locked: Mapping[str, Gate], now: int
+    asleep: Mapping[str, list[Waitlist]], locked: Mapping[str, Gate], now: int
 ) -> Operation[None]:
     """Wake the jobs that fit, set timers for the rest, and store all of the gates."""
     fronts = yield from _lock_fronts(asleep, locked)
@@ -108,91 +101,93 @@ def _wake(
             gate.wake_at = None
         elif gate.wake_at is None or not now < gate.wake_at <= at:
             gate.wake_at = at
-            yield Aftermath(Nudge(Subject.LIMIT, name, delay=max(at - now, 1)))
+            yield Effects(WakeUp(gates.SUBJECT, name, delay=max(at - now, 1)))
     yield from rows.wake([(waiter.id, waiter.place) for waiter in chosen], Wait.LIMIT)
     yield from gates.store(locked.values(), now)
 
 
-def _apply(nudge: Nudge, gate: Gate, now: int) -> None:
-    gate.used = max(gate.used - nudge.freed, 0)
-    if nudge.queue is not None and nudge.kind is not None:
-        gate.lines.add((nudge.queue, nudge.kind))
-    if nudge.reset:
+def _apply(wake_up: WakeUp, gate: Gate, now: int) -> None:
+    gate.used = max(gate.used - wake_up.freed, 0)
+    if wake_up.queue is not None and wake_up.kind is not None:
+        gate.waitlists.add((wake_up.queue, wake_up.kind))
+    if wake_up.reset:
         gate.tokens = None
         gate.refill(now)
     if gate.tokens is not None:
-        gate.tokens += nudge.tokens
+        gate.tokens += wake_up.tokens
 
 
-def _batch(lines: Collection[Line]) -> Batch:
-    return Batch.of_rows((("line_gate", str), ("line_queue", str), ("line_kind", str)), lines)
+def _batch(waitlists: Collection[Waitlist]) -> Batch:
+    return Batch.of_rows((("list_gate", str), ("list_queue", str), ("list_kind", str)), waitlists)
 
 
-def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Line]]]:
-    """By gate, the lines whose most urgent job is parked. Gates forget their empty lines."""
+def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Waitlist]]]:
+    """By gate, the waitlists whose most urgent job is parked. Gates forget the empty ones."""
     with_room = {gate.name: gate for gate in locked if gate.bucket or gate.room >= 1}
-    lines = [(name, *line) for name, gate in with_room.items() for line in gate.lines]
-    if not lines:
+    waitlists = [
+        (name, *waitlist) for name, gate in with_room.items() for waitlist in gate.waitlists
+    ]
+    if not waitlists:
         return {}
     found = yield from query(
         f"""
-        SELECT line_gate, line_queue, line_kind,
+        SELECT list_gate, list_queue, list_kind,
             (SELECT priority {_FRONT} AND waits IS NULL {_ORDER} LIMIT 1),
             (SELECT priority {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1)
-        FROM :lines AS line
+        FROM :waitlists AS waitlist
         """,
-        lines=_batch(lines),
+        waitlists=_batch(waitlists),
     )
-    asleep: dict[str, list[Line]] = {}
+    asleep: dict[str, list[Waitlist]] = {}
     for name, queue, kind, awake, parked in found:
-        if parked is None:  # the next job to park here names the line again
-            with_room[name].lines.remove((queue, kind))
+        if parked is None:  # the next job to park here names the waitlist again
+            with_room[name].waitlists.remove((queue, kind))
         elif awake is None or parked < awake:
             asleep.setdefault(name, []).append((name, queue, kind))
     return asleep
 
 
 def _lock_fronts(
-    asleep: Mapping[str, list[Line]], locked: Mapping[str, Gate]
+    asleep: Mapping[str, list[Waitlist]], locked: Mapping[str, Gate]
 ) -> Operation[dict[str, list[Waiter]]]:
     """By gate and in claim order, the parked jobs that might fit."""
-    by_length: dict[int, list[Line]] = {}
-    most = min(MOST_PER_LINE, MOST_PER_LOOK // max(len(asleep), 1))
-    for name, lines in asleep.items():
-        by_length.setdefault(max(int(min(locked[name].room, most)), 1), []).extend(lines)
+    by_length: dict[int, list[Waitlist]] = {}
+    most = min(MOST_PER_WAITLIST, MOST_AT_ONCE // max(len(asleep), 1))
+    for name, waitlists in asleep.items():
+        by_length.setdefault(max(int(min(locked[name].room, most)), 1), []).extend(waitlists)
     waiters: list[Waiter] = []
-    for length, lines in by_length.items():
-        waiters += yield from _parked(lines, length, lock=True)
+    for length, waitlists in by_length.items():
+        waiters += yield from _parked(waitlists, length, lock=True)
     fronts: dict[str, list[Waiter]] = {}
     for waiter in sorted(waiters):
         fronts.setdefault(waiter.gate, []).append(waiter)
     return fronts
 
 
-def _parked(lines: list[Line], length: int, *, lock: bool) -> Operation[list[Waiter]]:
-    if not lines:
+def _parked(waitlists: list[Waitlist], length: int, *, lock: bool) -> Operation[list[Waiter]]:
+    if not waitlists:
         return []
     found = yield from query(
         f"""
         SELECT priority, run_at, id, coalesce(place, 0), cost, gate, queue, kind
-        FROM :lines AS line CROSS JOIN {{jobs}} WHERE id IN {{
+        FROM :waitlists AS waitlist CROSS JOIN {{jobs}} WHERE id IN {{
             SELECT id {_FRONT} AND waits = 'limit' {_ORDER}
             LIMIT :length {"{skip_locked}" if lock else ""}
         }}
         """,
-        lines=_batch(lines),
+        waitlists=_batch(waitlists),
         length=length,
     )
     return list(map(Waiter._make, found))
 
 
 def _choose(
-    gate: Gate, waiters: list[Waiter], lines: int, now: int
+    gate: Gate, waiters: list[Waiter], waitlists: int, now: int
 ) -> tuple[list[Waiter], int | None]:
-    """The jobs to wake, and when to look again.
+    """The jobs to wake, and when to reconcile again.
 
-    Jobs that are already awake take no room here. So a line that nobody claims from, being paused,
-    unserved or busy, delays the others by one look and no more.
+    Jobs that are already awake take no room here. So a waitlist that nobody claims from, being
+    paused, unserved or busy, delays the others by one round and no more.
     """
     room = gate.room
     woken: list[Waiter] = []
@@ -205,11 +200,11 @@ def _choose(
         room -= price
         woken.append(waiter)
     served = {(waiter.queue, waiter.kind) for waiter in woken}
-    return woken, now + SOON if len(served) < lines else None
+    return woken, now + SOON if len(served) < waitlists else None
 
 
 def _discard(hopeless: list[Waiter], gate: Gate) -> Operation[None]:
-    """Their leaving the line asks for another look."""
+    """Their leaving the waitlist records another wake-up."""
     now, jobs, _ = yield from rows.lock([waiter.id for waiter in hopeless])
     for row in jobs.values():
         burst = gate.terms.declared.burst if gate.terms else 0

@@ -1,0 +1,60 @@
+"""A worker's poll: one query for all that notifications may have missed."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from queue_runtime.driver import Batch
+from queue_runtime.storage.operation import Operation, query
+
+
+class Pulse(NamedTuple):
+    """All that a notification could have told a worker."""
+
+    claims: dict[int, tuple[int, bool]]
+    """The token and the cancel request of each job that it holds."""
+    ready: set[str]
+    paused: set[str]
+    wake_ups_due: bool
+    vacancy: bool
+    resigning: str | None
+
+
+def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
+    """`served` are the queues and kinds that the worker has free slots for."""
+    found = yield from query(
+        """
+        SELECT 'claim', '', id, token, coalesce(cancel_requested, 0) FROM {jobs}
+        WHERE worker = :worker
+        UNION ALL SELECT 'paused', name, 0, 0, 0 FROM {queues} WHERE paused_at IS NOT NULL
+        UNION ALL SELECT 'vacancy', '', 0, 0, 0 FROM {leader} WHERE expires_at <= {now}
+        UNION ALL SELECT 'resigning', worker, 0, 0, 0 FROM {leader} WHERE resign = 1
+        UNION ALL SELECT 'wake_ups_due', '', 0, 0, 0
+        WHERE (SELECT min(due_at) FROM {nudges}) <= {now}
+        UNION ALL SELECT 'ready', served_queue, 0, 0, 0 FROM :served AS served WHERE (
+            SELECT id FROM {jobs}
+            WHERE state = 'available' AND queue = served_queue AND kind = served_kind
+            ORDER BY priority DESC, run_at DESC, id DESC LIMIT 1
+        ) IS NOT NULL
+        """,
+        worker=worker,
+        served=served_batch(served),
+    )
+    claims = {id: (token, bool(cancel)) for tag, _, id, token, cancel in found if tag == "claim"}
+
+    def names(wanted: str) -> set[str]:
+        return {name for tag, name, *_ in found if tag == wanted}
+
+    paused = names("paused")
+    resigning = min(names("resigning"), default=None)
+    return Pulse(
+        claims,
+        names("ready") - paused,
+        paused,
+        bool(names("wake_ups_due")),
+        bool(names("vacancy")),
+        resigning,
+    )
+
+
+def served_batch(served: Collection[tuple[str, str]]) -> Batch:
+    return Batch.of_rows((("served_queue", str), ("served_kind", str)), served or [("", "")])
