@@ -1,6 +1,6 @@
 """python -m tests.upgrades.dump: store the application's data under the latest schema.
 
-Run it when a migration is added. The files of released schemas are never written again.
+Run it to release a new migration. The files of released schemas are never written again.
 """
 
 import asyncio

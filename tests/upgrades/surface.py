@@ -1,5 +1,6 @@
 """python -m tests.upgrades.surface: record the public names, signatures, flags and routes.
 
+Run it only to make a release: until the next one, surface.txt is what users may rely on.
 Signatures are read from the source, so they are spelled alike on every version of Python.
 """
 

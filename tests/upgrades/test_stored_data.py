@@ -32,11 +32,6 @@ async def by_name(runtime):
     return {job.metadata["name"]: job for job in await runtime.jobs.list() if job.metadata}
 
 
-async def test_the_latest_schema_has_stored_data(db, runtime):
-    latest = (await runtime.database.status()).latest
-    assert (STORED / f"{db.name}-{latest:03}.sql").exists(), "run python -m tests.upgrades.dump"
-
-
 async def test_jobs_and_settings_read_as_they_were_stored(upgraded):
     runtime = upgraded.runtime
     jobs = await by_name(runtime)
