@@ -84,7 +84,7 @@ def job_of(row: Row) -> Job:
         cancel_requested=bool(row.cancel_requested),
         attempted_by=(row.attempted_by or "").split()[-HISTORY:],
         created_at=moment(row.created_at),
-        run_at=moment(row.run_at),
+        run_at=moment(row.due),
         attempted_at=moment(row.attempted_at),
         finalized_at=moment(row.finalized_at),
     )

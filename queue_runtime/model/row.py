@@ -90,10 +90,18 @@ class Row(Struct, omit_defaults=True, gc=False):
     parent_id: int | None = None
     round: str | None = None
     is_parent: int | None = None
+    format: int | None = None
+    """The oldest schema version whose code can handle this job, if that is not the first."""
+    due_at: int | None = None
+    """The time that the job is due, while `run_at` holds something else."""
 
     @property
     def is_final(self) -> bool:
         return self.finalized_at is not None
+
+    @property
+    def due(self) -> int:
+        return self.run_at if self.due_at is None else self.due_at
 
     @property
     def is_plain(self) -> bool:

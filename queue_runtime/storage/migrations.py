@@ -21,11 +21,12 @@ class Migration(NamedTuple):
     sql: str
 
     def statements(self) -> list[str]:
+        """A statement ends at a semicolon, unless the next line is indented."""
         record = (
             "INSERT INTO {migrations} (version, name, oldest_code)"
             f" VALUES ({self.version}, '{self.name}', {self.oldest_code})"
         )
-        written = re.sub(r"(?m)^--.*\n", "", self.sql).split(";\n")
+        written = re.split(r";\n(?! )", re.sub(r"(?m)^ *--.*\n", "", self.sql))
         return [*filter(None, map(str.strip, written)), record]
 
 

@@ -43,7 +43,7 @@ async def test_without_migrate_nothing_is_created(db):
     with pytest.raises(QueueError, match="queue-runtime migrate"):
         await runtime.jobs.count()
     assert not db.path.exists() if db.name == "sqlite" else not columns(db)
-    assert (await runtime.database.migrate()).pending == ["001_initial"]
+    assert (await runtime.database.migrate()).pending[0] == "001_initial"
     assert (await runtime.database.status()).pending == []
     assert await runtime.jobs.count() == 0
 

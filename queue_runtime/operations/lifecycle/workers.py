@@ -49,8 +49,8 @@ class WorkerInfo:
 def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int) -> Operation[None]:
     yield from query(
         """
-        INSERT INTO {workers} (id, profile, schedules, started_at, seen_at, expires_at)
-        VALUES (:worker, :profile, :schedules, {now}, {now}, {now} + :lease)
+        INSERT INTO {workers} (id, format, profile, schedules, started_at, seen_at, expires_at)
+        VALUES (:worker, 2, :profile, :schedules, {now}, {now}, {now} + :lease)
         ON CONFLICT (id) DO UPDATE SET profile = excluded.profile, schedules = excluded.schedules,
             seen_at = excluded.seen_at, expires_at = excluded.expires_at
         """,
