@@ -74,9 +74,8 @@ def declare(allowances: Mapping[str, Allowance], *, overwrite: bool = True) -> O
 
 
 def _changed(name: str) -> Operation[None]:
-    """A gate that is made before this commits is missed now, so the whole limit is woken too."""
-    yield Effects(*(WakeUp(gates.SUBJECT, gate) for gate in (yield from gates.names_in(name))))
-    yield Effects(WakeUp(gates.SUBJECT, name, delay=SOON))
+    """A gate that is made before this commits is missed now, so the limit is woken again soon."""
+    yield Effects(WakeUp(gates.SUBJECT, name), WakeUp(gates.SUBJECT, name, delay=SOON))
 
 
 def all_terms() -> Operation[dict[str, Terms]]:
