@@ -22,6 +22,7 @@ _NATIVE = {
         ("asyncpg", "Connection"),
         ("psycopg", "Connection"),
         ("psycopg", "AsyncConnection"),
+        ("psycopg2.extensions", "connection"),
     ],
 }
 
@@ -39,7 +40,7 @@ def adopt_framework(tx: Any, vendor: str, autocommits: Autocommits) -> Adopted:
     if is_a(tx, "sqlalchemy.ext.asyncio", "AsyncSession", "async_scoped_session"):
         return partial(_sqlalchemy_async_session, tx, vendor, autocommits)
     if is_a(tx, "sqlalchemy.orm", "Session", "scoped_session"):
-        return _sqlalchemy(tx.connection(), vendor, autocommits)
+        return _sqlalchemy(tx.connection(bind_arguments=_bind_of(tx)), vendor, autocommits)
     if is_a(tx, "sqlalchemy.engine", "Connection"):
         return _sqlalchemy(tx, vendor, autocommits)
     if is_a(tx, "django.utils.connection", "ConnectionProxy") or is_a(
@@ -51,8 +52,8 @@ def adopt_framework(tx: Any, vendor: str, autocommits: Autocommits) -> Adopted:
             _check_vendor(other, vendor)
     raise InvalidInput(
         f"tx= cannot use a {type(tx).__module__}.{type(tx).__qualname__}; pass the connection or"
-        " session that holds your transaction (asyncpg, psycopg 3, aiosqlite, sqlite3, SQLAlchemy"
-        " or Django), not a pool, an engine or a cursor"
+        " session that holds your transaction (asyncpg, psycopg, psycopg2, aiosqlite, sqlite3,"
+        " SQLAlchemy or Django), not a pool, an engine or a cursor"
     )
 
 
@@ -63,6 +64,26 @@ def _check_vendor(found: str, vendor: str) -> None:
             f"tx= is a connection to {names.get(found, found)}, but the runtime uses"
             f" {names[vendor]}; jobs and your data must share one database"
         )
+
+
+def _bind_of(session: Any) -> dict[str, Any]:
+    """How to ask a session for its connection. With `binds=`, it has no default one."""
+    session = session() if callable(session) else session  # a scoped session
+    session = getattr(session, "sync_session", session)
+    try:
+        session.get_bind()
+    except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
+        # Before SQLAlchemy 2.1 the mapping has no public name.
+        binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", {})
+        engines = set(binds.values())
+        if len(engines) == 1:
+            return {"bind": engines.pop()}
+        raise InvalidInput(
+            f"tx= is a session with {len(engines) or 'no'} engines and no default one; pass the"
+            " connection to the queue's database, which is"
+            " session.connection(bind_arguments={'bind': engine})"
+        ) from None
+    return {}
 
 
 def _sqlalchemy(connection: Any, vendor: str, autocommits: Autocommits) -> SyncTransaction:
@@ -80,7 +101,7 @@ def _sqlalchemy(connection: Any, vendor: str, autocommits: Autocommits) -> SyncT
         alone = pooled.dbapi_connection.autocommit and autocommits(pooled.driver_connection)
     else:
         alone = autocommits(pooled.driver_connection)
-    return SyncTransaction(execute, placeholder, alone)
+    return SyncTransaction(execute, placeholder, alone, pooled.driver_connection)
 
 
 async def _sqlalchemy_async(
@@ -92,13 +113,14 @@ async def _sqlalchemy_async(
         rows: Rows = await connection.run_sync(lambda _: inner.execute(sql, args))
         return rows
 
-    return AsyncTransaction(execute, inner.placeholder, inner.autocommit)
+    return AsyncTransaction(execute, inner.placeholder, inner.autocommit, inner.connection)
 
 
 async def _sqlalchemy_async_session(
     session: Any, vendor: str, autocommits: Autocommits
 ) -> AsyncTransaction:
-    return await _sqlalchemy_async(await session.connection(), vendor, autocommits)
+    connection = await session.connection(bind_arguments=_bind_of(session))
+    return await _sqlalchemy_async(connection, vendor, autocommits)
 
 
 def _django(connection: Any, vendor: str) -> SyncTransaction:
@@ -116,4 +138,4 @@ def _django(connection: Any, vendor: str) -> SyncTransaction:
             cursor.execute(sql, args)
             return cursor.fetchall() if cursor.description else []
 
-    return SyncTransaction(execute, Placeholder.FORMAT, autocommit)
+    return SyncTransaction(execute, Placeholder.FORMAT, autocommit, connection.connection)

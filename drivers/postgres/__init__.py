@@ -1,6 +1,5 @@
 """The Postgres driver."""
 
-import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -17,10 +16,11 @@ from . import transactions
 from .address import Address
 from .database import PostgresDatabase
 from .dialect import PostgresDialect
+from .listening import listen
+from .same_database import SameDatabase
 from .server import Server
 
 DEFAULT_TIMEOUT = 60.0
-PING_INTERVAL = 5.0
 OLD_SNAPSHOT = 1000
 """A snapshot that this many transactions have passed keeps enough dead rows to be felt."""
 
@@ -49,38 +49,17 @@ class PostgresDriver(Driver):
         address = Address.parse(url)
         self._server = Server(address)
         self._listen_server = Server(Address.parse(listen_url)) if listen_url else self._server
+        self._same_database = SameDatabase(self._server)
         self.dialect = PostgresDialect(schema or address.schema)
 
     async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
         return PostgresDatabase(self._server, size, timeout or DEFAULT_TIMEOUT)
 
     async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
-        server = self._listen_server
-        connection = await server.connect(PING_INTERVAL)
-        try:
-            if server.behind_pooler:
-                # LISTEN would succeed, hear nothing, and stay on a connection that others share.
-                connection.terminate()
-                await asyncio.Future()
-            closed = asyncio.Event()
-            connection.add_termination_listener(lambda _: closed.set())
-            with server.translating():
-                await connection.add_listener(
-                    self.dialect.channel, lambda _c, _pid, _channel, text: deliver(str(text))
-                )
-                deliver(None)
-                while True:  # a link that has gone silent reports nothing unless it is asked
-                    try:
-                        await asyncio.wait_for(closed.wait(), PING_INTERVAL)
-                    except TimeoutError:
-                        await connection.execute("SELECT 1")
-                    else:
-                        raise ConnectionError("the listening connection was closed")
-        finally:
-            connection.terminate()
+        await listen(self._listen_server, self.dialect.channel, deliver)
 
     def adopt(self, tx: object) -> Adopted:
-        return transactions.adopt(tx)
+        return self._same_database.checked(transactions.adopt(tx))
 
     async def slowdowns(self, database: Database) -> list[str]:
         def old_snapshots() -> Queries[list[str]]:

@@ -1,8 +1,4 @@
-"""A pool of connections that runs operations.
-
-asyncpg's own pool tries to clean a connection that it is given back, which hangs on a silent
-link. Here a connection in any doubt is dropped, and the server rolls back.
-"""
+"""Running operations on connections of our own."""
 
 import asyncio
 import time
@@ -16,7 +12,10 @@ import asyncpg
 from queue_runtime.driver import Access, Database, Queries, drive_async
 from queue_runtime.errors import DatabaseUnavailable, QueueError
 
-from .server import FAILURES, Connection, Server
+from .encodings import escaping_async
+from .failures import FAILURES
+from .pool import Pool
+from .server import Connection, Server
 
 T = TypeVar("T")
 
@@ -30,8 +29,7 @@ class PostgresDatabase(Database):
         self._server = server
         self._timeout = timeout
         self._room = asyncio.Semaphore(size)
-        self._idle: list[Connection] = []
-        self._closed = False
+        self._pool = Pool(server, timeout)
         self._replan_at: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
         # A frozen process must not keep its locks from the others for ever.
         self._begin = (
@@ -41,27 +39,24 @@ class PostgresDatabase(Database):
 
     async def run(self, queries: Queries[T], access: Access) -> T:
         async with self._room:
-            connection = self._take_idle() or await self._connect()
+            connection = await self._pool.take()
+            release = self._pool.give_back
             try:
                 return await self._run(connection, queries, access is Access.TRANSACTION)
             except FAILURES as error:
                 failure = self._server.translate(error)
                 if isinstance(failure, DatabaseUnavailable):
-                    connection.terminate()
-                    self._drop_idle()  # whatever befell this connection befell them too
+                    release = self._pool.abandon
+                    self._pool.drop_idle()  # whatever befell this connection befell them too
                 raise failure from error
             except asyncio.CancelledError:
-                connection.terminate()
+                release = self._pool.abandon
                 raise
             finally:
-                if self._closed or connection.is_closed() or connection.is_in_transaction():
-                    connection.terminate()
-                else:
-                    self._idle.append(connection)
+                release(connection)
 
     async def close(self) -> None:
-        self._closed = True
-        self._drop_idle()
+        await self._pool.close()
 
     async def _run(self, connection: Connection, queries: Queries[T], atomic: bool) -> T:
         started = time.monotonic()
@@ -69,10 +64,15 @@ class PostgresDatabase(Database):
         if replan_at < started and not self._server.behind_pooler:
             replan_at = self._replan_at[connection] = started + _PLAN_LIFETIME
             await connection.execute("DISCARD PLANS")
-        if atomic:
+        if atomic and self._server.behind_pooler:
+            await connection.execute(
+                f"{self._begin}; {self._server.limits(self._timeout, 'LOCAL')}"
+            )
+        elif atomic:
             await connection.execute(self._begin)
+        fetch = escaping_async(partial(_fetch, connection), self._server.encoding)
         try:
-            result = await drive_async(queries, partial(_fetch, connection))
+            result = await drive_async(queries, fetch)
         except (QueueError, asyncpg.PostgresError):
             if atomic and not connection.is_closed():
                 await connection.execute("ROLLBACK")
@@ -83,22 +83,6 @@ class PostgresDatabase(Database):
         if time.monotonic() - started > _SLOW:
             self._replan_at[connection] = min(replan_at, started + _REPLAN_INTERVAL)
         return result
-
-    async def _connect(self) -> Connection:
-        if self._closed:
-            raise DatabaseUnavailable("the runtime was closed during this call")
-        return await self._server.connect(self._timeout)
-
-    def _take_idle(self) -> "Connection | None":
-        while self._idle:
-            connection = self._idle.pop()
-            if not connection.is_closed():
-                return connection
-        return None
-
-    def _drop_idle(self) -> None:
-        while self._idle:
-            self._idle.pop().terminate()
 
 
 def _fetch(connection: Connection, sql: str, args: Sequence[Any]) -> Any:

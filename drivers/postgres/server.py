@@ -1,15 +1,17 @@
-"""Connecting to one server, and naming its failures."""
+"""Connecting to the server that a URL names."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import asyncpg
 
-from queue_runtime.errors import ConfigurationError, Contended, DatabaseError, DatabaseUnavailable
+from queue_runtime.errors import DatabaseError, DatabaseUnavailable
 
-from .address import Address
+from . import tls
+from .address import Address, Host
+from .failures import FAILURES, Misconfigured, ServerFull, cause_of, class_of, class_on_connecting
 
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
@@ -23,18 +25,44 @@ PLANNER_SETTINGS = """
     SET default_transaction_isolation = 'read committed'
 """
 
-_CONTENDED = ("40", "55P03", "23505")  # deadlock or serialization, lock timeout, unique key
-_UNAVAILABLE = ("08", "25", "53", "57", "58")  # connection, read-only, resources, shutdown, I/O
-_TRY_NEXT_HOST = (OSError, asyncpg.CannotConnectNowError, asyncpg.TargetServerAttributeNotMatched)
+# Any role may ask this. The time of the server's start tells it from every other server, even from
+# one that was restored from its backup. A standby gives none: a proxy may send reads there.
+IDENTITY = """
+    CAST(current_database() AS text),
+    CASE WHEN pg_is_in_recovery() THEN ''
+        ELSE CAST(extract(epoch FROM pg_postmaster_start_time()) AS text) END,
+    current_setting('server_encoding')
+"""
+_FACTS = f"""
+    SELECT version() ~ 'linux',
+        CAST(extract(epoch FROM CAST(current_setting('statement_timeout') AS interval)) AS float8),
+        {IDENTITY}
+"""
+_LONG_WORK = 3600
+_MAX_SETTING = 2**31 - 1
+
+
+class Identity(NamedTuple):
+    database: str
+    started: str
+    encoding: str
 
 
 class Server:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.behind_pooler = address.pooled
+        self.identity: Identity | None = None
+        """It is learned from the first connection, and is out of date after a restart."""
         self._hosts = list(address.hosts)
+        self._watches_clients = False
+        self._statement_timeout = 0.0
 
-    async def connect(self, timeout: float) -> Connection:
+    @property
+    def encoding(self) -> str:
+        return self.identity.encoding if self.identity else "UTF8"
+
+    async def connect(self, timeout: float, *, identify: bool = False) -> Connection:
         """A connection whose statements each give up after `timeout`."""
         with self.translating():
             connection = await self._connect(timeout)
@@ -44,25 +72,55 @@ class Server:
                     connection.terminate()
                     connection = await self._connect(timeout)
                 if connection.get_server_version().major < OLDEST_VERSION:
-                    raise ConfigurationError(f"{self.address.shown} is older than Postgres 14")
+                    raise Misconfigured(f"{self.address.shown} is older than Postgres 14")
+                if identify or self.identity is None:
+                    (facts,) = await connection.fetch(_FACTS)
+                    self._watches_clients, self._statement_timeout, *identity = facts
+                    self.identity = Identity(*identity)
                 if not self.behind_pooler:  # there, settings would leak to other clients
-                    await connection.execute(PLANNER_SETTINGS)
+                    await connection.execute(f"{PLANNER_SETTINGS}; {self.limits(timeout)}")
             except BaseException:
                 connection.terminate()
                 raise
         return connection
 
+    def limits(self, timeout: float, scope: str = "SESSION") -> str:
+        """SQL by which the server ends a statement whose caller has gone and could not cancel it.
+
+        A stricter limit of the server's own stays, except for work as long as a migration.
+        """
+        seconds = timeout + 1
+        if self._statement_timeout and timeout <= _LONG_WORK:
+            seconds = min(seconds, self._statement_timeout)
+        sql = f"SET {scope} statement_timeout = {min(seconds * 1000, _MAX_SETTING):.0f}"
+        if self._watches_clients:  # on some systems the server refuses this setting
+            sql += f"; SET {scope} client_connection_check_interval = 1000"
+        return sql
+
     async def _connect(self, timeout: float) -> Connection:
         """asyncpg has one timeout for all hosts, and would spend it on the first that is silent."""
-        *others, last = self._hosts
-        for host in others:
-            with suppress(*_TRY_NEXT_HOST):
+        failures: list[tuple[type[DatabaseError], str]] = []
+        for host in self._hosts:
+            try:
                 return await self._connect_to(host, timeout)
-        return await self._connect_to(last, timeout)
+            except (*FAILURES, ValueError) as error:
+                last = error
+                fault = None if host.is_socket else tls.fault_in(error, self.address.options)
+                cls = Misconfigured if fault else class_on_connecting(error)
+                if cls is Misconfigured and isinstance(error, asyncpg.PostgresError):
+                    raise cls(self._message(cause_of(error))) from error  # its standbys would agree
+                failures.append((cls, fault or cause_of(error)))
+        # While any of the hosts may come back, it is worth trying again.
+        classes, causes = zip(*failures, strict=True)
+        cls = min(classes, key=(ServerFull, DatabaseUnavailable, Misconfigured).index)
+        raise cls(self._message("; ".join(dict.fromkeys(causes)))) from last
 
-    async def _connect_to(self, host: str, timeout: float) -> Connection:
+    async def _connect_to(self, host: Host, timeout: float) -> Connection:
         connection = await asyncpg.connect(
-            self.address.dsn_of(host),
+            self.address.dsn_for(host),
+            host=host.name,
+            port=host.port,
+            loop=cast(asyncio.AbstractEventLoop, _Dialling(host.ip)) if host.ip else None,
             timeout=self.address.connect_timeout,
             command_timeout=timeout,
             statement_cache_size=0 if self.behind_pooler else 512,
@@ -72,7 +130,7 @@ class Server:
         # asyncio reads each reply into 256 KB and then shrinks that, which fragments the heap.
         with suppress(AttributeError):  # uvloop and TLS have no such setting
             connection._transport.max_size = 16 * 1024  # type: ignore[attr-defined]
-        self._hosts.sort(key=host.__ne__)  # it is tried first next time
+        self._hosts = sorted(self._hosts, key=host.__ne__)  # it is tried first next time
         return connection
 
     @contextmanager
@@ -83,26 +141,30 @@ class Server:
             raise self.translate(error) from error
 
     def translate(self, error: Exception) -> DatabaseError:
-        cause = str(error).partition("\n")[0] or "no answer in time"
-        state = getattr(error, "sqlstate", None) or "08"
-        message = f"Postgres at {self.address.shown}: {cause}"
-        if state.startswith(_CONTENDED):
-            return Contended(message)
-        # An internal error that ends the session is an outage too: a full disk can be one.
-        died = state == "XX000" and getattr(error, "severity_en", None) in ("FATAL", "PANIC")
-        if died or state.startswith(_UNAVAILABLE):
-            return DatabaseUnavailable(message)
-        return DatabaseError(message)
+        return class_of(error)(self._message(cause_of(error)))
+
+    def _message(self, cause: str) -> str:
+        return f"Postgres at {self.address.shown}: {cause}"
 
 
-FAILURES = (
-    asyncpg.PostgresError,
-    asyncpg.InterfaceError,
-    asyncpg.InternalClientError,
-    asyncio.IncompleteReadError,
-    OSError,
-    OverflowError,
-)
+class _Dialling:
+    """The running loop, except that it connects to `ip` whatever the host's name.
+
+    asyncpg has no `hostaddr`, and needs the name for the certificate and the password file.
+    """
+
+    def __init__(self, ip: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ip = ip
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+    def create_connection(
+        self, factory: Callable[[], Any], host: str, port: int, ssl: Any = None
+    ) -> Any:
+        name = host if ssl else None
+        return self._loop.create_connection(factory, self._ip, port, ssl=ssl, server_hostname=name)
 
 
 async def _is_pooled(connection: Connection) -> bool:

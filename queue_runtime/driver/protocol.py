@@ -48,6 +48,8 @@ class SyncTransaction:
     execute: Callable[[str, Sequence[Any]], Rows]
     placeholder: Placeholder
     autocommit: bool
+    connection: object = None
+    """The library's connection underneath, by which a driver can remember what it has checked."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class AsyncTransaction:
     execute: Callable[[str, Sequence[Any]], Awaitable[Rows]]
     placeholder: Placeholder
     autocommit: bool
+    connection: object = None
 
 
 Adopted: TypeAlias = SyncTransaction | Callable[[], Awaitable[AsyncTransaction]]
@@ -69,12 +72,13 @@ class Database(ABC):
     async def run(self, queries: Queries[T], access: Access) -> T:
         """Run the queries, and commit or else roll back. Failures are `DatabaseError`s.
 
-        A cancelled caller must leave no lock held and no connection lost.
+        A caller that is cancelled or times out must leave no lock held, no connection lost and
+        nothing waiting on a server.
         """
 
     @abstractmethod
     async def close(self) -> None:
-        """Close every connection, without waiting for a server."""
+        """Close every connection. A silent server may delay this by a second at most."""
 
 
 class Driver(ABC):

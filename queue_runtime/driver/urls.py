@@ -71,6 +71,8 @@ def load_driver(url: str, *, schema: str | None = None, listen_url: str | None =
     url = url.strip()
     if match := re.match(r"([A-Za-z][\w+.-]*)://", url):
         scheme = match[1].lower()
+    elif KEYWORD_FORM.match(url):
+        scheme = "postgresql"
     else:
         raise ConfigurationError(f"{redact(url)!r} is not a database URL such as {_EXAMPLES}")
     if listen_url is not None:

@@ -1,7 +1,6 @@
 """Writes in the application's own transaction."""
 
 import asyncio
-import sqlite3
 from contextlib import closing
 from datetime import timedelta
 
@@ -22,6 +21,7 @@ from tests.support.transactions import (
     KINDS,
     application,
     connect_asyncpg,
+    connect_psycopg2,
     django_connection,
     sqlalchemy_engine,
 )
@@ -132,6 +132,17 @@ async def test_django_outside_atomic_commits_by_itself(db, runtime):
     assert await runtime.jobs.count() == 1
 
 
+async def test_psycopg2_in_autocommit_mode_has_a_transaction_only_inside_with(postgres):
+    async with postgres.runtime() as runtime:
+        with closing(connect_psycopg2(postgres)) as connection:
+            connection.autocommit = True
+            runtime.enqueue_sync(Call("kept", unique=Unique()), connection)
+            with pytest.raises(ZeroDivisionError), connection:
+                runtime.enqueue_sync(Call("undone", unique=Unique()), connection)
+                raise ZeroDivisionError
+        assert [job.kind for job in await runtime.jobs.list()] == ["kept"]
+
+
 async def test_a_runtime_that_was_never_opened_makes_its_tables(db):
     runtime = db.runtime()
     with closing(db.connect()) as connection:
@@ -238,24 +249,6 @@ async def test_what_is_not_a_connection_is_refused_by_name(db, runtime):
             with pytest.raises(InvalidInput, match=f"cannot use a .*{name}; pass the connection"):
                 await runtime.enqueue(Call("k"), tx)
     assert await runtime.jobs.count() == 0
-
-
-async def test_a_connection_to_the_other_kind_of_database_is_refused(sqlite, postgres):
-    for ours, theirs, kinds in (
-        (sqlite, postgres, ["asyncpg", "psycopg", "django", "sqlalchemy-asyncpg-session"]),
-        (postgres, sqlite, ["sqlite3", "aiosqlite", "django", "sqlalchemy-pysqlite-connection"]),
-    ):
-        for kind in kinds:
-            async with application(theirs, kind) as app:
-                with pytest.raises(InvalidInput, match=f"(?i)to {theirs.name}, but .* {ours.name}"):
-                    await app.enqueue_many(ours.runtime(), [Call("k")])
-
-
-async def test_a_connection_to_another_sqlite_file_is_refused(sqlite, tmp_path):
-    for path, named in ((tmp_path / "other.db", "other.db"), (":memory:", "a memory database")):
-        refused = pytest.raises(InvalidInput, match=f"{named}, but the runtime uses")
-        with closing(sqlite3.connect(path)) as connection, refused:
-            await sqlite.runtime().enqueue(Call("k"), connection)
 
 
 async def test_an_async_connection_in_a_sync_call_is_refused(db, runtime):

@@ -1,4 +1,4 @@
-"""Broken links and servers. Each test has its own link, to a server that only these tests use."""
+"""Broken links and servers. Each test has its own link, to a server that it may stop."""
 
 import asyncio
 import shutil
@@ -7,34 +7,19 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from queue_runtime import DatabaseError, DatabaseUnavailable, Runtime, Unique
-from tests.support import databases
-from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
+from queue_runtime import (
+    Call,
+    ConfigurationError,
+    DatabaseError,
+    DatabaseUnavailable,
+    Runtime,
+    Unique,
+)
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, reaches, soon
 
 QUICK = {"lease": 2, "poll_interval": 0.05}
 LISTENERS = "FROM pg_stat_activity WHERE starts_with(query, 'LISTEN')"
-
-
-@pytest.fixture(scope="module")
-def any_cluster():
-    if find_binaries() is None:
-        yield None
-        return
-    with Cluster(fsync="off", autovacuum="off") as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(any_cluster, missing):
-    return any_cluster or missing(f"Postgres was not found: {HOW_TO_GET_POSTGRES}")
-
-
-@pytest.fixture
-def server(cluster, monkeypatch):
-    monkeypatch.setenv("QUEUE_RUNTIME_TEST_POSTGRES_URL", cluster.url)
-    return databases.Postgres()
 
 
 @pytest.fixture
@@ -256,4 +241,15 @@ async def test_a_server_that_turns_a_role_away_is_not_unavailable(server):
     app = App(server.url.replace("postgres@", "stranger@"))
     with pytest.raises(DatabaseError, match="stranger") as raised:
         await app.note.enqueue("refused")
+    assert isinstance(raised.value, ConfigurationError)
     assert not isinstance(raised.value, DatabaseUnavailable)
+
+
+async def test_a_transaction_is_accepted_after_the_server_has_restarted(server, cluster):
+    async with server.runtime() as runtime:
+        cluster.stop()
+        cluster.start()
+        with closing(server.connect()) as connection:
+            runtime.enqueue_sync(Call("k"), connection)
+            connection.commit()
+        assert server.sql("SELECT kind FROM queue_runtime_jobs") == [("k",)]

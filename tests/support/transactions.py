@@ -102,6 +102,14 @@ def connect_psycopg_async(db, **options):
     return psycopg.AsyncConnection.connect(db.dsn, options=f"-c search_path={db.schema}", **options)
 
 
+def connect_psycopg2(db):
+    """Its rows are dictionaries, as many applications have them."""
+    import psycopg2.extras
+
+    options = f"-c search_path={db.schema}"
+    return psycopg2.connect(db.dsn, options=options, cursor_factory=psycopg2.extras.RealDictCursor)
+
+
 def sqlalchemy_engine(db, driver, **options):
     """The driver "psycopg_async" is psycopg under an async engine."""
     if db.name == "sqlite":
@@ -111,7 +119,7 @@ def sqlalchemy_engine(db, driver, **options):
         arguments = {"options": f"-c search_path={db.schema}"}
         if driver == "asyncpg":
             arguments = {"server_settings": {"search_path": db.schema}}
-    is_sync = driver in ("pysqlite", "psycopg")
+    is_sync = driver in ("pysqlite", "psycopg", "psycopg2")
     create = sqlalchemy.create_engine if is_sync else sqlalchemy_asyncio.create_async_engine
     return create(url, connect_args=arguments, poolclass=sqlalchemy.NullPool, **options)
 
@@ -163,6 +171,9 @@ async def _open(stack, db, kind, *details, **options):
         return SyncApplication(stack.enter_context(closing(sqlite3.connect(db.path, **options))))
     if kind == "psycopg":
         return SyncApplication(stack.enter_context(closing(db.connect())))
+    if kind == "psycopg2":
+        connection = stack.enter_context(closing(connect_psycopg2(db)))
+        return SyncApplication(connection, lambda sql: connection.cursor().execute(sql))
     if kind == "aiosqlite":
         connection = await aiosqlite.connect(db.path, **options)
     else:
@@ -187,7 +198,8 @@ def _through_sqlalchemy(*drivers):
 KINDS = {
     "sqlite": ["sqlite3", "aiosqlite", "django", *_through_sqlalchemy("pysqlite", "aiosqlite")],
     "postgres": [
-        *("asyncpg", "asyncpg-pooled", "psycopg", "psycopg_async", "django"),
+        *("asyncpg", "asyncpg-pooled", "psycopg", "psycopg_async", "psycopg2", "django"),
+        "sqlalchemy-psycopg2-session",
         *_through_sqlalchemy("asyncpg", "psycopg", "psycopg_async"),
     ],
 }

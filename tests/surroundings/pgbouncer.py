@@ -1,4 +1,4 @@
-"""A throwaway PgBouncer in transaction mode, on loopback."""
+"""A throwaway PgBouncer, on loopback."""
 
 import shutil
 import socket
@@ -39,11 +39,13 @@ def find_pgbouncer():
 
 
 @contextmanager
-def pgbouncer(cluster):
-    """Gives the URL that leads through the pooler to `cluster`."""
+def pgbouncer(cluster, **settings):
+    """Gives the URL that leads through the pooler to `cluster`. Keywords are its settings."""
     program, folder, port = find_pgbouncer(), server_folder(), free_port()
     (folder / "users.txt").write_text('"postgres" ""\n')
-    (folder / "pgbouncer.ini").write_text(_SETTINGS.format(server_port=cluster.port, port=port))
+    usual = _SETTINGS.format(server_port=cluster.port, port=port)
+    chosen = "".join(f"{name} = {value}\n" for name, value in settings.items())
+    (folder / "pgbouncer.ini").write_text(usual + chosen)
     process = subprocess.Popen([program, "--quiet", "pgbouncer.ini"], cwd=folder, **unprivileged())
     try:
         deadline = time.monotonic() + PATIENCE

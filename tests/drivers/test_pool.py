@@ -1,0 +1,74 @@
+"""How many Postgres connections a runtime holds."""
+
+import asyncio
+from contextlib import closing
+
+import pytest
+
+from queue_runtime import Call, DatabaseUnavailable, Runtime, Unique
+from tests.support.transactions import someone_waits
+from tests.support.waiting import eventually, soon
+
+
+def backends(server):
+    return server.sql("SELECT pid FROM pg_stat_activity WHERE application_name = ?", server.schema)
+
+
+def limited(server, connections):
+    """The URL of a role that may have only so many connections."""
+    server.sql(f"CREATE ROLE {server.schema} LOGIN CONNECTION LIMIT {connections}")
+    server.sql(f"GRANT pg_read_all_data, pg_write_all_data TO {server.schema}")
+    return server.url.replace("postgres@", f"{server.schema}@")
+
+
+async def test_connections_opened_under_load_are_given_back_but_one(server, monkeypatch):
+    monkeypatch.setattr("queue_runtime_drivers.postgres.pool.IDLE_LIFETIME", 0.2)
+    async with server.runtime() as runtime:
+        with closing(server.connect()) as application:
+            application.execute("LOCK queue_runtime_jobs")
+            calls = asyncio.gather(*(runtime.jobs.count() for _ in range(5)))
+            await eventually(lambda: len(someone_waits(server)) == 5)
+        await calls
+
+        async def one_is_left_under_a_light_load():
+            await runtime.jobs.count()
+            return len(backends(server)) == 1
+
+        await eventually(one_is_left_under_a_light_load)
+        kept = backends(server)
+        await asyncio.sleep(0.4)
+        assert backends(server) == kept
+
+
+async def test_calls_take_turns_when_the_server_is_full(server, cluster):
+    await server.runtime().database.migrate()
+    async with Runtime(limited(server, 1)) as runtime:
+        calls = [Call("k", {"n": n}, unique=Unique()) for n in range(30)]
+        with closing(server.connect()) as application:
+            application.execute("LOCK queue_runtime_jobs")
+            first, *others = [asyncio.create_task(runtime.enqueue(call)) for call in calls]
+            await eventually(lambda: someone_waits(server))
+            refusal = f'too many connections for role "{server.schema}"'
+            await eventually(lambda: (cluster.folder / "log").read_text().count(refusal) >= 9)
+            others.pop(0).cancel()
+        await soon(asyncio.gather(first, *others))
+        assert await runtime.jobs.count() == 29
+
+
+async def test_with_no_connection_of_its_own_a_call_says_that_the_server_is_full(server):
+    with pytest.raises(DatabaseUnavailable, match="too many connections"):
+        await soon(Runtime(limited(server, 0), timeout=3600).jobs.count())
+
+
+@pytest.mark.direct
+async def test_the_next_host_is_tried_when_the_first_is_full(postgres, server, cluster):
+    await postgres.runtime().enqueue(Call("k"))
+    limited(server, 0)
+    postgres.sql(f"CREATE ROLE {server.schema} LOGIN PASSWORD 'p' IN ROLE pg_read_all_data")
+    try:
+        with closing(postgres.connect()) as second:
+            hosts = f"host=127.0.0.1,{second.info.host} port={cluster.port},{second.info.port}"
+            url = f"{hosts} dbname={second.info.dbname} user={server.schema} password=p"
+        assert await Runtime(url, schema=postgres.schema).jobs.count() == 1
+    finally:
+        postgres.sql(f"DROP ROLE {server.schema}")

@@ -1,0 +1,18 @@
+"""The real command line, in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.waiting import PATIENCE
+
+
+def command_line(url, *args, cwd=None):
+    return subprocess.run(
+        [sys.executable, "-m", "queue_runtime", *args],
+        env={**os.environ, "QUEUE_RUNTIME_URL": url},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
