@@ -3,22 +3,20 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from .server import Connection, Server
 
 PING_INTERVAL = 5.0
+_TRY_AGAIN = 600.0
 _ROUNDS = 8
 
 
 async def listen(server: Server, channel: str, deliver: Callable[[str | None], None]) -> NoReturn:
-    connection = await server.connect(PING_INTERVAL)
+    connection = await _connect(server)
     try:
         with server.translating():
-            if server.behind_pooler and not await _can_listen(server, connection):
-                connection.terminate()
-                await asyncio.Future()
             closed = asyncio.Event()
             connection.add_termination_listener(lambda _: closed.set())
             await connection.add_listener(channel, lambda _c, _pid, _ch, text: deliver(str(text)))
@@ -32,6 +30,18 @@ async def listen(server: Server, channel: str, deliver: Callable[[str | None], N
                     raise ConnectionError("the listening connection was closed")
     finally:
         connection.terminate()
+
+
+async def _connect(server: Server) -> Connection:
+    """Waits for as long as a pooler is in the way."""
+    while True:
+        with ExitStack() as unless_usable, server.translating():
+            connection = await server.connect(PING_INTERVAL)
+            unless_usable.callback(connection.terminate)
+            if not server.behind_pooler or await _can_listen(server, connection):
+                unless_usable.pop_all()
+                return connection
+        await asyncio.sleep(_TRY_AGAIN)
 
 
 async def _can_listen(server: Server, connection: Connection) -> bool:
