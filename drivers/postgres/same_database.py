@@ -2,8 +2,9 @@
 
 import asyncio
 import math
+import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -32,9 +33,7 @@ class SameDatabase:
         if tx.connection not in self._encodings:
             theirs = Identity(*tx.execute(f"SELECT {IDENTITY}", ())[0])
             if self._in_doubt(theirs):
-                # The caller may be on an event loop, or be what the runtime's loop is waiting for.
-                with ThreadPoolExecutor(1) as thread:
-                    thread.submit(asyncio.run, self._ask_server()).result()
+                _run_apart(self._ask_server())
             self._accept(tx.connection, theirs)
         return replace(tx, execute=escaping(tx.execute, self._encodings[tx.connection]))
 
@@ -83,3 +82,14 @@ class SameDatabase:
             f"tx= is a connection to {found}, but the runtime uses {self._server.address.shown};"
             " jobs and your data must share one database"
         )
+
+
+def _run_apart(coroutine: Coroutine[object, object, None]) -> None:
+    """The caller may be on an event loop, or be what the runtime's loop is waiting for."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        # Its threads are greenlets, which cannot each have an event loop. These are real.
+        sys.modules["gevent"].get_hub().threadpool.apply(asyncio.run, (coroutine,))
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, coroutine).result()
