@@ -80,6 +80,13 @@ class Database(ABC):
     async def close(self) -> None:
         """Close every connection. A silent server may delay this by a second at most."""
 
+    def is_stale(self) -> bool:
+        """Whether the URL now names another database, as when a file has been replaced.
+
+        It is asked before connections that were kept between calls are used again.
+        """
+        return False
+
 
 class Driver(ABC):
     """One database, named by a URL. Making a driver does no I/O, but refuses a bad URL."""

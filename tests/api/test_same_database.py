@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from importlib.util import find_spec
 
 import asyncpg
 import pytest
@@ -11,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from queue_runtime import Call, InvalidInput, Runtime
 from tests.support import databases
 from tests.support.cluster import Cluster, free_port
+from tests.support.processes import output_of
 from tests.support.transactions import application, connect_asyncpg, sqlalchemy_engine
 from tests.support.waiting import eventually
 
@@ -85,6 +87,26 @@ async def test_a_runtime_that_cannot_connect_checks_the_name_alone(postgres):
         runtime.enqueue_sync(Call("k"), connection)
         connection.commit()
     assert await postgres.runtime().jobs.count() == 1
+
+
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+async def test_greenlets_can_be_the_first_to_use_a_runtime(db, runtime, processes, missing):
+    if not find_spec("gevent"):
+        missing("gevent is not installed")
+    source = """if True:
+        from gevent import monkey; monkey.patch_all()
+        import gevent, psycopg, queue_runtime, sys
+        runtime = queue_runtime.Runtime()
+
+        def enqueue(connection):
+            with connection:
+                runtime.enqueue_sync(queue_runtime.Call("k"), connection)
+
+        connections = [psycopg.connect(sys.argv[1]) for _ in range(10)]
+        gevent.joinall([gevent.spawn(enqueue, c) for c in connections], raise_error=True)
+    """
+    await output_of(await processes.python("-c", source, db.dsn))
+    assert await runtime.jobs.count() == 10
 
 
 async def test_a_session_whose_binds_are_one_engine_uses_it(db, runtime):
