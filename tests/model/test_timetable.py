@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_runtime import InvalidInput
+from queue_runtime import Call, InvalidInput, Runtime
 from queue_runtime.model.timetable import MAX_MISSED, Timetable
 from queue_runtime.model.values import SECOND, moment, timestamp
 
@@ -94,6 +94,61 @@ def test_the_days_that_an_expression_names(cron, days):
     assert ticks(cron, "2026-01-01T00:00Z", len(days)) == [f"{day}T00:00+00:00" for day in days]
 
 
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("0 0 * * sat-sun", "0 0 * * 6,0"),
+        ("0 0 * * MON-SUN", "0 0 * * *"),
+        ("0 0 * * 6-0", "0 0 * * 6-7"),
+        ("0 0 * * 7-2", "0 0 * * 0-2"),
+        ("0 0 * * wed,fri-mon", "0 0 * * 0,1,3,5,6"),
+        ("0 0 * * fri-tue/2", "0 0 * * 0,2,5"),
+        ("0 22-2 * * *", "0 0,1,2,22,23 * * *"),
+        ("50-10/5 0 * * *", "0,5,10,50,55 0 * * *"),
+        ("0 0 30-2 * *", "0 0 1,2,30,31 * *"),
+        ("0 0 1 nov-feb *", "0 0 1 1,2,11,12 *"),
+        ("0 0 * Sept,January Saturday-Sunday", "0 0 * 1,9 0,6"),
+        ("0 0 * * tues, thurs", "0 0 * * 2,4"),
+        ("0 0 ? * mon", "0 0 * * 1"),
+    ],
+)
+def test_an_expression_as_people_type_it_ticks_like_the_clean_one(typed, clean):
+    assert ticks(typed, "2026-01-01T00:00Z", 40) == ticks(clean, "2026-01-01T00:00Z", 40)
+
+
+@pytest.mark.parametrize(
+    ("cron", "does"),
+    [
+        ("*/90 * * * *", "every 90 minutes.* fires every hour, at minute 0"),
+        ("5-59/90 * * * *", "every 90 minutes.* fires every hour, at minute 5"),
+        ("*/45 * * * *", "every 45 minutes.* fires every hour, at minute 0 and 45"),
+        ("0 */36 * * *", "every 36 hours.* fires every day, at hour 0"),
+        ("0 0 */45 * *", "every 45 days.* fires every month, at day 1"),
+        ("0 0 1 */18 *", "every 18 months.* fires every year, at month 1"),
+        ("0 0 * * mon/14", "every 14 days.* fires every week, at day 1"),
+    ],
+)
+def test_a_step_that_cannot_be_kept_warns_of_what_it_does(cron, does):
+    with pytest.warns(UserWarning, match=rf"{does}\. .* use every=") as caught:
+        Runtime().schedule("s", Call("tick"), cron=cron)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "cron", ["*/30 */12 */2 */6 *", "*/60 */24 * */12 */7", "*/7 1-23/22 * * *"]
+)
+def test_an_ordinary_step_gives_no_warning(cron):
+    assert timetable(cron).cron == cron
+
+
+def test_clocks_that_change_off_the_hour_do_not_stall_the_search():
+    assert ticks("0 */2 * * *", "2026-04-05T01:00+13:45", 2, "Pacific/Chatham") == [
+        "2026-04-05T02:00+13:45",
+        "2026-04-05T04:00+12:45",
+    ]
+
+
 def test_hourly_is_on_the_hour_of_its_zone():
     assert ticks("@hourly", "2026-01-01T00:00Z", 1, "Asia/Kolkata") == ["2026-01-01T06:00+05:30"]
 
@@ -160,6 +215,11 @@ def test_catching_up_across_a_change_gives_the_ticks_that_would_have_fired(cron,
         ({"cron": "² * * * *"}, "not valid"),
         ({"cron": "0 0 30 2 *"}, "not valid"),
         ({"cron": "0 0 */30 2 1#5"}, "never fires"),
+        ({"cron": "*/30 2 * 3 0#2", "tz": NEW_YORK}, "never fires in America/New_York"),
+        ({"cron": "0 0 28-3/2 * *"}, "Bad day-of-month"),
+        ({"cron": "0 0 * * mondax"}, "Bad day-of-week"),
+        ({"cron": "? * * * *"}, "Bad minute"),
+        ({"cron": f"*/{'9' * 5000} * * * *"}, "not valid"),
         ({"cron": "* * * * * *"}, "for seconds use every="),
         ({"cron": "@reboot"}, "five fields"),
         ({"cron": 5}, "five fields"),
@@ -181,6 +241,7 @@ def test_zones_and_intervals_may_be_objects():
     assert timetable(every=timedelta(minutes=1), tz=UTC) == timetable(every=60)
 
 
+@pytest.mark.filterwarnings("ignore:cron=")
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.text("0123579*/-,#LW²a", min_size=1, max_size=5), st.integers(0, 4))
 def test_any_field_is_either_refused_or_ticks(field, position):

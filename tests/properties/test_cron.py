@@ -5,12 +5,15 @@ from datetime import UTC, date, datetime, time, timedelta
 from itertools import pairwise, product
 from zoneinfo import ZoneInfo
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from queue_runtime import InvalidInput
 from queue_runtime.model.timetable import MAX_MISSED, Timetable
 from queue_runtime.model.values import SECOND, moment, timestamp
+
+pytestmark = pytest.mark.filterwarnings("ignore:cron=")
 
 HOUR = 3600 * SECOND
 CLOCK_CHANGES = (
