@@ -8,6 +8,8 @@ from typing import Any
 from queue_runtime.driver.dialect import Batch, Bind, Columns, Dialect, Placeholder
 from queue_runtime.errors import ConfigurationError
 
+from .ddl import PostgresDdl
+
 _TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
 
 
@@ -23,6 +25,8 @@ class PostgresDialect(Dialect):
         FROM generate_series(1, :count)
     """
     impatient = "SET LOCAL lock_timeout = 20"
+    sees_commits = "current_setting('transaction_isolation') = 'read committed'"
+    ddl = PostgresDdl()
 
     def __init__(self, schema: str | None) -> None:
         super().__init__()

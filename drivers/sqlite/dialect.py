@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from queue_runtime.driver.ddl import Ddl
 from queue_runtime.driver.dialect import Batch, Bind, Columns, Dialect, Placeholder
 
 RING_SIZE = 32
@@ -17,10 +18,16 @@ def _pack_rows(batch: Batch) -> str:
     return _json(list(zip(*batch.varying, strict=True)))
 
 
+class SQLiteDdl(Ddl):
+    begin = "BEGIN IMMEDIATE"
+    indexes = "SELECT name, 1 FROM sqlite_master WHERE type = 'index' AND tbl_name = :table"
+
+
 class SQLiteDialect(Dialect):
     migrations = "sqlite"
     placeholder = Placeholder.QMARK
     locks_rows = False
+    ddl = SQLiteDdl()
 
     now = "(SELECT CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS integer) * 1000)"
     table_exists = "SELECT 1 FROM sqlite_master WHERE name = :name"

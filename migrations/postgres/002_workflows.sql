@@ -12,14 +12,24 @@ CREATE INDEX queue_runtime_jobs_wait ON {jobs} (wait_until) WHERE wait_until IS 
 
 ALTER TABLE {workers} ADD COLUMN format smallint NOT NULL DEFAULT 1;
 
--- Version 1 reads `oldest_code` only on opening, so a worker of its may sign on long after that.
--- The row lock puts signing on and raising `oldest_code` in one order or the other.
+-- The jobs that are held back until then, with what else each one waits for.
+CREATE TABLE {held} (
+    job_id bigint PRIMARY KEY,
+    waits text COLLATE "C"
+);
+
+-- Version 1 reads `oldest_code` only on opening, so one of its workers may sign on, or stand for
+-- leader, long after that. The row lock makes that come before or after `oldest_code` is raised.
 CREATE OR REPLACE FUNCTION {refuse_old_worker}() RETURNS trigger LANGUAGE plpgsql AS $$
+    DECLARE
+        known integer;
     BEGIN
-        IF NEW.format < (
-            SELECT max(oldest_code)
-            FROM (SELECT oldest_code FROM {migrations} WHERE version > NEW.format FOR SHARE) AS newer
-        ) THEN
+        IF TG_OP = 'INSERT' THEN
+            known = NEW.format;
+        ELSE
+            known = coalesce((SELECT format FROM {workers} WHERE id = NEW.worker), 1);
+        END IF;
+        IF known < ANY (SELECT oldest_code FROM {migrations} WHERE version > known FOR SHARE) THEN
             RAISE 'the jobs in this database need newer code than this worker; upgrade queue-runtime';
         END IF;
         RETURN NEW;
@@ -27,3 +37,6 @@ CREATE OR REPLACE FUNCTION {refuse_old_worker}() RETURNS trigger LANGUAGE plpgsq
 
 CREATE TRIGGER queue_runtime_refuse_old_worker BEFORE INSERT ON {workers}
     FOR EACH ROW EXECUTE FUNCTION {refuse_old_worker}();
+
+CREATE TRIGGER queue_runtime_refuse_old_leader BEFORE UPDATE OF worker ON {leader}
+    FOR EACH ROW WHEN (NEW.worker IS NOT NULL) EXECUTE FUNCTION {refuse_old_worker}();

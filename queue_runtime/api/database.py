@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
 
 from queue_runtime.client.connections import Connections
 from queue_runtime.driver import Access, Statement, redact
-from queue_runtime.errors import DatabaseMissing
+from queue_runtime.errors import DatabaseMissing, SchemaError
 from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
 from queue_runtime.operations.maintenance import activity
 from queue_runtime.operations.maintenance.activity import Activity
+from queue_runtime.operations.waits import upgrade
 from queue_runtime.storage import migrations
 from queue_runtime.storage.migrations import SchemaStatus
+from queue_runtime.storage.migrator import Migrator
 from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock
 from queue_runtime.storage.store import Store
@@ -32,22 +34,43 @@ class DatabaseAdmin:
         """The schema's version. This never creates or changes anything."""
         try:
             async with self._unchecked(create=False) as store:
-                return await store.read(migrations.status())
+                return await store.read(migrations.full_status())
         except DatabaseMissing:
             return migrations.status_at(self._connections.backend().driver.dialect, 0)
 
-    async def migrate(self) -> SchemaStatus:
-        """Apply what is pending, even with `migrate=False`. Gives the status from before."""
-        async with self._unchecked(create=True) as store:
-            status = await store.read(migrations.status())
-            return await store.write(migrations.migrate) if status.pending else status
+    async def migrate(
+        self, *, to: int | None = None, progress: Callable[[str], object] | None = None
+    ) -> SchemaStatus:
+        """Apply what is pending, even with `migrate=False`. Gives the status from before.
 
-    def migration_sql(self, after: int = 0) -> Sequence[str]:
-        """The statements that take the schema from version `after` to the latest. No I/O."""
+        It stops at version `to`, and returns once the indexes are built. `progress` is given a
+        sentence for each step and each wait, which otherwise go to the log.
+        """
+        target = migrations.target(self._connections.backend().driver.dialect, to)
+        async with self._unchecked(create=True) as store:
+            before = await store.read(migrations.full_status())
+            if to is not None and to < before.version:
+                raise SchemaError(
+                    f"the schema is already at version {before.version}, and cannot go back to"
+                    f" {to}; migrations only add, so older code needs no older schema"
+                )
+            migrator = Migrator(store, progress)
+            await migrator.change_tables(target)
+            await migrator.build_indexes()
+            return before
+
+    def migration_sql(
+        self, after: int = 0, *, to: int | None = None, online: bool = False
+    ) -> Sequence[str]:
+        """The statements that take the schema from version `after` to `to`, or the latest. No I/O.
+
+        They run in one transaction, which stops the queue while it builds indexes. The `online`
+        form does not stop it. That has its own BEGIN and COMMIT, so run it outside a transaction.
+        """
         dialect = self._connections.backend().driver.dialect
-        statements = migrations.statements(dialect, check_int(after, "after", 0))
-        locking = dialect.before_migrating() if statements else []
-        return [dialect.render(sql, {}).sql for sql in (*locking, *statements)]
+        form = migrations.online_script if online else migrations.script
+        statements = form(dialect, check_int(after, "after", 0), migrations.target(dialect, to))
+        return [dialect.render(sql, {}).sql for sql in statements]
 
     async def now(self) -> datetime:
         """The database's clock, which decides what is due."""
@@ -64,7 +87,8 @@ class DatabaseAdmin:
         """Known risks of this installation, and what is slowing it down now."""
         async with self._unchecked(create=False) as store:
             driver = store.backend.driver
-            return [*driver.risks(), *await driver.slowdowns(store.database)]
+            slowdowns = await driver.slowdowns(store.database)
+            return [*driver.risks(), *slowdowns, *await store.read(_unfinished_upgrade())]
 
     async def notification_delay(self, timeout: Duration = 2) -> float | None:
         """The seconds that a notification takes to arrive. None means that workers must poll."""
@@ -96,3 +120,15 @@ class DatabaseAdmin:
         )
         async with contextlib.aclosing(Store(backend, database, Notifier())) as store:
             yield store
+
+
+def _unfinished_upgrade() -> Operation[list[str]]:
+    try:
+        status = yield from migrations.full_status()
+    except SchemaError as error:
+        return [str(error)]
+    unbuilt = [
+        f"the index {name} is not built yet, which slows workers; run `queue-runtime migrate`"
+        for name in status.unbuilt
+    ]
+    return unbuilt if status.pending else unbuilt + (yield from upgrade.warnings())

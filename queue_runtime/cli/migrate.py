@@ -1,10 +1,13 @@
 """`migrate`."""
 
+from dataclasses import replace
+
 import click
 
+from queue_runtime import SchemaStatus
 from queue_runtime.cli.commands import Command, plain_runtime, wants_json
 from queue_runtime.cli.output import say
-from queue_runtime.cli.terminal import json_of
+from queue_runtime.cli.terminal import clean, json_of
 
 
 @click.command(cls=Command)
@@ -19,29 +22,55 @@ from queue_runtime.cli.terminal import json_of
     metavar="VERSION",
     help="For --sql: the version that the database has.  [default: 0]",
 )
-async def migrate(status: bool, check: bool, dry_run: bool, sql: bool, after: int | None) -> None:
+@click.option("--online", is_flag=True, help="For --sql: the form that never stops the queue.")
+@click.option(
+    "--to", type=click.IntRange(1), metavar="VERSION", help="Stop here.  [default: the latest]"
+)
+async def migrate(
+    status: bool,
+    check: bool,
+    dry_run: bool,
+    sql: bool,
+    after: int | None,
+    online: bool,
+    to: int | None,
+) -> None:
     """Create or upgrade the tables."""
-    if after is not None and not sql:
-        raise click.UsageError("--from needs --sql")
+    if not sql and (online or after is not None):
+        raise click.UsageError(f"{'--online' if online else '--from'} needs --sql")
     if sql and (status or check):
         raise click.UsageError("--sql does not connect, so it cannot go with --status or --check")
     database = plain_runtime().database
     if sql:
-        statements = database.migration_sql(after or 0)
+        statements = database.migration_sql(after or 0, to=to, online=online)
         script = "\n\n".join(f"{statement};" for statement in statements)
         click.echo(json_of(statements) if wants_json() else script)
     elif status or check or dry_run:
-        found = await database.status()
-        pending = f"{'Would apply' if dry_run else 'Pending'}: {', '.join(found.pending)}."
+        found = _up_to(to, await database.status())
+        work = [*found.pending, *(f"the index {name}" for name in found.unbuilt)]
+        pending = f"{'Would apply' if dry_run else 'Pending'}: {', '.join(work)}."
         version = f"The schema is at version {found.version} of {found.latest}."
-        say(found, f"{version} {pending if found.pending else 'It is up to date.'}")
-        if check and found.pending:
+        say(found, f"{version} {pending if work else 'It is up to date.'}")
+        if check and work:
             raise click.ClickException("migrations are pending; run `queue-runtime migrate`")
     else:
-        before = await database.migrate()
-        now = max(before.version, before.latest)
-        applied = f"Applied {', '.join(before.pending)}." if before.pending else "Nothing to apply."
+        before = _up_to(to, await database.migrate(to=to, progress=_show))
+        now = max(before.version, to or before.latest)
+        done = [*before.pending, *(f"the index {name}" for name in before.unbuilt)]
+        applied = f"Applied {', '.join(done)}." if done else "Nothing to apply."
         say(
             {"version": now, "latest": before.latest, "applied": before.pending},
             f"{applied} The schema is at version {now}.",
         )
+
+
+def _up_to(to: int | None, status: SchemaStatus) -> SchemaStatus:
+    if to is None:
+        return status
+    if to > status.latest:
+        raise click.UsageError(f"--to is {to}, but the latest version is {status.latest}")
+    return replace(status, pending=status.pending[: max(to - status.version, 0)])
+
+
+def _show(progress: str) -> None:
+    click.echo(clean(progress), err=True)

@@ -16,6 +16,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from queue_runtime.driver.ddl import Ddl
+
 TABLE_PREFIX = "queue_runtime_"
 
 
@@ -102,6 +104,10 @@ class Dialect(ABC):
     """Runs first in the application's transaction, if that needs to be made a writer."""
     impatient: ClassVar[str | None] = None
     """Makes this transaction raise `Contended` rather than wait for another's row."""
+
+    sees_commits: ClassVar[str] = "true"
+    """A condition: this transaction sees what others have committed since it began."""
+    ddl: Ddl = Ddl()
 
     def __init__(self) -> None:
         self._compile = lru_cache(1024)(self._compile_uncached)

@@ -14,6 +14,7 @@ from queue_runtime.worker.execution.attempt import Attempt, Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.upgrade import Upgrade
 
 logger = logging.getLogger("queue_runtime")
 
@@ -28,6 +29,7 @@ class Poller:
         events: Events,
     ) -> None:
         self.loop = Loop("polling", self.poll)
+        self.upgrade = Upgrade(store)
         self._settings = settings
         self._store = store
         self._in_flight = in_flight
@@ -44,6 +46,7 @@ class Poller:
             [*map(queue_topic, pulse.ready), *[Topic.WAKE_UP] * pulse.wake_ups_due]
         )
         self._leadership.saw(pulse)
+        self.upgrade.saw(pulse.oldest_code, pulse.releasable)
         for queue in sorted(pulse.paused ^ self._paused):
             event = EventType.QUEUE_PAUSED if queue in pulse.paused else EventType.QUEUE_RESUMED
             self._events.emit(event, queue=queue, worker=settings.id)

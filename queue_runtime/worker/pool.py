@@ -197,6 +197,7 @@ class Worker:
                     self._lease,
                     self._leadership,
                     self._poller,
+                    self._poller.upgrade,
                     in_flight.settler,
                     in_flight.reporter,
                 ):
@@ -228,7 +229,8 @@ class Worker:
         self._fetchers[queue].poke()
 
     def _may_claim(self) -> bool:
-        return self._lease.is_valid and not self._stopping.is_set()
+        barred = self._stopping.is_set() or self._poller.upgrade.is_outdated
+        return self._lease.is_valid and not barred
 
 
 @asynccontextmanager

@@ -5,7 +5,7 @@ from queue_runtime.model.row import DELAYED, Row, State
 from queue_runtime.operations.admin import queues
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.waits import registry
+from queue_runtime.operations.waits import registry, upgrade
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
@@ -17,6 +17,8 @@ def explain(id: int) -> Operation[Explanation]:
     return (
         _ended(job)
         or (yield from _running(job))
+        or _paused(job)
+        or (yield from upgrade.Upgrade().explain(job))
         or _not_due(job, now)
         or (yield from _held_up(job))
         or (yield from _queue_paused(job))
@@ -51,9 +53,13 @@ def _running(job: Row) -> Operation[Explanation | None]:
     return say(job, Reason.RUNNING, text)
 
 
-def _not_due(job: Row, now: int) -> Explanation | None:
+def _paused(job: Row) -> Explanation | None:
     if job.paused:
         return say(job, Reason.JOB_PAUSED, "is paused until someone resumes it")
+    return None
+
+
+def _not_due(job: Row, now: int) -> Explanation | None:
     if job.state not in DELAYED or job.run_at <= now:
         return None
     until = job.run_at

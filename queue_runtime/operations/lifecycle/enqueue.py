@@ -27,7 +27,8 @@ def access_for(new_jobs: Sequence[NewJob]) -> Access:
 def _is_simple(new_job: NewJob) -> bool:
     """Whether the job can be stored before its id or the time is known."""
     row = new_job.row
-    return new_job.due_at is None and not (row.unique_key or row.group_key or new_job.children)
+    tied = row.unique_key or row.group_key or new_job.children
+    return new_job.due_at is None and not (tied or row.format)
 
 
 def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:

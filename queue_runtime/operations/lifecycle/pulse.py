@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from queue_runtime.driver import Batch
+from queue_runtime.operations.waits import upgrade
 from queue_runtime.storage.operation import Operation, query
 
 
@@ -17,21 +18,26 @@ class Pulse(NamedTuple):
     wake_ups_due: bool
     vacancy: bool
     resigning: str | None
+    oldest_code: int
+    releasable: bool
+    """Whether work is held for older workers, all of which have gone."""
 
 
 def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
     """`served` are the queues and kinds that the worker has free slots for."""
     found = yield from query(
-        """
-        SELECT 'claim', '', id, token, coalesce(cancel_requested, 0) FROM {jobs}
+        f"""
+        SELECT 'claim', '', id, token, coalesce(cancel_requested, 0) FROM {{jobs}}
         WHERE worker = :worker
-        UNION ALL SELECT 'paused', name, 0, 0, 0 FROM {queues} WHERE paused_at IS NOT NULL
-        UNION ALL SELECT 'vacancy', '', 0, 0, 0 FROM {leader} WHERE expires_at <= {now}
-        UNION ALL SELECT 'resigning', worker, 0, 0, 0 FROM {leader} WHERE resign = 1
+        UNION ALL SELECT 'paused', name, 0, 0, 0 FROM {{queues}} WHERE paused_at IS NOT NULL
+        UNION ALL SELECT 'vacancy', '', 0, 0, 0 FROM {{leader}} WHERE expires_at <= {{now}}
+        UNION ALL SELECT 'resigning', worker, 0, 0, 0 FROM {{leader}} WHERE resign = 1
         UNION ALL SELECT 'wake_ups_due', '', 0, 0, 0
-        WHERE (SELECT min(due_at) FROM {nudges}) <= {now}
+        WHERE (SELECT min(due_at) FROM {{nudges}}) <= {{now}}
+        UNION ALL SELECT 'oldest_code', '', max(oldest_code), 0, 0 FROM {{migrations}}
+        UNION ALL SELECT 'releasable', '', 0, 0, 0 WHERE {upgrade.RELEASABLE}
         UNION ALL SELECT 'ready', served_queue, 0, 0, 0 FROM :served AS served WHERE (
-            SELECT id FROM {jobs}
+            SELECT id FROM {{jobs}}
             WHERE state = 'available' AND queue = served_queue AND kind = served_kind
             ORDER BY priority DESC, run_at DESC, id DESC LIMIT 1
         ) IS NOT NULL
@@ -53,6 +59,8 @@ def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
         bool(names("wake_ups_due")),
         bool(names("vacancy")),
         resigning,
+        next(version or 0 for tag, _, version, *_ in found if tag == "oldest_code"),
+        bool(names("releasable")),
     )
 
 

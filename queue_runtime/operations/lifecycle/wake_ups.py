@@ -1,14 +1,18 @@
 """Wake-ups that are stored for a worker to reconcile. Their table is called `nudges`."""
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from queue_runtime.driver import Batch
+from queue_runtime.operations.waits import upgrade
 from queue_runtime.operations.waits.registry import SUBJECTS
 from queue_runtime.storage.effects import Effects, WakeUp
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
 IS_KNOWN = f"subject IN ({', '.join(map(repr, SUBJECTS))})"
 """A wake-up that newer code has left is kept for that code."""
+
+FIRST_SUBJECTS = frozenset({"parent", "orphans", "group", "limit"})
+"""The first release knows only these. It would spin on any other that is due."""
 
 _COLUMNS = (
     ("subject", str),
@@ -23,6 +27,12 @@ _COLUMNS = (
 
 
 def leave(wake_ups: list[WakeUp]) -> Operation[None]:
+    if any(wake_up.subject not in FIRST_SUBJECTS for wake_up in wake_ups):
+        later = yield from upgrade.held_time(0)
+        wake_ups = [
+            w if w.subject in FIRST_SUBJECTS else replace(w, delay=w.delay + later)
+            for w in wake_ups
+        ]
     yield from query(
         """
         INSERT INTO {nudges} (due_at, subject, target, queue, kind, freed, tokens, reset)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from queue_runtime.model.row import Row
 from queue_runtime.model.values import moment
 from queue_runtime.storage import rows
+from queue_runtime.storage.migrations import FORMAT
 from queue_runtime.storage.operation import Operation, query
 
 IS_LIVE = "stopped IS NULL AND expires_at > {now}"
@@ -50,11 +51,12 @@ def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int)
     yield from query(
         """
         INSERT INTO {workers} (id, format, profile, schedules, started_at, seen_at, expires_at)
-        VALUES (:worker, 2, :profile, :schedules, {now}, {now}, {now} + :lease)
+        VALUES (:worker, :format, :profile, :schedules, {now}, {now}, {now} + :lease)
         ON CONFLICT (id) DO UPDATE SET profile = excluded.profile, schedules = excluded.schedules,
             seen_at = excluded.seen_at, expires_at = excluded.expires_at
         """,
         worker=worker,
+        format=FORMAT,
         profile=msgspec.json.encode(profile).decode(),
         schedules="".join(f"\n{name}\n" for name in schedules),
         lease=lease,

@@ -8,9 +8,17 @@ from queue_runtime.operations.waits.debounce import Debounce
 from queue_runtime.operations.waits.group import Group
 from queue_runtime.operations.waits.limit import Limit
 from queue_runtime.operations.waits.reason import WaitReason
+from queue_runtime.operations.waits.upgrade import Upgrade
 from queue_runtime.storage.effects import Change, Effects, Topic, ends, queue_topic
 
-REASONS: tuple[WaitReason, ...] = (Orphans(), Children(), Debounce(), Group(), Limit())
+REASONS: tuple[WaitReason, ...] = (
+    Upgrade(),
+    Orphans(),
+    Children(),
+    Debounce(),
+    Group(),
+    Limit(),
+)
 """In lock order: first those that lock jobs, then groups' gates, then limits' gates."""
 
 BY_NAME = {reason.name: reason for reason in REASONS if reason.name}
