@@ -66,8 +66,7 @@ class Task(Generic[P, R]):
         return Handle(self._runtime, check_id(id))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
-        signature = self._definition.signature
-        stored = signature.arguments.encode(signature.bind(args, kwargs))
+        stored = self._definition.signature.encode(args, kwargs)
         return call_of(self._definition, self._options, stored)
 
     @property

@@ -12,7 +12,10 @@ from typing import Any
 import msgspec
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model.payloads import encode, is_model
+from queue_runtime.model.payloads.records import is_model
+from queue_runtime.model.payloads.text import write
+
+_msgspec_alone = msgspec.json.Encoder()
 
 
 def canonical(value: Any) -> str:
@@ -29,7 +32,7 @@ def key_text(value: Any) -> str:
     if type(value) in (str, int):
         return str(value)
     normal = _normal(value)
-    return normal if isinstance(normal, str) else canonical(normal)
+    return str.__str__(normal) if isinstance(normal, str) else canonical(normal)
 
 
 def pick(values: Mapping[str, Any], path: str) -> Any:
@@ -58,15 +61,15 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 def _model_field(model: Any, name: str, value: Any) -> Any:
     try:
-        return _normal(value)
-    except InvalidInput:  # a type that only its model can write, such as a URL or a path
-        written = json.loads(encode(model, "an argument in a key"))
+        return _normal(value, in_model=True)
+    except InvalidInput:  # it holds a type that its model writes, such as a URL or a path
+        written = json.loads(write(model, "an argument in a key"))
         return written.get(name, written) if isinstance(written, dict) else written
 
 
-def _normal(value: Any) -> Any:
+def _normal(value: Any, in_model: bool = False) -> Any:
     if isinstance(value, Enum):
-        return _normal(value.value)
+        return _normal(value.value, in_model)
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -77,13 +80,17 @@ def _normal(value: Any) -> Any:
         instant = value if value.utcoffset() is None else value.astimezone(UTC)
         return instant.isoformat(timespec="microseconds")
     if isinstance(value, list | tuple):
-        return [_normal(item) for item in value]
+        return [_normal(item, in_model) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(_normal, value), key=canonical)
+        return sorted((_normal(item, in_model) for item in value), key=canonical)
     if (fields := _fields(value)) is not None:
         given = {name: item for name, item in fields.items() if item is not msgspec.UNSET}
-        return {key_text(name): _normal(item) for name, item in given.items()}
-    return json.loads(encode(value, "an argument in a key"))
+        if in_model:
+            _normal(list(given), in_model)  # the names may be of types that the model writes
+        return {key_text(name): _normal(item, in_model) for name, item in given.items()}
+    if in_model:
+        return json.loads(write(value, "an argument in a key", _msgspec_alone))
+    return json.loads(write(value, "an argument in a key"))
 
 
 def _decimal(value: Decimal) -> str:

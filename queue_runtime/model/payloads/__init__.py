@@ -1,0 +1,25 @@
+"""JSON for arguments, results and metadata: a value arrives as it was sent, or is refused."""
+
+from queue_runtime.model.payloads.codec import ArgumentsCodec, Codec, encode
+from queue_runtime.model.payloads.labels import (
+    encode_metadata,
+    encode_tags,
+    merge_metadata,
+    metadata_line,
+    tag_line,
+)
+from queue_runtime.model.payloads.text import DEFAULT_MAX_BYTES, check_size, read
+
+__all__ = [
+    "DEFAULT_MAX_BYTES",
+    "ArgumentsCodec",
+    "Codec",
+    "check_size",
+    "encode",
+    "encode_metadata",
+    "encode_tags",
+    "merge_metadata",
+    "metadata_line",
+    "read",
+    "tag_line",
+]
