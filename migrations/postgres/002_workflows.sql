@@ -40,3 +40,38 @@ CREATE TRIGGER queue_runtime_refuse_old_worker BEFORE INSERT ON {workers}
 
 CREATE TRIGGER queue_runtime_refuse_old_leader BEFORE UPDATE OF worker ON {leader}
     FOR EACH ROW WHEN (NEW.worker IS NOT NULL) EXECUTE FUNCTION {refuse_old_worker}();
+
+-- `declared` is 2 for a schedule that fell due with no live worker to declare it.
+CREATE INDEX queue_runtime_schedules_awake ON {schedules} (next_at)
+    WHERE paused IS NULL AND coalesce(declared, 1) = 1;
+
+-- Fair share: the jobs that need a turn, each key's last turn, and the next turn to be served.
+ALTER TABLE {jobs} ADD COLUMN fair_key text COLLATE "C";
+ALTER TABLE {jobs} ADD COLUMN weight double precision;
+ALTER TABLE {jobs} ADD COLUMN turn bigint;
+ALTER TABLE {jobs} ADD COLUMN rota text COLLATE "C";
+
+CREATE INDEX queue_runtime_jobs_fair ON {jobs} (queue, fair_key, priority, run_at, id)
+    WHERE waits = 'fair';
+CREATE INDEX queue_runtime_jobs_turn_of_key ON {jobs} (fair_key, queue, priority, rota, turn)
+    WHERE turn IS NOT NULL AND (state = 'available' OR waits = 'limit');
+CREATE INDEX queue_runtime_jobs_turn_available ON {jobs} (rota, queue, priority, turn)
+    WHERE turn IS NOT NULL AND state = 'available';
+CREATE INDEX queue_runtime_jobs_turn_parked ON {jobs} (gate, queue, priority, turn)
+    WHERE turn IS NOT NULL AND waits = 'limit';
+
+-- The parts of a bucket's tokens that came from its rate, and that a halt has set aside.
+ALTER TABLE {gates} ADD COLUMN earned double precision;
+ALTER TABLE {gates} ADD COLUMN frozen double precision;
+
+-- What operators and handlers have said of one key of a limit, or of all. A gate's row would not
+-- do, since it is deleted when idle and the application's transaction must not lock it.
+CREATE TABLE {key_overrides} (
+    name text COLLATE "C" PRIMARY KEY,
+    override text NOT NULL
+);
+
+CREATE TABLE {limit_holds} (
+    name text COLLATE "C" PRIMARY KEY,
+    held_until bigint NOT NULL
+);

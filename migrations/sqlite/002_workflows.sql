@@ -31,3 +31,38 @@ CREATE TRIGGER queue_runtime_refuse_old_leader BEFORE UPDATE OF worker ON {leade
     BEGIN
         SELECT RAISE(ABORT, 'the jobs in this database need newer code than this worker; upgrade queue-runtime');
     END;
+
+-- `declared` is 2 for a schedule that fell due with no live worker to declare it.
+CREATE INDEX queue_runtime_schedules_awake ON {schedules} (next_at)
+    WHERE paused IS NULL AND coalesce(declared, 1) = 1;
+
+-- Fair share: the jobs that need a turn, each key's last turn, and the next turn to be served.
+ALTER TABLE {jobs} ADD COLUMN fair_key text;
+ALTER TABLE {jobs} ADD COLUMN weight real;
+ALTER TABLE {jobs} ADD COLUMN turn integer;
+ALTER TABLE {jobs} ADD COLUMN rota text;
+
+CREATE INDEX queue_runtime_jobs_fair ON {jobs} (queue, fair_key, priority, run_at, id)
+    WHERE waits = 'fair';
+CREATE INDEX queue_runtime_jobs_turn_of_key ON {jobs} (fair_key, queue, priority, rota, turn)
+    WHERE turn IS NOT NULL AND (state = 'available' OR waits = 'limit');
+CREATE INDEX queue_runtime_jobs_turn_available ON {jobs} (rota, queue, priority, turn)
+    WHERE turn IS NOT NULL AND state = 'available';
+CREATE INDEX queue_runtime_jobs_turn_parked ON {jobs} (gate, queue, priority, turn)
+    WHERE turn IS NOT NULL AND waits = 'limit';
+
+-- The parts of a bucket's tokens that came from its rate, and that a halt has set aside.
+ALTER TABLE {gates} ADD COLUMN earned real;
+ALTER TABLE {gates} ADD COLUMN frozen real;
+
+-- What operators and handlers have said of one key of a limit, or of all. A gate's row would not
+-- do, since it is deleted when idle and the application's transaction must not lock it.
+CREATE TABLE {key_overrides} (
+    name text NOT NULL PRIMARY KEY,
+    override text NOT NULL
+);
+
+CREATE TABLE {limit_holds} (
+    name text NOT NULL PRIMARY KEY,
+    held_until integer NOT NULL
+);
