@@ -32,7 +32,8 @@ SUPERSEDED = Failure("superseded by a newer job with the same unique key")
 
 def born(new_job: NewJob, now: int, **columns: Any) -> Row:
     due = now + new_job.row.run_at if new_job.due_at is None else new_job.due_at
-    return route(replace(new_job.row, created_at=now, run_at=due, **columns), now)
+    created_at = new_job.row.created_at or now  # a schedule's job can be dated from its tick
+    return route(replace(new_job.row, created_at=created_at, run_at=due, **columns), now)
 
 
 def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:

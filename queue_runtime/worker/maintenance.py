@@ -1,4 +1,4 @@
-"""The background work that keeps jobs moving. The leader does all of it but the waking."""
+"""The background work that keeps jobs moving. The leader does most of it."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,25 @@ from functools import partial
 from queue_runtime.client.discards import emit_with_arguments
 from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.loops import Loop
-from queue_runtime.errors import Contended, DatabaseUnavailable, NotFound
+from queue_runtime.errors import Contended
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import wake_ups
-from queue_runtime.operations.maintenance import deadlocks, prune, repair, rescue, schedules, timers
+from queue_runtime.operations.maintenance import deadlocks, prune, repair, rescue, timers
 from queue_runtime.storage.operation import BATCH_SIZE
 from queue_runtime.storage.store import Store
+from queue_runtime.worker.declarations import Declarations
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.ticker import Ticker
 
 logger = logging.getLogger("queue_runtime")
 
 GAP = 0.005
 """A pause between batches, in which other writers get their turn and more work gathers."""
+
+_LOCKED = 0.1
+"""How soon to look again at something that is due, but that another has in hand."""
 
 # Slow chores are timed in poll intervals, so that one option sets a worker's whole pace.
 PRUNE_POLLS = 2
@@ -48,13 +53,15 @@ class Maintenance:
         self.slowdowns: list[str] = []
         self.waking = Loop("waking jobs", self.wake_jobs)
         self.scheduling = Loop("scheduling", self._schedule)
+        declarations = Declarations(settings, store, self._schedules_here)
+        self._ticker = Ticker(store, self.scheduling.wake, declarations.recheck)
         duties = [
             Loop("rescuing", partial(self._as_leader, self._rescue)),
             Loop("pruning", partial(self._as_leader, self._prune)),
             Loop("inspecting the database", partial(self._as_leader, self._inspect), 30),
         ]
-        leadership.duties = [self.scheduling, *duties]
-        self.loops = [self.waking, self.scheduling, *duties]
+        leadership.duties = [self.scheduling, declarations.loop, *duties]
+        self.loops = [self.waking, self.scheduling, self._ticker.loop, declarations.loop, *duties]
 
     async def _as_leader(self, duty: Callable[[], Awaitable[float]]) -> float | None:
         return await duty() if self._leadership.is_leader else None
@@ -66,17 +73,20 @@ class Maintenance:
         taken = await self._store.write(wake_ups.consume)
         return 0 if taken else 4 * GAP  # another worker has them
 
+    def _schedules_here(self) -> bool:
+        return self._leadership.is_leader or self.schedules_alone
+
     async def _schedule(self) -> float | None:
-        if not (self._leadership.is_leader or self.schedules_alone):
+        if not self._schedules_here():
             return None
         job, tick = await self._store.read(timers.next_due())
-        waits = [wait / SECOND for wait in (job, tick) if wait is not None]
-        if min(waits, default=1) > 0:
-            await asyncio.sleep(min([GAP, *waits]))  # however often new delays are announced
-            return min([self._settings.poll_interval, *waits]) - GAP
-        moved = job is not None and job <= 0 and await self._promote()
-        fired = tick is not None and tick <= 0 and await self._fire()
-        return 0 if moved or fired else 0.1  # what is due is locked
+        if tick is not None and tick <= 0:
+            self._ticker.loop.wake()
+        if job is not None and job <= 0:
+            return 0 if await self._promote() else _LOCKED
+        waits = [wait / SECOND if wait > 0 else _LOCKED for wait in (job, tick) if wait is not None]
+        await asyncio.sleep(min([GAP, *waits]))  # however often new delays are announced
+        return min([self._settings.poll_interval, *waits]) - GAP
 
     async def _promote(self) -> bool:
         moved, keyless = await self._store.write(timers.promote)
@@ -90,25 +100,6 @@ class Maintenance:
             await self._store.write(partial(timers.promote_keyless, ids), patient=False)
             return True
         return False
-
-    async def _fire(self) -> bool:
-        fired = False
-        for name in await self._store.read(schedules.due()):
-            try:
-                receipts = await self._store.write(partial(schedules.fire, name), patient=False)
-            except (Contended, NotFound):
-                continue
-            except DatabaseUnavailable:
-                raise
-            except Exception:
-                logger.exception("schedule %r cannot fire, so it is paused", name)
-                await self._store.write(partial(schedules.suspend, name))
-                continue
-            fired = True
-            for receipt in receipts:
-                if not isinstance(receipt, int) and receipt.reason:
-                    logger.info("schedule %r skipped a duplicate of job %d", name, receipt.id)
-        return fired
 
     async def _rescue(self) -> float:
         settings = self._settings

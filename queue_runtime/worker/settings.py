@@ -76,5 +76,11 @@ class Settings:
 
     @property
     def profile(self) -> Profile:
-        kinds = sorted(self.definitions)
-        return Profile(self._hostname, os.getpid(), dict(self.queues), kinds, bool(self.leader))
+        return Profile(
+            hostname=self._hostname,
+            pid=os.getpid(),
+            queues=dict(self.queues),
+            kinds=sorted(self.definitions),
+            can_lead=bool(self.leader),
+            limits=sorted(self.allowances),
+        )

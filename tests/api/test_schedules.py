@@ -1,5 +1,6 @@
 """Schedules, on a clock that the test sets."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -173,6 +174,43 @@ async def test_a_unique_call_skips_ticks_while_its_last_job_is_unfinished(db, ca
             await t.advance(10)
             assert await ticks(t) == [10]
     assert "schedule 's' skipped a duplicate of job" in caplog.text
+
+
+@pytest.mark.parametrize("when", [{"every": 24 * HOUR}, {"cron": "0 12 * * *"}])
+@pytest.mark.parametrize(("period", "days"), [(24, [1, 2, 3, 4]), (48, [1, 3])])
+async def test_a_unique_period_counts_from_the_tick_however_late_it_fired(db, when, period, days):
+    runtime = db.runtime()
+    report = runtime.task(lambda: None, name="report", keep=None)
+    runtime.schedule("s", report.using(unique=Unique(period=period * HOUR)).call(), **when)
+    async with harness(runtime, db.url, now=START) as t:
+        for day, late in enumerate((5 * HOUR, 0.002, 0.001, 0), 1):
+            await t.advance(START + timedelta(days=day, seconds=late) - t.now)
+            fired = await ticks(t)
+    assert fired == [day * 24 * HOUR for day in days]
+
+
+async def test_an_expression_is_listed_as_written_and_stored_as_any_release_reads_it(db):
+    async with deploy(db, cron="0 9 * * sat-sun") as t:
+        assert [s.cron for s in await t.runtime.schedules.list()] == ["0 9 * * sat-sun"]
+    ((stored,),) = db.sql("SELECT timetable FROM queue_runtime_schedules")
+    assert json.loads(stored)["cron"] == "0 9 * * 6,0"
+
+
+async def test_a_tick_whose_key_is_in_an_open_transaction_holds_up_no_other(postgres):
+    async with deploy(postgres) as t, application(postgres) as app:
+        calls = [Call("tick", {"n": n}, unique=Unique()) for n in range(5)]
+        for n, call in enumerate(calls):
+            await t.runtime.schedules.put(f"s{n}", call, every=10)
+        await t.runtime.enqueue(calls[2], tx=app.tx)
+        await t.advance(10)
+
+        async def fired(count):
+            return await t.runtime.jobs.count() == count
+
+        async with t.runtime.worker():
+            await eventually(lambda: fired(4))
+            await app.rollback()
+            await eventually(lambda: fired(5))
 
 
 async def test_a_tick_may_enqueue_a_tree(db):

@@ -26,6 +26,8 @@ class Profile(Struct, frozen=True):
     can_lead: bool
     stuck: list[int] = msgspec.field(default_factory=list)
     """The jobs whose handlers were told to stop, and have not."""
+    limits: list[str] | None = None
+    """The names of those that it declares. Workers of version 1 do not say."""
 
 
 _profile = msgspec.json.Decoder(Profile).decode

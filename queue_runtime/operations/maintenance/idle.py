@@ -37,13 +37,11 @@ def has_work(served: Collection[tuple[str, str]], horizon: int) -> Operation[boo
         UNION ALL SELECT 1 FROM {{nudges}}
         WHERE due_at <= {{now}} + CASE subject WHEN 'limit' THEN 0 ELSE :soon END
             AND {wake_ups.IS_KNOWN}
-        UNION ALL SELECT 1 FROM {{schedules}} AS schedule
-        WHERE next_at <= {{now}} AND {schedules.FIRES}
+        UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
         LIMIT 1
         """,
         served=pulse.served_batch(served),
         horizon=horizon,
         soon=min(horizon, SOON),
-        newline="\n",
     )
     return bool(found)

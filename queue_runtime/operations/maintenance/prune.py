@@ -2,11 +2,9 @@
 
 from msgspec.structs import replace
 
-from queue_runtime.model.row import FINAL, State
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import workers
-from queue_runtime.operations.maintenance import activity, schedules
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.maintenance import activity, expired_trees, schedules
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
@@ -17,7 +15,6 @@ WITH_FINAL_JOBS = """with_final_jobs (name) AS (
 )"""
 """A recursive table that hops through the index from one queue to the next."""
 
-_UNFINISHED = set(State) - set(FINAL)
 _GATE_LINGERS = 10 * SECOND
 _TREE_IN_USE = 60 * SECOND
 
@@ -51,12 +48,10 @@ def prune(expired_by: int, ids: list[int]) -> Operation[int]:
         by=expired_by,
     )
     doomed = [id for id, is_parent in found if not is_parent]
-    now, roots, _ = yield from rows.lock([id for id, is_parent in found if is_parent][:10])
-    for root in roots.values():
-        if (yield from trees.remove_descendants(root, unless=_UNFINISHED)):
-            doomed.append(root.id)
-        else:
-            yield from rows.save([(root, replace(root, expires_at=now + _TREE_IN_USE))])
+    members, in_use = yield from expired_trees.lock([id for id, is_parent in found if is_parent])
+    now, roots, _ = yield from rows.lock(in_use)
+    yield from rows.save((r, replace(r, expires_at=now + _TREE_IN_USE)) for r in roots.values())
+    doomed += members
     yield from rows.remove(doomed)
     return len(doomed)
 
@@ -64,7 +59,7 @@ def prune(expired_by: int, ids: list[int]) -> Operation[int]:
 def tidy() -> Operation[bool]:
     """Everything but jobs. Gives whether there may be more."""
     yield from workers.forget_expired()
-    yield from schedules.forget_removed()
+    more_schedules = yield from schedules.forget_removed()
     yield from activity.forget_old()
     gates = yield from query(
         f"""
@@ -74,4 +69,4 @@ def tidy() -> Operation[bool]:
         }} RETURNING 1
         """
     )
-    return len(gates) == BATCH_SIZE
+    return more_schedules or len(gates) == BATCH_SIZE

@@ -1,4 +1,4 @@
-"""Schedules. A tick's job and the move to the next tick commit together, so each fires once."""
+"""Storing schedules, and managing them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,27 +6,28 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
+from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput, NotFound, QueueError
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.payloads import read
 from queue_runtime.model.row import Row
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.model.values import SECOND, moment
-from queue_runtime.operations.lifecycle import enqueue, workers
+from queue_runtime.operations.lifecycle import enqueue
 from queue_runtime.operations.lifecycle.unique import Receipt
+from queue_runtime.operations.maintenance import declarations
 from queue_runtime.storage.effects import Effects, Topic
-from queue_runtime.storage.operation import Operation, clock, contains, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, clock, query
 
-_IS_ACTIVE = f"""(declared IS NULL OR EXISTS (
-    SELECT 1 FROM {{workers}}
-    WHERE {workers.IS_LIVE} AND {contains("schedules", ":newline || schedule.name || :newline")}
-))"""
-FIRES = f"paused IS NULL AND {_IS_ACTIVE}"
-"""A schedule from code fires only while a live worker declares it, so removing it stops it."""
+DORMANT = 2
+"""What `declared` holds once a schedule has fallen due with no live worker to declare it."""
+
+FIRES = "paused IS NULL AND coalesce(declared, 1) = 1"
+"""Neither paused nor dormant, in the words of the index on next ticks."""
 
 _FORGOTTEN_AFTER = 30 * 86400 * SECOND
+_PUT = (("name", str), ("draft", str), ("timetable", str), ("declared", int), ("next_at", int))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,17 +56,17 @@ def _json(value: object) -> str:
 def find(name: str | None = None) -> Operation[list[Schedule]]:
     found = yield from query(
         f"""
-        SELECT name, draft, timetable, paused, declared, {_IS_ACTIVE}, next_at, last_at
-        FROM {{schedules}} AS schedule {"" if name is None else "WHERE name = :name"} ORDER BY name
+        SELECT name, draft, timetable, paused, declared, next_at, last_at
+        FROM {{schedules}} {"" if name is None else "WHERE name = :name"} ORDER BY name
         """,
         name=name,
-        newline="\n",
     )
-    return [_schedule(*values) for values in found]
+    live = yield from declarations.live_schedules()
+    return [_schedule(live, *values) for values in found]
 
 
-def _schedule(name: str, new_job: str, timetable: str, *state: Any) -> Schedule:
-    paused, declared, active, next_at, last_at = state
+def _schedule(live: set[str], name: str, new_job: str, timetable: str, *state: Any) -> Schedule:
+    paused, declared, next_at, last_at = state
     row = read(new_job, NewJob, NewJob(Row())).row
     when = read(timetable, Timetable, Timetable())
     return Schedule(
@@ -73,53 +74,59 @@ def _schedule(name: str, new_job: str, timetable: str, *state: Any) -> Schedule:
         kind=row.kind,
         queue=row.queue,
         args=read(row.args, dict, {}),
-        cron=when.cron,
+        cron=when.written or when.cron,
         every=timedelta(microseconds=when.every) if when.every else None,
         tz=when.tz,
         missed=when.missed,
         paused=bool(paused),
         declared=bool(declared),
-        active=bool(active),
+        active=not declared or name in live,
         next_run_at=moment(next_at),
         last_run_at=moment(last_at),
     )
 
 
-def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Operation[None]:
-    """An existing schedule keeps its pause, and its next tick unless the timetable changed."""
-    update = """UPDATE SET draft = excluded.draft, timetable = excluded.timetable,
-        declared = excluded.declared, next_at = CASE WHEN schedule.timetable = excluded.timetable
-        THEN schedule.next_at ELSE excluded.next_at END"""
+def outdated(
+    plans: Sequence[Plan], *, declared: bool, overwrite: bool = True
+) -> Operation[list[Plan]]:
+    """Those of the plans that `put` would write."""
     found = yield from query(
         "SELECT name, draft, timetable, declared FROM {schedules} WHERE name IN :names",
         names=[plan.name for plan in plans],
     )
-    stored = {name: (new_job, timetable, bool(flag)) for name, new_job, timetable, flag in found}
-    # Writing an unchanged row would make a starting worker wait for whoever has it locked.
-    plans = [
+    stored = {values[0]: tuple(values) for values in found}
+    return [
         plan
         for plan in plans
-        if plan.name not in stored
-        or (
-            overwrite
-            and stored[plan.name] != (_json(plan.new_job), _json(plan.timetable), declared)
-        )
+        if plan.name not in stored or (overwrite and stored[plan.name] != _values(plan, declared))
     ]
+
+
+def _values(plan: Plan, declared: bool) -> tuple[str, str, str, int | None]:
+    return plan.name, _json(plan.new_job), _json(plan.timetable), 1 if declared else None
+
+
+def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Operation[None]:
+    """An existing schedule keeps its pause, and its next tick unless the timetable changed."""
+    # Writing an unchanged row would make a starting worker wait for whoever has it locked.
+    plans = yield from outdated(plans, declared=declared, overwrite=overwrite)
     if not plans:
         return
+    update = """UPDATE SET draft = excluded.draft, timetable = excluded.timetable,
+        declared = excluded.declared, next_at = CASE WHEN schedule.timetable = excluded.timetable
+        THEN schedule.next_at ELSE excluded.next_at END"""
     now = yield from clock()
-    for plan in sorted(plans, key=lambda plan: plan.name):
+    first = {when: when.first_after(now) for when in {plan.timetable for plan in plans}}
+    for some in chunks(sorted(plans, key=lambda plan: plan.name)):
         yield from query(
             f"""
             INSERT INTO {{schedules}} AS schedule (name, draft, timetable, declared, next_at)
-            VALUES (:name, :draft, :timetable, :declared, :next_at)
+            SELECT name, draft, timetable, declared, next_at FROM :plans AS plans WHERE true
             ON CONFLICT (name) DO {update if overwrite else "NOTHING"}
             """,
-            name=plan.name,
-            draft=_json(plan.new_job),
-            timetable=_json(plan.timetable),
-            declared=1 if declared else None,
-            next_at=plan.timetable.first_after(now),
+            plans=Batch.of_rows(
+                _PUT, [(*_values(plan, declared), first[plan.timetable]) for plan in some]
+            ),
         )
     yield Effects(topics=(Topic.DUE,))
 
@@ -144,7 +151,17 @@ def _missing(name: str) -> NotFound:
     return NotFound(f"there is no schedule named {name!r}")
 
 
-def _load(name: str, *, lock: bool) -> Operation[tuple[NewJob, Timetable, int, int | None]]:
+def decoded(name: str, new_job: str, timetable: str) -> Plan:
+    try:
+        when = msgspec.json.decode(timetable, type=Timetable)
+        return Plan(name, msgspec.json.decode(new_job, type=NewJob), when)
+    except msgspec.MsgspecError as error:
+        raise QueueError(
+            f"schedule {name!r} is damaged ({error}); put it again, or delete it"
+        ) from None
+
+
+def _load(name: str, *, lock: bool) -> Operation[tuple[Plan, int, int | None]]:
     for new_job, timetable, next_at, paused in (
         yield from query(
             "SELECT draft, timetable, next_at, paused FROM {schedules} WHERE name = :name"
@@ -152,22 +169,16 @@ def _load(name: str, *, lock: bool) -> Operation[tuple[NewJob, Timetable, int, i
             name=name,
         )
     ):
-        try:
-            when = msgspec.json.decode(timetable, type=Timetable)
-            return msgspec.json.decode(new_job, type=NewJob), when, next_at, paused
-        except msgspec.MsgspecError as error:
-            raise QueueError(
-                f"schedule {name!r} is damaged ({error}); put it again, or delete it"
-            ) from None
+        return decoded(name, new_job, timetable), next_at, paused
     raise _missing(name)
 
 
 def pause(name: str, paused: bool) -> Operation[Schedule]:
     """Ticks that fall inside a pause are not made up for."""
-    _, timetable, next_at, was_paused = yield from _load(name, lock=True)
+    plan, next_at, was_paused = yield from _load(name, lock=True)
     now = yield from clock()
     if was_paused and next_at <= now:
-        _, next_at = timetable.due(next_at, now)
+        _, next_at = plan.timetable.due(next_at, now)
     yield from query(
         "UPDATE {schedules} SET paused = :paused, next_at = :next_at WHERE name = :name",
         name=name,
@@ -191,43 +202,17 @@ def delete(name: str) -> Operation[None]:
 
 
 def trigger(name: str) -> Operation[tuple[NewJob, int | Receipt]]:
-    new_job, *_ = yield from _load(name, lock=False)  # an open transaction must not hold up ticks
-    return new_job, (yield from enqueue.enqueue([new_job]))[0]
+    plan, *_ = yield from _load(name, lock=False)  # an open transaction must not hold up ticks
+    return plan.new_job, (yield from enqueue.enqueue([plan.new_job]))[0]
 
 
-def due() -> Operation[list[str]]:
+def forget_removed() -> Operation[bool]:
+    """Gives whether there may be more."""
+    overdue = f"next_at < {{now}} - {_FORGOTTEN_AFTER} AND paused IS NULL AND declared IS NOT NULL"
     found = yield from query(
-        f"SELECT name FROM {{schedules}} AS schedule WHERE next_at <= {{now}} AND {FIRES}",
-        newline="\n",
+        f"SELECT name FROM {{schedules}} WHERE {overdue} LIMIT {BATCH_SIZE} {{skip_locked}}"
     )
-    return [name for (name,) in found]
-
-
-def fire(name: str) -> Operation[Sequence[int | Receipt]]:
-    new_job, timetable, next_at, paused = yield from _load(name, lock=True)
-    now = yield from clock()
-    if paused or next_at > now:
-        return []  # another leader was first
-    ticks, next_at = timetable.due(next_at, now)
-    yield from query(
-        "UPDATE {schedules} SET next_at = :next_at, last_at = coalesce(:last_at, last_at)"
-        " WHERE name = :name",
-        name=name,
-        next_at=next_at,
-        last_at=max(ticks, default=None),
-    )
-    new_jobs = [replace(new_job, due_at=tick + new_job.row.run_at) for tick in ticks]
-    return (yield from enqueue.enqueue(new_jobs))
-
-
-def forget_removed() -> Operation[None]:
-    yield from query(
-        f"""
-        DELETE FROM {{schedules}} WHERE name IN {{
-            SELECT name FROM {{schedules}} AS schedule
-            WHERE next_at < {{now}} - {_FORGOTTEN_AFTER} AND paused IS NULL AND NOT {_IS_ACTIVE}
-            {{skip_locked}}
-        }}
-        """,
-        newline="\n",
-    )
+    names = {name for (name,) in found}
+    if removed := names and names - (yield from declarations.live_schedules()):
+        yield from query("DELETE FROM {schedules} WHERE name IN :names", names=list(removed))
+    return len(removed) == BATCH_SIZE

@@ -20,12 +20,9 @@ def next_due() -> Operation[tuple[int | None, int | None]]:
     """How long until a delayed job is due, and until a schedule ticks."""
     ((job, tick),) = yield from query(
         f"""
-        SELECT (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}) - {{now}}, (
-            SELECT next_at FROM {{schedules}} AS schedule WHERE {schedules.FIRES}
-            ORDER BY next_at LIMIT 1
-        ) - {{now}}
-        """,
-        newline="\n",
+        SELECT (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}) - {{now}},
+            (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES}) - {{now}}
+        """
     )
     return job, tick
 

@@ -1,0 +1,88 @@
+"""Keeping the stored schedules and limits as the live workers declare them."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from queue_runtime.client.loops import Loop
+from queue_runtime.errors import Contended
+from queue_runtime.operations.admin import limits
+from queue_runtime.operations.maintenance import declarations, schedules, ticks
+from queue_runtime.storage.operation import chunks
+from queue_runtime.storage.store import Store
+from queue_runtime.worker.settings import Settings
+
+logger = logging.getLogger("queue_runtime")
+
+_ROSTER_POLLS = 2
+_UNPROMPTED_POLLS = 300
+"""A worker with a very short lease can come, go and be forgotten between two readings."""
+
+
+class Declarations:
+    """There can be thousands, so they are only compared when a worker has come or gone."""
+
+    def __init__(self, settings: Settings, store: Store, fires_ticks: Callable[[], bool]) -> None:
+        self.loop = Loop("keeping declarations", self._step)
+        self._settings = settings
+        self._allowances = settings.allowances
+        self._store = store
+        self._fires_ticks = fires_ticks
+        self._seen: object = None
+        self._checks_owed = 0
+        self._checked_at = time.monotonic()
+
+    def recheck(self) -> None:
+        """Twice, because another worker may still be acting on what it read before the change."""
+        self._checks_owed = 2
+
+    async def _step(self) -> float:
+        settings, fires_ticks = self._settings, self._fires_ticks()
+        if settings.plans or self._allowances or fires_ticks:
+            roster = await self._store.read(declarations.roster())
+            stale = time.monotonic() - self._checked_at > _UNPROMPTED_POLLS * settings.poll_interval
+            if stale or (roster, fires_ticks) != self._seen:
+                self._seen = (roster, fires_ticks)
+                self.recheck()
+            if self._checks_owed:
+                await self._check(is_live=roster.get(settings.id, False), fires_ticks=fires_ticks)
+        return _ROSTER_POLLS * settings.poll_interval
+
+    async def _check(self, *, is_live: bool, fires_ticks: bool) -> None:
+        self._checks_owed -= 1
+        self._checked_at = time.monotonic()
+        try:
+            if fires_ticks:
+                await self._awaken_schedules()
+            if is_live and self._allowances:
+                await self._restore_limits()
+            if is_live and self._settings.plans:
+                await self._restore_schedules()
+        except Exception as error:
+            self.recheck()
+            if not isinstance(error, Contended):
+                raise
+
+    async def _awaken_schedules(self) -> None:
+        for names in chunks(await self._store.read(ticks.declared_again())):
+            if await self._store.write(partial(ticks.awaken, names)) < len(names):
+                self.recheck()  # some are locked
+
+    async def _restore_limits(self) -> None:
+        store = self._store
+        stored = await store.read(limits.all_terms())
+        for name in await store.read(declarations.limits_won(self._settings.id, self._allowances)):
+            allowance = self._allowances[name]
+            if name not in stored or stored[name].declared != allowance:
+                await store.write(partial(limits.declare, {name: allowance}), patient=False)
+                logger.info("limit %r is again as this worker declares it", name)
+
+    async def _restore_schedules(self) -> None:
+        store, plans = self._store, {plan.name: plan for plan in self._settings.plans}
+        won = await store.read(declarations.schedules_won(self._settings.id, plans))
+        for some in chunks([plans[name] for name in sorted(won)]):
+            if outdated := await store.read(schedules.outdated(some, declared=True)):
+                await store.write(partial(schedules.put, outdated, declared=True), patient=False)
+                for plan in outdated:
+                    logger.info("schedule %r is again as this worker declares it", plan.name)
