@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.limits import split_gate
 from queue_runtime.model.row import Row, State, Wait, claim_order
-from queue_runtime.operations.waits import gates, waitlists
+from queue_runtime.operations.waits import gates, waitlists, whole_limit
 from queue_runtime.operations.waits.reason import Locks, Repair, WaitReason, waking
 from queue_runtime.storage.effects import Change, Effects, WakeUp
 from queue_runtime.storage.operation import Operation, query
@@ -43,8 +43,8 @@ class Limit(WaitReason):
                 slots[wake_up.target] += wake_up.freed
             wake_ups = [WakeUp(self.subject, name) for name in (yield from gates.free(slots))]
         of_gates = [wake_up for wake_up in wake_ups if "\n" in wake_up.target]
-        for limit in {wake_up.target for wake_up in wake_ups if "\n" not in wake_up.target}:
-            of_gates += [WakeUp(self.subject, name) for name in (yield from gates.names_in(limit))]
+        for whole in [wake_up for wake_up in wake_ups if "\n" not in wake_up.target]:
+            of_gates += yield from whole_limit.next_batch(whole)
         now, locked = yield from gates.lock({wake_up.target for wake_up in of_gates})
         yield from waitlists.reconcile_locked(of_gates, locked, now)
 
