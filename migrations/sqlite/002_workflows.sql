@@ -66,3 +66,31 @@ CREATE TABLE {limit_holds} (
     name text NOT NULL PRIMARY KEY,
     held_until integer NOT NULL
 );
+
+-- A step may now be a sleep, a wait or a failure. With no `kind` it is as in version 1: a completed
+-- step, or a gather if it has no result.
+ALTER TABLE {steps} ADD COLUMN kind text;
+ALTER TABLE {steps} ADD COLUMN state text;
+ALTER TABLE {steps} ADD COLUMN token integer;
+ALTER TABLE {steps} ADD COLUMN started_at integer;
+ALTER TABLE {steps} ADD COLUMN due_at integer;
+ALTER TABLE {steps} ADD COLUMN signal text;
+ALTER TABLE {steps} ADD COLUMN attempts integer;
+ALTER TABLE {steps} ADD COLUMN error text;
+ALTER TABLE {steps} ADD COLUMN precedes text;
+ALTER TABLE {steps} ADD COLUMN concurrent integer;
+
+-- `taken_by` names the wait that took a signal, and `error` says why that wait set it aside.
+CREATE TABLE {signals} (
+    id integer PRIMARY KEY,
+    job_id integer NOT NULL,
+    name text NOT NULL,
+    value text NOT NULL,
+    key text,
+    sent_at integer NOT NULL,
+    taken_by text,
+    error text
+);
+
+CREATE UNIQUE INDEX queue_runtime_signals_key ON {signals} (job_id, key);
+CREATE INDEX queue_runtime_signals_unread ON {signals} (job_id, name, id) WHERE taken_by IS NULL;
