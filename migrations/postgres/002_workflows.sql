@@ -103,3 +103,26 @@ CREATE TABLE {signals} (
 
 CREATE UNIQUE INDEX queue_runtime_signals_key ON {signals} (job_id, key);
 CREATE INDEX queue_runtime_signals_unread ON {signals} (job_id, name, id) WHERE taken_by IS NULL;
+
+-- Dependencies. A dependant watches one of its dependencies at a time, which is marked `awaited`.
+ALTER TABLE {jobs} ADD COLUMN waits_for bigint;
+ALTER TABLE {jobs} ADD COLUMN awaited smallint;
+
+CREATE INDEX queue_runtime_jobs_watching ON {jobs} (waits_for, state, id)
+    WHERE waits_for IS NOT NULL;
+
+CREATE TABLE {edges} (
+    dependant bigint NOT NULL,
+    dependency bigint NOT NULL,
+    position integer NOT NULL,
+    PRIMARY KEY (dependant, dependency, position)
+);
+
+CREATE INDEX queue_runtime_edges_dependency ON {edges} (dependency, dependant);
+
+-- Failure policy: the options that few jobs have, and the time at which a job expires unstarted.
+ALTER TABLE {jobs} ADD COLUMN policy text;
+ALTER TABLE {jobs} ADD COLUMN start_by bigint;
+
+CREATE INDEX queue_runtime_jobs_start_by ON {jobs} (start_by)
+    WHERE start_by IS NOT NULL AND finalized_at IS NULL AND worker IS NULL;

@@ -4,6 +4,8 @@ Statements are plain SQL with these additions:
 
 - `{jobs}` and the like are tables. `{now}` is the database's clock in microseconds.
 - `{for_update}` and `{skip_locked}` are lock clauses.
+- `{pin}` keeps rows from being deleted, but not from being locked or changed. `{skip_pinned}`
+  locks rows for deleting, and skips those that are pinned or locked.
 - `:name` is a parameter: a number, a string, None or a `Batch`.
 - `IN :name` takes a list.
 - `IN {SELECT ...}` runs its subquery first, and then finds the rows by index.
@@ -71,6 +73,12 @@ Bind: TypeAlias = Callable[[Getter], str]
 """Adds an argument, computed from the parameter's value, and returns its placeholder."""
 
 _PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]\w*)")
+_LOCKS = {
+    "{for_update}": "FOR NO KEY UPDATE",
+    "{skip_locked}": "FOR NO KEY UPDATE SKIP LOCKED",
+    "{pin}": "FOR KEY SHARE",
+    "{skip_pinned}": "FOR UPDATE SKIP LOCKED",
+}
 _SLOT = re.compile(r"\0(\d+)\0")
 
 
@@ -175,8 +183,8 @@ class Dialect(ABC):
             return rendered[match[0]]
 
         sql = sql.replace("{now}", ":now" if "now" in names else self.now)
-        sql = sql.replace("{for_update}", "FOR UPDATE" if self.locks_rows else "")
-        sql = sql.replace("{skip_locked}", "FOR UPDATE SKIP LOCKED" if self.locks_rows else "")
+        for name, clause in _LOCKS.items():
+            sql = sql.replace(name, clause if self.locks_rows else "")
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)
         sql = re.sub(r"\bIN \{([^{}]*)\}", lambda match: self.in_subquery(match[1]), sql)
         sql = _PARAMETER.sub(parameter, sql)

@@ -33,6 +33,7 @@ class Wait(StrEnum):
     """What a pending job waits for. A pause is a flag of its own, so neither undoes the other."""
 
     CHILDREN = "children"
+    DEPENDENCIES = "dependencies"
     DUPLICATE = "twin"
     GROUP = "group"
     LIMIT = "limit"
@@ -94,6 +95,13 @@ class Row(Struct, omit_defaults=True, gc=False):
     """The oldest schema version whose code can handle this job, if that is not the first."""
     due_at: int | None = None
     """The time that the job is due, while `run_at` holds something else."""
+    waits_for: int | None = None
+    """The dependency that a pending job watches, or the job whose failure cancelled this one."""
+    awaited: int | None = None
+    """Whether a dependant has watched this job, so that its end must wake others."""
+    policy: str | None = None
+    start_by: int | None = None
+    """When the job expires. The end of its first attempt clears this."""
 
     @property
     def is_final(self) -> bool:
@@ -105,7 +113,7 @@ class Row(Struct, omit_defaults=True, gc=False):
 
     @property
     def is_plain(self) -> bool:
-        """Whether no key, gate or tree ties this job to another."""
+        """Whether no key, gate, tree or dependant ties this job to another."""
         return not (
             self.unique_key
             or self.group_key
@@ -113,6 +121,7 @@ class Row(Struct, omit_defaults=True, gc=False):
             or self.slots
             or self.parent_id
             or self.is_parent
+            or self.awaited
         )
 
 
