@@ -1,20 +1,17 @@
-"""A connection that runs a whole operation on its own thread, in one hop.
-
-Cancelling an aiosqlite call does not stop its statement. Since a transaction here is a single
-call, it always ends, and the write lock is never held across an `await`.
-"""
+"""One connection: its settings, its transactions, and the upkeep of the write-ahead log."""
 
 import contextlib
-import random
+import os
 import sqlite3
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from queue_runtime.driver import Queries, Rows, drive
+
+T = TypeVar("T")
 
 CHECKPOINT_BYTES = 8 * 1024 * 1024
 
@@ -36,72 +33,96 @@ class Settings:
     timeout: float
 
 
-@dataclass(repr=False)
-class Request:
-    queries: Queries[Any]
-    writes: bool
-    deadline: float
-    abandoned: bool = False
-
-
 class Connection(sqlite3.Connection):
+    """It never waits for a lock: a call that finds one taken raises, and can be made again."""
+
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings.path, timeout=0, isolation_level=None, cached_statements=512)
-        self.settings = settings
+        super().__init__(
+            settings.path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
+        )
         self.text_factory = _lenient_text
-        self._wal = settings.path.with_name(f"{settings.path.name}-wal")
+        self._settings = settings
+        self._path = str(settings.path)
+        self._wal = f"{self._path}-wal"
+        self._file_id = _id_of(self._path)
+        self._wal_id: tuple[int, int] | None = None
         self._ready_to_write = False
         self._checkpointer: sqlite3.Connection | None = None
 
-    def execute(self, sql: Any, parameters: Any = (), /) -> Any:
-        """Also takes a `Request`, which is how one reaches aiosqlite's thread."""
-        if not isinstance(sql, Request):
-            return super().execute(sql, parameters)
-        return _Answer(self._write(sql) if sql.writes else self._read(sql))
+    def fetch(self, sql: str, args: Sequence[Any] = ()) -> Rows:
+        return self.execute(sql, args).fetchall()
+
+    def transact(self, queries: Queries[T]) -> T:
+        if not self._ready_to_write:
+            self._prepare_to_write()
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            result = drive(queries, self.fetch)
+            self.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            if is_busy(error):  # the queries are used up, so this must not be tried again
+                raise sqlite3.OperationalError(*error.args) from error
+            raise
+        finally:
+            self.rollback()
+        if _GUARDED:
+            with contextlib.suppress(sqlite3.Error, OSError):  # a later write tries again
+                self._checkpoint()
+        return result
+
+    def has_lost_its_file(self) -> bool:
+        """Whether the file has been deleted or replaced since this opened it."""
+        return _id_of(self._path) != self._file_id
 
     def close(self) -> None:
+        if self._wal_id and self.has_lost_its_file() and _id_of(self._wal) == self._wal_id:
+            # SQLite would leave the log behind, and replay it into the file that has the name now.
+            with contextlib.suppress(sqlite3.Error):
+                self.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
         if self._checkpointer:
             self._checkpointer.close()
         super().close()
 
-    def _fetch(self, sql: str, args: Sequence[Any] = ()) -> Rows:
-        return super().execute(sql, args).fetchall()
-
-    def _read(self, request: Request) -> Any:
-        return drive(request.queries, lambda *query: _patiently(request, self._fetch, *query))
-
-    def _write(self, request: Request) -> Any:
-        if not self._ready_to_write:
-            _patiently(request, self._prepare_to_write)
-        _patiently(request, self._fetch, "BEGIN IMMEDIATE")
-        try:
-            result = drive(request.queries, self._fetch)
-            self._fetch("COMMIT")
-        finally:
-            self.rollback()
-        if _GUARDED:
-            with contextlib.suppress(sqlite3.Error, OSError):  # the next write tries again
-                self._checkpoint()
-        return result
-
     def _prepare_to_write(self) -> None:
-        ((mode,),) = self._fetch("PRAGMA journal_mode = WAL")
+        if self.fetch("PRAGMA page_count") == [(0,)]:
+            self._remove_old_index()
+        ((mode,),) = self.fetch("PRAGMA journal_mode = WAL")
         if mode != "wal":
             raise sqlite3.OperationalError("WAL mode is not available on this file system")
-        self._fetch(f"PRAGMA synchronous = {self.settings.synchronous}")
-        self._fetch(f"PRAGMA journal_size_limit = {CHECKPOINT_BYTES}")
-        self._fetch("PRAGMA temp_store = MEMORY")
+        self.fetch(f"PRAGMA synchronous = {self._settings.synchronous}")
+        self.fetch(f"PRAGMA journal_size_limit = {CHECKPOINT_BYTES}")
+        self.fetch("PRAGMA temp_store = MEMORY")
         if _GUARDED:
-            self._fetch("PRAGMA wal_autocheckpoint = 0")
+            self.fetch("PRAGMA wal_autocheckpoint = 0")
+        self.fetch("PRAGMA schema_version")  # any read creates the log
+        self._wal_id = _id_of(self._wal)
         self._ready_to_write = True
+
+    def _remove_old_index(self) -> None:
+        """A new database must not share its -shm file with connections to a deleted one.
+
+        While the empty file is locked, nobody can have begun to use that file for this database.
+        """
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            if self.fetch("PRAGMA journal_mode") != [("wal",)]:
+                with contextlib.suppress(OSError):
+                    os.remove(f"{self._path}-shm")
+        finally:
+            self.rollback()
 
     def _checkpoint(self) -> None:
         """Checkpoint while this connection holds the write lock, so that no commit can race it."""
         # Only stat the file: closing a handle of our own would drop SQLite's locks.
-        if self._wal.stat().st_size <= CHECKPOINT_BYTES:
+        if os.stat(self._wal).st_size <= CHECKPOINT_BYTES:
             return
-        self._checkpointer = self._checkpointer or sqlite3.connect(self.settings.path, timeout=0)
-        self._fetch("BEGIN IMMEDIATE")
+        if self._checkpointer is None:
+            self._checkpointer = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
+        self.execute("BEGIN IMMEDIATE")
         try:
             self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         finally:
@@ -112,26 +133,9 @@ _GUARDED = has_wal_reset_bug()
 _lenient_text = methodcaller("decode", "utf-8", "replace")  # one damaged row must not fail a batch
 
 
-def _patiently(request: Request, action: Callable[..., Any], *args: Any) -> Any:
-    """Wait for a lock. SQLite's own wait is unfair, cannot be ended, and is sometimes skipped."""
-    started = time.monotonic()
-    while True:
-        if request.abandoned:
-            raise sqlite3.OperationalError("the call was abandoned")
-        try:
-            return action(*args)
-        except sqlite3.OperationalError as error:
-            now = time.monotonic()
-            if not is_busy(error) or now > request.deadline:
-                raise
-        time.sleep(random.uniform(0.0002, 0.002 if now - started < 1 else 0.01))
-
-
-@dataclass(repr=False)
-class _Answer:
-    """Stands in for the cursor that aiosqlite expects."""
-
-    result: Any
-
-    def fetchall(self) -> Any:
-        return self.result
+def _id_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

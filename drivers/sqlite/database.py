@@ -2,16 +2,13 @@
 
 import asyncio
 import sqlite3
-import time
-from typing import Any, TypeVar, cast
-
-import aiosqlite
+from typing import TypeVar
 
 from queue_runtime.driver import Access, Database, Queries
 from queue_runtime.errors import DatabaseError, DatabaseUnavailable
 
-from .connection import Request, Settings, is_busy
-from .thread import connect_on_thread
+from .connection import Settings, is_busy
+from .thread import ConnectionThread
 
 T = TypeVar("T")
 
@@ -19,39 +16,27 @@ T = TypeVar("T")
 class SQLiteDatabase(Database):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._connections: dict[bool, aiosqlite.Connection] = {}
-        self._connecting = asyncio.Lock()
-        self._requests: dict[int, Request] = {}
+        self._threads: dict[bool, ConnectionThread] = {}
         self._closed = False
 
     async def run(self, queries: Queries[T], access: Access) -> T:
+        if self._closed:
+            raise DatabaseUnavailable("the runtime was closed during this call")
         writes = access is not Access.READ
-        request = Request(queries, writes, time.monotonic() + self._settings.timeout)
-        self._requests[id(request)] = request
+        if (thread := self._threads.get(writes)) is None:
+            thread = self._threads[writes] = ConnectionThread(self._settings)
         try:
-            connection = self._connections.get(writes) or await self._connect(writes)
-            return cast(T, await connection.execute_fetchall(cast(Any, request)))
+            return await (thread.write(queries) if writes else thread.read(queries))
         except sqlite3.Error as error:
             raise self._translate(error) from error
-        finally:
-            self._requests.pop(id(request)).abandoned = True
+
+    def is_stale(self) -> bool:
+        return any(thread.has_lost_its_file() for thread in self._threads.values())
 
     async def close(self) -> None:
         self._closed = True
-        for request in self._requests.values():
-            request.abandoned = True
-        async with self._connecting:
-            connections, self._connections = self._connections, {}
-        for connection in connections.values():
-            await connection.close()
-
-    async def _connect(self, writes: bool) -> aiosqlite.Connection:
-        async with self._connecting:
-            if self._closed:
-                raise DatabaseUnavailable("the runtime was closed during this call")
-            if writes not in self._connections:
-                self._connections[writes] = await connect_on_thread(self._settings)
-            return self._connections[writes]
+        threads, self._threads = self._threads, {}
+        await asyncio.gather(*(thread.close() for thread in threads.values()))
 
     def _translate(self, error: sqlite3.Error) -> DatabaseError:
         where = f"SQLite database {self._settings.path}"

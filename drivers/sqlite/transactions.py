@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import aiosqlite
-
 from queue_runtime.driver import Adopted, AsyncTransaction, Placeholder, Rows, SyncTransaction
 from queue_runtime.errors import InvalidInput
 
-from ..frameworks import adopt_framework
+from ..frameworks import adopt_framework, is_a
+from .forks import refuse_if_inherited
 
 
 def adopt(tx: object, path: Path) -> Adopted:
+    refuse_if_inherited(path)
     adopted: Adopted
     if isinstance(tx, sqlite3.Connection):
         adopted = _sqlite3(tx)
-    elif isinstance(tx, aiosqlite.Connection):
+    elif is_a(tx, "aiosqlite", "Connection"):
         adopted = partial(_aiosqlite, tx)
     else:
         adopted = adopt_framework(tx, "sqlite", _autocommits)
@@ -70,7 +70,7 @@ def _sqlite3(connection: sqlite3.Connection) -> SyncTransaction:
     return SyncTransaction(execute, Placeholder.QMARK, _autocommits(connection))
 
 
-async def _aiosqlite(connection: aiosqlite.Connection) -> AsyncTransaction:
+async def _aiosqlite(connection: Any) -> AsyncTransaction:
     async def execute(sql: str, args: Sequence[Any]) -> Rows:
         async with connection.cursor() as cursor:
             cursor.row_factory = None

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from queue_runtime.errors import DatabaseUnavailable
+from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 
-from .writes import Writes
+from .forks import ForkSafe
+from .writes import Writes, watch_writes
 
 FIRST_LOOK = 0.001
 BUSY_LOOK = 0.016
@@ -23,7 +24,7 @@ _NEWER = "SELECT number, message FROM queue_runtime_messages WHERE number > ? OR
 
 async def watch(path: Path, deliver: Callable[[str | None], None]) -> NoReturn:
     loop = asyncio.get_running_loop()
-    stop, writes = threading.Event(), Writes()
+    stop, writes = threading.Event(), watch_writes()
     ended: asyncio.Future[Exception | None] = loop.create_future()
 
     def run() -> None:
@@ -31,7 +32,7 @@ async def watch(path: Path, deliver: Callable[[str | None], None]) -> NoReturn:
         with contextlib.closing(writes), contextlib.suppress(RuntimeError):  # the loop has closed
             try:
                 _poll(path, writes, stop, lambda text: loop.call_soon_threadsafe(deliver, text))
-            except sqlite3.Error as error:
+            except (sqlite3.Error, ConfigurationError) as error:
                 failure = error
             loop.call_soon_threadsafe(ended.set_result, failure)
 
@@ -48,10 +49,8 @@ async def watch(path: Path, deliver: Callable[[str | None], None]) -> NoReturn:
 def _poll(
     path: Path, writes: Writes, stop: threading.Event, deliver: Callable[[str | None], object]
 ) -> None:
-    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as connection:
-        version = connection.execute("PRAGMA data_version").fetchall()
-        last = max((number for number, _ in connection.execute(_NEWER, [0]).fetchall()), default=0)
-        writes.watch(path.with_name(f"{path.name}-wal"))
+    with contextlib.closing(_Ring(path, writes)) as ring:
+        ring.news()  # these were announced before anyone listened
         deliver(None)
         wait = pause = FIRST_LOOK
         while not stop.is_set():
@@ -62,11 +61,41 @@ def _poll(
                 wait = FIRST_LOOK
             else:
                 wait = min(4 * wait, LONGEST_WAIT)
-            version, before = connection.execute("PRAGMA data_version").fetchall(), version
-            pause = FIRST_LOOK if version == before else min(2 * pause, BUSY_LOOK)
-            if version != before and (messages := connection.execute(_NEWER, [last]).fetchall()):
-                if messages[0][0] != last + 1:
-                    deliver(None)  # the ring came round
-                for message in dict.fromkeys(message for _, message in messages):
-                    deliver(message)
-                last = messages[-1][0]
+            messages = ring.news()
+            pause = FIRST_LOOK if messages is None else min(2 * pause, BUSY_LOOK)
+            for message in messages or ():
+                deliver(message)
+
+
+class _Ring:
+    """Reads the table of the latest messages."""
+
+    def __init__(self, path: Path, writes: Writes) -> None:
+        self._path = path
+        self._writes = writes
+        self._connection = ForkSafe(path, self._connect)
+        self._version: int | None = None
+        self._last = 0
+
+    def news(self) -> list[str | None] | None:
+        """The new messages, or None if nothing has been committed since the last call."""
+        with self._connection as connection:
+            ((version,),) = connection.execute("PRAGMA data_version").fetchall()
+            if version == self._version:
+                return None
+            if self._version is None:
+                self._writes.watch(self._path.with_name(f"{self._path.name}-wal"))
+            self._version = version
+            rows = connection.execute(_NEWER, [self._last]).fetchall()
+        if not rows:
+            return []
+        came_round = rows[0][0] != self._last + 1
+        self._last = rows[-1][0]
+        return [None] * came_round + list(dict.fromkeys(message for _, message in rows))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        self._version = None  # after a fork the count starts again, and the log may be a new file
+        return sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, check_same_thread=False)
