@@ -11,7 +11,7 @@ from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
-from queue_runtime.client.threads import run_now
+from queue_runtime.client.twins import block
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.outcomes import NewJob
@@ -37,15 +37,14 @@ class Producer:
         return await self._enqueue(calls, tx)
 
     def enqueue_sync(self, call: Call[R], tx: object = None) -> Handle[R]:
-        return self.enqueue_many_sync([call], tx)[0]
+        return block(self.enqueue(call, tx))
 
     def enqueue_many_sync(self, calls: Iterable[Call[R]], tx: object = None) -> list[Handle[R]]:
-        new_jobs = self._new_jobs(calls)  # here, where middleware sees the caller's context
-        storing = self._store(new_jobs, tx, sync=True)
-        return self._connections.block_on(storing) if tx is None else run_now(storing)
+        return block(self.enqueue_many(calls, tx))
 
     async def _enqueue(self, calls: Iterable[Call[R]], tx: object) -> list[Handle[R]]:
-        return await self._store(self._new_jobs(calls), tx, sync=False)
+        new_jobs = self._new_jobs(calls)
+        return self._handles(new_jobs, await self._store(new_jobs, tx))
 
     def _new_jobs(self, calls: Iterable[Call[Any]]) -> list[NewJob]:
         checked = calls_in(calls)
@@ -57,18 +56,15 @@ class Producer:
             raise
         return new_jobs
 
-    async def _store(self, new_jobs: list[NewJob], tx: object, sync: bool) -> list[Handle[Any]]:
+    async def _store(self, new_jobs: list[NewJob], tx: object) -> Sequence[int | Receipt]:
         if not new_jobs:
             return []
         if tx is None:
-            async with self._connections.session() as session:
-                receipts = await session.group_commit.enqueue(new_jobs)
-        else:
-            work = partial(enqueue.enqueue, new_jobs)
-            receipts = await self._connections.write(
-                work, tx, enqueue.access_for(new_jobs), sync=sync
+            return await self._connections.briefly(
+                lambda session: session.group_commit.enqueue(new_jobs)
             )
-        return self._handles(new_jobs, receipts)
+        work = partial(enqueue.enqueue, new_jobs)
+        return await self._connections.write(work, tx, enqueue.access_for(new_jobs))
 
     def _handles(
         self, new_jobs: Sequence[NewJob], receipts: Sequence[int | Receipt]

@@ -17,7 +17,7 @@ from queue_runtime.api.workers import Workers
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventStream
-from queue_runtime.driver import redact
+from queue_runtime.driver import redact, url_text
 from queue_runtime.model import values
 from queue_runtime.model.payloads import DEFAULT_MAX_BYTES
 from queue_runtime.model.values import Duration
@@ -30,7 +30,7 @@ Deps = TypeVar("Deps", default=Any)
 
 
 class Runtime(Tasks, Producer, Generic[Deps]):
-    """Making one does no I/O. A call on a runtime that is not open connects for that call alone.
+    """Making one does no I/O. An async call on a closed runtime connects for that call alone.
 
     Without a `url`, `QUEUE_RUNTIME_URL` is read on opening. `migrate=False` only checks the
     schema, and `notify=False` only polls. `schema` and `listen_url` are for Postgres.
@@ -55,6 +55,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         values.check_int(pool_size, "pool_size", 1, 10_000)
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
         self._engine = Engine(self._definitions, max_payload, **hooks_of(middleware))
+        url = None if url is None else url_text(url)
         self._connections = Connections(
             url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
         )
@@ -73,7 +74,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
 
     def __repr__(self) -> str:
         url = self._connections.url
-        return f"Runtime({redact(url)!r})" if isinstance(url, str) else "Runtime()"
+        return f"Runtime({redact(url)!r})" if url else "Runtime()"
 
     async def __aenter__(self) -> Self:
         await self._connections.hold()

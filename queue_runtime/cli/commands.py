@@ -86,7 +86,10 @@ class Group(Command, click.Group):
         return result
 
 
+_MAY_HOLD_A_PASSWORD = re.compile(r"(?is)\b\w+://\S+|password\s*=(?!\s*\*\*\*).*")
+
+
 def _one_line(message: str) -> str:
     if message.startswith("Usage:"):  # click shows a bare group's help as an error
         return message
-    return clean(re.sub(r"\w+://\S+@\S+", lambda url: redact(url[0]), message))
+    return clean(_MAY_HOLD_A_PASSWORD.sub(lambda found: redact(found[0]), message))

@@ -65,14 +65,12 @@ def configured(format: str, level: str) -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.addFilter(JobFilter())
     handler.setFormatter(_Json() if format == "json" else _Plain())
-    root, driver = logging.getLogger(), logging.getLogger("aiosqlite")
-    levels = {logger: logger.level for logger in (root, driver)}
+    root = logging.getLogger()
+    before = root.level
     root.addHandler(handler)
     root.setLevel(level.upper())
-    driver.setLevel(logging.WARNING)  # at debug it logs every statement, with the jobs' data
     try:
         yield
     finally:
         root.removeHandler(handler)
-        for logger, before in levels.items():
-            logger.setLevel(before)
+        root.setLevel(before)

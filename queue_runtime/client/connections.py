@@ -1,21 +1,19 @@
-"""Finding a call its connections: an open session, a brief one, or the application's own."""
+"""Finding a call its connections: an open session, a kept or brief one, or the application's."""
 
+import _thread
 import asyncio
 import os
-import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import anyio
-
+from queue_runtime.client import background, twins
+from queue_runtime.client.blocking import BlockingCall
 from queue_runtime.client.events import Events
 from queue_runtime.client.session import Session, needs_migrating
 from queue_runtime.client.threads import on_event_loop
-from queue_runtime.driver import Access, AsyncTransaction, load_driver, redact
+from queue_runtime.driver import Access, AsyncTransaction, load_driver, redact, url_text
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
-from queue_runtime.model.values import refuse
 from queue_runtime.operations.lifecycle.conclude import concluded
 from queue_runtime.storage import migrations
 from queue_runtime.storage.operation import Operation, Work
@@ -24,7 +22,7 @@ from queue_runtime.storage.store import Backend
 T = TypeVar("T")
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Connections:
     url: str | None
     migrate: bool
@@ -37,91 +35,100 @@ class Connections:
     clock: Callable[[], int] | None = None
     _backends: dict[object, Backend] = field(default_factory=dict)
     _sessions: dict[asyncio.AbstractEventLoop, Session] = field(default_factory=dict)
-    _lending: threading.Lock = field(default_factory=threading.Lock)
+    _lending: _thread.RLock = field(default_factory=_thread.RLock)
     _pid: int = field(default_factory=os.getpid)
+    _parents_backend: Backend | None = None
+    """The database that the runtime was open on when this process was forked."""
 
     def _open_sessions(self) -> dict[asyncio.AbstractEventLoop, Session]:
         if self._pid != os.getpid():
             # After a fork these are the parent's. Even closing them here would harm it.
             _INHERITED.append(self._sessions)
-            self._pid, self._sessions, self._lending = os.getpid(), {}, threading.Lock()
+            self._parents_backend = self._open_backend(self._sessions)
+            self._sessions, self._lending, self._pid = {}, _thread.RLock(), os.getpid()
         return self._sessions
+
+    def _open_backend(self, sessions: dict[asyncio.AbstractEventLoop, Session]) -> Backend | None:
+        for loop, session in list(sessions.items()):
+            if not loop.is_closed():
+                return session.backend
+        return self._parents_backend
 
     def backend(self, url: str | None = None) -> Backend:
         """While the runtime is open, on any loop, that is the database that it was opened on."""
         if url is None:
-            for loop, session in list(self._open_sessions().items()):
-                if not loop.is_closed():
-                    return session.backend
+            if backend := self._open_backend(self._open_sessions()):
+                return backend
             url = self.url or os.environ.get("QUEUE_RUNTIME_URL")
         if not url:
             raise ConfigurationError(
                 "no database: give Runtime or runtime.open a URL, or set QUEUE_RUNTIME_URL"
             )
-        if not isinstance(url, str):
-            raise refuse("a database URL", "a string", type(url))
+        url = url_text(url)
         key = (url, self.clock)
         if key not in self._backends:
             driver = load_driver(url, schema=self.schema, listen_url=self.listen_url)
-            self._backends[key] = Backend(driver, concluded, self.notify, self.clock)
+            background.stop_before_forks(type(driver))
+            self._backends.setdefault(key, Backend(driver, concluded, self.notify, self.clock))
         return self._backends[key]
 
-    async def acquire(self, url: str | None = None, migrate: bool | None = None) -> Session:
+    async def acquire(self) -> Session:
+        """A session for one call, which must then `release` it."""
+        await twins.to_loop()
         loop = asyncio.get_running_loop()
-        session = self._open_sessions().get(loop)
-        if session is None:
-            may_migrate = self.migrate if migrate is None else migrate
-            session = Session(
-                self.backend(url), self.events, self.pool_size, self.timeout, may_migrate
-            )
-            self._sessions[loop] = session
-        elif url is not None and self.backend(url) is not session.backend:
-            raise ConfigurationError(
-                f"the runtime is already open on {redact(session.backend.driver.url)}, so it cannot"
-                f" open {redact(url)}"
-            )
-        session.users += 1
+        if (session := self._open_sessions().get(loop)) is None:
+            if (kept := background.kept_on(loop)) is None:
+                session = self._sessions[loop] = self._new_session(self.backend())
+            else:
+                session = await kept.get(self, self.backend(), self._new_session)
+        return await self._join(session)
+
+    async def release(self, session: Session, error: BaseException | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        if session.users == 1 and self._sessions.get(loop) is session:
+            del self._sessions[loop]
+        await session.leave(error)
+
+    def _new_session(self, backend: Backend, migrate: bool | None = None) -> Session:
+        may_migrate = self.migrate if migrate is None else migrate
+        return Session(backend, self.events, self.pool_size, self.timeout, may_migrate)
+
+    async def _join(self, session: Session) -> Session:
+        session.join()
         try:
             if not session.opening.done():
                 await asyncio.wait([session.opening])
             session.opening.result()
         except BaseException:
-            await self.release()
+            await self.release(session)
             raise
         return session
 
-    async def release(self) -> None:
-        loop = asyncio.get_running_loop()
-        if (session := self._open_sessions().get(loop)) is None:
-            return  # it was opened before a fork
-        session.users -= 1
-        if not session.users:
-            del self._sessions[loop]
-            with anyio.CancelScope(shield=True):
-                await asyncio.shield(session.close())
-
     def session(self) -> "_Use":
+        """For a call that takes several turns, or waits. Otherwise see `briefly`."""
         return _Use(self)
 
-    async def read(self, operation: Operation[T]) -> T:
+    async def briefly(self, use: Callable[[Session], Awaitable[T]]) -> T:
+        """One read or write. A blocking call is back on its own thread afterwards."""
+        if twins.on_callers_thread():
+            return self._block_on(self.briefly(use))
         async with self.session() as session:
-            return await session.store.read(operation)
+            return await use(session)
+
+    async def read(self, operation: Operation[T]) -> T:
+        return await self.briefly(lambda session: session.store.read(operation))
 
     async def write(
-        self,
-        work: Work[T],
-        tx: object = None,
-        access: Access = Access.TRANSACTION,
-        *,
-        sync: bool = False,
+        self, work: Work[T], tx: object = None, access: Access = Access.TRANSACTION
     ) -> T:
-        """With `sync` and a `tx`, this never suspends."""
         if tx is None:
-            async with self.session() as session:
-                return await session.store.write(work, access)
-        backend = self.backend()
+            return await self.briefly(lambda session: session.store.write(work, access))
+        return await twins.in_caller(self._write_in(tx, work, access))
+
+    async def _write_in(self, tx: object, work: Work[T], access: Access) -> T:
+        backend, sync = self.backend(), twins.on_callers_thread()
         adopted = await backend.adopt(tx, sync=sync)
-        if not any(session.opening.done() for session in list(self._sessions.values())):
+        if not any(session.is_open() for session in list(self._open_sessions().values())):
             await self._check_schema(backend, adopted, sync)
         return await backend.write_in(adopted, work(), access)
 
@@ -139,7 +146,7 @@ class Connections:
             await session.close()
 
         try:
-            _in_new_loop(migrate_apart()) if sync else await migrate_apart()
+            background.run(migrate_apart()) if sync else await migrate_apart()
         except DatabaseUnavailable:
             if not whole_database_locks:
                 raise
@@ -147,40 +154,52 @@ class Connections:
 
     async def hold(self, url: str | None = None, migrate: bool | None = None) -> Session:
         """Open the runtime until `let_go`, as opposed to for one call."""
-        session = await self.acquire(url, migrate)
+        await twins.to_loop()
+        loop = asyncio.get_running_loop()
+        session = self._open_sessions().get(loop)
+        if session is None:
+            session = self._sessions[loop] = self._new_session(self.backend(url), migrate)
+        elif url is not None and self.backend(url) is not session.backend:
+            raise ConfigurationError(
+                f"the runtime is already open on {redact(session.backend.driver.url)}, so it cannot"
+                f" open {redact(url_text(url))}"
+            )
+        await self._join(session)
         with self._lending:
             session.holders += 1
         return session
 
     async def let_go(self) -> None:
+        if (session := self._open_sessions().get(asyncio.get_running_loop())) is None:
+            return  # it was opened before a fork
         try:
-            if session := self._open_sessions().get(asyncio.get_running_loop()):
-                with self._lending:
-                    session.holders -= 1
-                    lent = [] if session.holders else list(session.lent)
-                if lent:  # the loop may end with this block, and their threads would wait for ever
-                    await asyncio.wait(map(asyncio.wrap_future, lent))
-        finally:
-            await self.release()
-
-    def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a call for synchronous code, on a loop that holds the runtime open or a new one."""
-        sessions = list(self._open_sessions().items())
-        with self._lending:
-            for loop, session in sessions:
-                if session.holders and loop.is_running() and loop is not on_event_loop():
-                    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-                    session.lent.add(future)
-                    break
-            else:
-                future = None
-        if future is None:
-            return _in_new_loop(coroutine)
-        try:
-            return future.result()
-        finally:
             with self._lending:
-                session.lent.remove(future)
+                session.holders -= 1
+                lent = [] if session.holders else [call.ended for call in session.lent]
+            if lent:  # the loop may end with this block, and their threads would wait for ever
+                await asyncio.wait(lent)
+            if not session.holders:
+                await background.give_back(self)
+        finally:
+            await self.release(session)
+
+    def _block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Another thread's loop serves it if that holds the runtime open, else the background one.
+
+        The holder cannot close until the coroutine ends, so it must be brief.
+        """
+        for loop, session in list(self._open_sessions().items()):
+            with self._lending:
+                if not (session.holders and loop.is_running() and loop is not on_event_loop()):
+                    continue
+                call = BlockingCall(loop, coroutine)
+                session.lent.add(call)
+            try:
+                return call.result()
+            finally:
+                with self._lending:
+                    session.lent.remove(call)
+        return background.run(coroutine)
 
 
 class _Use:
@@ -189,20 +208,14 @@ class _Use:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
 
-    def __aenter__(self) -> Coroutine[Any, Any, Session]:
-        return self._connections.acquire()
+    async def __aenter__(self) -> Session:
+        self._session = await self._connections.acquire()
+        return self._session
 
-    def __aexit__(self, *exc_info: object) -> Coroutine[Any, Any, None]:
-        return self._connections.release()
+    def __aexit__(
+        self, cls: object, error: BaseException | None, traceback: object
+    ) -> Coroutine[Any, Any, None]:
+        return self._connections.release(self._session, error)
 
 
 _INHERITED: list[object] = []
-
-
-def _in_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    if on_event_loop() is None:
-        # A loop factory keeps the runner from replacing this thread's default loop.
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            return runner.run(coroutine)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(lambda: _in_new_loop(coroutine)).result()

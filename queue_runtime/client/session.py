@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import anyio
+
+from queue_runtime.client.blocking import BlockingCall
 from queue_runtime.client.discards import report_discards
 from queue_runtime.client.events import Events
 from queue_runtime.client.group_commit import GroupCommit
@@ -44,11 +46,32 @@ class Session:
         self.users = 0
         self.holders = 0
         """The users that are `async with` blocks."""
-        self.lent: set[Future[Any]] = set()
+        self.lent: set[BlockingCall[Any]] = set()
         """Calls that other threads are running on this loop."""
+        self._has_failed = False
         self.opening = asyncio.create_task(
             self._open(pool_size, timeout, migrate), context=contextvars.Context()
         )
+
+    def join(self) -> None:
+        self.users += 1
+
+    async def leave(self, error: BaseException | None = None) -> None:
+        """`error` is what ended this use, if anything did."""
+        self._has_failed |= isinstance(error, DatabaseError | SchemaError)
+        self.users -= 1
+        if not self.users:
+            with anyio.CancelScope(shield=True):
+                await asyncio.shield(self.close())
+
+    def serves(self, backend: Backend) -> bool:
+        """Whether it is as good as a new one. After a failure, even the tables may be gone."""
+        if backend is not self.backend or self._has_failed:
+            return False
+        return not self.opening.done() or (self.is_open() and not self.store.database.is_stale())
+
+    def is_open(self) -> bool:
+        return self.opening.done() and not (self.opening.cancelled() or self.opening.exception())
 
     async def _open(self, pool_size: int, timeout: float | None, may_migrate: bool) -> None:
         database = await self.backend.driver.open(
@@ -75,7 +98,7 @@ class Session:
     async def close(self) -> None:
         self.opening.cancel()
         await asyncio.wait([self.opening])
-        if not (self.opening.cancelled() or self.opening.exception()):
+        if self.is_open():
             try:
                 await self.group_commit.stop()
                 await self.results.stop()

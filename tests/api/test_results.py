@@ -1,8 +1,10 @@
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
 from queue_runtime import Call, JobNotFound
+from queue_runtime_drivers.sqlite.database import SQLiteDatabase
 from tests.support.processes import output_of
 from tests.support.waiting import eventually, reaches, soon
 
@@ -41,7 +43,7 @@ async def test_a_job_that_is_deleted_meanwhile_is_not_found(runtime):
         await soon(waiting)
 
 
-async def test_ten_thousand_waiters_share_their_queries(sqlite, caplog):
+async def test_ten_thousand_waiters_share_their_queries(sqlite):
     runtime = sqlite.runtime()
 
     @runtime.task
@@ -50,8 +52,10 @@ async def test_ten_thousand_waiters_share_their_queries(sqlite, caplog):
 
     async with runtime:
         handles = await runtime.enqueue_many(map(echo.call, range(10_000)))
-        caplog.set_level("DEBUG", "aiosqlite")  # which logs each hop to a connection's thread
-        waiting = asyncio.gather(*(handle.result() for handle in handles))
-        await runtime.work(until_idle=True)
-        assert await soon(waiting) == list(range(10_000))
-    assert 0 < caplog.text.count("executing") < 2500
+        with patch.object(
+            SQLiteDatabase, "run", autospec=True, side_effect=SQLiteDatabase.run
+        ) as run:
+            waiting = asyncio.gather(*(handle.result() for handle in handles))
+            await runtime.work(until_idle=True)
+            assert await soon(waiting) == list(range(10_000))
+    assert 0 < run.call_count < 2500

@@ -83,6 +83,9 @@ async def test_a_password_is_never_shown(offline):
     url = "nosuch://ann:hunter2@localhost/db"
     assert "hunter2" not in await offline.error("stats", "--url", url)
     assert "ann:***@" in await offline.error("stats", url, status=2)
+    for misplaced in ("host=h password=hunter2 dbname=d", "postgresql://h/d?password=hunter2"):
+        assert "password=***" in (error := await offline.error("stats", misplaced, status=2))
+        assert "hunter2" not in error
 
 
 async def test_commands_that_read_never_create_a_database(cli, db):
