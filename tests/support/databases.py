@@ -44,7 +44,8 @@ class SQLite(_Database):
         return sqlite3.connect(self.path, timeout=30, check_same_thread=False)
 
     def drop(self):
-        pass
+        for file in self.path.parent.glob(f"{self.path.name}*"):
+            file.unlink()
 
 
 class Postgres(_Database):

@@ -17,8 +17,7 @@ from tests.support.cluster import Cluster
 from tests.support.databases import POSTGRES_URL, Postgres, SQLite
 from tests.support.waiting import eventually, reaches
 from tests.upgrades.application import JOBS, THEN, World, named, tasks
-
-STORED = Path(__file__).parent / "stored"
+from tests.upgrades.schemas import STORED
 
 _TABLES = {
     "sqlite": "SELECT name FROM sqlite_master WHERE type = 'table'",

@@ -1,27 +1,19 @@
 """Data that was stored under any released schema opens, and its jobs end as they should."""
 
-from contextlib import closing
-
 import pytest
 
 from queue_runtime import State
 from queue_runtime.testing import harness
 from tests.support.waiting import eventually
 from tests.upgrades.application import JOBS, LABELS, THEN, World, tasks
-from tests.upgrades.dump import STORED
+from tests.upgrades.schemas import STORED, load
 
 VERSIONS = sorted({path.stem.partition("-")[2] for path in STORED.glob("*.sql")})
 
 
 @pytest.fixture(params=VERSIONS)
 async def upgraded(db, request):
-    script = (STORED / f"{db.name}-{request.param}.sql").read_text("utf-8")
-    with closing(db.connect()) as connection:
-        if db.name == "sqlite":
-            connection.executescript(f"BEGIN;\n{script}")
-        else:
-            connection.execute(f"CREATE SCHEMA {db.schema};\n{script}")
-        connection.commit()
+    load(db, request.param)
     runtime = db.runtime()
     runtime.include(tasks())
     async with harness(runtime, db.url, now=THEN) as t:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from queue_runtime.operations.lifecycle import pulse, wake_ups
 from queue_runtime.operations.maintenance import schedules
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
-from queue_runtime.operations.waits import gates
+from queue_runtime.operations.waits import gates, upgrade
 from queue_runtime.storage.effects import SOON
 from queue_runtime.storage.operation import Operation, query
 
@@ -38,6 +38,7 @@ def has_work(served: Collection[tuple[str, str]], horizon: int) -> Operation[boo
         WHERE due_at <= {{now}} + CASE subject WHEN 'limit' THEN 0 ELSE :soon END
             AND {wake_ups.IS_KNOWN}
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
+        UNION ALL SELECT 1 WHERE {upgrade.RELEASABLE}
         LIMIT 1
         """,
         served=pulse.served_batch(served),
