@@ -53,7 +53,7 @@ class Migration(NamedTuple):
 
     def older_tables(self) -> list[str]:
         """The tables from earlier migrations that this one changes, in its order."""
-        named = re.findall(r"(?:ALTER TABLE|ON) \{(\w+)\}", self.sql)
+        named = re.findall(r"\b(?:ALTER TABLE|ON) \{(\w+)\}", self.sql)
         return [t for t in dict.fromkeys(named) if f"CREATE TABLE {{{t}}}" not in self.sql]
 
     def slow_indexes(self, own: Dialect) -> dict[str, Index]:
