@@ -14,7 +14,7 @@ from queue_runtime.client.group_commit import GroupCommit
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.results import Results
 from queue_runtime.errors import DatabaseError, SchemaError
-from queue_runtime.storage import migrations
+from queue_runtime.storage import migrations, migrator
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.store import Backend, Store
@@ -49,6 +49,7 @@ class Session:
         self.lent: set[BlockingCall[Any]] = set()
         """Calls that other threads are running on this loop."""
         self._has_failed = False
+        self._indexing: asyncio.Task[None] | None = None
         self.opening = asyncio.create_task(
             self._open(pool_size, timeout, migrate), context=contextvars.Context()
         )
@@ -81,25 +82,24 @@ class Session:
         self.store.on_discards = partial(report_discards, self.store, self._events)
         try:
             if needs_migrating(await self.store.read(migrations.status()), may_migrate):
-                await self._migrate()
+                await migrator.on_opening(self.store, timeout)
         except BaseException:
             await self.store.aclose()
             raise
         self.listener = Listener(self.store)
         self.results = Results(self.store, self.listener)
         self.group_commit = GroupCommit(self.store)
-
-    async def _migrate(self) -> None:
-        try:
-            await self.store.write(migrations.migrate)
-        except DatabaseError as error:
-            raise type(error)(f"could not create or upgrade the tables: {error}") from error
+        if may_migrate:
+            self._indexing = asyncio.create_task(migrator.finish_in_background(self.store))
 
     async def close(self) -> None:
         self.opening.cancel()
         await asyncio.wait([self.opening])
         if self.is_open():
             try:
+                if self._indexing:
+                    self._indexing.cancel()
+                    await asyncio.wait([self._indexing])
                 await self.group_commit.stop()
                 await self.results.stop()
                 await self.listener.stop()

@@ -92,7 +92,7 @@ async def test_the_release_works_through_the_migration_and_after_a_rollback(old,
         sent = await old.run("assert producing.cancel(); return sent")
         await old.stop_worker()
         for number, id in enumerate(sent):
-            assert await soon(new.jobs.handle(id).result()) == number
+            assert await soon(new.jobs._result(id, None)) == number
         from_new = await new.enqueue(Call("echo", {"value": "new"}, queue="rollback"))
     await old.start_worker(queues=["rollback"])
     assert await soon(from_new.result()) == "new"
@@ -124,7 +124,7 @@ async def test_a_released_worker_that_comes_late_is_refused(old, new):
         await old.start_worker()
     from_old = await old.run("return (await echo.enqueue('old')).id")
     await soon(new.work(until_idle=True))
-    assert [await handle.result(), await new.jobs.handle(from_old).result()] == ["new", "old"]
+    assert [await handle.result(), (await new.jobs.get(from_old)).result] == ["new", "old"]
 
 
 @pytest.mark.parametrize("db", ["postgres"], indirect=True)

@@ -3,13 +3,14 @@
 from datetime import timedelta
 
 from queue_runtime import Call, Reason
+from queue_runtime.model.options import Options
 from tests.support.waiting import soon
 
 
 def marked(value=None, **options):
     """A call of `echo`, with the mark that every new feature puts on its jobs."""
     call = Call("echo", {"value": value}, **options)
-    call._options.row.format = 2
+    call._options = Options({**call._options.columns, "format": 2})
     return call
 
 
@@ -27,7 +28,7 @@ async def use(runtime):
     for handle, value in {plain: "plain", second: "second", parent: "parent"}.items():
         assert await soon(handle.result()) == value
     assert (await first.job()).finalized_at <= (await second.job()).attempted_at
-    (child,) = await runtime.jobs.list(parent=parent.id)
+    (child,) = await runtime.jobs.list(parent_id=parent.id)
     assert child.finalized_at <= (await parent.job()).attempted_at
     assert (await delayed.job()).run_at == due
     assert (await runtime.jobs.explain(delayed.id)).reason == Reason.NOT_DUE
