@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
 
 from queue_runtime.client.connections import Connections
+from queue_runtime.client.twins import to_loop, twin
 from queue_runtime.driver import Access, Statement, redact
 from queue_runtime.errors import DatabaseMissing, SchemaError
 from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
@@ -38,6 +39,8 @@ class DatabaseAdmin:
         except DatabaseMissing:
             return migrations.status_at(self._connections.backend().driver.dialect, 0)
 
+    status_sync = twin(status)
+
     async def migrate(
         self, *, to: int | None = None, progress: Callable[[str], object] | None = None
     ) -> SchemaStatus:
@@ -59,6 +62,8 @@ class DatabaseAdmin:
             await migrator.build_indexes()
             return before
 
+    migrate_sync = twin(migrate)
+
     def migration_sql(
         self, after: int = 0, *, to: int | None = None, online: bool = False
     ) -> Sequence[str]:
@@ -76,6 +81,8 @@ class DatabaseAdmin:
         """The database's clock, which decides what is due."""
         return moment(await self._connections.read(clock()))
 
+    now_sync = twin(now)
+
     async def activity(self, minutes: int = 60, *, queue: str | None = None) -> Sequence[Activity]:
         """Attempts per minute, oldest first, for up to a day."""
         queue = None if queue is None else check_queue(queue)
@@ -83,12 +90,16 @@ class DatabaseAdmin:
             activity.recent(check_int(minutes, "minutes", 1, 1440), queue)
         )
 
+    activity_sync = twin(activity)
+
     async def warnings(self) -> Sequence[str]:
         """Known risks of this installation, and what is slowing it down now."""
         async with self._unchecked(create=False) as store:
             driver = store.backend.driver
             slowdowns = await driver.slowdowns(store.database)
             return [*driver.risks(), *slowdowns, *await store.read(_unfinished_upgrade())]
+
+    warnings_sync = twin(warnings)
 
     async def notification_delay(self, timeout: Duration = 2) -> float | None:
         """The seconds that a notification takes to arrive. None means that workers must poll."""
@@ -111,9 +122,12 @@ class DatabaseAdmin:
                     return loop.time() - sent
         return None
 
+    notification_delay_sync = twin(notification_delay)
+
     @contextlib.asynccontextmanager
     async def _unchecked(self, create: bool) -> AsyncIterator[Store]:
         """Connections that do not mind which schema they find."""
+        await to_loop()
         backend = self._connections.backend()
         database = await backend.driver.open(
             size=1, timeout=self._connections.timeout, create=create

@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol
 from typing_extensions import TypeVar
 
 from queue_runtime.api.jobs import Jobs
+from queue_runtime.client.twins import twin
 from queue_runtime.model.job import Job
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome
 from queue_runtime.model.values import Duration
@@ -43,11 +44,17 @@ class Handle(Generic[R]):
         value: R = await self._jobs._result(self.id, timeout)
         return value
 
+    result_sync = twin(result)
+
     async def job(self) -> Job:
         return await self._jobs.get(self.id)
 
+    job_sync = twin(job)
+
     async def cancel(self, *, tx: object = None) -> Job:
         return await self._jobs.cancel(self.id, tx=tx)
+
+    cancel_sync = twin(cancel)
 
     def __repr__(self) -> str:
         reason = f", reason={self.reason.value!r}" if self.reason else ""

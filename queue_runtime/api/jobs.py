@@ -1,8 +1,6 @@
 """`runtime.jobs`: finding jobs and changing them."""
 
 import asyncio
-import builtins
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +12,7 @@ from msgspec.structs import replace
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
+from queue_runtime.client.twins import call_back, twin
 from queue_runtime.errors import Contended, InvalidInput
 from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
@@ -58,6 +57,8 @@ class Jobs:
     async def get(self, id: int) -> Job:
         return job_of(await self._connections.read(rows.get(check_id(id))))
 
+    get_sync = twin(get)
+
     async def list(
         self,
         *,
@@ -73,16 +74,24 @@ class Jobs:
         page.cursor = cursor
         return page
 
+    list_sync = twin(list)
+
     async def count(self, **filter: Unpack[Filter]) -> int:
         return await self._connections.read(search.count(Where(filter)))
+
+    count_sync = twin(count)
 
     async def counts(self, *, final: bool = True) -> dict[str, dict[State, int]]:
         """By queue and state. `final=False` leaves finished jobs out, and never reads them."""
         return await self._connections.read(search.counts(final))
 
+    counts_sync = twin(counts)
+
     async def waiting(self) -> dict[tuple[str, str], int]:
         """How many jobs are neither running nor final, by queue and kind."""
         return await self._connections.read(search.waiting_kinds())
+
+    waiting_sync = twin(waiting)
 
     async def failures(
         self, *, limit: int = 100, **filter: Unpack[Filter]
@@ -91,13 +100,19 @@ class Jobs:
         where = Where({"states": [State.DISCARDED], **filter})
         return await self._connections.read(search.failures(where, check_int(limit, "limit", 1)))
 
+    failures_sync = twin(failures)
+
     async def explain(self, id: int) -> Explanation:
         """Why the job is not running, or how it ended."""
         return await self._connections.read(explain.explain(check_id(id)))
 
+    explain_sync = twin(explain)
+
     async def steps(self, id: int) -> Sequence[Step]:
         """The job's stored steps and gathers, in the order in which they finished."""
         return await self._connections.read(steps.of_job(check_id(id)))
+
+    steps_sync = twin(steps)
 
     async def tree(self, id: int) -> JobTree:
         async with self._connections.session() as session:
@@ -111,6 +126,8 @@ class Jobs:
                         parent.children.append(nodes[row.id])
         return root
 
+    tree_sync = twin(tree)
+
     async def cancel(self, id: int, *, tx: object = None) -> Job:
         """Cancel a job and its descendants. A running one is asked to stop; a final one is left."""
         row, changed = await self._connections.write(
@@ -119,6 +136,8 @@ class Jobs:
         if changed and row.is_final and tx is None:
             self._engine.events.emit(EventType.JOB_CANCELLED, row)
         return job_of(row)
+
+    cancel_sync = twin(cancel)
 
     async def retry(
         self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
@@ -130,6 +149,8 @@ class Jobs:
         """
         return await self._one(id, partial(control.retry, True, self._correction(args)), tx)
 
+    retry_sync = twin(retry)
+
     async def clone(
         self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
     ) -> Job:
@@ -139,6 +160,8 @@ class Jobs:
         """
         work = partial(control.clone, check_id(id), self._correction(args))
         return job_of(await self._connections.write(work, tx))
+
+    clone_sync = twin(clone)
 
     async def update(
         self,
@@ -165,28 +188,42 @@ class Jobs:
         self._engine.builder.check_sizes(Row(**columns))
         return await self._one(id, partial(control.update, columns), tx)
 
+    update_sync = twin(update)
+
     async def delete(self, id: int, *, tx: object = None) -> Job:
         """Delete a job and its descendants. Raises `JobStateError` if any of them is running."""
         return await self._one(id, partial(control.delete, True), tx)
+
+    delete_sync = twin(delete)
 
     async def pause(self, id: int, *, tx: object = None) -> Job:
         """Keep a job and its descendants from starting. An attempt that is running goes on."""
         return await self._one(id, partial(control.pause, True), tx)
 
+    pause_sync = twin(pause)
+
     async def resume(self, id: int, *, tx: object = None) -> Job:
         return await self._one(id, partial(control.pause, False), tx)
+
+    resume_sync = twin(resume)
 
     async def cancel_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Gives how many jobs were changed, as the other bulk calls do."""
         return await self._many(filter, control.cancel, tx)
 
+    cancel_many_sync = twin(cancel_many)
+
     async def retry_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Skips jobs whose unique key is taken."""
         return await self._many(filter, partial(control.retry, False, None), tx)
 
+    retry_many_sync = twin(retry_many)
+
     async def delete_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Skips running jobs, and finished children whose parent is unfinished."""
         return await self._many(filter, control.delete_unneeded, tx)
+
+    delete_many_sync = twin(delete_many)
 
     async def reap(
         self,
@@ -206,13 +243,13 @@ class Jobs:
             while page := await self.list(
                 kinds=[kind], states=idle, after=cursor, limit=BATCH_SIZE
             ):
-                answers = exists(builtins.list(page))
-                answers = await answers if inspect.isawaitable(answers) else answers
-                gone = _gone(page, answers)
+                gone = await _gone(page, exists)
                 deleted += await self._many({"ids": gone}, control.reap, tx)
                 if (cursor := page.cursor) is None:
                     break
         return deleted
+
+    reap_sync = twin(reap)
 
     async def _result(self, id: int, timeout: Duration | None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout")
@@ -264,11 +301,16 @@ class Jobs:
         return correct
 
 
-def _gone(jobs: Sequence[Job], answers: object) -> list[int]:
+async def _gone(jobs: Sequence[Job], exists: Callable[[Sequence[Job]], Any]) -> list[int]:
     """Strict, because a misread answer would delete the wrong jobs."""
-    flags = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, Set) else []
-    if len(flags) != len(jobs) or not all(isinstance(flag, bool) for flag in flags):
-        raise refuse(
-            "the answer of reap's callback", "True or False for each job, in order", answers
-        )
+
+    def listed(answers: object) -> object:
+        """A lazy answer may query a connection that belongs to the callback's thread."""
+        if isinstance(answers, Iterable) and not isinstance(answers, Set | Awaitable):
+            return list(answers)
+        return answers
+
+    flags = listed(await call_back(lambda: listed(exists(list(jobs)))))
+    if not isinstance(flags, list) or [type(flag) for flag in flags] != [bool] * len(jobs):
+        raise refuse("the answer of reap's callback", "True or False for each job, in order", flags)
     return [job.id for job, flag in zip(jobs, flags, strict=True) if not flag]

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
+from queue_runtime.client.twins import twin
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.limits import Allowance, limit_key
@@ -28,10 +29,14 @@ class Limits:
         stored = await self._run(limits.all_terms, reads=True)
         return [limits.describe(name, terms) for name, terms in stored.items()]
 
+    list_sync = twin(list)
+
     async def keys(self, name: str, *, limit: int = 1000) -> Sequence[LimitKey]:
         """The keys that are in use, those with the most waiting jobs first."""
         work = partial(limits.keys, _checked(name), check_int(limit, "limit", 1))
         return await self._run(work, reads=True)
+
+    keys_sync = twin(keys)
 
     async def override(
         self,
@@ -68,6 +73,8 @@ class Limits:
 
         return await self._run(partial(limits.override, _checked(name), choose), tx)
 
+    override_sync = twin(override)
+
     async def add_tokens(
         self, name: str, tokens: float, key: object = None, *, tx: object = None
     ) -> None:
@@ -75,9 +82,13 @@ class Limits:
         work = partial(limits.refill, _checked(name), _key(key), check_amount(tokens, "tokens"))
         await self._run(work, tx)
 
+    add_tokens_sync = twin(add_tokens)
+
     async def reset(self, name: str, key: object = None, *, tx: object = None) -> None:
         """Fill one key's bucket to the burst, or without `key` all of them."""
         await self._run(partial(limits.refill, _checked(name), _key(key), None), tx)
+
+    reset_sync = twin(reset)
 
     async def _run(self, work: Work[T], tx: object = None, *, reads: bool = False) -> T:
         """This runtime's limits can be managed before any worker has stored them."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from queue_runtime.client.connections import Connections
+from queue_runtime.client.twins import twin
 from queue_runtime.model.options import check_known
 from queue_runtime.model.payloads import encode_metadata
 from queue_runtime.model.values import Duration, check_name, check_queue, micros
@@ -27,15 +28,23 @@ class Queues:
         """The queues that have a job, a setting or a live worker, by name."""
         return await self._connections.read(queues.describe_all())
 
+    list_sync = twin(list)
+
     async def get(self, name: str) -> Queue:
         return (await self._connections.read(queues.describe([check_queue(name)])))[0]
+
+    get_sync = twin(get)
 
     async def pause(self, name: str, *, tx: object = None) -> None:
         """No worker claims from the queue until it is resumed. "*" is all that exist now."""
         await self._connections.write(partial(queues.pause, check_name(name, "queue"), True), tx)
 
+    pause_sync = twin(pause)
+
     async def resume(self, name: str, *, tx: object = None) -> None:
         await self._connections.write(partial(queues.pause, check_name(name, "queue"), False), tx)
+
+    resume_sync = twin(resume)
 
     async def update(
         self, name: str, *, tx: object = None, **changes: Unpack[QueueChanges]
@@ -47,3 +56,5 @@ class Queues:
             retention = changes["retention"]
             columns["retention"] = None if retention is None else micros(retention, "retention")
         return await self._connections.write(partial(queues.update, check_queue(name), columns), tx)
+
+    update_sync = twin(update)

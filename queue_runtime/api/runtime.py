@@ -17,6 +17,7 @@ from queue_runtime.api.workers import Workers
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventStream
+from queue_runtime.client.twins import twin
 from queue_runtime.driver import redact, url_text
 from queue_runtime.model import values
 from queue_runtime.model.payloads import DEFAULT_MAX_BYTES
@@ -94,6 +95,8 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         finally:
             await self._connections.let_go()
 
+    open_sync = twin(open)
+
     @asynccontextmanager
     async def worker(
         self,
@@ -114,6 +117,8 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         ):
             yield worker
 
+    worker_sync = twin(worker)
+
     async def work(
         self,
         queues: settings.Queues = None,
@@ -129,8 +134,12 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         async with self.worker(queues, deps=deps, **options) as worker:
             await worker.wait(until_idle=until_idle)
 
+    work_sync = twin(work)
+
     @asynccontextmanager
     async def events(self, *, buffer: int = 1000) -> AsyncIterator[EventStream]:
         """This process's events. A reader that falls `buffer` behind loses some, and is told so."""
         with self._engine.events.stream(values.check_int(buffer, "buffer", 1)) as stream:
             yield stream
+
+    events_sync = twin(events)

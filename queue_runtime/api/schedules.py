@@ -9,6 +9,7 @@ from queue_runtime.api.handle import Handle
 from queue_runtime.api.tasks import Declaration
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
+from queue_runtime.client.twins import twin
 from queue_runtime.model.call import Call
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import NewJob
@@ -45,6 +46,8 @@ class Schedules:
             return found
         return await self._write(schedules.find, None)
 
+    list_sync = twin(list)
+
     async def put(
         self,
         name: str,
@@ -63,21 +66,31 @@ class Schedules:
         )
         return await self._connections.write(partial(schedules.put_by_hand, plan), tx)
 
+    put_sync = twin(put)
+
     async def pause(self, name: str, *, tx: object = None) -> Schedule:
         """The pause survives a deploy. Ticks inside it are not made up for."""
         return await self._write(partial(schedules.pause, _checked(name), True), tx)
 
+    pause_sync = twin(pause)
+
     async def resume(self, name: str, *, tx: object = None) -> Schedule:
         return await self._write(partial(schedules.pause, _checked(name), False), tx)
+
+    resume_sync = twin(resume)
 
     async def trigger(self, name: str, *, tx: object = None) -> Handle[Any]:
         """Enqueue the schedule's job now, even if it is paused. Its ticks do not move."""
         new_job, receipt = await self._write(partial(schedules.trigger, _checked(name)), tx)
         return self._handles([new_job], [receipt])[0]
 
+    trigger_sync = twin(trigger)
+
     async def delete(self, name: str, *, tx: object = None) -> None:
         self._refuse_declared(name)
         await self._connections.write(partial(schedules.delete, name), tx)
+
+    delete_sync = twin(delete)
 
     def _refuse_declared(self, name: str) -> None:
         if _checked(name) in self._declarations:

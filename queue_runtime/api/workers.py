@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from queue_runtime.client.connections import Connections
+from queue_runtime.client.twins import twin
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
 from queue_runtime.operations.maintenance import leader
@@ -18,9 +19,15 @@ class Workers:
         """Those whose lease is current, oldest first."""
         return await self._connections.read(workers.live())
 
+    list_sync = twin(list)
+
     async def leader(self) -> WorkerInfo | None:
         return next((worker for worker in await self.list() if worker.is_leader), None)
+
+    leader_sync = twin(leader)
 
     async def request_resign(self, *, tx: object = None) -> bool:
         """Ask the leader to make way for another worker. Gives whether there was one to ask."""
         return await self._connections.write(leader.request_resign, tx)
+
+    request_resign_sync = twin(request_resign)

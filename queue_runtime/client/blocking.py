@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from queue_runtime.client.native import new_mailbox
-from queue_runtime.errors import DatabaseUnavailable
+from queue_runtime.client.threads import on_event_loop
+from queue_runtime.errors import DatabaseUnavailable, InvalidInput
 
 T = TypeVar("T")
 
@@ -25,6 +26,12 @@ class BlockingCall(Generic[T]):
         if loop.is_closed() or sys.is_finalizing():  # nothing would ever answer
             coroutine.close()
             raise DatabaseUnavailable("the runtime was closed before this call")
+        if loop is on_event_loop():
+            coroutine.close()
+            raise InvalidInput(
+                "this blocking call would stop the event loop that has to serve it;"
+                " await its async form instead"
+            )
         self._loop = loop
         self._mailbox = new_mailbox()
         self._interrupted = False
@@ -33,16 +40,24 @@ class BlockingCall(Generic[T]):
         loop.call_soon_threadsafe(self._start, coroutine)
 
     def result(self) -> T:
-        """An interruption, such as Ctrl-C or a gevent timeout, cancels the coroutine."""
+        """An interruption, such as Ctrl-C or a gevent timeout, cancels the coroutine.
+
+        As with `await`, the coroutine then unwinds first. A second interruption leaves it to that.
+        """
         try:
-            while errand := self._mailbox.get():
-                errand()
+            self._wait()
         except BaseException:
             # The second turn of the loop lets a task that has only just been made begin first.
             self._tell_loop(self._loop.call_soon, self._interrupt)
+            if not self.ended.done():
+                self._wait()
             raise
         result: T = _unwrap(self._task.result())
         return result
+
+    def _wait(self) -> None:
+        while errand := self._mailbox.get():
+            errand()
 
     async def in_caller(self, fn: Callable[[], Any]) -> Any:
         """From the loop: have the waiting thread call `fn`."""

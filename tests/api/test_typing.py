@@ -7,7 +7,7 @@ from mypy import api
 
 PROGRAM = """
 from typing import assert_type
-from queue_runtime import Call, Context, Handle, Runtime
+from queue_runtime import Call, Context, Handle, Job, Runtime, Worker
 
 class Deps:
     name: str
@@ -42,6 +42,17 @@ async def main(ctx: Context) -> None:
     await lengths.enqueue(1)  # wrong
     await runtime.work(deps="deps")  # wrong
     add(1, 2)  # wrong
+
+def blocking(ctx: Context) -> None:
+    assert_type(add.enqueue_sync(1, 2).result_sync(timeout=1), int)
+    assert_type(runtime.jobs.get_sync(1), Job)
+    assert_type(runtime.jobs.count_sync(kinds=["add"]), int)
+    with runtime.open_sync() as opened, runtime.worker_sync(deps=Deps()) as worker:
+        assert_type(opened, Runtime[Deps])
+        assert_type(worker, Worker)
+    runtime.jobs.get_sync("1")  # wrong
+    runtime.jobs.count_sync(kind=["add"])  # wrong
+    runtime.work_sync(deps="deps")  # wrong
 """
 
 

@@ -10,7 +10,7 @@ NAMESPACES = ["jobs", "queues", "schedules", "limits", "workers", "database"]
 
 
 def members(value):
-    return [name for name in vars(value) if not name.startswith("_")]
+    return [name for name in vars(value) if not (name.startswith("_") or name.endswith("_sync"))]
 
 
 @pytest.mark.parametrize("name", queue_runtime.__all__)
