@@ -57,6 +57,7 @@ class Metrics:
         self._run = histogram("job_run_seconds", "Time in the handler.", "queue", "kind")
         self._wait = histogram("job_wait_seconds", "Time from due to started.", "queue")
         self._rescues = counter("job_rescues", "Jobs taken back from dead workers.", "queue")
+        self._stuck = gauge("jobs_stuck", "Handlers that were told to stop, and run on.", "queue")
         self._leader = gauge("leader", "Whether a worker of this process is the leader.")
         self._elections = counter("leader_elections", "Times that this process became the leader.")
         self._lost = counter("events_lost", "Events that these metrics missed.")
@@ -148,6 +149,8 @@ class Metrics:
             self._wait.labels(queue).observe(max(waited.total_seconds(), 0))
         elif event.type is EventType.JOB_RESCUED:
             self._rescues.labels(queue).inc()
+        elif event.type in (EventType.JOB_STUCK, EventType.JOB_UNSTUCK):
+            self._stuck.labels(queue).inc(1 if event.type is EventType.JOB_STUCK else -1)
         else:
             kind = job.kind if _admit(self._kinds, (queue, job.kind), self._max_kinds) else _OTHER
             self._outcomes.labels(queue, kind, event.type.removeprefix("job_")).inc()

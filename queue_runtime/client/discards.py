@@ -1,18 +1,16 @@
 """Telling the log and the listeners of jobs that changed with no handler here to see it."""
 
 import contextlib
-import logging
 
 from msgspec.structs import replace
 
 from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.log import logger
 from queue_runtime.errors import DatabaseError
 from queue_runtime.model.row import Row
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
-
-logger = logging.getLogger("queue_runtime")
 
 _JOBS_PER_READ = 20
 """Arguments can be large, so only a few jobs' are in memory at once."""

@@ -1,6 +1,7 @@
 """A runtime's tasks, middleware hooks and events, which its workers and its calls both use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ class Engine:
     def __post_init__(self) -> None:
         self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue)
         self.events = Events()
+        self.thread_wrappers: list[Callable[[], AbstractContextManager[Any]]] = []
+        """Each is entered around every sync handler and sync step, on the thread that runs it."""
 
     def result_codec(self, kind: str) -> Codec | None:
         definition = self.definitions.get(kind)

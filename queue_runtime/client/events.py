@@ -24,6 +24,8 @@ class EventType(StrEnum):
     JOB_RELEASED = "job_released"
     JOB_SUSPENDED = "job_suspended"
     JOB_RESCUED = "job_rescued"
+    JOB_STUCK = "job_stuck"
+    JOB_UNSTUCK = "job_unstuck"
     QUEUE_PAUSED = "queue_paused"
     QUEUE_RESUMED = "queue_resumed"
     LEADER_ELECTED = "leader_elected"

@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from queue_runtime.client.log import logger
 from queue_runtime.errors import DatabaseError
-
-logger = logging.getLogger("queue_runtime")
 
 
 class Loop:

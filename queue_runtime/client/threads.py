@@ -1,39 +1,130 @@
 """Running a plain function beside the event loop.
 
-Each call has a thread of its own, so the worker's slots are the only limit and the host's thread
-pools are left alone. It is a daemon, so one that never ends cannot keep the process from exiting.
+Threads are reused, and there is always one more if the others are busy. So a worker's slots are
+the only limit, and the host's own thread pools are left alone. They are daemons: one that never
+ends cannot keep the process from exiting.
 """
 
 import asyncio
 import contextlib
 import contextvars
+import os
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
-Ending: TypeAlias = tuple[Any, BaseException | None]
-"""A result or an error. A future cannot carry every error itself: StopIteration is refused."""
+ThreadResult: TypeAlias = tuple[Any, BaseException | None]
+"""A value or an error. A future cannot carry every error itself: StopIteration is refused."""
+
+IDLE_NAME = "queue-runtime-idle"
+IDLE_SECONDS = 5.0
 
 
-def start_thread(fn: Callable[[], Any], name: str) -> asyncio.Future[Ending]:
-    """The future is done when the thread has ended. Shield it: a thread cannot be cancelled."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[Ending] = loop.create_future()
+class _Pool:
+    """One thread at a time is summoned, and summons the next if it leaves a call behind.
+
+    So no call waits for another to end, yet a burst of short ones needs only a thread or two.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._idle: list[threading.Lock] = []
+        self._one_is_coming = False
+
+    def submit(self, call: Callable[[], None]) -> None:
+        with self._lock:
+            self._summon()
+            self._calls.append(call)
+
+    def _summon(self) -> None:
+        if self._one_is_coming:
+            return
+        if self._idle:
+            self._idle.pop().release()
+        else:
+            threading.Thread(target=self._serve, name=IDLE_NAME, daemon=True).start()
+        self._one_is_coming = True
+
+    def _serve(self) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        while True:
+            self._run_calls(bell)
+            if not bell.acquire(timeout=IDLE_SECONDS):
+                with self._lock:
+                    if bell in self._idle:
+                        self._idle.remove(bell)
+                        return
+                bell.acquire()  # it was rung just as the time ran out
+
+    def _run_calls(self, bell: threading.Lock) -> None:
+        summoned = True
+        while True:
+            with self._lock:
+                if summoned:
+                    self._one_is_coming = summoned = False
+                if not self._calls:
+                    self._idle.append(bell)
+                    return
+                call = self._calls.popleft()
+                if self._calls:
+                    with contextlib.suppress(RuntimeError):  # out of threads: the rest take turns
+                        self._summon()
+            call()
+
+
+class _Inbox:
+    """Results on their way to one event loop, which is woken once for all that have gathered."""
+
+    def __init__(self) -> None:
+        self._results: deque[tuple[asyncio.Future[ThreadResult], ThreadResult]] = deque()
+        self._woken = False
+
+    def put(self, future: asyncio.Future[ThreadResult], result: ThreadResult) -> None:
+        self._results.append((future, result))
+        if not self._woken:
+            self._woken = True
+            try:
+                future.get_loop().call_soon_threadsafe(self._deliver)
+            except RuntimeError:  # the thread outlived the loop
+                self._results.clear()
+
+    def _deliver(self) -> None:
+        self._woken = False
+        while self._results:
+            future, result = self._results.popleft()
+            if not future.done():
+                future.set_result(result)
+
+
+_pools: dict[int, _Pool] = {}
+"""By process id, since a fork keeps no thread."""
+_inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox] = WeakKeyDictionary()
+
+
+def start_thread(fn: Callable[[], Any], name: str) -> asyncio.Future[ThreadResult]:
+    """The future is done when `fn` has ended. Cancelling it does not stop the thread."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    future: asyncio.Future[ThreadResult] = loop.create_future()
+    inbox = _inboxes.get(loop) or _inboxes.setdefault(loop, _Inbox())
 
     def run() -> None:
-        ending: Ending
+        thread = threading.current_thread()
+        thread.name = name
+        result: ThreadResult
         try:
-            ending = fn(), None
+            result = context.run(fn), None
         except BaseException as error:
-            ending = None, error
-        with contextlib.suppress(RuntimeError):  # the thread outlived the loop
-            loop.call_soon_threadsafe(future.set_result, ending)
+            result = None, error
+        thread.name = IDLE_NAME
+        inbox.put(future, result)
 
-    threading.Thread(
-        target=contextvars.copy_context().run, args=[run], name=name, daemon=True
-    ).start()
+    (_pools.get(pid := os.getpid()) or _pools.setdefault(pid, _Pool())).submit(run)
     return future
 
 

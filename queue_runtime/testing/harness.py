@@ -70,7 +70,7 @@ class Harness:
                 errors.append(error)
 
         deps = self._deps if deps is None else deps
-        runtime._engine.on_error.append(collect)
+        runtime._engine.on_error.insert(0, collect)  # before any hook that may be slow
         try:
             async with runtime.worker(queues, deps=deps, **options) as worker:
                 await worker.wait(until_idle=True)

@@ -59,14 +59,13 @@ class Context(Generic[Deps]):
     @property
     def deps(self) -> Deps:
         """What was given to `runtime.worker(deps=)`."""
-        deps: Deps = self._attempt.surroundings.deps
+        deps: Deps = self._attempt.services.deps
         return deps
 
     @property
     def cancelled(self) -> bool:
         """Whether the handler should stop. A thread cannot be cancelled, so it must ask."""
-        self._attempt.interrupted |= self._attempt.stopped is not None
-        return self._attempt.interrupted
+        return self._attempt.phase.should_stop()
 
     def progress(self, done: float, total: float | None = None) -> Awaitable[None]:
         """Report progress, from a thread too. It is stored soon; await it to store it now."""
@@ -79,16 +78,19 @@ class Context(Generic[Deps]):
     ) -> Awaitable[None]:
         """Merge keys into the job's metadata. It is stored like `progress`."""
         text = payloads.encode_metadata({**(changes or {}), **more})
-        payloads.check_size(text or "", self._attempt.surroundings.engine.max_payload, "metadata")
         return self._note(Notes(metadata=text))
 
     def _note(self, new: Notes) -> Awaitable[None]:
         attempt = self._attempt
         with self._noting:
-            old, attempt.notes = attempt.notes, (attempt.notes or Notes()).updated(new)
+            old, notes = attempt.notes, (attempt.notes or Notes()).updated(new)
+            for row in attempt.rows if new.metadata else ():
+                limit = attempt.services.engine.max_payload
+                payloads.check_merged_size(row.metadata, notes.metadata, limit)
+            attempt.notes = notes
         if old is None or old is attempt.stored_notes:
-            self._loop.call_soon_threadsafe(attempt.surroundings.notes_changed)
-        return _Awaitable(partial(store_notes, attempt.surroundings.store, [attempt]))
+            self._loop.call_soon_threadsafe(attempt.services.notes_changed)
+        return _Awaitable(partial(store_notes, attempt.services.store, [attempt]))
 
     def complete(self, result: Any = None, *, tx: object) -> Awaitable[None]:
         """Complete the job in the handler's own transaction, so that both commit or neither does.
@@ -105,7 +107,7 @@ class Context(Generic[Deps]):
 
     async def _complete(self, result: Any, tx: object, sync: bool) -> None:
         attempt = self._attempt
-        backend = attempt.surroundings.store.backend
+        backend = attempt.services.store.backend
         outcome = attempt.succeeded(result)
         settlement = Settlement(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)
         adopted = await backend.adopt(tx, sync=sync)

@@ -1,10 +1,10 @@
 """Keeping the stored schedules and limits as the live workers declare them."""
 
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
 
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
 from queue_runtime.operations.admin import limits
@@ -12,8 +12,6 @@ from queue_runtime.operations.maintenance import declarations, schedules, ticks
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings
-
-logger = logging.getLogger("queue_runtime")
 
 _ROSTER_POLLS = 2
 _UNPROMPTED_POLLS = 300

@@ -1,22 +1,24 @@
 """The attempts that a worker holds, from their claim until their outcome is stored."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Collection, Sequence
 
 from queue_runtime.client.discards import report_discards
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
-from queue_runtime.model.outcomes import Released
+from queue_runtime.client.log import logger
+from queue_runtime.model.outcomes import Outcome, Released, Settlement
 from queue_runtime.model.row import Row
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.context import Context
-from queue_runtime.worker.execution.attempt import Attempt, Stop, Surroundings
+from queue_runtime.worker.execution.attempt import Attempt, Services
+from queue_runtime.worker.execution.hooks import ErrorHooks
+from queue_runtime.worker.execution.phase import Phase, Stop
+from queue_runtime.worker.execution.runner import Runner
 from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
-from queue_runtime.worker.settler import Settler
-
-logger = logging.getLogger("queue_runtime")
+from queue_runtime.worker.settler import Ended, Settler
+from queue_runtime.worker.stuck import Stuck
 
 FEW_SLOTS = 10
 
@@ -39,30 +41,41 @@ class InFlight:
         self.settler = Settler(settings.id, own, engine.events, self.reporter, self._settled)
         self._settings = settings
         self._events = engine.events
-        self._surroundings = Surroundings(engine, shared, deps, Context, self.reporter.loop.wake)
+        self.stuck = Stuck(settings.id, engine.events)
+        self.hooks = ErrorHooks(engine.on_error)
+        self._services = Services(
+            engine, shared, deps, Context, self.reporter.loop.wake, self.stuck.told_to_stop
+        )
+        self._runner = Runner(self.hooks, self._ended)
+        self._timers: dict[Attempt, asyncio.TimerHandle] = {}
+        self._unwritten: set[Ended] = set()
         self._loop = asyncio.get_running_loop()
         self._store = own
         own.on_discards = self._discarded
 
     @property
     def running(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if not attempt.finished]
+        return [attempt for attempt in self.attempts if not attempt.phase.is_over]
 
     @property
     def is_idle(self) -> bool:
-        return not (self.attempts or self.claims_in_flight)
+        return not (self.attempts or self._unwritten or self.claims_in_flight)
+
+    @property
+    def claims(self) -> set[tuple[int, int]]:
+        """The id and token of each job that this worker knows it holds."""
+        held = [row for attempt in self.attempts for row in attempt.claimed]
+        held += [settlement.row for ended in self._unwritten for settlement in ended.settlements]
+        return {(row.id, row.token) for row in held}
 
     def start(self, queue: str, runs: list[list[Row]]) -> None:
         started = [
-            Attempt(
-                run, self._settings.definitions[run[0].kind], self._surroundings, self._finished
-            )
-            for run in runs
+            Attempt(run, self._settings.definitions[run[0].kind], self._services) for run in runs
         ]
         self.attempts.update(started)
         self.busy[queue] = self.busy.get(queue, 0) + len(started)
         for attempt in started:
-            attempt.task = self._loop.create_task(attempt.run())
+            attempt.phase = Phase(self._loop.create_task(self._runner.run(attempt)))
         self._loop.call_soon(self._start_timers, started)
 
         jobs = [row for run in runs for row in run]
@@ -75,37 +88,49 @@ class InFlight:
     def _start_timers(self, started: list[Attempt]) -> None:
         """This runs after each handler's first turn, so one that never waits needs no timer."""
         for attempt in started:
-            if not attempt.finished and (timeout := attempt.definition.timeout):
-                attempt.timer = self._loop.call_later(timeout, attempt.stop, Stop.TIMEOUT)
+            if not attempt.phase.is_over and (timeout := attempt.timeout):
+                self._timers[attempt] = self._loop.call_later(timeout, attempt.stop, Stop.TIMEOUT)
 
-    def _finished(self, attempt: Attempt) -> None:
-        if attempt.timer:
-            attempt.timer.cancel()
-        attempt.task = None
+    def _ended(self, attempt: Attempt, outcomes: Sequence[Outcome], duration: float) -> None:
+        self.attempts.remove(attempt)
+        if timer := self._timers.pop(attempt, None):
+            timer.cancel()
+        if attempt.phase.stopped:
+            self.stuck.ended(attempt)
+        keep, notes = attempt.definition.keep, attempt.unstored_notes
+        settlements = [
+            Settlement(row, outcome, keep, notes)
+            for row, outcome in zip(attempt.claimed, outcomes, strict=True)
+        ]
+        ended = Ended(settlements, duration, attempt.completed_itself)
         # A grouped job's successor may outrank all that is available, but is not on offer until
         # the outcome is stored. With few slots that order shows, so the slot waits for it.
-        row = attempt.rows[0]
+        row = attempt.claimed[0]
         if row.group_key and self._settings.queues.get(row.queue, 0) <= FEW_SLOTS:
-            attempt.keeps_slot = True
+            ended.slot = row.queue
         else:
             self._free(row.queue)
-        self.settler.add(attempt)
+        self._settle(ended)
+
+    def _settle(self, ended: Ended) -> None:
+        self._unwritten.add(ended)
+        self.settler.add(ended)
 
     def _free(self, queue: str) -> None:
         self.busy[queue] -= 1
         self.on_room[queue]()
 
-    def _settled(self, attempts: Sequence[Attempt]) -> None:
-        self.attempts.difference_update(attempts)
-        for attempt in attempts:
-            if attempt.keeps_slot:
-                self._free(attempt.rows[0].queue)
+    def _settled(self, written: Sequence[Ended]) -> None:
+        self._unwritten.difference_update(written)
+        for ended in written:
+            if ended.slot:
+                self._free(ended.slot)
         for wake in self.on_room.values():
             wake()
 
     async def _discarded(self, jobs: list[Row]) -> None:
         """Those that this worker ran are reported with their outcome, which knows more."""
-        own = {(row.id, row.token) for attempt in self.attempts for row in attempt.claimed}
+        own = self.claims
         others = [job for job in jobs if (job.id, job.token) not in own]
         for job in others:
             self.reporter.tallies[job.queue].failed += 1
@@ -116,6 +141,7 @@ class InFlight:
 
         A job is not released while its thread lives, or while it could break an order or a limit.
         """
+        self.hooks.close()
         for attempt in self.running:
             self.attempts.remove(attempt)
             logger.warning("the handler of job %d did not stop in time", attempt.claimed[0].id)
@@ -124,14 +150,10 @@ class InFlight:
             else:
                 self.give_back(attempt.claimed)
             attempt.abandon()
+            self.stuck.ended(attempt)
 
     def give_back(self, jobs: Collection[Row]) -> None:
         """Release jobs whose handlers never started, or are beyond waiting for."""
         for row in (row for row in jobs if row.id not in self.left_running):
-            attempt = Attempt(
-                [row], self._settings.definitions[row.kind], self._surroundings, self._finished
-            )
-            attempt.finished = True
-            attempt.settle_as(Released())
-            self.attempts.add(attempt)
-            self.settler.add(attempt)
+            keep = self._settings.definitions[row.kind].keep
+            self._settle(Ended([Settlement(row, Released(), keep)]))

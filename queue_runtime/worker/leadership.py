@@ -1,10 +1,10 @@
 """Standing for leader."""
 
-import logging
 import time
 from functools import partial
 
 from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.model.values import micros
@@ -12,8 +12,6 @@ from queue_runtime.operations.lifecycle.pulse import Pulse
 from queue_runtime.operations.maintenance import leader
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings
-
-logger = logging.getLogger("queue_runtime")
 
 
 class Leadership:

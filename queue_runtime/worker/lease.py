@@ -1,22 +1,22 @@
 """Keeping a worker's lease, and knowing when it has lapsed."""
 
 import asyncio
-import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.attempt import Stop
+from queue_runtime.worker.execution.phase import Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
-
-logger = logging.getLogger("queue_runtime")
 
 _SLOW_RENEWAL = 0.1
 _MARGIN = 0.9
@@ -36,6 +36,7 @@ class Lease:
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
         self._outages: deque[tuple[float, float]] = deque(maxlen=100)
+        in_flight.stuck.on_change = self.loop.wake
 
     @property
     def is_valid(self) -> bool:
@@ -56,7 +57,8 @@ class Lease:
     async def renew(self, store: Store | None = None) -> None:
         settings = self._settings
         names = [plan.name for plan in settings.plans]
-        work = partial(workers.renew, settings.id, settings.profile, names, settings.lease_micros)
+        profile = replace(settings.profile, stuck=self._in_flight.stuck.job_ids)
+        work = partial(workers.renew, settings.id, profile, names, settings.lease_micros)
         started = time.monotonic()
         try:
             await (store or self._store).write(work, Access.ONE_WRITE)
@@ -75,7 +77,7 @@ class Lease:
 
     def _lapsed(self) -> None:
         """Another worker may now be given the same group or slot, whatever we can reach."""
-        for attempt in self._in_flight.running:
+        for attempt in list(self._in_flight.running):
             if attempt.is_exclusive:
                 logger.warning("the lease has lapsed, so job %d is stopped", attempt.rows[0].id)
                 attempt.stop(Stop.LOST)

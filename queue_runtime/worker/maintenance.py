@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from queue_runtime.client.discards import emit_with_arguments
 from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
 from queue_runtime.model.values import SECOND
@@ -21,8 +21,6 @@ from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.ticker import Ticker
-
-logger = logging.getLogger("queue_runtime")
 
 GAP = 0.005
 """A pause between batches, in which other writers get their turn and more work gathers."""

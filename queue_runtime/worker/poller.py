@@ -1,8 +1,7 @@
 """Polling: one query that finds whatever a notification would have announced."""
 
-import logging
-
 from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.model.row import State
 from queue_runtime.operations.lifecycle.pulse import Pulse
@@ -10,13 +9,12 @@ from queue_runtime.operations.lifecycle.pulse import read as read_pulse
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.attempt import Attempt, Stop
+from queue_runtime.worker.execution.attempt import Attempt
+from queue_runtime.worker.execution.phase import Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.upgrade import Upgrade
-
-logger = logging.getLogger("queue_runtime")
 
 
 class Poller:
@@ -52,7 +50,7 @@ class Poller:
             self._events.emit(event, queue=queue, worker=settings.id)
         self._paused = pulse.paused
         for attempt in running:
-            if not (attempt.finished or attempt.stopped):
+            if not (attempt.phase.is_over or attempt.phase.stopped):
                 await self._check(attempt, pulse)
         await self._release_strays(pulse)
         return min(settings.poll_interval, settings.lease / 2)
@@ -82,8 +80,7 @@ class Poller:
     async def _release_strays(self, pulse: Pulse) -> None:
         """A claim can commit although its reply is lost. Nothing else would free those jobs."""
         in_flight = self._in_flight
-        known = {(row.id, row.token) for attempt in in_flight.attempts for row in attempt.claimed}
-        unknown = {(id, token) for id, (token, _) in pulse.claims.items()} - known
+        unknown = {(id, token) for id, (token, _) in pulse.claims.items()} - in_flight.claims
         oldest_in_flight = min(in_flight.claims_in_flight, default=in_flight.claims_started + 1)
         strays = {c for c in unknown if c in self._strays and self._strays[c] < oldest_in_flight}
         self._strays = {c: self._strays.get(c, in_flight.claims_started) for c in unknown}

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import logging
+import contextvars
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.listener import Listener
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
@@ -31,15 +32,13 @@ from queue_runtime.worker.poller import Poller
 from queue_runtime.worker.settings import Settings, check_concurrency
 from queue_runtime.worker.shutdown import Shutdown
 
-logger = logging.getLogger("queue_runtime")
-
 THROTTLE_HORIZON = 5 * SECOND
 """`until_idle` waits for throttled jobs that will start within this time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """`faults` names each loop that is failing now. `warnings` only slow the worker down."""
+    """`faults` keep the worker from working now. `warnings` only slow it down."""
 
     ok: bool
     stopping: bool
@@ -64,6 +63,7 @@ class Worker:
     ) -> None:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
         self._settings = settings
+        self._context = contextvars.copy_context()
         self._store = own
         self._listener = listener
         self._in_flight = InFlight(settings, engine, own, shared, deps)
@@ -96,7 +96,9 @@ class Worker:
         stopping = self._stopping.is_set()
         if not (stopping or self._lease.is_valid):
             faults.append("the lease has lapsed")
-        warnings = list(self._maintenance.slowdowns) if self.is_leader else []
+        stuck = self._in_flight.stuck
+        faults += stuck.faults(self._settings.queues)
+        warnings = [*stuck.warnings, *(self._maintenance.slowdowns if self.is_leader else ())]
         if fault := self._listener.loop.fault:
             warnings.append(f"{self._listener.loop.name}: {fault}")
         running = dict.fromkeys(self._settings.queues, 0) | self._in_flight.busy
@@ -159,6 +161,8 @@ class Worker:
         settings = self._settings
         if not settings.definitions:
             logger.warning("this worker has no tasks; is the module that defines them imported?")
+        for definition in settings.definitions.values():
+            definition.signature.check()
         self._listener.start()
         try:
             await self._sign_on()
@@ -214,7 +218,8 @@ class Worker:
     def _run(self, loop: Loop) -> None:
         assert self._group
         self._loops.append(loop)
-        self._group.start_soon(loop.run, name=loop.name)
+        # Not in the context of whoever called `scale`, which every later job would inherit.
+        self._context.run(partial(self._group.start_soon, loop.run, name=loop.name))
 
     def _open_fetcher(self, queue: str) -> None:
         if not self._settings.definitions:

@@ -24,7 +24,7 @@ async def store_notes(store: Store, attempts: Collection[Attempt]) -> None:
     async with AsyncExitStack() as turns:
         for attempt in attempts:
             await turns.enter_async_context(attempt.storing_notes)
-        noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.finished}
+        noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.phase.is_over}
         if not noted:
             return
         notes = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
@@ -45,7 +45,7 @@ class Reporter:
     async def _step(self) -> float:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:
             await self.store_tallies()
-        if noted := [a for a in self._attempts if a.unstored_notes and not a.finished]:
+        if noted := [a for a in self._attempts if a.unstored_notes and not a.phase.is_over]:
             await store_notes(self._store, [a for a in noted if not a.storing_notes.locked()])
             await asyncio.sleep(NOTES_INTERVAL)
             return 0

@@ -1,14 +1,15 @@
 """Writing outcomes. Whatever gathers during one write goes in the next: no timer, no delay."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime.client.events import Events, EventType
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.model import transitions
@@ -26,10 +27,7 @@ from queue_runtime.operations.lifecycle import settle
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.attempt import Attempt
 from queue_runtime.worker.reporter import Reporter
-
-logger = logging.getLogger("queue_runtime")
 
 MAX_WAITING = 500
 """With this many attempts unwritten, claiming pauses."""
@@ -51,6 +49,17 @@ _EVENTS: dict[object, EventType] = {
 }
 
 
+class Ended(Struct, eq=False):
+    """An attempt whose outcomes wait to be written. `settlements` has those that are left."""
+
+    settlements: list[Settlement]
+    duration: float = 0.0
+    completed_itself: bool = False
+    slot: str | None = None
+    """The queue whose slot it keeps until then, if any."""
+    refusals: int = 0
+
+
 class Settler:
     def __init__(
         self,
@@ -58,7 +67,7 @@ class Settler:
         store: Store,
         events: Events,
         reporter: Reporter,
-        on_settled: Callable[[Sequence[Attempt]], None],
+        on_settled: Callable[[Sequence[Ended]], None],
     ) -> None:
         self.loop = Loop("storing outcomes", self._step)
         self._worker = worker
@@ -66,14 +75,14 @@ class Settler:
         self._events = events
         self._reporter = reporter
         self._on_settled = on_settled
-        self._waiting: list[Attempt] = []
+        self._waiting: list[Ended] = []
         self._announced_at = 0.0
 
     @property
     def is_behind(self) -> bool:
         return len(self._waiting) >= MAX_WAITING
 
-    def add(self, attempt: Attempt) -> None:
+    def add(self, attempt: Ended) -> None:
         if not self._waiting:
             self.loop.wake()
         self._waiting.append(attempt)
@@ -98,7 +107,7 @@ class Settler:
                 asyncio.get_running_loop().call_later(RETRY_INTERVAL, self.add, attempt)
         return 0 if self._waiting else None
 
-    async def _write_each(self, batch: list[Attempt]) -> None:
+    async def _write_each(self, batch: list[Ended]) -> None:
         """One outcome that the database refuses must not hold back the others."""
         for attempt in batch:
             try:
@@ -108,12 +117,19 @@ class Settler:
             except Exception as error:
                 attempt.refusals += 1
                 if attempt.refusals == 1:
-                    logger.error("the outcome of job %d was refused: %r", attempt.rows[0].id, error)
+                    logger.error(
+                        "the outcome of job %d was refused: %r",
+                        attempt.settlements[0].row.id,
+                        error,
+                    )
                 elif attempt.refusals == MAX_REFUSALS:
                     failure = Failure(storable(f"its outcome could not be stored: {error}", 2000))
-                    attempt.settle_as(Failed(failure, SECOND))
+                    attempt.settlements = [
+                        Settlement(s.row, Failed(failure, SECOND), s.keep)
+                        for s in attempt.settlements
+                    ]
 
-    async def _write(self, batch: list[Attempt]) -> None:
+    async def _write(self, batch: list[Ended]) -> None:
         """Leaves in each attempt's `settlements` those that must be tried again."""
         all_of_them = [settlement for attempt in batch for settlement in attempt.settlements]
         if plain := list(filter(settle.is_plain_success, all_of_them)):
@@ -133,9 +149,7 @@ class Settler:
                         await self._note_refused(attempt, settlement)
                 attempt.settlements = [s for s in attempt.settlements if s.row.id in busy]
 
-    def _note_completed(
-        self, batch: list[Attempt], completed: set[tuple[int, int]]
-    ) -> list[Attempt]:
+    def _note_completed(self, batch: list[Ended], completed: set[tuple[int, int]]) -> list[Ended]:
         """Gives the attempts that still have something to write."""
         tallies, listening = self._reporter.tallies, self._events.listeners
         for attempt in batch:
@@ -154,7 +168,7 @@ class Settler:
             attempt.settlements = left
         return [attempt for attempt in batch if attempt.settlements]
 
-    def _note(self, attempt: Attempt, settlement: Settlement, stored: Row) -> None:
+    def _note(self, attempt: Ended, settlement: Settlement, stored: Row) -> None:
         event = _EVENTS[stored.state if stored.is_final else type(settlement.outcome)]
         tally = self._reporter.tallies[stored.queue]
         tally.completed += event is EventType.JOB_COMPLETED
@@ -163,7 +177,7 @@ class Settler:
             row = replace(stored, args=settlement.row.args)
             self._events.emit(event, row, worker=self._worker, duration=attempt.duration)
 
-    async def _note_refused(self, attempt: Attempt, settlement: Settlement) -> None:
+    async def _note_refused(self, attempt: Ended, settlement: Settlement) -> None:
         row = settlement.row
         if attempt.completed_itself:
             found = await self._store.read(rows.fetch([row.id], args=False))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -10,17 +9,16 @@ from functools import partial
 
 import anyio
 
+from queue_runtime.client.log import logger
 from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseError
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance import leader
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.attempt import Stop
+from queue_runtime.worker.execution.phase import Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
-
-logger = logging.getLogger("queue_runtime")
 
 UNWIND = 0.5
 """After the grace, cancelled handlers get this long for their `finally` blocks."""
@@ -47,7 +45,7 @@ class Shutdown:
         """The worker's loops must go on meanwhile: they keep the lease and store the outcomes."""
         in_flight, worker = self._in_flight, self._settings.id
         self._leadership.withdraw()
-        await self._until(lambda: not in_flight.running, 0)
+        await self._until(lambda: not (in_flight.running or in_flight.hooks.under_way), 0)
         for attempt in in_flight.running:
             attempt.stop(Stop.SHUTDOWN)
         await self._until(lambda: not in_flight.running, UNWIND)

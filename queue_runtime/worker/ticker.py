@@ -1,16 +1,14 @@
 """Firing the schedules that are due, in a loop of its own so that no delayed job waits for it."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended, DatabaseUnavailable
 from queue_runtime.operations.maintenance import schedules, ticks
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
-
-logger = logging.getLogger("queue_runtime")
 
 
 class Ticker:

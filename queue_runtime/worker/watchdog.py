@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
 
-from queue_runtime.worker.execution.attempt import Attempt
-
-logger = logging.getLogger("queue_runtime")
+from queue_runtime.client.log import logger
+from queue_runtime.worker.execution.runner import Runner
 
 INTERVAL = 0.25
 THRESHOLD = 0.5
@@ -45,8 +43,8 @@ def _watch(loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) 
 def _report(thread: int) -> bool:
     stack = list(traceback.walk_stack(sys._current_frames().get(thread)))
     for depth, (frame, _) in enumerate(stack):
-        if frame.f_code is Attempt.run.__code__ and depth:
-            row = frame.f_locals["rows"][0]
+        if frame.f_code is Runner.run.__code__ and depth:
+            row = frame.f_locals["attempt"].rows[0]
             calls = traceback.StackSummary.extract(reversed(stack[:depth]))
             logger.warning(
                 "task %r (job %d) is blocking the event loop at %s:%s; await instead, or make the"

@@ -2,6 +2,7 @@
 
 from queue_runtime.model.payloads.codec import ArgumentsCodec, Codec, encode
 from queue_runtime.model.payloads.labels import (
+    check_merged_size,
     encode_metadata,
     encode_tags,
     merge_metadata,
@@ -14,6 +15,7 @@ __all__ = [
     "DEFAULT_MAX_BYTES",
     "ArgumentsCodec",
     "Codec",
+    "check_merged_size",
     "check_size",
     "encode",
     "encode_metadata",

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from queue_runtime.model.payloads.text import jsonable, read, write
+from queue_runtime.model.payloads.text import check_size, jsonable, read, write
 from queue_runtime.model.values import check_key, refuse
 
 _sorting_encoder = msgspec.json.Encoder(enc_hook=jsonable, order="sorted")
@@ -41,3 +41,9 @@ def encode_metadata(metadata: object) -> str | None:
 def merge_metadata(stored: str | None, changes: str | None) -> str | None:
     """A shallow merge, in which null is a value like any other."""
     return encode_metadata(read(stored, dict, {}) | read(changes, dict, {}))
+
+
+def check_merged_size(stored: str | None, changes: str | None, limit: int) -> None:
+    """A merge is no longer than its two parts, so most need no trying."""
+    if 4 * (len(stored or "") + len(changes or "")) > limit:
+        check_size(merge_metadata(stored, changes) or "", limit, "metadata")

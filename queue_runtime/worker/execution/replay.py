@@ -3,19 +3,19 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from functools import cached_property, lru_cache, partial
-from typing import Any, Generic, get_args, get_origin
+from functools import cached_property, partial
+from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from queue_runtime.client.threads import Ending, start_thread
+from queue_runtime.client.threads import ThreadResult
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable, InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.job import AttemptError, Job, job_of, value_of
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.payloads import Codec, check_size
 from queue_runtime.model.row import Row, State
-from queue_runtime.model.signature import annotations_of, is_async
+from queue_runtime.model.signature import is_async, step_codec
 from queue_runtime.model.unique import rule_of
 from queue_runtime.model.values import check_name, refuse
 from queue_runtime.model.verdicts import Discard
@@ -24,6 +24,7 @@ from queue_runtime.operations.waits import trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import chunks
 from queue_runtime.worker.execution.attempt import Attempt
+from queue_runtime.worker.execution.endings import Suspension, contained
 
 R = TypeVar("R", default=Any, covariant=True)
 T = TypeVar("T")
@@ -62,16 +63,12 @@ class Child(Generic[R]):
         return f"Child(id={self.id}, kind={self._row.kind!r}, state={self._row.state!r})"
 
 
-class Suspension(BaseException):
-    """Unwinds a handler that has gathered children. `except Exception` does not catch it."""
-
-
 class Replay:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
-        self._engine = attempt.surroundings.engine
-        self._store = attempt.surroundings.store
+        self._engine = attempt.services.engine
+        self._store = attempt.services.store
         self._names: set[str] = set()
         self._stored: dict[str, str | None] | None = {} if self._row.token == 1 else None
         self._child_ids: dict[str | None, list[int]] | None = None
@@ -83,13 +80,15 @@ class Replay:
     ) -> Any:
         if not callable(fn):
             raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
-        codec = _result_codec(fn)
+        codec = step_codec(fn)
         self._steps_under_way += 1
         try:
             with self._attempt.stepping():
                 stored = await self._begin(name, is_gather=False)
                 call = partial(fn, *args, **kwargs)
                 text = stored.get(name) or await self._run(name, fn, call, codec)
+        except SystemExit as error:  # a step may be a task of its own
+            raise contained(error) from error
         finally:
             self._steps_under_way -= 1
         return codec.decode(text)  # the same value now as in a replay
@@ -99,8 +98,8 @@ class Replay:
             awaitable = call()
         else:
             result, error = await self._held(self._run_in_thread(name, call, codec))
-            if error:
-                raise error
+            if error is not None:
+                raise contained(error)
             if isinstance(result, str):
                 return result
             awaitable = result
@@ -109,13 +108,15 @@ class Replay:
     def _held(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         return self._attempt.side_work.hold(asyncio.create_task(work))
 
-    async def _run_in_thread(self, name: str, call: Callable[[], Any], codec: Codec) -> Ending:
+    async def _run_in_thread(
+        self, name: str, call: Callable[[], Any], codec: Codec
+    ) -> ThreadResult:
         """Gives the stored text, or the awaitable that the function returned.
 
         A thread goes on when its handler is cancelled, so its result is stored even then.
         """
-        result, error = await asyncio.shield(start_thread(call, f"job-{self._row.id}"))
-        if error or inspect.isawaitable(result):
+        result, error = await asyncio.shield(self._attempt.start_thread(call))
+        if error is not None or inspect.isawaitable(result):
             return result, error
         return await self._keep(name, result, codec), None
 
@@ -125,16 +126,16 @@ class Replay:
             text = check_size(codec.encode(result), self._engine.max_payload, codec.what)
         except Exception as error:  # each retry would repeat the effect, and fail in the same way
             discard = Discard(f"step {name!r} returned, but its result is unusable: {error}")
-            self._attempt.verdict = self._attempt.verdict or discard
+            self._attempt.decide(discard)
             raise discard from error
-        while not self._attempt.abandoned:
+        while not self._attempt.phase.is_over:
             try:
                 await self._store.write(partial(settle.store_step, self._row, name, text))
                 break
             except DatabaseUnavailable:
                 await asyncio.sleep(0.25)
             except ClaimLost as error:
-                self._attempt.verdict = self._attempt.verdict or error
+                self._attempt.decide(error)
                 raise
         return text
 
@@ -143,10 +144,11 @@ class Replay:
             raise InvalidInput("a debounced job cannot gather: a newer call would replace it")
         self._refuse_during_steps()
         if self._gathering:
-            self._attempt.verdict = InvalidInput(
+            refusal = InvalidInput(
                 "concurrent gathers are not supported; pass all of the calls to one ctx.gather"
             )
-            raise self._attempt.verdict
+            self._attempt.decide(refusal)
+            raise refusal
         self._gathering = True
         try:
             if name in await self._begin(name, is_gather=True):
@@ -160,7 +162,7 @@ class Replay:
         finally:
             self._gathering = False
         self._refuse_during_steps()
-        self._attempt.verdict = self._attempt.verdict or Suspended(name, new_jobs)
+        self._attempt.decide(Suspended(name, new_jobs))
         raise Suspension
 
     def _refuse_during_steps(self) -> None:
@@ -180,9 +182,11 @@ class Replay:
 
     async def _begin(self, name: str, *, is_gather: bool) -> dict[str, str | None]:
         """Claim the name for this run, and give what earlier runs stored."""
-        if verdict := self._attempt.verdict:  # the handler caught it, and must not go on
+        if (
+            verdict := self._attempt.verdict
+        ) is not None:  # the handler caught it, and must not go on
             raise verdict if isinstance(verdict, BaseException) else Suspension
-        if self._attempt.finished:  # the step would run, but could not be stored
+        if self._attempt.phase.is_over:  # the step would run, but could not be stored
             raise ClaimLost(f"the handler of job {self._row.id} has ended, so no step can begin")
         if check_name(name, "a step's name") in self._names:
             raise InvalidInput(
@@ -195,19 +199,3 @@ class Replay:
             was = "step" if is_gather else "gather"
             raise InvalidInput(f"the name {name!r} was a {was} in an earlier run of this job")
         return self._stored
-
-
-def _result_codec(fn: Callable[..., Any]) -> Codec:
-    annotation = annotations_of(fn, ["return"]).get("return", Any)
-    if get_origin(annotation) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
-        annotation = (get_args(annotation) or [Any])[-1]
-    try:
-        hash(annotation)
-    except TypeError:  # as Annotated[...] can be
-        return _codec.__wrapped__(annotation)
-    return _codec(annotation)
-
-
-@lru_cache(256)
-def _codec(annotation: Any) -> Codec:
-    return Codec(annotation, "the result of a step")

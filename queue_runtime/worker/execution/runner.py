@@ -1,0 +1,94 @@
+"""Running an attempt, from its stored arguments to an outcome for each of its jobs."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from queue_runtime.model.outcomes import Outcome
+from queue_runtime.worker.execution import fate
+from queue_runtime.worker.execution.attempt import NO_RESULT, Attempt, current_attempt
+from queue_runtime.worker.execution.endings import Ending, Raised, Returned
+from queue_runtime.worker.execution.executors import Executor, ThreadExecutor
+from queue_runtime.worker.execution.failures import discard_for, unjudged
+from queue_runtime.worker.execution.hooks import ErrorHooks
+from queue_runtime.worker.execution.phase import Stage
+
+_NOTHING = Returned()
+
+
+class Runner:
+    """`on_end` hears once of each attempt that is not abandoned: its outcomes and its seconds."""
+
+    def __init__(
+        self, hooks: ErrorHooks, on_end: Callable[[Attempt, Sequence[Outcome], float], None]
+    ) -> None:
+        self._hooks = hooks
+        self._on_end = on_end
+        self._in_task = Executor()
+        self._in_thread = ThreadExecutor()
+
+    def _executor_for(self, attempt: Attempt) -> Executor:
+        return self._in_thread if attempt.definition.in_thread else self._in_task
+
+    async def run(self, attempt: Attempt) -> None:
+        current_attempt.set(attempt)
+        phase, started = attempt.phase, time.perf_counter()
+        undecodable: dict[int, Ending] = {}
+        try:
+            ending: Ending = _NOTHING
+            if not phase.stopped and (arguments := _arguments(attempt, undecodable)):
+                phase.enter(Stage.IN_TASK)
+                ending = await self._executor_for(attempt).run(attempt, *arguments)
+            if attempt.has_side_work:
+                await _finish_side_work(attempt)
+            if phase.is_over:
+                return
+            phase.enter(Stage.ENDED)
+            duration = time.perf_counter() - started
+            is_plain = type(ending) is Returned and ending.value is None
+            if is_plain and not (phase.stopped or attempt.verdict or undecodable):
+                outcomes: Sequence[Outcome] = [NO_RESULT] * len(attempt.claimed)
+            else:
+                outcomes, errors = fate.judge(attempt, ending, undecodable)
+                await self._hooks.report(errors)
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # a job with no outcome would stay `running` for ever
+            phase.enter(Stage.ENDED)
+            if phase.stage is Stage.ENDED:
+                outcomes = [unjudged(error)] * len(attempt.claimed)
+                self._on_end(attempt, outcomes, time.perf_counter() - started)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        else:
+            self._on_end(attempt, outcomes, duration)
+
+
+def _arguments(
+    attempt: Attempt, undecodable: dict[int, Ending]
+) -> tuple[Sequence[Any], Mapping[str, Any]] | None:
+    """Jobs whose arguments do not decode get their ending here. None if that is all of them."""
+    definition = attempt.definition
+    decoded = []
+    for row in attempt.rows:
+        try:
+            decoded.append(definition.signature.call_arguments(row.args))
+        except Exception as error:
+            undecodable[row.id] = Raised(discard_for(error, "its arguments do not decode"))
+    if undecodable:
+        attempt.leave_out(set(undecodable))
+    if not decoded:
+        return None
+    return ([[item for (item,), _ in decoded]], {}) if definition.batch_size else decoded[0]
+
+
+async def _finish_side_work(attempt: Attempt) -> None:
+    phase, side_work = attempt.phase, attempt.side_work
+    phase.enter(Stage.FINISHING)
+    if phase.stopped:
+        side_work.cancel_steps()
+    while side_work.under_way and not phase.is_over:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait(side_work.under_way)
