@@ -126,3 +126,9 @@ ALTER TABLE {jobs} ADD COLUMN start_by bigint;
 
 CREATE INDEX queue_runtime_jobs_start_by ON {jobs} (start_by)
     WHERE start_by IS NOT NULL AND finalized_at IS NULL AND worker IS NULL;
+
+-- How many workers have died under a job in a row. From two on, it is claimed apart from others.
+ALTER TABLE {jobs} ADD COLUMN crashes integer;
+
+CREATE INDEX queue_runtime_jobs_suspects ON {jobs} (crashes, id)
+    WHERE state = 'available' AND crashes >= 2;

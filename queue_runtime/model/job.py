@@ -57,6 +57,7 @@ class Job:
     run_at: datetime = field(repr=False)
     attempted_at: datetime | None = field(repr=False)
     finalized_at: datetime | None = field(repr=False)
+    crashes: int = field(default=0, repr=False)
 
 
 def job_of(row: Row) -> Job:
@@ -87,6 +88,7 @@ def job_of(row: Row) -> Job:
         run_at=moment(row.due),
         attempted_at=moment(row.attempted_at),
         finalized_at=moment(row.finalized_at),
+        crashes=row.crashes or 0,
     )
 
 

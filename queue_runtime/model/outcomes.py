@@ -44,6 +44,12 @@ class Released(Struct, frozen=True):
     """The worker gave the job back through no fault of the job's."""
 
 
+class Crashed(Struct, frozen=True):
+    """The worker's lease ran out. `alone` says that it held no other job."""
+
+    alone: bool
+
+
 class Suspended(Struct, frozen=True):
     """The handler gathers these children, and is replayed when they are final."""
 
@@ -51,7 +57,9 @@ class Suspended(Struct, frozen=True):
     children: tuple[NewJob, ...]
 
 
-Outcome: TypeAlias = Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Suspended
+Outcome: TypeAlias = (
+    Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Crashed | Suspended
+)
 
 
 class Notes(Struct, frozen=True):

@@ -102,6 +102,8 @@ class Row(Struct, omit_defaults=True, gc=False):
     policy: str | None = None
     start_by: int | None = None
     """When the job expires. The end of its first attempt clears this."""
+    crashes: int | None = None
+    """How many workers have died under this job since it last survived an attempt."""
 
     @property
     def is_final(self) -> bool:

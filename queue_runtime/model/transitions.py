@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.model import unique
+from queue_runtime.model import crashes, unique
 from queue_runtime.model.outcomes import (
     Cancelled,
+    Crashed,
     Discarded,
     Failed,
     NewJob,
@@ -26,7 +27,6 @@ from queue_runtime.model.payloads import read
 from queue_runtime.model.row import DELAYED, HISTORY, Failure, Row, Standing, State, Wait
 from queue_runtime.model.values import MAX_INT, storable
 
-LEASE_EXPIRED = Failed(Failure("the lease expired: its worker died or lost the database"))
 SUPERSEDED = Failure("superseded by a newer job with the same unique key")
 
 
@@ -99,6 +99,8 @@ def settled(row: Row, outcome: Outcome, now: int) -> Row:
     row = replace(row, worker=None, lease=None, slots=None, attempted_by=workers)
     if row.cancel_requested:
         return finished(row, State.CANCELLED, now)
+    if row.crashes and not isinstance(outcome, Crashed | Released | Succeeded):
+        row = replace(row, crashes=None)  # it has survived an attempt, and may have more
     match outcome:
         case Succeeded(result):
             return finished(replace(row, result=result), State.COMPLETED, now)
@@ -111,11 +113,25 @@ def settled(row: Row, outcome: Outcome, now: int) -> Row:
             return finished(row, State.CANCELLED, now, reason)
         case Snoozed(delay):
             return route(replace(_refunded(row), run_at=now + delay), now)
+        case Crashed(alone):
+            return _crashed(row, alone, now)
         case Released():
             return route(_refunded(row), now)
         case Suspended():
             return awaiting_children(_refunded(row), now)
     raise AssertionError(outcome)
+
+
+def _crashed(row: Row, alone: bool, now: int) -> Row:
+    failure = crashes.failure_of(row, alone)
+    after = replace(row, crashes=min((row.crashes or 0) + 1, MAX_INT))
+    if crashes.is_excused(row, alone):
+        after = _refunded(_recorded(after, failure, now))
+    elif row.attempt < row.max_attempts:
+        after = _recorded(after, failure, now)
+    else:
+        return finished(after, State.DISCARDED, now, failure)
+    return route(replace(after, run_at=now), now, State.RETRYABLE)
 
 
 def _refunded(row: Row) -> Row:
@@ -201,6 +217,7 @@ def retried(row: Row, now: int, place: int) -> Row:
         expires_at=None,
         held_until=None,
         result=None,
+        crashes=None if row.state == State.COMPLETED else row.crashes,
         cancel_requested=None,
         paused=None,
         place=place if row.group_key else None,

@@ -53,7 +53,16 @@ class Ledger:
         assert self._tokens > -1e-6, "the rate limit was passed"
 
     def is_abandoned(self, run, now):
-        return max(run.at + LEASE, self.leases.get(run.worker, 0)) <= now
+        """A worker's jobs also wait for those of them that have crashed before."""
+        beside = [other for other in self.live if other.worker == run.worker]
+        repeaters = [r for r in beside if any(row.crashes for row in r.held.values())]
+        claimed_at = max(each.at for each in [run, *repeaters])
+        return max(claimed_at + LEASE, self.leases.get(run.worker, 0)) <= now
+
+    def crash_of(self, run, row):
+        """A second crash in a row is charged only to a job that its worker held alone."""
+        held = sum(len(other.held) for other in self.live if other.worker == run.worker)
+        return "excused crash" if held > 1 and 0 < (row.crashes or 0) < 10 else "crash"
 
     def claimed(self, request, runs, before, now):
         assert len(runs) <= request.slots

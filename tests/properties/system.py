@@ -166,7 +166,8 @@ class System:
         assert found.keys() == {id for run in lapsed for id in run.held}
         rescued = {row.id for row in self.db.write(_rescue_in_order, sorted(self.jobs))}
         assert rescued == found.keys() or (self.locked and rescued < found.keys())
-        self._ended([(r, r.held[id], "crash") for r in lapsed for id in rescued & r.held.keys()])
+        lost = [(run, run.held[id]) for run in lapsed for id in rescued & run.held.keys()]
+        self._ended([(run, row, self.ledger.crash_of(run, row)) for run, row in lost])
 
     def promote(self):
         if keyless := self.db.write(_promote):
