@@ -53,6 +53,13 @@ class JobNotFound(NotFound):
         return f"job {self.id} does not exist; it may have been deleted, or pruned after its `keep`"
 
 
+class UnknownDependency(JobNotFound, InvalidInput):
+    """`after` names a job that does not exist. Nothing was stored."""
+
+    def __str__(self) -> str:
+        return f"`after` was refused: {super().__str__()}"
+
+
 class _JobError(QueueError):
     def __init__(self, message: str, job: Any = None) -> None:
         super().__init__(message)

@@ -12,7 +12,6 @@ from queue_runtime.api.jobs import Jobs
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.twins import block
-from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.operations.lifecycle import enqueue
@@ -43,18 +42,8 @@ class Producer:
         return block(self.enqueue_many(calls, tx))
 
     async def _enqueue(self, calls: Iterable[Call[R]], tx: object) -> list[Handle[R]]:
-        new_jobs = self._new_jobs(calls)
+        new_jobs = self._engine.builder.build_all(calls_in(calls))
         return self._handles(new_jobs, await self._store(new_jobs, tx))
-
-    def _new_jobs(self, calls: Iterable[Call[Any]]) -> list[NewJob]:
-        checked = calls_in(calls)
-        new_jobs: list[NewJob] = []
-        try:
-            new_jobs.extend(map(self._engine.builder.build, checked))
-        except InvalidInput as error:
-            error.index = len(new_jobs)
-            raise
-        return new_jobs
 
     async def _store(self, new_jobs: list[NewJob], tx: object) -> Sequence[int | Receipt]:
         if not new_jobs:

@@ -28,7 +28,17 @@ class Declaration(NamedTuple):
             raise refuse("a schedule's name", "on one line", name)
         if calls_in([call])[0]._options.due_at is not None:
             raise InvalidInput("a schedule decides when its jobs run, so its call has no run_at")
+        _refuse_what_happens_once(call)
         return cls(name, call, timetable)
+
+
+def _refuse_what_happens_once(call: Call[Any]) -> None:
+    if any(isinstance(dependency, int) for dependency in call._options.after):
+        raise InvalidInput("a schedule outlasts any job, so its call cannot run `after` one")
+    if call._options.row.start_by is not None:
+        raise InvalidInput("a schedule's jobs cannot all expire at one time; give a duration")
+    for child in call.children:
+        _refuse_what_happens_once(child)
 
 
 class Tasks:

@@ -9,13 +9,13 @@ from typing_extensions import TypeVar
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import payloads
 from queue_runtime.model.definition import Definition
-from queue_runtime.model.options import CallOptions, Options, columns_of
+from queue_runtime.model.options import BaseCall, CallOptions, Options, columns_of
 from queue_runtime.model.values import check_name, refuse
 
 R = TypeVar("R", default=Any, covariant=True)
 
 
-class Call(Generic[R]):
+class Call(BaseCall, Generic[R]):
     """A job that is not enqueued yet: a kind, arguments and options. It never changes.
 
     `task.call(...)` makes one. `Call("kind", {"a": 1})` needs no task; if the runtime that

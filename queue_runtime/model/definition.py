@@ -1,7 +1,8 @@
 """A task's definition: its handler and everything that was declared with it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
 from queue_runtime.errors import ConfigurationError
@@ -16,6 +17,8 @@ from queue_runtime.model.limits import (
     gate_for,
 )
 from queue_runtime.model.options import Options, check_known, columns_of
+from queue_runtime.model.policy import ErrorClasses, ErrorRule, policy_of
+from queue_runtime.model.row import Row
 from queue_runtime.model.signature import Signature, is_async
 from queue_runtime.model.unique import Unique
 from queue_runtime.model.values import Duration
@@ -36,6 +39,9 @@ class TaskOptions(TypedDict, total=False):
     unique: Unique | None
     limits: Iterable[Limit]
     keep: Duration | None
+    expires: Duration | datetime | None
+    retry_on: ErrorClasses | None
+    discard_on: ErrorClasses | None
 
 
 class Definition:
@@ -72,11 +78,12 @@ class Definition:
             raise values.refuse(
                 "backoff", "a function or a curve such as Constant(5)", self.backoff
             )
+        self.errors = ErrorRule(given.get("retry_on"), given.get("discard_on"))
         self.limits = self._checked_limits(given.get("limits", ()))
 
         self.needs_admission = bool(self.limits or batch_size)
 
-        shared = ("queue", "priority", "max_attempts", "unique")
+        shared = ("queue", "priority", "max_attempts", "unique", "expires")
         columns = columns_of({name: value for name, value in given.items() if name in shared})
         if "keep" in given:
             keep = given["keep"]
@@ -85,6 +92,14 @@ class Definition:
         self.keep = self.options.row.keep
         for path in (self.options.unique and self.options.unique.by) or ():
             self._check_path(path)
+
+    def timeout_for(self, rows: Sequence[Row]) -> float | None:
+        """A call's own timeout replaces the task's. A batch is given the longest among its jobs."""
+        if len(rows) == 1 and rows[0].policy is None:
+            return self.timeout
+        own = [policy_of(row).timeout for row in rows]
+        limits = [(self.timeout or 0) if timeout is None else timeout for timeout in own]
+        return max(limits) if all(limits) else None
 
     def key_values(self, args: str) -> Mapping[str, Any]:
         """What `by=` can name. For a batch task that is also each field of its item."""

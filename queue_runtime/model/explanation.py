@@ -22,6 +22,7 @@ class Reason(StrEnum):
     NO_LEADER = "no_leader"
     SLOTS_BUSY = "slots_busy"
     CHILDREN = "children"
+    DEPENDENCIES = "dependencies"
     TWIN = "twin"
     GROUP = "group"
     LIMIT = "limit"

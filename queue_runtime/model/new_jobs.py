@@ -1,16 +1,16 @@
 """Turning calls into new jobs: the last checks, and the keys that come from arguments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import payloads, transitions, unique
+from queue_runtime.model import graphs, payloads, transitions, unique
 from queue_runtime.model.call import Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
-from queue_runtime.model.options import Options
+from queue_runtime.model.options import After, Options
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
 
@@ -29,7 +29,27 @@ class JobBuilder:
         self._hooks = hooks
 
     def build(self, call: Call[Any], ancestors: tuple[Row, ...] = ()) -> NewJob:
-        """`ancestors` are the jobs above this one in its tree."""
+        return self.build_all([call], ancestors)[0]
+
+    def build_all(
+        self, calls: Sequence[Call[Any]], ancestors: tuple[Row, ...] = ()
+    ) -> list[NewJob]:
+        """The calls may name each other in `after`. `ancestors` are the jobs above them."""
+        new_jobs: list[NewJob] = []
+        after: dict[int, After] = {}
+        try:
+            for call in calls:
+                new_jobs.append(self._build(call, ancestors, after))
+        except InvalidInput as error:
+            error.index = len(new_jobs)
+            raise
+        if after:
+            graphs.link(calls, new_jobs, after)
+        return new_jobs
+
+    def _build(
+        self, call: Call[Any], ancestors: tuple[Row, ...], after: dict[int, After]
+    ) -> NewJob:
         call = self._completed(call)
         if ancestors and (inherited := ancestors[-1].headers):  # so that a tree is one trace
             call = call.using(headers=payloads.read(inherited, dict, {}) | call.headers)
@@ -46,11 +66,19 @@ class JobBuilder:
         if options.unique:
             values = definition.key_values(row.args) if definition else call.args
             row = replace(row, **unique.columns_for(options.unique, values))
-        if not (ancestors or call._children):
-            return NewJob(row, options.due_at)
-        _check_member(row, ancestors)
-        children = tuple(self.build(child, (*ancestors, row)) for child in call._children)
-        return NewJob(row, options.due_at, children)
+        new_job = NewJob(row, options.due_at)
+        if options.after:
+            if options.unique and options.unique.replace:
+                raise InvalidInput(
+                    f"{row.kind!r} is debounced, so it cannot have `after`: a newer call would"
+                    " replace it. Enqueue it with using(unique=None)"
+                )
+            after[id(new_job)] = options.after
+        if ancestors or call._children:
+            _check_member(row, ancestors)
+            above = (*ancestors, row)
+            new_job.children = tuple(self._build(child, above, after) for child in call._children)
+        return new_job
 
     def check_sizes(self, row: Row) -> None:
         if len(row.args) * 4 > self._max_payload:
@@ -94,11 +122,3 @@ def _check_member(row: Row, ancestors: tuple[Row, ...]) -> None:
             f"{row.kind!r} is in group {row.group_key!r}, as is one of its ancestors: each would"
             " wait for the other for ever"
         )
-
-
-def members(new_jobs: Sequence[NewJob]) -> Iterator[NewJob]:
-    """The new jobs and all of their descendants, each parent before its children."""
-    for new_job in new_jobs:
-        yield new_job
-        if new_job.children:
-            yield from members(new_job.children)

@@ -4,15 +4,33 @@ import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import msgspec
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import payloads, transitions, values
-from queue_runtime.model.row import Row
+from queue_runtime.model import payloads, policy, transitions, values
+from queue_runtime.model.policy import Policy
+from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.unique import Unique
 from queue_runtime.model.values import Duration
+
+
+class BaseCall:
+    """What a `Call` is to `after`."""
+
+    __slots__ = ()
+
+
+class HasId(Protocol):
+    """A `Handle`, a `Job` or a `Child`."""
+
+    @property
+    def id(self) -> int: ...
+
+
+Dependency: TypeAlias = int | HasId | BaseCall
+After: TypeAlias = tuple[int | BaseCall, ...]
 
 
 class CallOptions(TypedDict, total=False):
@@ -30,6 +48,10 @@ class CallOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     headers: Mapping[str, str] | None
     paused: bool
+    after: Iterable[Dependency] | Dependency | None
+    after_failure: Literal["cancel", "run"]
+    expires: Duration | datetime | None
+    timeout: Duration | None
 
 
 def _optional(check: Callable[[Any], Any], otherwise: Any = None) -> Callable[[Any], Any]:
@@ -49,6 +71,33 @@ def _headers(value: object) -> str | None:
         raise values.refuse("headers", "a mapping of strings to strings", value) from None
 
 
+def _after(value: object) -> After:
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return tuple(map(_dependency, value))
+    return (_dependency(value),)
+
+
+def _dependency(value: object) -> int | BaseCall:
+    if isinstance(value, BaseCall):
+        return value
+    if not isinstance(id := getattr(value, "id", value), int):
+        raise values.refuse("each of `after`", "a handle, a job's id or a Call", value)
+    return values.check_id(id)
+
+
+def _after_failure(value: object) -> object:
+    if value not in ("cancel", "run"):
+        raise values.refuse("after_failure", '"cancel" or "run"', value)
+    return value
+
+
+def _expires(value: object) -> tuple[int | None, int | None]:
+    """A duration, or else a time."""
+    if isinstance(value, datetime):
+        return None, values.timestamp(value, "expires")
+    return values.micros(value, "expires", positive=True), None
+
+
 _OPTIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "queue": ("queue", values.check_queue),
     "priority": ("priority", partial(values.check_int, what="priority")),
@@ -62,6 +111,10 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "metadata": ("metadata", _optional(payloads.encode_metadata)),
     "headers": ("headers", _optional(_headers)),
     "paused": ("paused", lambda value: 1 if value else None),
+    "after": ("after", _optional(_after, ())),
+    "after_failure": ("after_failure", _after_failure),
+    "expires": ("expires", _optional(_expires, (None, None))),
+    "timeout": ("timeout", _optional(partial(values.seconds, what="timeout", positive=True), 0)),
 }
 
 
@@ -74,7 +127,7 @@ def check_known(given: Iterable[str], known: Collection[str], what: str = "optio
 
 
 def columns_of(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Options by the name of their column, along with `due_at` and `unique`."""
+    """Options by the name of their column, or by their own if `Options` has to work it out."""
     check_known(given, _OPTIONS)
     if given.get("delay") is not None and given.get("run_at") is not None:
         raise InvalidInput("give delay or run_at, not both")
@@ -90,13 +143,22 @@ def columns_of(given: Mapping[str, Any]) -> dict[str, Any]:
 class Options:
     """Checked options, and the row that every job with them starts from."""
 
-    __slots__ = ("columns", "due_at", "row", "unique")
+    __slots__ = ("after", "columns", "due_at", "row", "unique")
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self.columns = columns
         stored = dict(columns)
         self.unique: Unique | None = stored.pop("unique", None)
         self.due_at: int | None = stored.pop("due_at", None)
+        self.after: After = stored.pop("after", ())
+        after_failure = stored.pop("after_failure", "cancel")
+        expires, stored["start_by"] = stored.pop("expires", (None, None))
+        timeout = stored.pop("timeout", None)
+        stored["policy"] = Policy(after_failure if self.after else None, timeout, expires).stored
+        if stored["policy"] or stored["start_by"] is not None:
+            stored["format"] = policy.FORMAT
+        if self.after:
+            stored["waits"] = Wait.DEPENDENCIES
         self.row = transitions.route(Row(**stored), 0)
 
     def using(self, given: Mapping[str, Any]) -> "Options":

@@ -1,11 +1,18 @@
 """The ways in which an attempt can end: the state machine's input."""
 
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from msgspec import Struct
 
 from queue_runtime.model.payloads import merge_metadata
 from queue_runtime.model.row import Failure, Row
+
+
+class Peer(Struct, frozen=True, gc=False):
+    """A job of the same enqueue, by how far it is from this one among the `members`."""
+
+    offset: int
 
 
 class NewJob(Struct, omit_defaults=True, gc=False):
@@ -17,6 +24,15 @@ class NewJob(Struct, omit_defaults=True, gc=False):
     row: Row
     due_at: int | None = None
     children: "tuple[NewJob, ...]" = ()
+    after: tuple[int | Peer, ...] = ()
+
+
+def members(new_jobs: Sequence[NewJob]) -> Iterator[NewJob]:
+    """The new jobs and all of their descendants, each parent before its children."""
+    for new_job in new_jobs:
+        yield new_job
+        if new_job.children:
+            yield from members(new_job.children)
 
 
 class Succeeded(Struct, frozen=True, gc=False):

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.model import crashes, unique
+from queue_runtime.model import crashes, policy, unique
+from queue_runtime.model.explanation import time_text
 from queue_runtime.model.outcomes import (
     Cancelled,
     Crashed,
@@ -33,7 +34,9 @@ SUPERSEDED = Failure("superseded by a newer job with the same unique key")
 def born(new_job: NewJob, now: int, **columns: Any) -> Row:
     due = now + new_job.row.run_at if new_job.due_at is None else new_job.due_at
     created_at = new_job.row.created_at or now  # a schedule's job can be dated from its tick
-    return route(replace(new_job.row, created_at=created_at, run_at=due, **columns), now)
+    row = replace(new_job.row, created_at=created_at, run_at=due, **columns)
+    row.start_by = policy.deadline(row, due)
+    return route(row, now)
 
 
 def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
@@ -45,7 +48,9 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     held_up = None if row.waits in (Wait.GROUP, Wait.LIMIT) else row.waits
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
-        standing = None if row.paused or row.run_at > now else Standing.WAITING
+        # A dependant stands aside, since what it waits for may be behind it in the same group.
+        aside = row.paused or row.run_at > now or held_up == Wait.DEPENDENCIES
+        standing = None if aside else Standing.WAITING
     if held_up or row.paused:
         return replace(row, state=State.PENDING, waits=held_up, standing=standing)
     if row.run_at > now:
@@ -76,7 +81,8 @@ def woken(row: Row) -> Row:
 
 
 def awaiting_children(row: Row, now: int) -> Row:
-    return route(replace(row, waits=Wait.CHILDREN, is_parent=1), now)
+    waits = row.waits if row.waits == Wait.DEPENDENCIES else Wait.CHILDREN  # those come first
+    return route(replace(row, waits=waits, is_parent=1), now)
 
 
 def unblocked(row: Row, now: int) -> Row:
@@ -97,6 +103,9 @@ def settled(row: Row, outcome: Outcome, now: int) -> Row:
     if workers and workers.count(" ") > HISTORY:
         workers = "".join(f" {worker}" for worker in workers.split()[-HISTORY:])
     row = replace(row, worker=None, lease=None, slots=None, attempted_by=workers)
+    if policy.was_claimed_too_late(row):
+        return expired(_refunded(row), now)
+    row.start_by = None
     if row.cancel_requested:
         return finished(row, State.CANCELLED, now)
     if row.crashes and not isinstance(outcome, Crashed | Released | Succeeded):
@@ -149,6 +158,7 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
     if failure:
         row = _recorded(row, failure, now)
     row = replace(row, state=state, finalized_at=now, waits=None, standing=None, paused=None)
+    row.waits_for = None
     if row.held_key:
         holds = unique.holds(row) if row.held_key == row.unique_key else {}
         row.held_until = max(filter(None, holds.values()), default=None)
@@ -162,10 +172,15 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
     return row
 
 
+def expired(row: Row, now: int) -> Row:
+    reason = Failure(f"expired: it had not started by {time_text(row.start_by or 0)}")
+    return finished(replace(row, attempted_at=None), State.CANCELLED, now, reason)
+
+
 def goes_at_once(row: Row) -> bool:
     """Whether a job that has just been settled is deleted rather than stored (`keep=0`)."""
-    expired = row.expires_at == row.finalized_at
-    return row.state == State.COMPLETED and expired and not row.is_parent
+    kept = row.expires_at != row.finalized_at
+    return row.state == State.COMPLETED and not kept and not row.is_parent
 
 
 def cancelled(row: Row, now: int) -> Row:
@@ -221,8 +236,15 @@ def retried(row: Row, now: int, place: int) -> Row:
         cancel_requested=None,
         paused=None,
         place=place if row.group_key else None,
+        waits=_first_wait(row),
+        waits_for=None,
+        start_by=None if row.attempted_at else row.start_by,
     )
     return awaiting_children(row, now) if row.is_parent else route(row, now)
+
+
+def _first_wait(row: Row) -> Wait | None:
+    return Wait.DEPENDENCIES if policy.has_dependencies(row) else None
 
 
 def keyed(row: Row) -> Row:
@@ -243,15 +265,16 @@ def without_uniqueness(row: Row) -> Row:
 
 def cloned(row: Row) -> Row:
     """A new job with the same call. It has yet to take its unique key."""
-    same = ("kind", "queue", "args", "priority", "max_attempts", "keep")
+    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy", "format")
     labels = ("metadata", "tags", "headers")
     ties = ("unique_key", "unique_rule", "group_key", "gate", "cost")
-    return Row(**{name: getattr(row, name) for name in same + labels + ties})
+    columns = {name: getattr(row, name) for name in same + labels + ties}
+    return Row(**columns, waits=_first_wait(row))
 
 
 def revived(holder: Row, newcomer: Row) -> Row:
     """The token carries on, so that a worker from the old life still cannot write."""
-    return replace(newcomer, id=holder.id, token=holder.token)
+    return replace(newcomer, id=holder.id, token=holder.token, awaited=holder.awaited)
 
 
 def replaced(holder: Row, newcomer: Row, now: int) -> Row:

@@ -17,6 +17,9 @@ from queue_runtime.model.values import SECOND
 SOON = SECOND // 20
 """How long a wake-up is put off when reconciling it found a row locked."""
 
+NEXT = -1
+"""The delay of a wake-up that is due at once, but is for a later transaction."""
+
 NO_JOB = Row(state="")
 """Stands in a change for the job before it was inserted, or after it was deleted."""
 

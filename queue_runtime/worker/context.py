@@ -143,6 +143,10 @@ class Context(Generic[Deps]):
         """The children from `with_children`, in the order given."""
         return self._replay_for("children").children(None)
 
+    def dependencies(self) -> Coroutine[Any, Any, list[Child[Any]]]:
+        """The jobs from `after`, in the order given."""
+        return self._replay_for("dependencies").dependencies()
+
     @cached_property
     def _replay(self) -> Replay:
         return Replay(self._attempt)

@@ -7,16 +7,16 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
-from queue_runtime.model import transitions
+from queue_runtime.model import graphs, policy, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.payloads import merge_metadata
-from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State, Wait
+from queue_runtime.model.row import DELAYED, FINAL, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
-from queue_runtime.operations.admin import search
+from queue_runtime.operations.admin import restoring, search
 from queue_runtime.operations.admin.search import Where
 from queue_runtime.operations.lifecycle import enqueue, unique
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.waits import edges, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
 from queue_runtime.storage.operation import Operation, chunks, query
@@ -85,7 +85,10 @@ def update(columns: dict[str, Any], jobs: list[Row], now: int) -> Operation[list
         new = replace(job, **columns)
         if "metadata" in columns:
             new.metadata = merge_metadata(job.metadata, new.metadata)
-        return transitions.rescheduled(new, now) if "run_at" in columns else new
+        if "run_at" not in columns:
+            return new
+        new.start_by = new.start_by and policy.deadline(new, new.run_at)
+        return transitions.rescheduled(new, now)
 
     return _apply(jobs, updated)
 
@@ -110,11 +113,24 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
 
 
 def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
-    """For bulk deletes, which also spare finished children that their parent has yet to read."""
+    """For bulk deletes, which also spare what a parent or a dependant has yet to read."""
     above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
     readers = {row.id for row in (yield from rows.fetch(above, args=False)) if not row.is_final}
     unneeded = [job for job in jobs if not (job.is_final and job.parent_id in readers)]
-    return (yield from delete(False, unneeded, now))
+    deleted = yield from delete(False, [job for job in unneeded if not job.is_final], now)
+    finished = [job for job in unneeded if job.is_final]
+    unread = yield from _with_unread_member(finished)
+    return deleted + (yield from delete(False, [j for j in finished if j.id not in unread], now))
+
+
+def _with_unread_member(jobs: list[Row]) -> Operation[set[int]]:
+    """Those that have an unfinished dependant, or a descendant with one."""
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
+    unread = yield from edges.unread([job.id for job in jobs] + [child.id for child in below])
+    for child in reversed(below):
+        if child.id in unread:
+            unread.add(child.parent_id)
+    return unread
 
 
 def reap(jobs: list[Row], now: int) -> Operation[list[int]]:
@@ -128,6 +144,8 @@ def retry(
     strict: bool, correct: Correction | None, jobs: list[Row], now: int
 ) -> Operation[list[int]]:
     """A job whose unique key is taken is left as it is, or `strict` raises."""
+    asked = {job.id for job in jobs}
+    jobs = yield from restoring.worth_retrying(jobs, strict)
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
     jobs = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
@@ -136,24 +154,27 @@ def retry(
         raise _key_taken(id, "retried", rival)
     jobs = [job for job in jobs if job.id not in rivals]
 
-    restored = {job.id: job for job in jobs}
-    restored |= yield from _lock_dead_below([job for job in jobs if job.is_final and job.is_parent])
+    casualties = yield from restoring.lock_casualties(jobs)
+    if any(job.unique_key for job in casualties.values()):
+        rivals = yield from unique.rivals([*jobs, *casualties.values()], DuplicateReason.COOLDOWN)
+    restored = {job.id: job for job in [*jobs, *casualties.values()] if job.id not in rivals}
     places = yield from _places(restored.values())
 
     def retried(job: Row) -> Row:
         job = job if job.waits == Wait.DUPLICATE else transitions.keyed(job)
+        if job.is_final and job.id not in casualties:
+            job = replace(job, start_by=None)  # an expired job is wanted after all
         return transitions.retried(job, now, places.get(job.id, 0))
 
     yield from _apply(list(restored.values()), retried)
-    _, parents, _ = yield from rows.lock(
-        {job.parent_id for job in jobs if job.parent_id}, wait=True
-    )
+    tops = [job for job in restored.values() if job.parent_id and job.parent_id not in restored]
+    _, parents, _ = yield from rows.lock({job.parent_id or 0 for job in tops}, wait=True)
     waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
     yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
     paused = {parent.id for parent in parents.values() if parent.paused}
-    if held := [job.id for job in jobs if job.is_final and job.parent_id in paused]:
+    if held := [job.id for job in tops if job.is_final and job.parent_id in paused]:
         yield from pause(True, (yield from rows.fetch(held, args=False)), now)
-    return [job.id for job in jobs]
+    return [id for id in restored if id in asked]
 
 
 def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:
@@ -188,18 +209,6 @@ def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list
     return new
 
 
-def _lock_dead_below(parents: list[Row]) -> Operation[dict[int, Row]]:
-    """A completed child keeps its result, so nothing below it is needed again."""
-    needed = {parent.id for parent in parents}
-    dead = []
-    for child in (yield from trees.descendants(needed)):
-        if child.parent_id in needed and child.state in DEAD:
-            needed.add(child.id)
-            dead.append(child.id)
-    _, locked, _ = yield from rows.lock(dead, wait=True)
-    return {id: job for id, job in locked.items() if job.state in DEAD}
-
-
 def clone(id: int, correct: Correction | None) -> Operation[Row]:
     yield from rows.lock([id], wait=True)
     original = yield from rows.get(id)
@@ -213,21 +222,24 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
         for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
             raise _key_taken(id, "cloned", rival)
         yield from rows.save([(original, transitions.unkeyed(original))])
-    children = yield from _cloned_children(original)
-    new_job = NewJob(transitions.route(transitions.keyed(row), 0), children=children)
+    clones: dict[int, NewJob] = {}
+    new_job = yield from _cloned_tree(original, transitions.keyed(row), clones)
+    graphs.redirect(clones)
     (new,) = yield from enqueue.enqueue([new_job])
     if not isinstance(new, int) and new.reason:  # its rival committed only now
         raise _key_taken(id, "cloned", new.id)
     return (yield from rows.get(new if isinstance(new, int) else new.id))
 
 
-def _cloned_children(parent: Row) -> Operation[tuple[NewJob, ...]]:
-    """Those from `with_children`. The clone's handler gathers the others again."""
-    if not parent.is_parent:
-        return ()
-    new_jobs = []
-    for ids in chunks((yield from trees.child_ids(parent.id)).get(None, [])):
+def _cloned_tree(original: Row, row: Row, clones: dict[int, NewJob]) -> Operation[NewJob]:
+    """With the children from `with_children`. The clone's handler gathers the others again."""
+    new_job = clones[original.id] = NewJob(transitions.route(row, 0))
+    if policy.has_dependencies(original):
+        new_job.after = tuple((yield from edges.dependencies_of(original.id)))
+    children = []
+    given = (yield from trees.child_ids(original.id)).get(None, []) if original.is_parent else []
+    for ids in chunks(given):
         for child in (yield from rows.fetch(ids)):
-            row = transitions.route(transitions.cloned(child), 0)
-            new_jobs.append(NewJob(row, children=(yield from _cloned_children(child))))
-    return tuple(new_jobs)
+            children.append((yield from _cloned_tree(child, transitions.cloned(child), clones)))
+    new_job.children = tuple(children)
+    return new_job

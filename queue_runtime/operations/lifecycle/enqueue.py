@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from queue_runtime.driver import Access
-from queue_runtime.model import transitions
-from queue_runtime.model.new_jobs import members
-from queue_runtime.model.outcomes import NewJob
+from queue_runtime.errors import UnknownDependency
+from queue_runtime.model import graphs, transitions
+from queue_runtime.model.outcomes import NewJob, members
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.operations.lifecycle import unique
 from queue_runtime.operations.lifecycle.unique import Receipt
+from queue_runtime.operations.waits import edges
 from queue_runtime.operations.waits.registry import effects_of
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
@@ -41,21 +42,44 @@ def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
             yield effects
         return (yield from rows.insert(new, () if effects.wake_ups else effects.topics))
 
+    if missing := (yield from edges.pin(graphs.existing(new_jobs))):
+        raise UnknownDependency(min(missing))
     roots, new = yield from _born(new_jobs)
-    yield from _insert([row for row in new if not row.unique_key])
-    receipts = yield from unique.insert([row for row in new if row.unique_key])
+    receipts = yield from _store(new_jobs, new)
     return [receipts.get(id, id) for id in roots]
 
 
 def enqueue_children(parent: Row, round: str, new_jobs: Sequence[NewJob]) -> Operation[None]:
+    """The handler has checked their dependencies. One that is gone since counts as failed."""
     if new_jobs:
+        yield from edges.pin(graphs.existing(new_jobs))
         _, new = yield from _born(new_jobs, parent, round)
-        yield from _insert(new)
+        yield from _store(new_jobs, new)
 
 
-def _insert(new: list[Row]) -> Operation[None]:
-    yield from rows.insert(new)
-    yield Effects(changes=((NO_JOB, row) for row in new))
+def _store(new_jobs: Sequence[NewJob], new: list[Row]) -> Operation[dict[int, Receipt]]:
+    after = graphs.connect(new_jobs, new)
+    plain = [row for row in new if not row.unique_key]
+    yield from rows.insert(plain)
+    yield Effects(changes=((NO_JOB, row) for row in plain))
+    keyed = [row for row in new if row.unique_key]
+    receipts = yield from unique.insert(keyed)
+    if after:
+        yield from _store_edges(after, keyed, receipts)
+    return receipts
+
+
+def _store_edges(
+    after: dict[int, list[int]], keyed: list[Row], receipts: dict[int, Receipt]
+) -> Operation[None]:
+    """A duplicate has no edges of its own, and its dependants run after the holder of its key."""
+    named = {id for ids in after.values() for id in ids}
+    while gone := (yield from edges.pin({r.id for id, r in receipts.items() if id in named})):
+        receipts |= yield from unique.insert([row for row in keyed if receipts[row.id].id in gone])
+    moved = {id: receipt.id for id, receipt in receipts.items() if receipt.id != id}
+    yield from edges.insert(
+        {job: [moved.get(id, id) for id in ids] for job, ids in after.items() if job not in moved}
+    )
 
 
 def _born(
@@ -84,7 +108,7 @@ def _tree(
     if parent:
         columns.update(parent_id=parent.id, paused=parent.paused or new_job.row.paused)
     if new_job.children:
-        columns.update(is_parent=1, waits=Wait.CHILDREN)
+        columns.update(is_parent=1, waits=Wait.DEPENDENCIES if new_job.after else Wait.CHILDREN)
     row = transitions.born(new_job, now, **columns)
     yield row
     for child in new_job.children:

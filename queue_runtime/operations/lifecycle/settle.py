@@ -12,7 +12,7 @@ from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
 from queue_runtime.model.row import Row, State, Wait
 from queue_runtime.operations.lifecycle import enqueue, steps
-from queue_runtime.operations.waits import debounce
+from queue_runtime.operations.waits import debounce, edges
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
 from queue_runtime.storage.operation import Operation
@@ -20,10 +20,11 @@ from queue_runtime.storage.operation import Operation
 _COMPLETE = """
     UPDATE {jobs} SET state = 'completed', result = value, keep = retention, finalized_at = moment,
         expires_at = CASE WHEN parent_id IS NULL THEN moment + retention END,
-        worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL
+        worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL, start_by = NULL
     FROM (SELECT {now} AS moment) AS clock, (
         SELECT job, value, retention FROM :done AS done CROSS JOIN {jobs}
         WHERE id = job AND token = claim AND state = 'running' AND cancel_requested IS NULL
+            AND awaited IS NULL
         {skip_locked}
     ) AS held
     WHERE id = job RETURNING id, token
@@ -44,6 +45,7 @@ def is_plain_success(settlement: Settlement) -> bool:
         and settlement.keep != 0
         and settlement.notes is None
         and settlement.row.unique_key is None
+        and settlement.row.awaited is None
     )
 
 
@@ -93,6 +95,7 @@ def settle(
         changes.append((before, after))
 
     gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
+    gone -= yield from edges.needed(gone)
     yield from rows.remove(gone)
     yield Effects(changes=(change for change in changes if change[0].id in gone))
     yield from rows.save(change for change in changes if change[0].id not in gone)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from queue_runtime.model import transitions
+from queue_runtime.model.policy import has_dependencies
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.unique import (
     DuplicateReason,
@@ -79,6 +80,12 @@ def _debounces(holder: Row, row: Row) -> bool:
     return not holder.is_final and rule_of(holder).replace and rule_of(row).replace
 
 
+def _revives(holder: Row, row: Row) -> bool:
+    """A job's dependencies never change, which is what keeps cycles out."""
+    cooled_down = holder.state != State.COMPLETED and rule_of(holder).cooldown is not None
+    return cooled_down and not (has_dependencies(holder) or has_dependencies(row))
+
+
 def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
     """Replace, follow, revive or displace holders. A row with no receipt tries to insert again."""
     now, locked, _ = yield from rows.lock(contested, wait=True)
@@ -99,7 +106,7 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
                 receipts[row.id] = Receipt(row.id, EnqueueOutcome.INSERTED)
         elif blocks(holder, now):
             continue
-        elif holder.state != State.COMPLETED and rule_of(holder).cooldown is not None:
+        elif _revives(holder, row):
             changes.append((holder, transitions.revived(holder, row)))
             receipts[row.id] = Receipt(holder.id, EnqueueOutcome.REVIVED)
         else:

@@ -1,6 +1,7 @@
 """Jobs that wait for each other in a circle.
 
-Only groups can close one: a job that has its group's turn keeps it while it waits for others.
+A group can close one, since a job that has the turn keeps it while it waits for others. So can
+two handlers that gather at the same moment, if each one's child runs after the other handler's job.
 """
 
 from collections.abc import Collection
@@ -19,6 +20,8 @@ def find() -> Operation[list[int]]:
         """
         SELECT id FROM {jobs}
         WHERE state = 'pending' AND standing IS NOT NULL AND waits NOT IN ('group', 'limit')
+        UNION SELECT id FROM {jobs}
+        WHERE state = 'pending' AND waits = 'dependencies' AND parent_id IS NOT NULL
         """
     )
     pairs: list[tuple[int, int]] = []
@@ -35,17 +38,20 @@ def find() -> Operation[list[int]]:
 
 
 def resolve(ids: list[int]) -> Operation[bool]:
-    """If the circle still stands, discard its newest job that holds a group."""
+    """If the circle still stands, discard its newest job that holds a group, or else dependant."""
     now, locked, _ = yield from rows.lock(ids)
     pairs = yield from _blockers(locked.values())
     circle = set(_circle(pairs))
     holders = {first for id, first in pairs if id in circle and locked[id].waits == Wait.GROUP}
-    if not holders:
+    dependants = {id for id in circle if locked[id].waits == Wait.DEPENDENCIES}
+    if not (holders or dependants):
         return False
-    *others, newest = sorted(holders)
-    failure = Failure(
-        f"deadlock: its tree and those of jobs {others} waited for each other's groups. Retry it"
-    )
+    *others, newest = sorted(holders or dependants)
+    if dependants:
+        cause = f"it and jobs {sorted(circle - {newest})[:20]} waited for each other"
+    else:
+        cause = f"its tree and those of jobs {others} waited for each other's groups"
+    failure = Failure(f"deadlock: {cause}. Retry it" if holders else f"deadlock: {cause}")
     job = locked[newest]
     yield from rows.save([(job, transitions.finished(job, State.DISCARDED, now, failure))])
     return True

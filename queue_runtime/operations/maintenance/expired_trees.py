@@ -1,5 +1,6 @@
 """Getting many trees ready to be pruned at once. A tree goes whole, or not at all."""
 
+from queue_runtime.operations.waits import edges
 from queue_runtime.storage.operation import Operation, query
 
 _MOST_JOBS = 5000
@@ -9,7 +10,7 @@ _MOST_JOBS = 5000
 def lock(roots: list[int]) -> Operation[tuple[list[int], list[int]]]:
     """Lock the trees of the first of these locked roots, as many as make a short transaction.
 
-    Gives every job of those that can go, and the roots of those with a job unfinished or locked.
+    Gives every job of those that can go, and the roots of those with a job that is in use.
     """
     if not roots:
         return [], []
@@ -22,6 +23,7 @@ def lock(roots: list[int]) -> Operation[tuple[list[int], list[int]]]:
         "SELECT id, finalized_at FROM {jobs} WHERE id IN :ids {skip_locked}", ids=list(root_of)
     )
     finished = {id for id, finalized_at in found if finalized_at is not None}
+    finished -= yield from edges.needed(finished)
     # A job may have been retried, and have gathered more children, before it was locked.
     root_of |= yield from _members(roots, whole=True)
     in_use = {root for id, root in root_of.items() if id not in finished}

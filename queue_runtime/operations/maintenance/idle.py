@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from queue_runtime.operations.lifecycle import pulse, wake_ups
-from queue_runtime.operations.maintenance import schedules
+from queue_runtime.operations.maintenance import expiry, schedules
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.waits import gates, upgrade
 from queue_runtime.storage.effects import SOON
@@ -39,6 +39,7 @@ def has_work(served: Collection[tuple[str, str]], horizon: int) -> Operation[boo
             AND {wake_ups.IS_KNOWN}
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
         UNION ALL SELECT 1 WHERE {upgrade.RELEASABLE}
+        UNION ALL SELECT 1 FROM {{jobs}} WHERE {expiry.CAN_EXPIRE} AND start_by <= {{now}}
         LIMIT 1
         """,
         served=pulse.served_batch(served),

@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
+from queue_runtime.model.row import Row
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance import activity, expired_trees, schedules
+from queue_runtime.operations.waits import edges
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
@@ -16,7 +18,8 @@ WITH_FINAL_JOBS = """with_final_jobs (name) AS (
 """A recursive table that hops through the index from one queue to the next."""
 
 _GATE_LINGERS = 10 * SECOND
-_TREE_IN_USE = 60 * SECOND
+_SOONEST_RECHECK = SECOND
+_LATEST_RECHECK = 3600 * SECOND
 
 
 def expired() -> Operation[tuple[int, list[int]]]:
@@ -41,19 +44,29 @@ def expired() -> Operation[tuple[int, list[int]]]:
 
 
 def prune(expired_by: int, ids: list[int]) -> Operation[int]:
-    """A job that was retried since it was found has a later expiry or none, and is spared."""
+    """Gives how many jobs were deleted, or put off because they are still needed.
+
+    A job that was retried since it was found has a later expiry or none, and is spared.
+    """
     found = yield from query(
         "SELECT id, is_parent FROM {jobs} WHERE id IN :ids AND expires_at <= :by {skip_locked}",
         ids=ids,
         by=expired_by,
     )
-    doomed = [id for id, is_parent in found if not is_parent]
+    single = {id for id, is_parent in found if not is_parent}
+    needed = yield from edges.needed(single)
     members, in_use = yield from expired_trees.lock([id for id, is_parent in found if is_parent])
-    now, roots, _ = yield from rows.lock(in_use)
-    yield from rows.save((r, replace(r, expires_at=now + _TREE_IN_USE)) for r in roots.values())
-    doomed += members
+    now, spared, _ = yield from rows.lock([*needed, *in_use])
+    yield from rows.save((job, _put_off(job, now)) for job in spared.values())
+    doomed = [*(single - needed), *members]
     yield from rows.remove(doomed)
-    return len(doomed)
+    return len(doomed) + len(spared)
+
+
+def _put_off(job: Row, now: int) -> Row:
+    """The longer it has been kept past its time, the less often it is looked at."""
+    overdue = now - (job.finalized_at or 0) - (job.keep or 0)
+    return replace(job, expires_at=now + min(max(overdue // 2, _SOONEST_RECHECK), _LATEST_RECHECK))
 
 
 def tidy() -> Operation[bool]:

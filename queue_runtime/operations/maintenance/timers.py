@@ -1,4 +1,4 @@
-"""Moving delayed jobs and retries on when they are due."""
+"""Moving jobs on when their time comes: delayed jobs, retries and those that expire."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from queue_runtime.model.row import DELAYED, Failure, Row, State
 from queue_runtime.model.unique import lacks_key
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import unique
-from queue_runtime.operations.maintenance import schedules
+from queue_runtime.operations.maintenance import expiry, schedules
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
@@ -17,18 +17,20 @@ IS_DELAYED = "state IN ('scheduled', 'retryable')"
 
 
 def next_due() -> Operation[tuple[int | None, int | None]]:
-    """How long until a delayed job is due, and until a schedule ticks."""
-    ((job, tick),) = yield from query(
+    """How long until a delayed job is due or a job expires, and until a schedule ticks."""
+    ((due, deadline, tick),) = yield from query(
         f"""
         SELECT (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}) - {{now}},
+            (SELECT min(start_by) FROM {{jobs}} WHERE {expiry.CAN_EXPIRE}) - {{now}},
             (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES}) - {{now}}
         """
     )
-    return job, tick
+    return min((wait for wait in (due, deadline) if wait is not None), default=None), tick
 
 
 def promote() -> Operation[tuple[int, list[int]]]:
     """How many jobs moved on, and the ids of due retries that must first take their key back."""
+    expired = yield from expiry.expire()
     due = yield from query(
         f"""
         SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
@@ -39,7 +41,7 @@ def promote() -> Operation[tuple[int, list[int]]]:
     now = max([values[-1] for values in due] + [job.run_at for job in jobs], default=0)
     ready = [job for job in jobs if not lacks_key(job)]
     yield from rows.save((job, transitions.route(job, now)) for job in ready)
-    return len(ready), [job.id for job in jobs if lacks_key(job)]
+    return expired + len(ready), [job.id for job in jobs if lacks_key(job)]
 
 
 def promote_keyless(ids: Sequence[int]) -> Operation[None]:

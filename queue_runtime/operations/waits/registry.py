@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from queue_runtime.model.row import DELAYED, State
 from queue_runtime.operations.waits.children import Children, Orphans
 from queue_runtime.operations.waits.debounce import Debounce
+from queue_runtime.operations.waits.dependencies import Dependencies, Watchers
 from queue_runtime.operations.waits.group import Group
 from queue_runtime.operations.waits.limit import Limit
 from queue_runtime.operations.waits.reason import WaitReason
@@ -14,6 +15,8 @@ from queue_runtime.storage.effects import Change, Effects, Topic, ends, queue_to
 REASONS: tuple[WaitReason, ...] = (
     Upgrade(),
     Orphans(),
+    Watchers(),
+    Dependencies(),
     Children(),
     Debounce(),
     Group(),

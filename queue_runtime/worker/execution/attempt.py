@@ -65,7 +65,7 @@ class Attempt:
 
     @property
     def timeout(self) -> float | None:
-        return self.definition.timeout
+        return self.definition.timeout_for(self.claimed)
 
     @property
     def thread_name(self) -> str:

@@ -11,6 +11,7 @@ from queue_runtime.model.backoff import DEFAULT_BACKOFF, Backoff
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Cancelled, Discarded, Failed, Outcome, Snoozed
+from queue_runtime.model.policy import ErrorRule
 from queue_runtime.model.row import Failure, Row
 from queue_runtime.model.values import SECOND, micros, storable
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
@@ -32,11 +33,12 @@ def outcome_of(error: BaseException, row: Row, task: Definition) -> Outcome:
         return Snoozed(delay)
     if issubclass(kind, Cancel):
         return Cancelled(Failure(_text(cause)))
-    message = _text(cause) if issubclass(kind, Discard) else describe(cause)
+    hopeless = _hopeless(error, task.errors)
+    message = _text(cause) if issubclass(kind, Discard) else describe([*hopeless, cause][0])
     trace, is_whole = tracebacks.text_of(_uncontained(error))
     failure = Failure(message, storable(trace, MAX_TRACEBACK))
     outcome: Failed | Discarded
-    if issubclass(kind, Discard):
+    if issubclass(kind, Discard) or hopeless:
         outcome = Discarded(failure)
     else:
         delay = _asked_delay(cause) if issubclass(kind, Retry) else None
@@ -86,6 +88,12 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
             pending += reversed(vars(BaseExceptionGroup)["exceptions"].__get__(error))
         else:
             yield error
+
+
+def _hopeless(error: BaseException, rule: ErrorRule) -> list[BaseException]:
+    """The errors that `retry_on` or `discard_on` rules out. A handler's own verdict stands."""
+    failures = (leaf for leaf in _leaves(error) if not issubclass(type(leaf), _VERDICTS))
+    return [failure for failure in failures if not rule.retries(type(failure))]
 
 
 def _gravity(error: BaseException) -> int:

@@ -19,8 +19,8 @@ class Fates(NamedTuple):
     errors: list[tuple[Row, BaseException]]
 
 
-def judge(attempt: Attempt, ending: Ending, undecodable: Mapping[int, Ending]) -> Fates:
-    endings = {**_by_job(attempt, _overruled(attempt, ending)), **undecodable}
+def judge(attempt: Attempt, ending: Ending, left_out: Mapping[int, Ending]) -> Fates:
+    endings = {**_by_job(attempt, _overruled(attempt, ending)), **left_out}
     fates = Fates([], [])
     for row in attempt.claimed:
         match _encoded(attempt, endings[row.id]):

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from queue_runtime.client.threads import ThreadResult
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable, InvalidInput
+from queue_runtime.model import graphs
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.job import AttemptError, Job, job_of, value_of
 from queue_runtime.model.outcomes import Suspended
@@ -20,7 +21,7 @@ from queue_runtime.model.unique import rule_of
 from queue_runtime.model.values import check_name, refuse
 from queue_runtime.model.verdicts import Discard
 from queue_runtime.operations.lifecycle import settle, steps
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.waits import edges, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import chunks
 from queue_runtime.worker.execution.attempt import Attempt
@@ -31,7 +32,7 @@ T = TypeVar("T")
 
 
 class Child(Generic[R]):
-    """A child job, as its parent sees it."""
+    """A child as its parent sees it, or a dependency as its dependant does."""
 
     def __init__(self, row: Row, codec: Codec | None) -> None:
         self._row = row
@@ -156,9 +157,9 @@ class Replay:
             await asyncio.sleep(0)  # so that whatever was started beside this shows itself
             above = await self._store.read(trees.ancestors(self._row))
             ancestors = (*reversed(above), self._row)
-            new_jobs = tuple(
-                self._engine.builder.build(call, ancestors) for call in calls_in(calls)
-            )
+            new_jobs = tuple(self._engine.builder.build_all(calls_in(calls), ancestors))
+            if named := graphs.existing(new_jobs):
+                await self._store.read(edges.check_gather(self._row.id, named))
         finally:
             self._gathering = False
         self._refuse_during_steps()
@@ -178,6 +179,10 @@ class Replay:
         found: list[Row] = []
         for ids in chunks(self._child_ids.get(round, [])):
             found += await self._store.read(rows.fetch(ids))
+        return [Child(row, self._engine.result_codec(row.kind)) for row in found]
+
+    async def dependencies(self) -> list[Child[Any]]:
+        found = await self._store.read(edges.dependencies(self._row.id))
         return [Child(row, self._engine.result_codec(row.kind)) for row in found]
 
     async def _begin(self, name: str, *, is_gather: bool) -> dict[str, str | None]:

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from queue_runtime.model.outcomes import Outcome
+from queue_runtime.model.outcomes import Cancelled, Outcome
+from queue_runtime.model.policy import was_claimed_too_late
 from queue_runtime.worker.execution import fate
 from queue_runtime.worker.execution.attempt import NO_RESULT, Attempt, current_attempt
-from queue_runtime.worker.execution.endings import Ending, Raised, Returned
+from queue_runtime.worker.execution.endings import Decided, Ending, Raised, Returned
 from queue_runtime.worker.execution.executors import Executor, ThreadExecutor
 from queue_runtime.worker.execution.failures import discard_for, unjudged
 from queue_runtime.worker.execution.hooks import ErrorHooks
@@ -35,10 +36,10 @@ class Runner:
     async def run(self, attempt: Attempt) -> None:
         current_attempt.set(attempt)
         phase, started = attempt.phase, time.perf_counter()
-        undecodable: dict[int, Ending] = {}
+        left_out: dict[int, Ending] = {}
         try:
             ending: Ending = _NOTHING
-            if not phase.stopped and (arguments := _arguments(attempt, undecodable)):
+            if not phase.stopped and (arguments := _arguments(attempt, left_out)):
                 phase.enter(Stage.IN_TASK)
                 ending = await self._executor_for(attempt).run(attempt, *arguments)
             if attempt.has_side_work:
@@ -48,10 +49,10 @@ class Runner:
             phase.enter(Stage.ENDED)
             duration = time.perf_counter() - started
             is_plain = type(ending) is Returned and ending.value is None
-            if is_plain and not (phase.stopped or attempt.verdict or undecodable):
+            if is_plain and not (phase.stopped or attempt.verdict or left_out):
                 outcomes: Sequence[Outcome] = [NO_RESULT] * len(attempt.claimed)
             else:
-                outcomes, errors = fate.judge(attempt, ending, undecodable)
+                outcomes, errors = fate.judge(attempt, ending, left_out)
                 await self._hooks.report(errors)
         except GeneratorExit:
             raise
@@ -67,18 +68,21 @@ class Runner:
 
 
 def _arguments(
-    attempt: Attempt, undecodable: dict[int, Ending]
+    attempt: Attempt, left_out: dict[int, Ending]
 ) -> tuple[Sequence[Any], Mapping[str, Any]] | None:
-    """Jobs whose arguments do not decode get their ending here. None if that is all of them."""
+    """Jobs that have expired or do not decode get their ending here. None if that is all."""
     definition = attempt.definition
     decoded = []
     for row in attempt.rows:
+        if row.start_by is not None and was_claimed_too_late(row):
+            left_out[row.id] = Decided(Cancelled())
+            continue
         try:
             decoded.append(definition.signature.call_arguments(row.args))
         except Exception as error:
-            undecodable[row.id] = Raised(discard_for(error, "its arguments do not decode"))
-    if undecodable:
-        attempt.leave_out(set(undecodable))
+            left_out[row.id] = Raised(discard_for(error, "its arguments do not decode"))
+    if left_out:
+        attempt.leave_out(set(left_out))
     if not decoded:
         return None
     return ([[item for (item,), _ in decoded]], {}) if definition.batch_size else decoded[0]
