@@ -72,9 +72,12 @@ CREATE TABLE {key_overrides} (
 );
 
 CREATE TABLE {limit_holds} (
-    name text COLLATE "C" PRIMARY KEY,
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name text COLLATE "C" NOT NULL,
     held_until bigint NOT NULL
 );
+
+CREATE INDEX queue_runtime_limit_holds_name ON {limit_holds} (name, held_until);
 
 -- A step may now be a sleep, a wait or a failure. With no `kind` it is as in version 1: a completed
 -- step, or a gather if it has no result.

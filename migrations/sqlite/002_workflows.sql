@@ -63,9 +63,12 @@ CREATE TABLE {key_overrides} (
 );
 
 CREATE TABLE {limit_holds} (
-    name text NOT NULL PRIMARY KEY,
+    id integer PRIMARY KEY,
+    name text NOT NULL,
     held_until integer NOT NULL
 );
+
+CREATE INDEX queue_runtime_limit_holds_name ON {limit_holds} (name, held_until);
 
 -- A step may now be a sleep, a wait or a failure. With no `kind` it is as in version 1: a completed
 -- step, or a gather if it has no result.

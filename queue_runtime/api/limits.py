@@ -10,7 +10,7 @@ from queue_runtime.client.twins import twin
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.limits import Allowance, limit_key
-from queue_runtime.model.values import SECOND, Duration, check_amount, check_int, check_name
+from queue_runtime.model.values import SECOND, Duration, check_amount, check_int, check_name, micros
 from queue_runtime.operations.admin import limits
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.storage.operation import Operation, Work
@@ -32,7 +32,7 @@ class Limits:
     list_sync = twin(list)
 
     async def keys(self, name: str, *, limit: int = 1000) -> Sequence[LimitKey]:
-        """The keys that are in use, those with the most waiting jobs first."""
+        """The keys that are in use, overridden or held, those with the most waiting jobs first."""
         work = partial(limits.keys, _checked(name), check_int(limit, "limit", 1))
         return await self._run(work, reads=True)
 
@@ -46,10 +46,12 @@ class Limits:
         rate: float | None = None,
         per: Duration | None = None,
         burst: float | None = None,
+        key: object = None,
         tx: object = None,
     ) -> LimitInfo:
-        """Change a limit for all keys until further notice; 0 halts it. With no values, undo that.
+        """Change a limit until further notice; 0 halts it. With no values, undo that.
 
+        With `key`, only that key changes, and the result is the limit as it applies there.
         For a rate limit, `limit` is another name for `rate`. Its burst follows a new rate in
         proportion, unless `burst` is given.
         """
@@ -71,7 +73,7 @@ class Limits:
             interval = declared.per / SECOND if per is None else per
             return Allowance.of_rate(amount, interval, usual if burst is None else burst)
 
-        return await self._run(partial(limits.override, _checked(name), choose), tx)
+        return await self._run(partial(limits.override, _checked(name), _key(key), choose), tx)
 
     override_sync = twin(override)
 
@@ -79,16 +81,36 @@ class Limits:
         self, name: str, tokens: float, key: object = None, *, tx: object = None
     ) -> None:
         """Add to one key's bucket, or without `key` to all that are in use, even past the burst."""
-        work = partial(limits.refill, _checked(name), _key(key), check_amount(tokens, "tokens"))
+        work = partial(limits.add_tokens, _checked(name), _key(key), check_amount(tokens, "tokens"))
         await self._run(work, tx)
 
     add_tokens_sync = twin(add_tokens)
 
-    async def reset(self, name: str, key: object = None, *, tx: object = None) -> None:
-        """Fill one key's bucket to the burst, or without `key` all of them."""
-        await self._run(partial(limits.refill, _checked(name), _key(key), None), tx)
+    async def reset(
+        self, name: str, key: object = None, *, drop_added: bool = False, tx: object = None
+    ) -> None:
+        """Top one key's bucket up to the burst, or without `key` all of them.
+
+        Tokens from `add_tokens` stay, unless `drop_added` says to destroy them.
+        """
+        await self._run(partial(limits.reset, _checked(name), _key(key), drop_added), tx)
 
     reset_sync = twin(reset)
+
+    async def hold(
+        self, name: str, duration: Duration, key: object = None, *, tx: object = None
+    ) -> None:
+        """Start nothing on one key, or without `key` on any, for this long. A longer hold stays."""
+        work = partial(limits.hold, _checked(name), _key(key), micros(duration, "duration"))
+        await self._run(work, tx)
+
+    hold_sync = twin(hold)
+
+    async def resume(self, name: str, key: object = None, *, tx: object = None) -> None:
+        """End the holds that were placed on one key, or without `key` every hold of the limit."""
+        await self._run(partial(limits.resume, _checked(name), _key(key)), tx)
+
+    resume_sync = twin(resume)
 
     async def _run(self, work: Work[T], tx: object = None, *, reads: bool = False) -> T:
         """This runtime's limits can be managed before any worker has stored them."""

@@ -14,7 +14,7 @@ _key = click.option("--key", help="One key, as `limits keys` shows it. By defaul
 
 @click.group(cls=Group, invoke_without_command=True)
 def limits() -> None:
-    """List and override concurrency and rate limits."""
+    """List, override and hold concurrency and rate limits."""
 
 
 def _terms(limit: LimitInfo) -> str:
@@ -35,6 +35,7 @@ async def list_limits() -> None:
             "type": limit.type,
             "allows": _terms(limit),
             "overrides": limit.declared if limit.overridden else None,
+            "held until": limit.held_until,
         },
         "No limits.",
     )
@@ -54,7 +55,10 @@ async def keys(name: str, limit: int) -> None:
             "in use": key.in_use,
             "waiting": key.waiting,
             "tokens": key.tokens,
+            "added": key.added or None,
             "next start": key.wake_at,
+            "held until": key.held_until,
+            "override": key.override,
         },
         "No key is in use.",
     )
@@ -65,7 +69,8 @@ async def keys(name: str, limit: int) -> None:
 @click.argument("amount", type=float, required=False)
 @click.option("--per", type=duration, help="The period of a rate limit.")
 @click.option("--burst", type=float, help="The size of a rate limit's bucket.")
-async def override(name: str, amount: float | None, **rate: Any) -> None:
+@_key
+async def override(name: str, amount: float | None, key: str | None, **rate: Any) -> None:
     """Allow AMOUNT jobs at once, or per period, until restored. 0 halts them."""
     if amount is None and not given(rate):
         raise click.UsageError(
@@ -73,19 +78,45 @@ async def override(name: str, amount: float | None, **rate: Any) -> None:
         )
     whole = int(amount) if amount is not None and amount.is_integer() else amount
     async with opened() as runtime:
-        _report(await runtime.limits.override(name, whole, **rate))
+        _report(await runtime.limits.override(name, whole, key=key, **rate), key)
 
 
 @limits.command()
 @click.argument("name")
-async def restore(name: str) -> None:
+@click.option("--key", help="End this key's own override. By default, that of the whole limit.")
+async def restore(name: str, key: str | None) -> None:
     """End an override, so that the code's values apply."""
     async with opened() as runtime:
-        _report(await runtime.limits.override(name))
+        _report(await runtime.limits.override(name, key=key), key)
 
 
-def _report(limit: LimitInfo) -> None:
-    say(limit, f"Limit {limit.name} allows {_terms(limit)}.")
+def _report(limit: LimitInfo, key: str | None) -> None:
+    say(limit, f"Limit {limit.name} allows {_terms(limit)}{_for(key)}.")
+
+
+def _for(key: str | None) -> str:
+    return "" if key is None else f" for key {key}"
+
+
+@limits.command()
+@click.argument("name")
+@click.argument("length", metavar="DURATION", type=duration)
+@_key
+async def hold(name: str, length: float, key: str | None) -> None:
+    """Start no job under a limit for DURATION. Running jobs go on."""
+    async with opened() as runtime:
+        await runtime.limits.hold(name, length, key)
+        say(await runtime.limits.keys(name), f"Limit {name} is on hold{_for(key)}.")
+
+
+@limits.command()
+@click.argument("name")
+@_key
+async def resume(name: str, key: str | None) -> None:
+    """End holds early."""
+    async with opened() as runtime:
+        await runtime.limits.resume(name, key)
+        say(await runtime.limits.keys(name), f"Ended the holds of limit {name}{_for(key)}.")
 
 
 @limits.command("add-tokens")
@@ -102,8 +133,9 @@ async def add_tokens(name: str, tokens: float, key: str | None) -> None:
 @limits.command()
 @click.argument("name")
 @_key
-async def reset(name: str, key: str | None) -> None:
-    """Fill a rate limit's buckets to the burst."""
+@click.option("--drop-added", is_flag=True, help="Also destroy the tokens from add-tokens.")
+async def reset(name: str, key: str | None, drop_added: bool) -> None:
+    """Top a rate limit's buckets up to the burst."""
     async with opened() as runtime:
-        await runtime.limits.reset(name, key)
+        await runtime.limits.reset(name, key, drop_added=drop_added)
         say(await runtime.limits.keys(name), f"Refilled limit {name}.")

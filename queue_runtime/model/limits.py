@@ -42,9 +42,13 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
             usual_burst if burst is None else check_amount(burst, "burst"),
         )
 
+    @property
+    def is_nothing(self) -> bool:
+        return not (self.amount or self.burst)
+
     def can_ever_fit(self, cost: float) -> bool:
         # With neither a rate nor a burst, the bucket holds whatever an operator puts in.
-        return self.per is None or cost <= self.burst or not (self.amount or self.burst)
+        return self.per is None or cost <= self.burst or self.is_nothing
 
     def __str__(self) -> str:
         if self.per is None:

@@ -73,6 +73,29 @@ async def test_tokens_let_throttled_jobs_start(cli, app):
         assert await app.jobs.count(states=["completed"]) == completed
 
 
+async def test_one_key_is_held_and_overridden(cli, app):
+    await cli.work()
+    assert await cli("limits", "hold", "api", "1h") == "Limit api is on hold.\n"
+    job = await shop.fetch.enqueue()
+    await cli.work()
+    assert "on hold until" in await cli("explain", job.id)
+    await cli("limits", "resume", "api")
+    await cli.work()
+    assert (await job.job()).state == "completed"
+
+    said = await cli("limits", "override", "exports", 9, "--key", "acme")
+    assert said == "Limit exports allows 9 at a time for key acme.\n"
+    assert re.search(r"acme .* 9 at a time", await cli("limits", "keys", "exports"))
+    assert (await cli.json("limits", "restore", "exports", "--key", "acme"))["limit"] == 3
+
+
+async def test_added_tokens_go_only_when_dropped_by_name(cli):
+    await cli.work()
+    await cli("limits", "add-tokens", "api", 50)
+    assert [key["added"] for key in await cli.json("limits", "reset", "api")] == [50]
+    assert [key["added"] for key in await cli.json("limits", "reset", "api", "--drop-added")] == [0]
+
+
 async def test_workers_are_listed_and_the_leader_resigns(cli, app):
     async with app.worker({"mail": 4}) as worker, app.events() as events:
         assert re.search(rf"{worker.id} +yes +mail 0/4", await cli("workers"))

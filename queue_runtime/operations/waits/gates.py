@@ -1,9 +1,11 @@
 """The gates table: one row to lock for each group, and for each key of a limit."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.model.gate import Gate, Terms
@@ -18,10 +20,15 @@ SUBJECT = "limit"
 WAITLISTED = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
 """Jobs that wait at a limit, or were woken and are not yet claimed."""
 
-COLUMNS = "name, used, tokens, refilled_at, revision, wake_at, lines"
+COLUMNS = "name, used, tokens, earned, frozen, refilled_at, wake_at, lines"
+
+FILL = "fill"
+"""The `kind` of a wake-up that tops a bucket up. On `reset`, version 1 would drop added tokens."""
+START_ANEW = 2
+"""The `reset` of a wake-up that does drop them."""
 
 _Waitlists = set[tuple[str, str]]
-_allowance = msgspec.json.Decoder(Allowance).decode
+_allowance = lru_cache(1024)(msgspec.json.Decoder(Allowance).decode)
 
 
 def encode_slots(names: list[str] | None) -> str | None:
@@ -89,7 +96,7 @@ def free(slots: Mapping[str, int]) -> Operation[list[str]]:
     found = yield from query(
         """
         UPDATE {gates} SET used = CASE WHEN used > freed THEN used - freed ELSE 0 END,
-            idle_at = CASE WHEN used <= freed AND lines IS NULL THEN {now} END
+            idle_at = CASE WHEN used <= freed AND lines IS NULL AND tokens IS NULL THEN {now} END
         FROM (
             SELECT wanted, freed FROM :slots AS slots CROSS JOIN {gates} WHERE name = wanted
             ORDER BY name {for_update}
@@ -101,27 +108,48 @@ def free(slots: Mapping[str, int]) -> Operation[list[str]]:
     return [name for name, is_full in found if is_full]
 
 
+def unmade(name: str) -> tuple[Any, ...]:
+    """The `COLUMNS` of a gate that has no row yet."""
+    return name, 0, None, None, None, 0, None, None
+
+
 def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str, Gate]]]:
-    limits = yield from query(
+    """This is a statement of its own, so it sees what the last holder of a gate's lock wrote."""
+    names = [values[0] for values in found]
+    limits = list({split_gate(name)[0] for name in names})
+    said = yield from query(
         """
-        SELECT moment, name, declared, override, revision
-        FROM (SELECT {now} AS moment) AS clock LEFT JOIN {limits} ON name IN :names
+        SELECT 'now', '', NULL, NULL, {now}
+        UNION ALL SELECT 'limit', name, declared, override, revision FROM {limits}
+        WHERE name IN :limits
+        UNION ALL SELECT 'key', name, NULL, override, 0 FROM {key_overrides} WHERE name IN :names
+        UNION ALL SELECT 'hold', name, NULL, NULL, max(held_until) FROM {limit_holds}
+        WHERE name IN :names AND held_until > {now} GROUP BY name
         """,
-        names=list({split_gate(values[0])[0] for values in found}),
+        limits=limits,
+        names=names + limits,
     )
-    now = limits[0][0]
-    terms = {name: terms_of(*rest) for _, name, *rest in limits if name is not None}
+    now: int = next(number for tag, *_, number in said if tag == "now")
+    terms = {name: terms_of(*rest) for tag, name, *rest in said if tag == "limit"}
+    overrides = {name: _allowance(text) for tag, name, _, text, _ in said if tag == "key"}
+    held = {name: until for tag, name, *_, until in said if tag == "hold"}
     gates = {}
-    for name, used, tokens, refilled_at, revision, wake_at, lines in found:
+    for name, used, tokens, earned, frozen, refilled_at, wake_at, lines in found:
+        limit = split_gate(name)[0]
+        if (own := terms.get(limit)) and (overrides or held):
+            until = max(held.get(name, 0), held.get(limit, 0)) or None
+            own = replace(own, key_override=overrides.get(name), held_until=until)
         waiting = read(lines, _Waitlists, set())
-        own_terms = terms.get(split_gate(name)[0])
-        gates[name] = Gate(name, used, tokens, refilled_at, revision, wake_at, waiting, own_terms)
+        gates[name] = Gate(name, used, tokens, earned, frozen, refilled_at, wake_at, waiting, own)
         gates[name].refill(now)
     return now, gates
 
 
-def terms_of(declared: str, override: str | None, revision: int) -> Terms:
-    return Terms(_allowance(declared), _allowance(override) if override else None, revision)
+def terms_of(
+    declared: str, override: str | None, revision: int, held_until: int | None = None
+) -> Terms:
+    overriding = _allowance(override) if override else None
+    return Terms(_allowance(declared), overriding, revision, held_until=held_until)
 
 
 def store(gates: Iterable[Gate], now: int) -> Operation[None]:
@@ -130,8 +158,10 @@ def store(gates: Iterable[Gate], now: int) -> Operation[None]:
             gate.name,
             gate.used,
             gate.tokens,
+            gate.earned,
+            gate.frozen,
             gate.refilled_at,
-            gate.revision,
+            gate.terms.revision if gate.terms else 0,
             gate.wake_at,
             msgspec.json.encode(sorted(gate.waitlists)).decode() if gate.waitlists else None,
             1 if gate.room < 1 else None,
@@ -142,9 +172,10 @@ def store(gates: Iterable[Gate], now: int) -> Operation[None]:
     if values:
         yield from query(
             """
-            UPDATE {gates} SET used = new_used, tokens = new_tokens, refilled_at = new_refilled_at,
-                revision = new_revision, wake_at = new_wake_at, lines = new_lines,
-                is_full = new_is_full, idle_at = new_idle_at
+            UPDATE {gates} SET used = new_used, tokens = new_tokens, earned = new_earned,
+                frozen = new_frozen, refilled_at = new_refilled_at, revision = new_revision,
+                wake_at = new_wake_at, lines = new_lines, is_full = new_is_full,
+                idle_at = new_idle_at
             FROM :gates AS changed WHERE name = new_name
             """,
             gates=Batch.of_rows(_STORED, values),
@@ -155,6 +186,8 @@ _STORED = (
     ("new_name", str),
     ("new_used", int),
     ("new_tokens", float),
+    ("new_earned", float),
+    ("new_frozen", float),
     ("new_refilled_at", int),
     ("new_revision", int),
     ("new_wake_at", int),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
+from queue_runtime.model.gate import Gate
 from queue_runtime.model.limits import split_gate
 from queue_runtime.model.row import Row, State, Wait, claim_order
 from queue_runtime.operations.waits import gates, waitlists, whole_limit
@@ -74,18 +75,11 @@ class Limit(WaitReason):
         limit, key = split_gate(gate.name)
         text = f"waits for limit {limit!r} ({gate.terms.allowance})"
         if key:
-            text += f", key {key!r}"
+            text += f", key {key!r}{', which has its own override' * bool(gate.terms.key_override)}"
         if ahead:
             text += f", behind job {ahead.id}"
-        until = gate.filled_at(price)
-        if until:
-            text += f"; the next job can start at {time_text(until)}"
-        elif gate.bucket:
-            text += "; only add_tokens or a change of the limit will let it start"
-        elif gate.terms.allowance.amount:
-            text += f"; it clears when one of {gate.used} running jobs ends"
-        else:
-            text += "; the limit is halted"
+        until = gate.opens_at(price)
+        text += f"; {_prospect(gate, until)}"
         return say(job, Reason.LIMIT, text, blocked_by=ahead and ahead.id, limit=limit, until=until)
 
     def sweep(self) -> Operation[list[Repair]]:
@@ -96,6 +90,20 @@ class Limit(WaitReason):
             """
         )
         return [Repair(_recount), *waking([WakeUp(self.subject, *values) for values in found])]
+
+
+def _prospect(gate: Gate, until: int | None) -> str:
+    if gate.held_until:
+        return f"it is on hold until {time_text(gate.held_until)}"
+    if until:
+        return f"the next job can start at {time_text(until)}"
+    if gate.frozen:
+        return f"the limit is halted, and keeps {gate.frozen:g} tokens for when it is restored"
+    if gate.bucket:
+        return "only add_tokens or a change of the limit will let it start"
+    if gate.slots:
+        return f"it clears when one of {gate.used} running jobs ends"
+    return "the limit is halted"
 
 
 def _is_waitlisted(row: Row) -> bool:

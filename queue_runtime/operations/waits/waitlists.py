@@ -110,11 +110,11 @@ def _apply(wake_up: WakeUp, gate: Gate, now: int) -> None:
     gate.used = max(gate.used - wake_up.freed, 0)
     if wake_up.queue is not None and wake_up.kind is not None:
         gate.waitlists.add((wake_up.queue, wake_up.kind))
-    if wake_up.reset:
-        gate.tokens = None
-        gate.refill(now)
-    if gate.tokens is not None:
-        gate.tokens += wake_up.tokens
+    elif wake_up.reset == gates.START_ANEW:
+        gate.start_anew(now)
+    elif wake_up.reset or wake_up.kind == gates.FILL:
+        gate.fill()
+    gate.add(wake_up.tokens)
 
 
 def _batch(waitlists: Collection[Waitlist]) -> Batch:
@@ -123,7 +123,7 @@ def _batch(waitlists: Collection[Waitlist]) -> Batch:
 
 def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Waitlist]]]:
     """By gate, the waitlists whose most urgent job is parked. Gates forget the empty ones."""
-    with_room = {gate.name: gate for gate in locked if gate.bucket or gate.room >= 1}
+    with_room = {g.name: g for g in locked if g.bucket or g.held_until or g.room >= 1}
     waitlists = [
         (name, *waitlist) for name, gate in with_room.items() for waitlist in gate.waitlists
     ]
@@ -195,7 +195,7 @@ def _choose(
         price = gate.price(waiter.cost)
         if price > room:
             if not woken:
-                return [], gate.filled_at(price)
+                return [], gate.opens_at(price)
             break
         room -= price
         woken.append(waiter)
