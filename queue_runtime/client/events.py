@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
 
+from queue_runtime.client.blocking import BlockingCall
+from queue_runtime.client.threads import on_event_loop
 from queue_runtime.model.job import Job, job_of
 from queue_runtime.model.row import Row
 
@@ -46,7 +48,7 @@ class Event:
 
 
 class EventStream:
-    """An endless async iterator. When its buffer is full, the oldest events make way."""
+    """An endless iterator, async or not. When its buffer is full, the oldest events make way."""
 
     def __init__(self, size: int) -> None:
         self._buffer: deque[Event] = deque(maxlen=size)
@@ -69,8 +71,17 @@ class EventStream:
             return Event(EventType.EVENTS_LOST, lost=lost)
         return self._buffer.popleft()
 
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return BlockingCall(self._loop, self.__anext__()).result()
+        except StopAsyncIteration:
+            raise StopIteration from None
+
     def _put(self, event: Event) -> None:
-        if asyncio.get_running_loop() is not self._loop:
+        if on_event_loop() is not self._loop:
             with contextlib.suppress(RuntimeError):  # the reader's loop has closed
                 self._loop.call_soon_threadsafe(self._put, event)
             return

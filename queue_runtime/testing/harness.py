@@ -2,12 +2,13 @@
 
 import contextlib
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
 from typing import Any, Unpack
 
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.task import Task
+from queue_runtime.client.twins import Entered, twin
 from queue_runtime.model.job import Job
 from queue_runtime.model.row import FINAL, State
 from queue_runtime.model.values import Duration, micros, moment, timestamp
@@ -44,11 +45,15 @@ class Harness:
             jobs += page
         return jobs
 
+    enqueued_sync = twin(enqueued)
+
     async def advance(self, duration: Duration) -> None:
         """Jump ahead. To a schedule that is downtime, so its `missed` rule applies."""
         self._now += micros(duration, "a duration")
         async with self.runtime._connections.session() as session:
             session.store.notifier.publish([Topic.ANYTHING])
+
+    advance_sync = twin(advance)
 
     async def drain(
         self,
@@ -83,6 +88,8 @@ class Harness:
         if errors and raise_errors:
             raise errors[0]
 
+    drain_sync = twin(drain)
+
     async def _unserved(self, served: dict[str, int]) -> set[str]:
         return (await self.runtime.jobs.counts(final=False)).keys() - served.keys()
 
@@ -108,3 +115,31 @@ async def harness(
                 yield test
         finally:
             connections.clock = None
+
+
+class SyncHarness:
+    """A `Harness` for tests that cannot await: its methods block."""
+
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self.runtime = harness.runtime
+        self.enqueued = harness.enqueued_sync
+        self.advance = harness.advance_sync
+        self.drain = harness.drain_sync
+
+    @property
+    def now(self) -> datetime:
+        return self._harness.now
+
+
+@contextlib.contextmanager
+def harness_sync(
+    runtime: Runtime[Any],
+    url: str | None = None,
+    *,
+    now: datetime | None = None,
+    deps: object = None,
+) -> Iterator[SyncHarness]:
+    """`harness`, for a plain `with`."""
+    with Entered(harness(runtime, url, now=now, deps=deps)) as test:
+        yield SyncHarness(test)

@@ -11,6 +11,7 @@ import pytest
 
 import queue_runtime
 from queue_runtime import Call, InvalidInput, JobFailed, JobNotFound, Runtime
+from queue_runtime.testing import Harness, SyncHarness, harness_sync
 from tests.support.processes import line_from, output_of
 
 NAMESPACES = [type(value) for name, value in vars(Runtime()).items() if not name.startswith("_")]
@@ -32,7 +33,7 @@ def is_async(value):
 
 
 def async_calls():
-    for owner in [*NAMESPACES, *filter(inspect.isclass, EXPORTS)]:
+    for owner in [Harness, *NAMESPACES, *filter(inspect.isclass, EXPORTS)]:
         for name, _ in inspect.getmembers(owner, is_async):
             if not name.startswith("_") and owner not in HOOKS + LATER:
                 yield owner, name
@@ -149,3 +150,34 @@ async def test_ctrl_c_stops_a_blocking_worker_gracefully(runtime, processes):
     assert await output_of(process) == "stopped\n"
     assert (await runtime.jobs.get(1)).state == "completed"
     assert await runtime.workers.list() == []
+
+
+def test_the_sync_harness_blocks_in_each_of_the_harness_methods(db):
+    runtime = db.runtime()
+
+    @runtime.task
+    def divide(a: int, b: int) -> float:
+        return a / b
+
+    with harness_sync(runtime, db.url) as t:
+        assert isinstance(t, SyncHarness)
+        assert [
+            name for owner, name in async_calls() if owner is Harness and not hasattr(t, name)
+        ] == []
+        handle, start = divide.using(delay=60).enqueue_sync(1, 2), t.now
+        t.drain()
+        assert [job.id for job in t.enqueued(divide)] == [handle.id]
+        t.advance(60)
+        t.drain()
+        assert (handle.result_sync(), t.now - start) == (0.5, timedelta(seconds=60))
+        divide.enqueue_sync(1, 0)
+        with pytest.raises(ZeroDivisionError):
+            t.drain()
+
+
+def test_events_are_read_with_a_plain_for_loop(db):
+    runtime = db.runtime()
+    with runtime.events_sync() as events:
+        runtime.enqueue_sync(Call("kind")).cancel_sync()
+        assert next(events).type == "job_cancelled"
+    assert list(events) == []
