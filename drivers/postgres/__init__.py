@@ -14,6 +14,7 @@ from queue_runtime.driver import (
 
 from . import transactions
 from .address import Address
+from .bulk import PostgresBulk
 from .database import PostgresDatabase
 from .dialect import PostgresDialect
 from .listening import listen
@@ -60,6 +61,9 @@ class PostgresDriver(Driver):
 
     def adopt(self, tx: object) -> Adopted:
         return self._same_database.checked(transactions.adopt(tx))
+
+    def bulk(self) -> PostgresBulk:
+        return PostgresBulk()
 
     async def slowdowns(self, database: Database) -> list[str]:
         def old_snapshots() -> Queries[list[str]]:

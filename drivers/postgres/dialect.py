@@ -10,7 +10,7 @@ from queue_runtime.errors import ConfigurationError
 
 from .ddl import PostgresDdl
 
-_TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
+TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
 
 
 class PostgresDialect(Dialect):
@@ -82,17 +82,17 @@ class PostgresDialect(Dialect):
         """
 
     def typed(self, sql: str, cls: type) -> str:
-        return f"CAST({sql} AS {_TYPES[cls]})"
+        return f"CAST({sql} AS {TYPES[cls]})"
 
     def in_list(self, cls: type, bind: Bind) -> str:
-        return f"= ANY(CAST({bind(lambda values: [cls(v) for v in values])} AS {_TYPES[cls]}[]))"
+        return f"= ANY(CAST({bind(lambda values: [cls(v) for v in values])} AS {TYPES[cls]}[]))"
 
     def in_subquery(self, sql: str) -> str:
         return f"= ANY(ARRAY({sql}))"
 
     def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
         arrays = ", ".join(
-            f"CAST({bind(_array(index))} AS {_TYPES[cls]}[])"
+            f"CAST({bind(_array(index))} AS {TYPES[cls]}[])"
             for index, (_, cls) in enumerate(columns)
         )
         names = [name for name, _ in columns]

@@ -16,6 +16,7 @@ from queue_runtime.driver import Adopted, Database, Driver
 from queue_runtime.errors import ConfigurationError, DatabaseMissing
 
 from . import transactions, watcher
+from .bulk import SQLiteBulk
 from .connection import Settings, has_wal_reset_bug
 from .database import SQLiteDatabase
 from .dialect import SQLiteDialect
@@ -76,6 +77,9 @@ class SQLiteDriver(Driver):
 
     def adopt(self, tx: object) -> Adopted:
         return transactions.adopt(tx, self.path)
+
+    def bulk(self) -> SQLiteBulk:
+        return SQLiteBulk()
 
     def risks(self) -> list[str]:
         if not has_wal_reset_bug():

@@ -5,21 +5,24 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
+from functools import partial
 
 from queue_runtime.client.connections import Connections
+from queue_runtime.client.log import logger
 from queue_runtime.client.twins import to_loop, twin
-from queue_runtime.driver import Access, Statement, redact
+from queue_runtime.driver import Access, Statement, load_driver, redact, url_text
 from queue_runtime.errors import DatabaseMissing, SchemaError
 from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
+from queue_runtime.operations.lifecycle.conclude import concluded
 from queue_runtime.operations.maintenance import activity
 from queue_runtime.operations.maintenance.activity import Activity
 from queue_runtime.operations.waits import upgrade
-from queue_runtime.storage import migrations
+from queue_runtime.storage import copier, migrations
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.storage.migrator import Migrator
 from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock
-from queue_runtime.storage.store import Store
+from queue_runtime.storage.store import Backend, Store
 
 
 class DatabaseAdmin:
@@ -63,6 +66,23 @@ class DatabaseAdmin:
             return before
 
     migrate_sync = twin(migrate)
+
+    async def copy_to(
+        self, url: str, *, progress: Callable[[str], object] | None = None
+    ) -> dict[str, int]:
+        """Copy the whole queue, with its ids, into a database that has no jobs. Gives row counts.
+
+        This database is only read, and must have no live workers. Nothing can open the other one
+        until the copy has been verified. After any failure, call this again.
+        """
+        target = Backend(load_driver(url_text(url)), concluded, notify=False)
+        async with (
+            self._unchecked(create=False, timeout=copier.TIMEOUT) as ours,
+            _store_on(target, create=True, timeout=copier.TIMEOUT) as theirs,
+        ):
+            return await copier.Copier(ours, theirs, progress or partial(logger.info, "%s")).run()
+
+    copy_to_sync = twin(copy_to)
 
     def migration_sql(
         self, after: int = 0, *, to: int | None = None, online: bool = False
@@ -124,16 +144,19 @@ class DatabaseAdmin:
 
     notification_delay_sync = twin(notification_delay)
 
-    @contextlib.asynccontextmanager
-    async def _unchecked(self, create: bool) -> AsyncIterator[Store]:
-        """Connections that do not mind which schema they find."""
-        await to_loop()
-        backend = self._connections.backend()
-        database = await backend.driver.open(
-            size=1, timeout=self._connections.timeout, create=create
-        )
-        async with contextlib.aclosing(Store(backend, database, Notifier())) as store:
-            yield store
+    def _unchecked(
+        self, create: bool, timeout: float | None = None
+    ) -> contextlib.AbstractAsyncContextManager[Store]:
+        return _store_on(self._connections.backend(), create, timeout or self._connections.timeout)
+
+
+@contextlib.asynccontextmanager
+async def _store_on(backend: Backend, create: bool, timeout: float | None) -> AsyncIterator[Store]:
+    """A connection that does not mind which schema it finds."""
+    await to_loop()
+    database = await backend.driver.open(size=1, timeout=timeout, create=create)
+    async with contextlib.aclosing(Store(backend, database, Notifier())) as store:
+        yield store
 
 
 def _unfinished_upgrade() -> Operation[list[str]]:

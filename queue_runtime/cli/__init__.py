@@ -3,6 +3,7 @@
 import click
 
 from queue_runtime.cli.commands import Group
+from queue_runtime.cli.copy import copy
 from queue_runtime.cli.dashboard import dashboard
 from queue_runtime.cli.doctor import doctor
 from queue_runtime.cli.enqueue import enqueue
@@ -25,6 +26,7 @@ def main() -> None:
 
 
 for _command in (
+    copy,
     dashboard,
     doctor,
     enqueue,

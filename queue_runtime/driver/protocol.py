@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
+from queue_runtime.driver.bulk import Bulk
 from queue_runtime.driver.dialect import Dialect, Placeholder, Query
+from queue_runtime.errors import ConfigurationError
 
 T = TypeVar("T")
 
@@ -117,6 +119,10 @@ class Driver(ABC):
     @abstractmethod
     def adopt(self, tx: object) -> Adopted:
         """Wrap the application's `tx=`, or raise `InvalidInput`."""
+
+    def bulk(self) -> Bulk:
+        """What `queue-runtime copy` needs."""
+        raise ConfigurationError(f"{type(self).__name__} cannot copy a queue")
 
     def risks(self) -> list[str]:
         """What an operator should know about this installation, a sentence each."""

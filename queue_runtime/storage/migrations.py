@@ -19,6 +19,9 @@ from queue_runtime.storage.operation import Operation, dialect, query
 FORMAT = 2
 """The latest schema version, which is also the newest `Row.format` that this code understands."""
 
+UNFINISHED_COPY = 2**31 - 1
+"""The version that a database has while it is being copied into. No code of any age opens it."""
+
 _INDEX = re.compile(rf"CREATE INDEX {TABLE_PREFIX}(\w+)\s+(ON \{{(\w+)\}}.*)", re.DOTALL)
 
 
@@ -51,10 +54,13 @@ class Migration(NamedTuple):
         written = re.split(r";\n(?! )", re.sub(r"(?m)^ *--.*\n", "", self.sql))
         return [*filter(None, map(str.strip, written)), record]
 
+    def new_tables(self) -> list[str]:
+        return re.findall(r"CREATE TABLE \{(\w+)\}", self.sql)
+
     def older_tables(self) -> list[str]:
         """The tables from earlier migrations that this one changes, in its order."""
         named = re.findall(r"\b(?:ALTER TABLE|ON) \{(\w+)\}", self.sql)
-        return [t for t in dict.fromkeys(named) if f"CREATE TABLE {{{t}}}" not in self.sql]
+        return [t for t in dict.fromkeys(named) if t not in self.new_tables()]
 
     def slow_indexes(self, own: Dialect) -> dict[str, Index]:
         """Those that are built after the transaction, by their statements."""
@@ -114,6 +120,11 @@ def versions() -> Operation[tuple[int, int]]:
     ((version, oldest_code),) = yield from query(
         "SELECT coalesce(max(version), 0), coalesce(max(oldest_code), 0) FROM {migrations}"
     )
+    if version == UNFINISHED_COPY:
+        raise SchemaError(
+            "the database holds a copy of a queue that has not finished; wait for it, or run"
+            " `queue-runtime copy` again"
+        )
     if oldest_code > target(own):
         raise SchemaError(
             f"the database's schema (version {version}) needs newer code than this, which knows"

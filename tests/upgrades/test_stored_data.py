@@ -49,6 +49,10 @@ async def test_stored_unique_keys_still_keep_duplicates_out(upgraded):
 
 
 async def test_every_stored_job_runs_to_its_end(upgraded):
+    await check_runs_to_its_end(upgraded)
+
+
+async def check_runs_to_its_end(upgraded):
     runtime, world = upgraded.runtime, World(upgraded=True)
     await runtime.jobs.resume((await by_name(runtime))["paused"].id)
     await runtime.queues.resume("held")

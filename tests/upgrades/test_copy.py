@@ -1,0 +1,215 @@
+"""Copying a whole queue between databases, in every direction."""
+
+import asyncio
+import json
+import signal
+from contextlib import closing
+
+import pytest
+
+from queue_runtime import Call, ConfigurationError, DatabaseError, SchemaError
+from queue_runtime.storage import migrations, tables
+from queue_runtime.testing import harness
+from tests.support import databases
+from tests.support.command_line import command_line
+from tests.support.release import ReleasedError, ReleasedProcess
+from tests.support.waiting import soon
+from tests.upgrades.application import THEN, tasks
+from tests.upgrades.features.holding import marked
+from tests.upgrades.schemas import load, schema_of
+from tests.upgrades.test_stored_data import check_runs_to_its_end
+
+LOCAL = {"migrations", "workers", "leader", "messages"}
+AWKWARD = {
+    int: [1, -1, 7],
+    float: [0.1 + 0.2, 5e-324, 1.7976931348623157e308],
+    str: ["", "é€𝄞 '\"\\u0041 :a {jobs} %s\n", "x"],
+}
+
+
+@pytest.fixture
+def other(db, request, tmp_path):
+    """A database of the other kind, unless the test asks for one."""
+    if getattr(request, "param", None) == db.name == "postgres":
+        yield (second := databases.Postgres())
+        second.drop()
+    elif getattr(request, "param", None) == "sqlite" or db.name == "postgres":
+        (tmp_path / "other").mkdir()
+        yield databases.SQLite(tmp_path / "other")
+    else:
+        yield request.getfixturevalue("postgres")
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(tables, "PAGE_ROWS", 300)
+    monkeypatch.setattr("queue_runtime.storage.copier.REPORT_INTERVAL", 0)
+
+
+def table_names(db):
+    dialect = db.runtime()._connections.backend().driver.dialect
+    names = [name for m in migrations.between(dialect, 0, 1000) for name in m.new_tables()]
+    return [f"queue_runtime_{name}" for name in names if name not in LOCAL]
+
+
+def contents(db, names):
+    with closing(db.connect()) as connection:
+        found = {}
+        for name in names:
+            cursor = connection.execute(f"SELECT * FROM {name}")
+            columns = [column[0] for column in cursor.description]
+            found[name] = sorted(sorted(zip(columns, map(repr, r), strict=True)) for r in cursor)
+        return found
+
+
+async def fill(db, count=700):
+    return await db.runtime().enqueue_many([Call("echo", {"value": n}) for n in range(count)])
+
+
+def once(word, action):
+    """A `progress` that acts on the first sentence with this word."""
+    actions = [action]
+    return lambda sentence: word in sentence and actions and actions.pop()()
+
+
+@pytest.mark.parametrize("other", ["sqlite", "postgres"], indirect=True)
+async def test_what_the_release_stored_runs_to_its_end_in_the_copy(db, other):
+    load(db)
+    stored = ["queue_runtime_jobs", "queue_runtime_migrations", "queue_runtime_steps"]
+    before = schema_of(db), contents(db, stored)
+    await db.runtime().database.copy_to(other.url)
+    assert (schema_of(db), contents(db, stored)) == before
+    runtime = other.runtime()
+    runtime.include(tasks())
+    async with harness(runtime, other.url, now=THEN) as t:
+        await check_runs_to_its_end(t)
+
+
+async def test_every_column_of_every_table_arrives_exactly(db, other):
+    """The rows are made from the schema, so this covers whatever a migration adds."""
+    await db.runtime().database.migrate()
+    names = table_names(db)
+    async with db.runtime().database._unchecked(create=False) as store:
+        ours = tables.Tables(store)
+        for name in names:
+            table = await ours.describe(name.removeprefix("queue_runtime_"))
+            page = [[AWKWARD[cls][n] for _, cls in table.columns] for n in (0, 1, 2)]
+            await ours.insert(table, page)
+    await db.runtime().database.copy_to(other.url)
+    assert contents(other, names) == contents(db, names)
+    assert {len(rows) for rows in contents(other, names).values()} == {3}
+
+
+async def test_ids_go_on_from_the_last_that_was_ever_used(db, other):
+    *_, last = await fill(db)
+    await db.runtime().jobs.delete(last.id)
+    said = []
+    assert (await db.runtime().database.copy_to(other.url, progress=said.append))["jobs"] == 699
+    assert {"Copying jobs: 300 of 699.", "Verifying jobs: 699 of 699."} <= set(said)
+    assert (await other.runtime().enqueue(Call("echo"))).id == last.id + 1
+
+
+async def test_large_jobs_make_short_pages(db, other, monkeypatch):
+    monkeypatch.setattr(tables, "PAGE_SIZE", 25_000)
+    sizes = [1, 1, 10_000, 10_000, 10_000, 30_000, 1]
+    await db.runtime().enqueue_many([Call("echo", {"value": "x" * size}) for size in sizes])
+    said = []
+    await db.runtime().database.copy_to(other.url, progress=said.append)
+    assert [text.split()[2] for text in said if "Copying jobs" in text] == ["4", "5", "6", "7"]
+
+
+async def test_a_target_with_jobs_and_a_source_with_workers_are_refused(db, other):
+    await fill(db, 1)
+    async with db.runtime().worker() as worker:
+        with pytest.raises(ConfigurationError, match=f"live workers .{worker.id}"):
+            await db.runtime().database.copy_to(other.url)
+    async with other.runtime().worker():
+        with pytest.raises(ConfigurationError, match="live workers"):
+            await db.runtime().database.copy_to(other.url)
+    theirs = await other.runtime().enqueue(Call("theirs"))
+    with pytest.raises(ConfigurationError, match="has jobs"):
+        await db.runtime().database.copy_to(other.url)
+    assert (await theirs.job()).kind == "theirs"
+
+
+async def test_a_queue_is_not_copied_onto_itself_by_another_url(db):
+    await db.runtime().queues.pause("kept")
+    alias = f"{db.url}?timeout=9" if db.name == "sqlite" else f"{db.url}&connect_timeout=9"
+    with pytest.raises(ConfigurationError, match="the same queue"):
+        await db.runtime().database.copy_to(alias)
+    assert (await db.runtime().queues.get("kept")).paused
+
+
+@pytest.mark.parametrize(
+    ("when", "write"),
+    [
+        ("Copying jobs", lambda runtime: runtime.enqueue_sync(Call("echo"))),
+        ("Verifying jobs", lambda runtime: runtime.jobs.cancel_sync(1)),
+    ],
+)
+async def test_a_write_to_the_source_is_noticed_and_a_rerun_has_it(db, other, when, write):
+    await fill(db)
+    with pytest.raises(DatabaseError, match="was written to during the copy"):
+        progress = once(when, lambda: write(db.runtime()))
+        await db.runtime().database.copy_to(other.url, progress=progress)
+    with pytest.raises(SchemaError, match="has not finished"):
+        await other.runtime().jobs.count()
+    await db.runtime().database.copy_to(other.url)
+    assert contents(other, table_names(db)) == contents(db, table_names(db))
+
+
+async def test_the_application_may_write_to_its_own_tables(db, other):
+    await fill(db, 1)
+    progress = once("Copying", lambda: db.sql("CREATE TABLE orders (id integer)"))
+    await db.runtime().database.copy_to(other.url, progress=progress)
+    assert await other.runtime().jobs.count() == 1
+
+
+async def test_a_row_that_is_damaged_in_the_target_fails_the_copy(db, other):
+    await fill(db)
+    damage = once("Copying", lambda: other.sql("UPDATE queue_runtime_jobs SET args = '{}'"))
+    with pytest.raises(DatabaseError, match="differs from what was written"):
+        await db.runtime().database.copy_to(other.url, progress=damage)
+
+
+async def test_a_job_that_is_enqueued_into_the_target_meanwhile_is_never_wiped(db, other):
+    await fill(db)
+    async with other.runtime() as theirs:
+        with pytest.raises(DatabaseError, match="differs"), closing(other.connect()) as tx:
+            intrude = once(
+                "Copying", lambda: (theirs.enqueue_sync(Call("late"), tx=tx), tx.commit())
+            )
+            await db.runtime().database.copy_to(other.url, progress=intrude)
+    with pytest.raises(ConfigurationError, match="enqueued during an earlier copy"):
+        await db.runtime().database.copy_to(other.url)
+
+
+async def test_after_a_kill_no_code_opens_the_target_until_a_rerun(db, other, processes, released):
+    await fill(db)
+    await db.runtime().enqueue(marked())
+    source = (
+        "Runtime().database.copy_to_sync(sys.argv[1], progress=lambda _: os.kill(os.getpid(), 9))"
+    )
+    assert await soon((await processes.script(source, other.url)).wait()) == -signal.SIGKILL
+    with pytest.raises(SchemaError, match="run `queue-runtime copy` again"):
+        await other.runtime().database.migrate()
+    async with ReleasedProcess(other.url) as old:
+        with pytest.raises(ReleasedError, match="SchemaError"):
+            await old.run("await runtime.jobs.count()")
+        done = await asyncio.to_thread(command_line, "", "copy", db.url, other.url, "--json")
+        assert json.loads(done.stdout)["jobs"] == await other.runtime().jobs.count() == 701
+        assert "Verifying jobs: 701 of 701" in done.stderr
+        with pytest.raises(ReleasedError, match="upgrade queue-runtime"):  # as the source would
+            await old.run("await runtime.jobs.count()")
+
+
+async def test_a_source_that_cannot_be_copied_whole_is_refused(db, other):
+    with pytest.raises((SchemaError, ConfigurationError), match=r"no (queue-runtime t|database)"):
+        await db.runtime().database.copy_to(other.url)
+    await fill(db, 1)
+    db.sql("ALTER TABLE queue_runtime_jobs ADD COLUMN mine text")
+    with pytest.raises(SchemaError, match="'mine'"):
+        await db.runtime().database.copy_to(other.url)
+    db.sql("INSERT INTO queue_runtime_migrations VALUES (900, '900_later', 1)")
+    with pytest.raises(SchemaError, match="upgrade queue-runtime"):
+        await db.runtime().database.copy_to(other.url)
