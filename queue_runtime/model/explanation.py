@@ -21,6 +21,7 @@ class Reason(StrEnum):
     UNKNOWN_KIND = "unknown_kind"
     NO_LEADER = "no_leader"
     SLOTS_BUSY = "slots_busy"
+    SUSPECT = "suspect"
     CHILDREN = "children"
     DEPENDENCIES = "dependencies"
     TWIN = "twin"

@@ -1,17 +1,21 @@
 """Claiming from one queue whenever it may have work and there are free slots."""
 
+import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.model.definition import Definition
+from queue_runtime.model.row import Row
 from queue_runtime.operations.lifecycle import claim
 from queue_runtime.operations.lifecycle.claim import Bookmark, Claimed, Request
 from queue_runtime.operations.waits import waitlists
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.in_flight import InFlight
+from queue_runtime.worker.processes.vacancies import Vacancies
 from queue_runtime.worker.settings import Settings
 
 MAX_CLAIM = 250
@@ -50,6 +54,7 @@ class Fetcher:
         settings: Settings,
         store: Store,
         in_flight: InFlight,
+        vacancies: Vacancies,
         may_claim: Callable[[], bool],
     ) -> None:
         self.loop = Loop(f"claiming from queue {queue!r}", self._step)
@@ -57,50 +62,90 @@ class Fetcher:
         self._settings = settings
         self._store = store
         self._in_flight = in_flight
+        self._vacancies = vacancies
         self._may_claim = may_claim
         self._position = Position()
         self._may_have_work = True
-        tasks = settings.definitions.items()
-        self._plain = {kind: task for kind, task in tasks if not task.needs_admission}
-        self._special = [kind for kind, task in tasks if task.needs_admission]
-        self._admitting = not self._plain
-        self._limited = [kind for kind, task in tasks if task.limits]
+        self._suspended = False
+        self._claiming = asyncio.Lock()
+        tasks = settings.definitions
+        self._with_processes = _Kinds.of(tasks, vacancies.kinds)
+        self._without_processes = _Kinds.of(
+            {kind: task for kind, task in tasks.items() if kind not in vacancies.kinds}, frozenset()
+        )
+        self._admitting = False
+        self._found_only_processes = False
+        self._limited = [kind for kind, task in tasks.items() if task.limits]
         self._pass_over_due = 0.0
         in_flight.on_room[queue] = self._has_room
+
+    @property
+    def free_slots(self) -> int:
+        return self._settings.queues.get(self._queue, 0) - self._in_flight.busy.get(self._queue, 0)
 
     def poke(self) -> None:
         self._may_have_work = True
         self.loop.wake()
 
+    def suspend(self) -> None:
+        """Claim no ordinary job until `resume`."""
+        self._suspended = True
+
+    def resume(self) -> None:
+        self._suspended = False
+        self._has_room()
+
     def _has_room(self) -> None:
         if self._may_have_work:
             self.loop.wake()
 
+    async def start_suspect(self, suspect: Row) -> Row | None:
+        """The job as it was claimed, if there is a slot and its limits admit it."""
+        async with self._claiming:
+            if self.free_slots <= 0 or not self._may_claim():
+                return None
+            request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
+            claimed = await self._fetch(self._store.write(partial(claim.claim_and_admit, request)))
+        return claimed.runs[0][0] if claimed.runs else None
+
     async def _step(self) -> None:
+        async with self._claiming:
+            slots = min(self.free_slots, MAX_CLAIM)
+            if slots <= 0 or not self._may_have_work or self._in_flight.settler.is_behind:
+                return
+            if self._suspended or not self._may_claim():
+                return
+            self._may_have_work = False
+            processes = self._vacancies.take(slots)
+            try:
+                claimed = await self._fetch(self._claim(slots, processes))
+            except Exception:
+                self._may_have_work = True
+                raise
+            finally:
+                self._vacancies.add(processes)
+        if self._vacancies.kinds and not processes:
+            self._vacancies.when_free(self.poke)
+        if claimed.more and self.free_slots > 0:
+            self.loop.wake()
+        if self._limited and not claimed.more and self._store.backend.driver.dialect.locks_rows:
+            await self._pass_over_locked_jobs()
+
+    async def _fetch(self, claiming: Awaitable[Claimed]) -> Claimed:
         in_flight = self._in_flight
-        slots = self._settings.queues.get(self._queue, 0) - in_flight.busy.get(self._queue, 0)
-        if slots <= 0 or not self._may_have_work or in_flight.settler.is_behind:
-            return
-        if not self._may_claim():
-            return
-        self._may_have_work = False
         in_flight.claims_started = number = in_flight.claims_started + 1
         in_flight.claims_in_flight.add(number)
         try:
-            claimed = await self._claim(min(slots, MAX_CLAIM))
-        except Exception:
-            self._may_have_work = True
-            raise
+            claimed = await claiming
         finally:
             in_flight.claims_in_flight.remove(number)
         if not self._may_claim():
             in_flight.give_back([row for run in claimed.runs for row in run])
         elif claimed.runs:
+            if in_process := self._vacancies.kinds:
+                self._vacancies.add(-sum(run[0].kind in in_process for run in claimed.runs))
             in_flight.start(self._queue, claimed.runs)
-        if claimed.more and len(claimed.runs) < slots:
-            self.loop.wake()
-        if self._limited and not claimed.more and self._store.backend.driver.dialect.locks_rows:
-            await self._pass_over_locked_jobs()
+        return claimed
 
     async def _pass_over_locked_jobs(self) -> None:
         """Each poll finds such a job available, and so leads here again."""
@@ -108,19 +153,27 @@ class Fetcher:
             self._pass_over_due = time.monotonic() + self._settings.poll_interval / 2
             await self._store.write(partial(waitlists.pass_over, self._queue, self._limited))
 
-    async def _claim(self, slots: int) -> Claimed:
+    async def _claim(self, slots: int, processes: int) -> Claimed:
         started = time.monotonic()
-        definitions = self._settings.definitions
-        request = self._request(self._plain, slots)
+        kinds = self._with_processes if processes else self._without_processes
+        if not kinds.all:
+            return Claimed([], False, None)
+        in_process = self._vacancies.kinds
+        if processes and (self._found_only_processes or not self._without_processes.all):
+            slots = processes  # to pick more would only lock jobs that cannot start
+        request = self._request(kinds.plain, slots)._replace(after=self._position.after())
         claimed = None
-        if not self._admitting:
-            work = partial(claim.claim, request, self._special)
+        if kinds.plain and not (self._admitting and kinds.special):
+            work = partial(claim.claim, request, kinds.special)
             claimed = await self._store.write(work, Access.ONE_WRITE)
-        if claimed is None or (self._special and not claimed.runs):
-            work = partial(claim.claim_and_admit, request._replace(definitions=definitions))
-            claimed = await self._store.write(work)
-            special = any(definitions[run[0].kind].needs_admission for run in claimed.runs)
-            self._admitting = special or not self._plain
+        if claimed is None or (kinds.special and not claimed.runs):
+            every = request._replace(
+                definitions=kinds.all, in_process=in_process, processes=processes
+            )
+            claimed = await self._store.write(partial(claim.claim_and_admit, every))
+            found = {run[0].kind for run in claimed.runs}
+            self._admitting = not found.isdisjoint(kinds.special)
+            self._found_only_processes = bool(found) and found <= in_process
         self._position.moved(request, claimed, time.monotonic() - started)
         if request.after:  # the front of the queue has not been seen
             claimed = claimed._replace(more=True)
@@ -129,5 +182,19 @@ class Fetcher:
 
     def _request(self, definitions: Mapping[str, Definition], slots: int) -> Request:
         settings = self._settings
-        after = self._position.after()
-        return Request(settings.id, settings.lease_micros, self._queue, definitions, slots, after)
+        return Request(settings.id, settings.lease_micros, self._queue, definitions, slots)
+
+
+class _Kinds(NamedTuple):
+    """`plain` are claimed in one statement. `special` are picked first, and then admitted."""
+
+    all: Mapping[str, Definition]
+    plain: Mapping[str, Definition]
+    special: list[str]
+
+    @classmethod
+    def of(cls, tasks: Mapping[str, Definition], in_process: frozenset[str]) -> "_Kinds":
+        # If every kind needs a process, the claim's own limit is enough to count them.
+        counted = () if in_process == tasks.keys() else in_process
+        special = [kind for kind, task in tasks.items() if task.needs_admission or kind in counted]
+        return cls(tasks, {kind: tasks[kind] for kind in tasks if kind not in special}, special)

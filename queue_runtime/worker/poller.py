@@ -1,5 +1,7 @@
 """Polling: one query that finds whatever a notification would have announced."""
 
+from collections.abc import Callable
+
 from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
@@ -25,6 +27,7 @@ class Poller:
         in_flight: InFlight,
         leadership: Leadership,
         events: Events,
+        on_suspects: Callable[[], None],
     ) -> None:
         self.loop = Loop("polling", self.poll)
         self.upgrade = Upgrade(store)
@@ -33,6 +36,7 @@ class Poller:
         self._in_flight = in_flight
         self._leadership = leadership
         self._events = events
+        self._on_suspects = on_suspects
         self._paused: set[str] = set()
         self._strays: dict[tuple[int, int], int] = {}
 
@@ -44,6 +48,8 @@ class Poller:
             [*map(queue_topic, pulse.ready), *[Topic.WAKE_UP] * pulse.wake_ups_due]
         )
         self._leadership.saw(pulse)
+        if pulse.suspects:
+            self._on_suspects()
         self.upgrade.saw(pulse.oldest_code, pulse.releasable)
         for queue in sorted(pulse.paused ^ self._paused):
             event = EventType.QUEUE_PAUSED if queue in pulse.paused else EventType.QUEUE_RESUMED

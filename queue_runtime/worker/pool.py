@@ -29,8 +29,10 @@ from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.maintenance import Maintenance
 from queue_runtime.worker.poller import Poller
+from queue_runtime.worker.processes.vacancies import Vacancies
 from queue_runtime.worker.settings import Settings, check_concurrency
 from queue_runtime.worker.shutdown import Shutdown
+from queue_runtime.worker.trials import Trials
 
 THROTTLE_HORIZON = 5 * SECOND
 """`until_idle` waits for throttled jobs that will start within this time."""
@@ -71,10 +73,14 @@ class Worker:
             settings, vital, self._in_flight, partial(own.notifier.publish, [Topic.ANYTHING])
         )
         self._leadership = Leadership(settings, own, engine.events)
-        self._poller = Poller(settings, own, self._in_flight, self._leadership, engine.events)
+        self._fetchers: dict[str, Fetcher] = {}
+        self._vacancies = Vacancies()
+        self._trials = Trials(settings, own, self._in_flight, self._fetchers)
+        self._poller = Poller(
+            settings, own, self._in_flight, self._leadership, engine.events, self._trials.loop.wake
+        )
         self._maintenance = Maintenance(settings, own, self._leadership, self._lease, engine.events)
         self._loops: list[Loop] = []
-        self._fetchers: dict[str, Fetcher] = {}
         self._subscriptions = ExitStack()
         self._group: TaskGroup | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -202,6 +208,7 @@ class Worker:
                     self._leadership,
                     self._poller,
                     self._poller.upgrade,
+                    self._trials,
                     in_flight.settler,
                     in_flight.reporter,
                 ):
@@ -225,7 +232,14 @@ class Worker:
         if not self._settings.definitions:
             return
         if queue not in self._fetchers:
-            fetcher = Fetcher(queue, self._settings, self._store, self._in_flight, self._may_claim)
+            fetcher = Fetcher(
+                queue,
+                self._settings,
+                self._store,
+                self._in_flight,
+                self._vacancies,
+                self._may_claim,
+            )
             self._subscriptions.enter_context(
                 self._store.notifier.subscribed(queue_topic(queue), fetcher.poke)
             )

@@ -10,7 +10,7 @@ from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import claim, enqueue, settle, wake_ups, workers
+from queue_runtime.operations.lifecycle import claim, enqueue, settle, suspects, wake_ups, workers
 from queue_runtime.operations.maintenance import prune, rescue, timers
 from tests.properties import promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
@@ -105,9 +105,21 @@ class System:
                 (job.priority, job.run_at, job.id)
                 for job in before.jobs.values()
                 if (job.state, job.queue) == ("available", queue) and job.kind in kinds
+                if (job.crashes or 0) < 2
             )
             first = [id for _, _, id in ready if id not in self.locked][:slots]
             assert [row.id for (row,) in runs] == first
+        assert all((row.crashes or 0) < 2 for run in runs for row in run), "a suspect was claimed"
+
+    def try_suspect(self, worker):
+        queues = {job.queue for job in self.jobs.values()}
+        if queues and (suspect := self.db.read(suspects.first, queues, self.db.definitions)):
+            served = self.db.definitions
+            request = claim.Request(worker, LEASE, suspect.queue, served, 1, suspect=suspect.id)
+            runs = self.db.write(claim.claim_and_admit, request).runs
+            assert [row.id for run in runs for row in run] in ([], [suspect.id])
+            self.ledger.claimed(request, runs, self.state, self.db.now)
+            self.check()
 
     def settle(self, reports, reconcile=True):
         """`reports` has a run, a claimed row and an outcome's name or `Suspended`, for each job.
@@ -199,6 +211,8 @@ class System:
         for queue in sorted({job.queue for job in self.jobs.values() if job.state == "available"}):
             kinds = sorted({job.kind for job in self.jobs.values()})
             self.claim(worker, queue, kinds, slots)
+        if any((job.crashes or 0) >= 2 for job in self.jobs.values()):
+            self.try_suspect(worker)
 
     def finish(self):
         """Let everything run. Time jumps only to stored timers, and the repair sweep never runs."""

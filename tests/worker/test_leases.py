@@ -4,6 +4,7 @@ import time
 
 from queue_runtime import Call, ConcurrencyLimit
 from tests.support.handlers import Blocker
+from tests.support.leases import next_event
 from tests.support.processes import line_from
 from tests.support.waiting import eventually, reaches, soon
 
@@ -58,7 +59,7 @@ async def test_a_leader_rescues_a_kind_that_it_does_not_have_and_never_runs_it(r
         process.kill()
         await reaches(retried, "available", attempt=1)
         await reaches(poisonous, "discarded", attempt=1)
-        assert (await soon(anext(events))).type == "job_rescued"
+        assert (await next_event(events, "job_rescued")).job.kind == "block"
 
 
 async def test_a_thawed_worker_is_stopped_and_changes_nothing(runtime, processes):

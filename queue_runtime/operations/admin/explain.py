@@ -1,5 +1,6 @@
 """Why a job is not running."""
 
+from queue_runtime.model import crashes
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.row import DELAYED, Row, State
 from queue_runtime.operations.admin import queues
@@ -100,6 +101,10 @@ def _not_claimed(job: Row, live: list[WorkerInfo]) -> Explanation:
     if job.state in DELAYED and not any(worker.can_lead for worker in live):
         text = "is due, but only a leader moves delayed jobs on, and every worker has leader=False"
         return say(job, Reason.NO_LEADER, text)
+    if crashes.is_suspect(job):
+        apart = "from every other job" if crashes.is_solitary(job) else "from the other suspects"
+        text = f"was running in {job.crashes} crashes in a row, so it waits to run apart {apart}"
+        return say(job, Reason.SUSPECT, text)
     if all(worker.running.get(job.queue, 0) >= worker.queues[job.queue] for worker in able):
         slots = sum(worker.queues[job.queue] for worker in able)
         text = f"is due, but every slot on queue {job.queue!r} is busy ({slots} in all)"

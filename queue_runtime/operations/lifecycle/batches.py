@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from itertools import starmap, takewhile
 
+from queue_runtime.model.crashes import is_suspect
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, Wait
+from queue_runtime.operations.lifecycle.suspects import UNSUSPECTED
 from queue_runtime.operations.waits import gates, group
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, chunks, query
@@ -19,7 +21,7 @@ def form(picked: list[Row], definitions: Mapping[str, Definition]) -> Operation[
     loose: dict[str, list[Row]] = {}
     heads: list[Row] = []
     for row in picked:
-        if not definitions[row.kind].batch_size:
+        if not definitions[row.kind].batch_size or is_suspect(row):
             runs.append([row])
         elif row.group_key:
             heads.append(row)
@@ -45,6 +47,7 @@ def _ungrouped(picked: list[Row], size: int) -> Operation[list[list[Row]]]:
             f"""
             SELECT {rows.COLUMNS} FROM {{jobs}}
             WHERE {where} AND queue = :queue AND kind = :kind AND group_key IS NULL
+                AND {UNSUSPECTED}
             ORDER BY priority, run_at, id LIMIT :limit {{skip_locked}}
             """,
             gate=gate,
@@ -65,7 +68,7 @@ def _consecutive(heads: list[Row], size: int) -> Operation[list[list[Row]]]:
     found = yield from query(
         f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE id IN :ids {{skip_locked}}", ids=ids
     )
-    locked = {row.id: row for row in starmap(Row, found)}
+    locked = {row.id: row for row in starmap(Row, found) if not is_suspect(row)}
 
     def run_of(head: Row) -> list[Row]:
         front = [member.id for member in fronts.get(group.group_of(head), ())]

@@ -9,7 +9,7 @@ from queue_runtime.driver import Batch, Dialect, Rows, Statement
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, claim_order
 from queue_runtime.model.values import MAX_INT
-from queue_runtime.operations.lifecycle import admission, batches
+from queue_runtime.operations.lifecycle import admission, batches, suspects
 from queue_runtime.operations.waits.gates import encode_slots
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, dialect, query
@@ -22,10 +22,19 @@ _START = f"""
     attempted_at = {{now}}, attempted_by = coalesce(attempted_by, '') || ' ' || :worker,
     standing = CASE WHEN standing IS NOT NULL THEN {Standing.STARTED:d} END
 """
+_UNPAUSED = "NOT EXISTS (SELECT 1 FROM {queues} WHERE name = :queue AND paused_at IS NOT NULL)"
+_SUSPECT = f"""
+    id IN {{
+        SELECT id FROM {{jobs}} WHERE id = :id AND {suspects.WAITING} {{skip_locked}}
+    }} AND queue = :queue AND {_UNPAUSED}
+"""
 
 
 class Request(NamedTuple):
-    """`after` skips the start of the queue, where Postgres keeps the entries of claimed jobs."""
+    """`after` skips the start of the queue, where Postgres keeps the entries of claimed jobs.
+
+    At most `processes` runs are of the kinds `in_process`. With `suspect`, only that job is taken.
+    """
 
     worker: str
     lease: int
@@ -33,6 +42,9 @@ class Request(NamedTuple):
     definitions: Mapping[str, Definition]
     slots: int
     after: Bookmark | None = None
+    in_process: frozenset[str] = frozenset()
+    processes: int = 0
+    suspect: int | None = None
 
 
 class Claimed(NamedTuple):
@@ -51,8 +63,9 @@ def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
     where, params = yield from _next_jobs(request)
     if unless:
         params["unless"] = unless
-        where += """AND NOT EXISTS (
-            SELECT 1 FROM {jobs} WHERE state = 'available' AND queue = :queue AND kind IN :unless
+        where += f"""AND NOT EXISTS (
+            SELECT 1 FROM {{jobs}} WHERE state = 'available' AND queue = :queue AND kind IN :unless
+                AND {suspects.UNSUSPECTED}
         )"""
     sql = f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {rows.COLUMNS}"
     started = _in_order((yield Statement(sql, params)))
@@ -67,9 +80,10 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
         (yield Statement(f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params))
     )
     runs = yield from batches.form(picked, request.definitions)
-    admitted = yield from admission.admit(runs, request.definitions)
+    wanted = _with_processes(runs, request)
+    more = len(picked) == request.slots or len(wanted) < len(runs)
+    admitted = yield from admission.admit(wanted, request.definitions)
     runs, slots, *_ = admitted
-    more = len(picked) == request.slots
     if not runs:
         yield from admission.pass_on(admitted, [])
         return Claimed([], more, None)
@@ -93,13 +107,22 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark)
 
 
+def _with_processes(runs: list[list[Row]], request: Request) -> list[list[Row]]:
+    """The runs before the first that would find no process."""
+    needy = [index for index, run in enumerate(runs) if run[0].kind in request.in_process]
+    return runs[: needy[request.processes]] if len(needy) > request.processes else runs
+
+
 def _in_order(found: Rows) -> list[Row]:
     return sorted(starmap(Row, found), key=claim_order)
 
 
 def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
     params: dict[str, Any] = {f"value{i}": kind for i, kind in enumerate(request.definitions)}
-    where = _where((yield from dialect()), len(params), request.after is not None)
+    if request.suspect is None:
+        where = _where((yield from dialect()), len(params), request.after is not None)
+    else:
+        where, params["id"] = _SUSPECT, request.suspect
     params.update(
         queue=request.queue, limit=request.slots, worker=request.worker, lease=request.lease
     )
@@ -110,11 +133,8 @@ def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
 
 @lru_cache(64)
 def _where(dialect: Dialect, kinds: int, bookmarked: bool) -> str:
-    available = "state = 'available' AND queue = :queue"
+    available = f"state = 'available' AND queue = :queue AND {suspects.UNSUSPECTED}"
     if bookmarked:
         available += " AND (priority, run_at, id) > (:priority, :run_at, :id)"
     first = dialect.first_rows("{jobs}", available, "kind", kinds, "priority, run_at, id")
-    return f"""
-        id IN {{{first}}}
-        AND NOT EXISTS (SELECT 1 FROM {{queues}} WHERE name = :queue AND paused_at IS NOT NULL)
-    """
+    return f"id IN {{{first}}} AND {_UNPAUSED} "

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from queue_runtime.driver import Batch
+from queue_runtime.operations.lifecycle import suspects
 from queue_runtime.operations.waits import upgrade
 from queue_runtime.storage.operation import Operation, query
 
@@ -21,6 +22,7 @@ class Pulse(NamedTuple):
     oldest_code: int
     releasable: bool
     """Whether work is held for older workers, all of which have gone."""
+    suspects: bool
 
 
 def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
@@ -36,6 +38,8 @@ def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
         WHERE (SELECT min(due_at) FROM {{nudges}}) <= {{now}}
         UNION ALL SELECT 'oldest_code', '', max(oldest_code), 0, 0 FROM {{migrations}}
         UNION ALL SELECT 'releasable', '', 0, 0, 0 WHERE {upgrade.RELEASABLE}
+        UNION ALL SELECT 'suspects', '', 0, 0, 0
+        WHERE (SELECT min(crashes) FROM {{jobs}} WHERE {suspects.WAITING}) IS NOT NULL
         UNION ALL SELECT 'ready', served_queue, 0, 0, 0 FROM :served AS served WHERE (
             SELECT id FROM {{jobs}}
             WHERE state = 'available' AND queue = served_queue AND kind = served_kind
@@ -61,6 +65,7 @@ def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
         resigning,
         next(version or 0 for tag, _, version, *_ in found if tag == "oldest_code"),
         bool(names("releasable")),
+        bool(names("suspects")),
     )
 
 

@@ -1,0 +1,1 @@
+"""Child processes for the tasks that have `process=True`."""
