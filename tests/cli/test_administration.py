@@ -76,9 +76,9 @@ async def test_tokens_let_throttled_jobs_start(cli, app):
 async def test_one_key_is_held_and_overridden(cli, app):
     await cli.work()
     assert await cli("limits", "hold", "api", "1h") == "Limit api is on hold.\n"
-    job = await shop.fetch.enqueue()
+    job = await app.enqueue(shop.fetch.call())
     await cli.work()
-    assert "on hold until" in await cli("explain", job.id)
+    assert "on hold until" in await cli("jobs", "explain", job.id)
     await cli("limits", "resume", "api")
     await cli.work()
     assert (await job.job()).state == "completed"
