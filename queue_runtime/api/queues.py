@@ -21,8 +21,9 @@ class QueueChanges(TypedDict, total=False):
 class Queues:
     """Every name is a queue: none has to be created."""
 
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, connections: Connections, max_payload: int) -> None:
         self._connections = connections
+        self._max_payload = max_payload
 
     async def list(self) -> Sequence[Queue]:
         """The queues that have a job, a setting or a live worker, by name."""
@@ -55,6 +56,7 @@ class Queues:
         if "retention" in changes:
             retention = changes["retention"]
             columns["retention"] = None if retention is None else micros(retention, "retention")
-        return await self._connections.write(partial(queues.update, check_queue(name), columns), tx)
+        work = partial(queues.update, check_queue(name), columns, self._max_payload)
+        return await self._connections.write(work, tx)
 
     update_sync = twin(update)

@@ -61,7 +61,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
             url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
         )
         self.jobs = Jobs(self._connections, self._engine)
-        self.queues = Queues(self._connections)
+        self.queues = Queues(self._connections, max_payload)
         self.schedules = Schedules(
             self._connections, self._engine, self._declarations, self._handles
         )

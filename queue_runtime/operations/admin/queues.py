@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from queue_runtime.driver import Batch
-from queue_runtime.model.payloads import merge_metadata, read
+from queue_runtime.model.payloads import check_merged_size, merge_metadata, read
 from queue_runtime.model.values import SECOND, moment
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance.prune import WITH_FINAL_JOBS
@@ -93,7 +93,7 @@ def pause(name: str, paused: bool) -> Operation[None]:
     yield Effects(topics=(Topic.CONTROL, *map(queue_topic, wanted)))
 
 
-def update(name: str, changes: dict[str, Any]) -> Operation[Queue]:
+def update(name: str, changes: dict[str, Any], max_payload: int) -> Operation[Queue]:
     """`changes` may have `retention`, and `metadata` to merge."""
     ((retention, metadata),) = yield from query(
         """
@@ -102,6 +102,8 @@ def update(name: str, changes: dict[str, Any]) -> Operation[Queue]:
         """,
         name=name,
     )
+    if changes.get("metadata"):
+        check_merged_size(metadata, changes["metadata"], max_payload)
     yield from query(
         "UPDATE {queues} SET retention = :retention, metadata = :metadata WHERE name = :name",
         name=name,
