@@ -38,6 +38,8 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     `max_payload` is in bytes. `pool_size` and `timeout` are for the application's own calls.
     """
 
+    _connections_class = Connections
+
     def __init__(
         self,
         url: str | None = None,
@@ -57,7 +59,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
         self._engine = Engine(self._definitions, max_payload, **hooks_of(middleware))
         url = None if url is None else url_text(url)
-        self._connections = Connections(
+        self._connections = self._connections_class(
             url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
         )
         self.jobs = Jobs(self._connections, self._engine)

@@ -14,8 +14,16 @@ from queue_runtime.cli.apps import load_runtime
 from queue_runtime.cli.terminal import clean
 from queue_runtime.driver import redact
 
+
+def host_app() -> str | None:
+    """The application whose own command line this is, as with Django's `manage.py queue`."""
+    app: str | None = click.get_current_context().obj
+    return app
+
+
 app_option = click.option(
     "--app",
+    default=host_app,
     metavar="MODULE:RUNTIME",
     help="The application, so that its tasks' options and validation apply.",
 )
@@ -30,7 +38,9 @@ def wants_json() -> bool:
 
 
 def plain_runtime(*, migrate: bool = False) -> Runtime[Any]:
-    """A runtime with no tasks."""
+    """A runtime for a command that needs no tasks."""
+    if (app := host_app()) and not given_url():
+        return load_runtime(app)
     if not (given_url() or os.environ.get("QUEUE_RUNTIME_URL")):
         raise click.UsageError("no database: give --url, or set QUEUE_RUNTIME_URL")
     return Runtime(given_url(), migrate=migrate)

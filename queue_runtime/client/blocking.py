@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +17,14 @@ T = TypeVar("T")
 
 _Ending = tuple[Any, BaseException | None]
 """A result or an error. A future cannot carry every error itself: StopIteration is refused."""
+
+
+class _ThisThread(threading.local):
+    while_waiting: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    """A thread that holds something which the loop needs can let go of it meanwhile."""
+
+
+this_thread = _ThisThread()
 
 
 class BlockingCall(Generic[T]):
@@ -56,7 +66,11 @@ class BlockingCall(Generic[T]):
         return result
 
     def _wait(self) -> None:
-        while errand := self._mailbox.get():
+        while True:
+            with this_thread.while_waiting():
+                errand = self._mailbox.get()
+            if errand is None:
+                return
             errand()
 
     async def in_caller(self, fn: Callable[[], Any]) -> Any:

@@ -115,6 +115,10 @@ class Connections:
         async with self.session() as session:
             return await use(session)
 
+    def joined(self, tx: object) -> object:
+        """The transaction that a call takes part in. A framework may have one open without `tx=`."""
+        return tx
+
     async def read(self, operation: Operation[T]) -> T:
         return await self.briefly(lambda session: session.store.read(operation))
 
