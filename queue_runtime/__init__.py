@@ -1,7 +1,8 @@
 """A job queue for async Python that lives in your SQLite or Postgres database."""
 
+from queue_runtime.api.finding import JobPage
 from queue_runtime.api.handle import Handle
-from queue_runtime.api.jobs import JobPage, JobTree
+from queue_runtime.api.jobs import JobTree
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.task import Task
 from queue_runtime.api.tasks import Tasks
@@ -29,9 +30,10 @@ from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
+from queue_runtime.operations.admin.failures import FailureGroup
+from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.operations.admin.queues import Queue
-from queue_runtime.operations.admin.search import FailureGroup, Filter
 from queue_runtime.operations.lifecycle.steps import Step
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
 from queue_runtime.operations.maintenance.activity import Activity

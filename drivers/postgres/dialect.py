@@ -81,6 +81,14 @@ class PostgresDialect(Dialect):
             ) AS locked LIMIT :limit
         """
 
+    def ascii_lower(self, sql: str) -> str:
+        return f'lower({sql} COLLATE "C")'
+
+    def last_text(self, column: str, key: str) -> str:
+        """A cast to json would fail the whole statement on one damaged row."""
+        last = f"""split_part({column}, '{{"{key}":', -1)"""
+        return rf"""substring({last} from '^"(?:[^"\\]|\\.)*"')"""
+
     def typed(self, sql: str, cls: type) -> str:
         return f"CAST({sql} AS {TYPES[cls]})"
 

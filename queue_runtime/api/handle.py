@@ -1,5 +1,6 @@
 """A reference to an enqueued job."""
 
+from collections.abc import AsyncIterator
 from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
@@ -50,6 +51,15 @@ class Handle(Generic[R]):
         return await self._jobs.get(self.id)
 
     job_sync = twin(job)
+
+    def watch(self) -> AsyncIterator[Job]:
+        """The job now, and again as its state, progress or metadata changes, until it is final.
+
+        It works in any process. Changes that come close together may arrive as one.
+        """
+        return self._jobs.watch(self.id)
+
+    watch_sync = twin(watch)
 
     async def cancel(self, *, tx: object = None) -> Job:
         return await self._jobs.cancel(self.id, tx=tx)

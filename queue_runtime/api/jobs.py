@@ -1,7 +1,9 @@
 """`runtime.jobs`: finding jobs and changing them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+import contextlib
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -9,6 +11,8 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
+from queue_runtime.api import finding
+from queue_runtime.api.finding import JobPage
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
@@ -23,7 +27,8 @@ from queue_runtime.model.row import Row, State
 from queue_runtime.model.values import Duration, check_id, check_int, refuse, seconds
 from queue_runtime.operations.admin import control, explain, search
 from queue_runtime.operations.admin.control import Action, Correction
-from queue_runtime.operations.admin.search import FailureGroup, Filter, Where
+from queue_runtime.operations.admin.failures import FailureGroup
+from queue_runtime.operations.admin.filters import Filter, Where
 from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.lifecycle.steps import Step
 from queue_runtime.operations.waits import trees
@@ -31,12 +36,6 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
 
 MAX_PAGE = 100_000
-
-
-class JobPage(list[Job]):
-    """A list of jobs. Pass `cursor` as `after=` for the next page; it is None on the last."""
-
-    cursor: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,25 +58,52 @@ class Jobs:
 
     get_sync = twin(get)
 
+    async def watch(self, id: int) -> AsyncIterator[Job]:
+        """The job now, and again as its state, progress or metadata changes, until it is final."""
+        async with (
+            self._connections.session() as session,
+            contextlib.aclosing(session.watchers.follow(check_id(id))) as changes,
+        ):
+            async for row in changes:
+                yield job_of(row)
+
+    watch_sync = twin(watch)
+
     async def list(
         self,
         *,
         sort: str = "id",
         after: str | None = None,
         limit: int = 100,
+        within: Duration | None = None,
         **filter: Unpack[Filter],
     ) -> JobPage:
-        """`sort` is `id`, `priority` or one of the job's times. A leading "-" reverses it."""
+        """`sort` is `id`, `priority` or one of the job's times. A leading "-" reverses it.
+
+        With `within`, it gives what it has found in about that time, and a cursor to go on with.
+        """
+        where, order = Where(filter), search.Order(sort, after)
         limit = check_int(limit, "limit", 1, MAX_PAGE)
-        found, cursor = await self._connections.read(search.page(Where(filter), sort, after, limit))
-        page = JobPage(map(job_of, found))
-        page.cursor = cursor
-        return page
+        budget = math.inf if within is None else seconds(within, "within")
+        if within is not None and order.column != "id":
+            raise InvalidInput("within= needs a list sorted by id, since no other can stop midway")
+        async with self._connections.session() as session:
+            return await finding.page(session.store, where, order, limit, budget)
 
     list_sync = twin(list)
 
+    async def ids(self, **filter: Unpack[Filter]) -> Sequence[int]:
+        """Of all matches, oldest first. As a bulk change's `ids`, they keep out later ones."""
+        where = Where(filter)
+        async with self._connections.session() as session:
+            return [id async for ids in finding.batches(session.store, where) for id in ids]
+
+    ids_sync = twin(ids)
+
     async def count(self, **filter: Unpack[Filter]) -> int:
-        return await self._connections.read(search.count(Where(filter)))
+        where = Where(filter)
+        async with self._connections.session() as session:
+            return await finding.count(session.store, where)
 
     count_sync = twin(count)
 
@@ -96,9 +122,10 @@ class Jobs:
     async def failures(
         self, *, limit: int = 100, **filter: Unpack[Filter]
     ) -> Sequence[FailureGroup]:
-        """Jobs grouped by kind and last error, largest first. By default, the discarded ones."""
-        where = Where({"states": [State.DISCARDED], **filter})
-        return await self._connections.read(search.failures(where, check_int(limit, "limit", 1)))
+        """Jobs grouped by kind and cause, largest first. By default, the discarded ones."""
+        where, limit = Where({"states": [State.DISCARDED], **filter}), check_int(limit, "limit", 1)
+        async with self._connections.session() as session:
+            return (await finding.failures(session.store, where))[:limit]
 
     failures_sync = twin(failures)
 
@@ -140,14 +167,23 @@ class Jobs:
     cancel_sync = twin(cancel)
 
     async def retry(
-        self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
+        self,
+        id: int,
+        args: Mapping[str, Any] | None = None,
+        *,
+        if_completed: bool = True,
+        tx: object = None,
     ) -> Job:
         """Run a final or delayed job now, with one more attempt if it has none left.
 
-        `args` replaces its arguments and drops its unique key. Raises `UniqueConflict` if
-        another job holds that key.
+        `args` replaces its arguments, and if they differ drops its unique key. Raises
+        `UniqueConflict` if another job holds that key. With `if_completed=False`, a job that has
+        completed raises `JobStateError` instead of running again.
         """
-        return await self._one(id, partial(control.retry, True, self._correction(args)), tx)
+        action: Action = partial(control.retry, True, self._correction(args))
+        if not if_completed:
+            action = partial(control.unless_completed, action)
+        return await self._one(id, action, tx)
 
     retry_sync = twin(retry)
 
@@ -268,9 +304,8 @@ class Jobs:
         if tx is not None:
             return await self._connections.write(partial(control.on_all, where, action), tx)
         async with self._connections.session() as session:
-            store, changed, after = session.store, 0, 0
-            through = await store.read(search.last_id())
-            while ids := await store.read(search.ids(where, after, through)):
+            store, changed = session.store, 0
+            async for ids in finding.batches(store, where):
                 # A batch never waits for a lock, since it would hold up all of its jobs meanwhile.
                 try:
                     done, busy = await store.write(
@@ -282,7 +317,7 @@ class Jobs:
                     done += (
                         await store.write(partial(control.on_many, [id], where, action, wait=True))
                     )[0]
-                changed, after = changed + done, ids[-1]
+                changed += done
                 await asyncio.sleep(0.002)  # other writers' turn
         return changed
 

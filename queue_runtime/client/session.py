@@ -13,6 +13,7 @@ from queue_runtime.client.events import Events
 from queue_runtime.client.group_commit import GroupCommit
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.results import Results
+from queue_runtime.client.watchers import Watchers
 from queue_runtime.errors import DatabaseError, SchemaError
 from queue_runtime.storage import migrations, migrator
 from queue_runtime.storage.migrations import SchemaStatus
@@ -36,6 +37,7 @@ class Session:
     store: Store
     listener: Listener
     results: Results
+    watchers: Watchers
     group_commit: GroupCommit
 
     def __init__(
@@ -88,6 +90,7 @@ class Session:
             raise
         self.listener = Listener(self.store)
         self.results = Results(self.store, self.listener)
+        self.watchers = Watchers(self.store)
         self.group_commit = GroupCommit(self.store)
         if may_migrate:
             self._indexing = asyncio.create_task(migrator.finish_in_background(self.store))
@@ -102,6 +105,7 @@ class Session:
                     await asyncio.wait([self._indexing])
                 await self.group_commit.stop()
                 await self.results.stop()
+                await self.watchers.stop()
                 await self.listener.stop()
             finally:
                 await self.store.aclose()

@@ -143,6 +143,18 @@ class Dialect(ABC):
             f" ORDER BY {order} LIMIT :limit {{skip_locked}}"
         )
 
+    def ascii_lower(self, sql: str) -> str:
+        """Text with the letters A to Z in lower case, whatever the database's locale."""
+        return f"lower({sql})"
+
+    def last_text(self, column: str, key: str) -> str:
+        """In a JSON array of objects whose first member is the text `key`: the last one's, as JSON.
+
+        It is NULL if the column holds anything else.
+        """
+        value = f"json_quote(json_extract({column}, '$[#-1].{key}'))"
+        return f"CASE WHEN json_valid({column}) THEN {value} END"
+
     def typed(self, sql: str, cls: type) -> str:
         """A placeholder or NULL, marked as an int, a float or a str."""
         return sql

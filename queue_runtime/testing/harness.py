@@ -13,7 +13,7 @@ from queue_runtime.model.job import Job
 from queue_runtime.model.row import FINAL, State
 from queue_runtime.model.values import Duration, micros, moment, timestamp
 from queue_runtime.model.verdicts import Discard, Retry
-from queue_runtime.operations.admin.search import Filter
+from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.storage.effects import Topic
 from queue_runtime.worker.settings import Queues, WorkerOptions
 

@@ -4,22 +4,23 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+import msgspec
 from msgspec.structs import replace
 
 from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import graphs, policy, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.model.payloads import merge_metadata
+from queue_runtime.model.payloads import merge_metadata, read
 from queue_runtime.model.row import DELAYED, FINAL, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
-from queue_runtime.operations.admin import restoring, search
-from queue_runtime.operations.admin.search import Where
+from queue_runtime.operations.admin import restoring, scan
+from queue_runtime.operations.admin.filters import Where
 from queue_runtime.operations.lifecycle import enqueue, unique
 from queue_runtime.operations.waits import edges, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
-from queue_runtime.storage.operation import Operation, chunks, query
+from queue_runtime.storage.operation import Operation, chunks
 
 Action: TypeAlias = Callable[[list[Row], int], Operation[list[int]]]
 """Takes locked rows and the time, and gives the ids of those that it changed."""
@@ -43,22 +44,25 @@ def on_many(
 ) -> Operation[tuple[int, set[int]]]:
     """How many of the jobs that still match were changed, and which were locked by others."""
     now, locked, busy = yield from rows.lock(ids, wait=wait)
-    matching = yield from query(
-        f"SELECT id FROM {{jobs}} WHERE id IN :ids AND {where.sql} ORDER BY id",
-        ids=list(locked),
-        **where.params,
-    )
-    changed = yield from action([locked[id] for (id,) in matching], now)
+    matching = yield from scan.matching(list(locked), where)
+    changed = yield from action([locked[id] for id in matching], now)
     return len(changed), busy
 
 
 def on_all(where: Where, action: Action) -> Operation[int]:
     """Every batch in one transaction, which is for the application's own."""
-    changed, after, through = 0, 0, (yield from search.last_id())
-    while ids := (yield from search.ids(where, after, through)):
-        changed += (yield from on_many(ids, where, action, wait=True))[0]
-        after = ids[-1]
+    changed, matches = 0, scan.Scan(where)
+    while not matches.is_done:
+        if ids := (yield from matches.step()):
+            changed += (yield from on_many(ids, where, action, wait=True))[0]
     return changed
+
+
+def unless_completed(action: Action, jobs: list[Row], now: int) -> Operation[list[int]]:
+    for job in jobs:
+        if job.state == State.COMPLETED:
+            raise JobStateError(f"job {job.id} has completed, so it was not run again", job_of(job))
+    return (yield from action(jobs, now))
 
 
 def _apply(jobs: Sequence[Row], transition: Callable[[Row], Row]) -> Operation[list[int]]:
@@ -203,10 +207,20 @@ def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list
             raise JobStateError(
                 f"job {job.id} is running; its arguments cannot change", job_of(job)
             )
-    new = [correct(transitions.without_uniqueness(job)) for job in jobs]
+    new = [_with_new_arguments(job, correct) or job for job in jobs]
     new = [job if job.state in DELAYED else transitions.rescheduled(job, now) for job in new]
     yield from rows.save(zip(jobs, new, strict=True))
     return new
+
+
+def _with_new_arguments(job: Row, correct: Correction) -> Row | None:
+    """None if they are the same as before: it is then the same job, and keeps its unique key."""
+    new = correct(transitions.without_uniqueness(job))
+    return None if _canonical(new.args) == _canonical(job.args) else new
+
+
+def _canonical(args: str) -> bytes:
+    return msgspec.json.encode(read(args, dict, None), order="sorted")
 
 
 def clone(id: int, correct: Correction | None) -> Operation[Row]:
@@ -216,8 +230,8 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
         message = f"job {id} is {original.state}; only a finished job can be cloned"
         raise JobStateError(message, job_of(original))
     row = transitions.cloned(original)
-    if correct:
-        row = correct(transitions.without_uniqueness(row))
+    if correct and (corrected := _with_new_arguments(row, correct)):
+        row = corrected
     else:
         for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
             raise _key_taken(id, "cloned", rival)

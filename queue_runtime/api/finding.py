@@ -1,0 +1,89 @@
+"""Applying a filter: in one statement where SQL can, and otherwise by a scan."""
+
+import math
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from queue_runtime.model.job import Job, job_of
+from queue_runtime.operations.admin import search
+from queue_runtime.operations.admin.failures import FailureGroup, Grouping
+from queue_runtime.operations.admin.filters import Where
+from queue_runtime.operations.admin.scan import Scan
+from queue_runtime.operations.admin.search import Order
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import BATCH_SIZE
+from queue_runtime.storage.store import Store
+
+
+class JobPage(list[Job]):
+    """A list of jobs. Pass `cursor` as `after=` for the next page; it is None on the last.
+
+    If the time given as `within=` ran out first, `looked_to` is the last id that was looked at.
+    """
+
+    cursor: str | None = None
+    looked_to: int | None = None
+
+
+async def batches(store: Store, where: Where) -> AsyncIterator[list[int]]:
+    """The ids of all matches, oldest first."""
+    scan = Scan(where)
+    while not scan.is_done:
+        if ids := await store.read(scan.step()):
+            yield ids
+
+
+async def count(store: Store, where: Where) -> int:
+    if where.needs_reading:
+        return sum([len(ids) async for ids in batches(store, where)])
+    return await store.read(search.count(where))
+
+
+async def failures(store: Store, where: Where) -> list[FailureGroup]:
+    grouping = Grouping()
+    async for ids in batches(store, where):
+        await store.read(grouping.add(ids))
+    return grouping.largest_first()
+
+
+async def page(store: Store, where: Where, order: Order, limit: int, within: float) -> JobPage:
+    result = JobPage()
+    if order.column == "id" and (where.needs_reading or within < math.inf):
+        scan = Scan(where, descending=order.descending, after=order.after_id)
+        ids = await _first_by_id(store, scan, limit + 1, within)
+        found = await store.read(rows.fetch(ids[:limit]))
+        result += map(job_of, reversed(found) if order.descending else found)
+        if len(ids) > limit:
+            result.cursor = order.cursor(ids[limit - 1], ids[limit - 1])
+        elif not scan.is_done:
+            result.looked_to = scan.position
+            result.cursor = order.cursor(scan.position, scan.position)
+        return result
+    if where.needs_reading:
+        where = Where(await _contenders(store, where, order, limit + 1))
+    found = await store.read(search.first_rows(where, order, limit + 1))
+    result += map(job_of, found[:limit])
+    if len(found) > limit:
+        last = found[limit - 1]
+        value = last.due if order.column == "run_at" else getattr(last, order.column)
+        result.cursor = order.cursor(value or 0, last.id)
+    return result
+
+
+async def _first_by_id(store: Store, scan: Scan, wanted: int, within: float) -> list[int]:
+    deadline = time.monotonic() + within
+    ids = await store.read(scan.step())
+    while len(ids) < wanted and not scan.is_done and time.monotonic() < deadline:
+        ids += await store.read(scan.step())
+    return ids
+
+
+async def _contenders(store: Store, where: Where, order: Order, wanted: int) -> Mapping[str, Any]:
+    """A filter of ids that holds the first matches in this order, and not many more."""
+    best: list[int] = []
+    async for ids in batches(store, where):
+        best += ids
+        if len(best) > 2 * wanted + BATCH_SIZE:
+            best = await store.read(search.first_ids(Where({"ids": best}), order, wanted))
+    return {"ids": best}
