@@ -27,6 +27,7 @@ from queue_runtime.model.call import Call
 from queue_runtime.model.explanation import Explanation, Reason
 from queue_runtime.model.job import AttemptError, Job, Progress
 from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
+from queue_runtime.model.providers import Depends
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
@@ -58,6 +59,7 @@ __all__ = [
     "Context",
     "DatabaseError",
     "DatabaseUnavailable",
+    "Depends",
     "Discard",
     "DuplicateReason",
     "EnqueueOutcome",

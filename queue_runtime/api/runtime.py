@@ -1,6 +1,6 @@
 """The runtime: an application's tasks, bound to its database."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Self, Unpack
 
@@ -74,6 +74,11 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     @property
     def _runtime(self) -> Producer:
         return self
+
+    @property
+    def dependency_overrides(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        """For tests: by the function in a `Depends`, what to call in its place."""
+        return self._engine.overrides
 
     def __repr__(self) -> str:
         url = self._connections.url

@@ -24,6 +24,8 @@ class Engine:
     def __post_init__(self) -> None:
         self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue)
         self.events = Events()
+        self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
+        """What to call in place of a dependency."""
         self.thread_wrappers: list[Callable[[], AbstractContextManager[Any]]] = []
         """Each is entered around every sync handler and sync step, on the thread that runs it."""
 

@@ -66,6 +66,11 @@ def annotations_of(fn: Callable[..., Any], names: Iterable[str]) -> dict[str, An
         ) from None
 
 
+def names_context(annotation: object) -> bool:
+    cls = typing.get_origin(annotation) or annotation
+    return isinstance(cls, type) and cls.__module__ == "queue_runtime.worker.context"
+
+
 def returns_nothing(fn: Callable[..., Any]) -> bool:
     """Whether every `return` in the function gives None, whatever its annotation says."""
     code = getattr(innermost(fn), "__code__", None)

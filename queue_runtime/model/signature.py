@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property, partial
 from inspect import Parameter
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -15,6 +15,7 @@ from queue_runtime.model.handlers import annotations_of, is_async
 from queue_runtime.model.payloads import ArgumentsCodec, Codec
 from queue_runtime.model.payloads.constraints import members_of, unaliased
 from queue_runtime.model.payloads.shapes import Shape, Unusable, shape_of
+from queue_runtime.model.providers import Providers, mark_in, provided_in
 
 __all__ = ["Signature", "annotations_of", "is_async", "step_codec"]
 
@@ -26,16 +27,24 @@ class Signature:
 
     def __init__(self, fn: Callable[..., Any], kind: str, *, context: bool, batch: bool) -> None:
         parameters = list(handlers.signature_of(fn).parameters.values())
-        takes_context = bool(parameters) and _names_context(parameters[0].annotation)
+        takes_context = bool(parameters) and handlers.names_context(parameters[0].annotation)
         if takes_context and not context:
             raise ConfigurationError(f"task {kind!r} takes a Context, so it needs context=True")
         if context and not (parameters and parameters.pop(0).kind in _POSITIONAL):
             raise ConfigurationError(
                 f"task {kind!r} has context=True, so its first parameter must take the Context"
             )
+        provided = provided_in(fn, parameters)
+        self._places = {
+            p.name: place
+            for place, p in enumerate(parameters, int(context))
+            if p.name in provided and p.kind in _POSITIONAL
+        }
+        parameters = [p for p in parameters if p.name not in provided]
         if batch and [p.kind in _POSITIONAL for p in parameters] != [True]:
             raise ConfigurationError(f"batch task {kind!r} must take one parameter: a list")
         self.names = tuple(p.name for p in parameters)
+        self.providers = Providers(kind, provided, () if batch else self.names)
         self._fn, self._kind, self._batch = fn, kind, batch
         self._stored = inspect.Signature(parameters)
         self._positional = [p for p in parameters if p.kind in _POSITIONAL]
@@ -57,6 +66,11 @@ class Signature:
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """The stored form of a call's arguments."""
+        if kwargs and (provided := self.providers.provided.keys() & kwargs):
+            raise InvalidInput(
+                f"arguments of {self._kind!r}: {min(provided)!r} has a Depends, which fills it for"
+                " each run, so leave it out"
+            )
         text = self.arguments.encode(self.bind(args, kwargs))
         # Every reader of JSON skips this last line, which has a space for each positional argument.
         return f"{text}\n{' ' * len(args)}" if self._decorated else text
@@ -99,6 +113,20 @@ class Signature:
             elif parameter.name in wanted and parameter.kind is not Parameter.VAR_POSITIONAL:
                 kwargs[parameter.name] = values[parameter.name]
         return args, kwargs
+
+    def for_providers(self, stored: str) -> Mapping[str, Any]:
+        """The arguments that a provider may ask for by name."""
+        return {} if self._batch else self.values(stored)
+
+    def with_provided(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], provided: Mapping[str, Any]
+    ) -> Callable[[], Any]:
+        """The handler's call, with its providers' values among the other arguments."""
+        args, kwargs = list(args), {**kwargs, **provided}
+        for name, place in self._places.items():
+            if place < len(args):
+                args.insert(place, kwargs.pop(name))
+        return partial(self._fn, *args, **kwargs)
 
     def _as_sent(self, stored: str) -> tuple[str, ...]:
         """The parameters to pass. Python fills in the rest, but it cannot read a `Field`."""
@@ -149,6 +177,11 @@ class Signature:
 
     def _stored_type(self, parameter: Parameter) -> Any:
         hint: Any = annotations_of(self._fn, [parameter.name]).get(parameter.name, Any)
+        if mark_in(hint):
+            raise InvalidInput(
+                f"task {self._kind!r}: the Depends in the annotation of {parameter.name!r} is"
+                " defined below the task; move it above"
+            )
         if self._batch:
             return _item_type(hint)
         if parameter.kind is Parameter.VAR_POSITIONAL:
@@ -214,11 +247,6 @@ def _default_of(parameter: Parameter) -> Callable[[], Any] | None:
         make = partial(default.get_default, call_default_factory=True)
         return None if default.is_required() else make
     return None if default is Parameter.empty else lambda: default
-
-
-def _names_context(annotation: object) -> bool:
-    cls = get_origin(annotation) or annotation
-    return isinstance(cls, type) and cls.__module__ == "queue_runtime.worker.context"
 
 
 def _item_type(hint: Any) -> Any:

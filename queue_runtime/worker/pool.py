@@ -15,6 +15,8 @@ from queue_runtime.client.engine import Engine
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
+from queue_runtime.client.threads import on_event_loop
+from queue_runtime.client.twins import block, to_loop, twin
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
 from queue_runtime.model.values import SECOND, Duration
@@ -65,6 +67,8 @@ class Worker:
     ) -> None:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
         self._settings = settings
+        self._overrides = engine.overrides
+        self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._store = own
         self._listener = listener
@@ -113,6 +117,9 @@ class Worker:
 
     def scale(self, queue: str, concurrency: int) -> None:
         """Set a queue's concurrency, add a queue, or drop one with 0. Running jobs go on."""
+        if on_event_loop() is not self._loop:
+            block(self._scale_from_thread(queue, concurrency))
+            return
         queue, concurrency = values.check_queue(queue), check_concurrency(concurrency, 0)
         if self._stopping.is_set():
             raise InvalidInput("this worker is stopping, so it cannot be scaled")
@@ -123,8 +130,13 @@ class Worker:
             self._settings.queues.pop(queue, None)
         self._lease.loop.wake()
 
+    async def _scale_from_thread(self, queue: str, concurrency: int) -> None:
+        await to_loop(self._loop)
+        self.scale(queue, concurrency)
+
     async def wait(self, *, until_idle: bool = False) -> None:
         """Return when `stop` is called or, with `until_idle`, when nothing is due or running."""
+        await to_loop(self._loop)
         if not until_idle:
             await self._stopping.wait()
             return
@@ -145,11 +157,14 @@ class Worker:
                     return
             pause = min(2 * pause, 0.1)
 
+    wait_sync = twin(wait)
+
     async def stop(self, grace: Duration | None = None) -> None:
         """Stop claiming, give running jobs the grace, and release the rest.
 
         A second call can shorten the grace. Cancelling this call ends the grace now.
         """
+        await to_loop(self._loop)
         self._shutdown.request(
             self._settings.grace if grace is None else values.seconds(grace, "grace")
         )
@@ -162,6 +177,8 @@ class Worker:
                     await asyncio.wait([self._supervisor])
                     raise
 
+    stop_sync = twin(stop)
+
     async def _start(self) -> None:
         """Whatever fails here reaches the caller. Later failures are retried."""
         settings = self._settings
@@ -169,6 +186,7 @@ class Worker:
             logger.warning("this worker has no tasks; is the module that defines them imported?")
         for definition in settings.definitions.values():
             definition.signature.check()
+            definition.signature.providers.check(self._overrides)
         self._listener.start()
         try:
             await self._sign_on()

@@ -16,7 +16,7 @@ from tests.support.processes import line_from, output_of
 
 NAMESPACES = [type(value) for name, value in vars(Runtime()).items() if not name.startswith("_")]
 EXPORTS = [getattr(queue_runtime, name) for name in queue_runtime.__all__]
-LATER = [queue_runtime.Context, queue_runtime.Worker]
+LATER = [queue_runtime.Context]
 HOOKS = [queue_runtime.Middleware]  # we call these
 
 
@@ -181,3 +181,25 @@ def test_events_are_read_with_a_plain_for_loop(db):
         runtime.enqueue_sync(Call("kind")).cancel_sync()
         assert next(events).type == "job_cancelled"
     assert list(events) == []
+
+
+def test_a_blocking_worker_is_scaled_and_stopped_from_the_callers_thread(db):
+    runtime = db.runtime()
+
+    @runtime.task(queue="late")
+    def work() -> int:
+        return 1
+
+    handle = work.enqueue_sync()
+    with runtime.worker_sync(["other"]) as worker:
+        worker.scale("late", 2)
+        worker.wait_sync(until_idle=True)
+        assert handle.result_sync(timeout=0) == 1
+        worker.stop_sync()
+        assert worker.health().stopping
+
+
+async def test_a_call_that_would_block_the_loop_that_serves_it_is_refused(runtime):
+    async with runtime.worker() as worker:
+        with pytest.raises(InvalidInput, match="await its async form"):
+            worker.stop_sync()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from queue_runtime.client.threads import on_event_loop
+from queue_runtime.client.threads import ThreadResult, on_event_loop
 from queue_runtime.worker.execution.attempt import Attempt
 from queue_runtime.worker.execution.endings import Ending, Raised, Returned, contained
 from queue_runtime.worker.execution.phase import Stage
@@ -50,39 +50,52 @@ class Executor:
     async def _innermost(
         self, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """To middleware a suspension ends normally, so that it commits what the steps wrote."""
-        try:
-            return await self.call(attempt, args, kwargs)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:
-            if isinstance(attempt.verdict, BaseException | None) or attempt.phase.interrupted:
-                if (safe := contained(error)) is error:
-                    raise
-                raise safe from error  # middleware may have called from a task of its own
+        return await until_suspended(attempt, partial(self.call, attempt, args, kwargs))
 
 
 class ThreadExecutor(Executor):
-    """Runs a plain `def`. A thread cannot be cancelled, so the attempt lasts as long as it does."""
+    """Runs a plain `def`."""
 
     async def call(self, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        phase = attempt.phase
         thread = attempt.start_thread(partial(attempt.definition.fn, *args, **kwargs))
-        phase.enter(Stage.IN_THREAD)
-        try:
-            result, error = await attempt.side_work.hold(thread)
-        finally:
-            phase.enter(Stage.IN_TASK)
-        if error is not None:
-            raise contained(error)
-        if result is None or not inspect.isawaitable(result):
-            return result
-        # A plain decorator around an `async def` has only made the coroutine. It runs here.
-        if phase.should_stop():
-            if inspect.iscoroutine(result):
-                result.close()
-            raise asyncio.CancelledError
-        return await result
+        result = await result_of_thread(attempt, thread)
+        return None if result is None else await awaited(attempt, result)
+
+
+async def until_suspended(attempt: Attempt, call: Callable[[], Awaitable[Any]]) -> Any:
+    """A suspension ends normally, so that middleware and providers commit what the steps wrote."""
+    try:
+        return await call()
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        if isinstance(attempt.verdict, BaseException | None) or attempt.phase.interrupted:
+            if (safe := contained(error)) is error:
+                raise
+            raise safe from error  # middleware may have called from a task of its own
+
+
+async def result_of_thread(attempt: Attempt, thread: asyncio.Future[ThreadResult]) -> Any:
+    """A thread cannot be cancelled, so the attempt lasts as long as it does."""
+    attempt.phase.enter(Stage.IN_THREAD)
+    try:
+        result, error = await attempt.side_work.hold(thread)
+    finally:
+        attempt.phase.enter(Stage.IN_TASK)
+    if error is not None:
+        raise contained(error)
+    return result
+
+
+async def awaited(attempt: Attempt, result: Any) -> Any:
+    """A plain decorator around an `async def` has only made the coroutine. It runs here."""
+    if not inspect.isawaitable(result):
+        return result
+    if attempt.phase.should_stop():
+        if inspect.iscoroutine(result):
+            result.close()
+        raise asyncio.CancelledError
+    return await result
 
 
 def _ignoring_arguments(call: Callable[[], Any]) -> Callable[..., Any]:

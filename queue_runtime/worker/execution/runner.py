@@ -15,6 +15,7 @@ from queue_runtime.worker.execution.executors import Executor, ThreadExecutor
 from queue_runtime.worker.execution.failures import discard_for, unjudged
 from queue_runtime.worker.execution.hooks import ErrorHooks
 from queue_runtime.worker.execution.phase import Stage
+from queue_runtime.worker.execution.providing import ProvidingExecutor
 
 _NOTHING = Returned()
 
@@ -29,8 +30,11 @@ class Runner:
         self._on_end = on_end
         self._in_task = Executor()
         self._in_thread = ThreadExecutor()
+        self._providing = ProvidingExecutor()
 
     def _executor_for(self, attempt: Attempt) -> Executor:
+        if attempt.definition.signature.providers.provided:
+            return self._providing
         return self._in_thread if attempt.definition.in_thread else self._in_task
 
     async def run(self, attempt: Attempt) -> None:
