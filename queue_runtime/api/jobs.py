@@ -160,7 +160,7 @@ class Jobs:
         row, changed = await self._connections.write(
             partial(control.on_one, check_id(id), control.cancel), tx
         )
-        if changed and row.is_final and tx is None:
+        if changed and row.is_final and self._connections.joined(tx) is None:
             self._engine.events.emit(EventType.JOB_CANCELLED, row)
         return job_of(row)
 
@@ -274,7 +274,7 @@ class Jobs:
         jobs of other kinds are left alone, even the children of one that is deleted.
         """
         idle = [state for state in State if state != State.RUNNING]
-        deleted, cursor = 0, None
+        deleted, cursor, tx = 0, None, self._connections.joined(tx)
         async with self._connections.session():
             while page := await self.list(
                 kinds=[kind], states=idle, after=cursor, limit=BATCH_SIZE
@@ -301,7 +301,7 @@ class Jobs:
         where = Where(filter)
         if where.is_everything:
             raise InvalidInput("a bulk change needs a filter; states=list(State) names every job")
-        if tx is not None:
+        if (tx := self._connections.joined(tx)) is not None:
             return await self._connections.write(partial(control.on_all, where, action), tx)
         async with self._connections.session() as session:
             store, changed = session.store, 0
