@@ -121,6 +121,13 @@ ALTER TABLE {jobs} ADD COLUMN start_by integer;
 CREATE INDEX queue_runtime_jobs_start_by ON {jobs} (start_by)
     WHERE start_by IS NOT NULL AND finalized_at IS NULL AND worker IS NULL;
 
+-- The job to enqueue when one of this kind is discarded, and the worker that last declared it.
+CREATE TABLE {discard_hooks} (
+    kind text PRIMARY KEY,
+    hook text NOT NULL,
+    worker text NOT NULL
+);
+
 -- How many workers have died under a job in a row. From two on, it is claimed apart from others.
 ALTER TABLE {jobs} ADD COLUMN crashes integer;
 

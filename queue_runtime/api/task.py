@@ -1,13 +1,24 @@
 """A registered function, and the typed ways to enqueue it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, Unpack
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.producer import Producer
 from queue_runtime.errors import ConfigurationError, InvalidInput
 from queue_runtime.model.call import TX_ON_CALL, Call, call_of
-from queue_runtime.model.definition import Definition
+from queue_runtime.model.definition import Definition, TaskOptions
+from queue_runtime.model.job import Job
 from queue_runtime.model.options import CallOptions, Options
 from queue_runtime.model.values import check_id
 
@@ -20,6 +31,8 @@ class Owner(Protocol):
 
     @property
     def _runtime(self) -> Producer | None: ...
+
+    def _add(self, definition: Definition) -> None: ...
 
 
 class Task(Generic[P, R]):
@@ -64,6 +77,33 @@ class Task(Generic[P, R]):
     def handle(self, id: int) -> Handle[R]:
         """The handle of an existing job, for example in another process."""
         return Handle(self._runtime, check_id(id))
+
+    @overload
+    def on_discard(self, fn: Callable[[Job], object], /) -> "Task[[Job], Any]": ...
+    @overload
+    def on_discard(
+        self, /, *, context: bool = False, **options: Unpack[TaskOptions]
+    ) -> "Callable[[Callable[..., object]], Task[[Job], Any]]": ...
+    def on_discard(
+        self,
+        fn: Callable[..., object] | None = None,
+        /,
+        *,
+        context: bool = False,
+        **options: Unpack[TaskOptions],
+    ) -> Any:
+        """Register a task that is given each of this task's jobs that is discarded, for any cause.
+
+        Its job commits with the discard. It goes to the discarded job's queue, unless it has one.
+        """
+
+        def register(fn: Callable[..., object]) -> Task[[Job], Any]:
+            hook = self._definition.hook(fn, context, options)
+            self._owner._add(hook)
+            self._definition.attach(hook, follows_queue="queue" not in options)
+            return Task(self._owner, hook, hook.options)
+
+        return register if fn is None else register(fn)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
         stored = self._definition.signature.encode(args, kwargs)

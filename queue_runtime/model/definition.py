@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 from queue_runtime.errors import ConfigurationError
 from queue_runtime.model import keys, values
 from queue_runtime.model.backoff import DEFAULT_BACKOFF, Backoff
+from queue_runtime.model.job import Job
 from queue_runtime.model.limits import (
     Allowance,
     ConcurrencyLimit,
@@ -17,7 +18,7 @@ from queue_runtime.model.limits import (
     gate_for,
 )
 from queue_runtime.model.options import Options, check_known, columns_of
-from queue_runtime.model.policy import ErrorClasses, ErrorRule, policy_of
+from queue_runtime.model.policy import ErrorClasses, ErrorRule, Hook, policy_of
 from queue_runtime.model.row import Row
 from queue_runtime.model.signature import Signature, is_async
 from queue_runtime.model.unique import Unique
@@ -79,6 +80,7 @@ class Definition:
                 "backoff", "a function or a curve such as Constant(5)", self.backoff
             )
         self.errors = ErrorRule(given.get("retry_on"), given.get("discard_on"))
+        self.discard_hook: Hook | None = None
         self.limits = self._checked_limits(given.get("limits", ()))
 
         self.needs_admission = bool(self.limits or batch_size)
@@ -92,6 +94,22 @@ class Definition:
         self.keep = self.options.row.keep
         for path in (self.options.unique and self.options.unique.by) or ():
             self._check_path(path)
+
+    def hook(self, fn: Callable[..., Any], context: bool, options: TaskOptions) -> "Definition":
+        """The definition of a task that `attach` can make follow this one's discards."""
+        if self.discard_hook:
+            raise ConfigurationError(f"task {self.name!r} already has an on_discard")
+        given: TaskOptions = {"name": f"{self.name}.on_discard", "queue": self.options.row.queue}
+        hook = Definition(fn, context, None, **given | options)
+        if len(hook.signature.names) != 1:
+            raise ConfigurationError(f"{hook.name!r} must take one parameter: the discarded Job")
+        if hook.options.unique:
+            raise ConfigurationError(f"{hook.name!r} cannot be unique: a discard would go unheard")
+        hook.signature.impose(Job)
+        return hook
+
+    def attach(self, hook: "Definition", *, follows_queue: bool) -> None:
+        self.discard_hook = Hook(hook.options.row, hook.signature.names[0], follows_queue)
 
     def timeout_for(self, rows: Sequence[Row]) -> float | None:
         """A call's own timeout replaces the task's. A batch is given the longest among its jobs."""

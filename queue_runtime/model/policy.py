@@ -1,4 +1,4 @@
-"""Failure policy: which errors are retried, and how long a job may wait and run."""
+"""Failure policy: which errors are retried, how long a job may wait, what follows a discard."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -57,6 +57,15 @@ def has_expired(row: Row, now: int) -> bool:
 def was_claimed_too_late(row: Row) -> bool:
     """A claim does not look at deadlines, so a worker must not start such a job."""
     return has_expired(row, row.attempted_at or 0)
+
+
+class Hook(Struct, frozen=True):
+    """The job that a discard enqueues. Its one argument, `parameter`, is the discarded job."""
+
+    row: Row
+    parameter: str
+    follows_queue: bool
+    """Whether it goes to the discarded job's queue, having been given none of its own."""
 
 
 ErrorClasses: TypeAlias = type[BaseException] | Iterable[type[BaseException]]

@@ -45,6 +45,7 @@ class Signature:
             raise ConfigurationError(f"batch task {kind!r} must take one parameter: a list")
         self.names = tuple(p.name for p in parameters)
         self.providers = Providers(kind, provided, () if batch else self.names)
+        self._imposed: type | None = None
         self._fn, self._kind, self._batch = fn, kind, batch
         self._stored = inspect.Signature(parameters)
         self._positional = [p for p in parameters if p.kind in _POSITIONAL]
@@ -54,6 +55,10 @@ class Signature:
         self._shadowed = [p.name for p in parameters if takes_any and p.kind is p.POSITIONAL_ONLY]
         # Only a decorator can tell how an argument was passed, or that a default was left out.
         self._decorated = not batch and handlers.is_decorated(fn)
+
+    def impose(self, cls: type) -> None:
+        """The parameters are of this type, however they are annotated."""
+        self._imposed = cls
 
     def check(self) -> None:
         """Refuse a task whose arguments or result could never be stored."""
@@ -176,6 +181,8 @@ class Signature:
         return Codec(_result_shape(self._fn, self._batch), f"result of {self._kind!r}")
 
     def _stored_type(self, parameter: Parameter) -> Any:
+        if self._imposed:
+            return self._imposed
         hint: Any = annotations_of(self._fn, [parameter.name]).get(parameter.name, Any)
         if mark_in(hint):
             raise InvalidInput(

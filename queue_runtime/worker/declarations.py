@@ -1,4 +1,4 @@
-"""Keeping the stored schedules and limits as the live workers declare them."""
+"""Keeping the stored schedules, limits and hooks as the live workers declare them."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
 from queue_runtime.operations.admin import limits
+from queue_runtime.operations.lifecycle import discard_hooks
 from queue_runtime.operations.maintenance import declarations, schedules, ticks
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
@@ -37,7 +38,7 @@ class Declarations:
 
     async def _step(self) -> float:
         settings, fires_ticks = self._settings, self._fires_ticks()
-        if settings.plans or self._allowances or fires_ticks:
+        if settings.plans or self._allowances or settings.discard_hooks or fires_ticks:
             roster = await self._store.read(declarations.roster())
             stale = time.monotonic() - self._checked_at > _UNPROMPTED_POLLS * settings.poll_interval
             if stale or (roster, fires_ticks) != self._seen:
@@ -55,6 +56,8 @@ class Declarations:
                 await self._awaken_schedules()
             if is_live and self._allowances:
                 await self._restore_limits()
+            if is_live and self._settings.discard_hooks:
+                await self._restore_hooks()
             if is_live and self._settings.plans:
                 await self._restore_schedules()
         except Exception as error:
@@ -75,6 +78,11 @@ class Declarations:
             if name not in stored or stored[name].declared != allowance:
                 await store.write(partial(limits.declare, {name: allowance}), patient=False)
                 logger.info("limit %r is again as this worker declares it", name)
+
+    async def _restore_hooks(self) -> None:
+        store, settings = self._store, self._settings
+        if missing := await store.read(discard_hooks.missing(settings.discard_hooks)):
+            await store.write(partial(discard_hooks.declare, settings.id, missing), patient=False)
 
     async def _restore_schedules(self) -> None:
         store, plans = self._store, {plan.name: plan for plan in self._settings.plans}

@@ -21,6 +21,7 @@ from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
 from queue_runtime.model.values import SECOND, Duration
 from queue_runtime.operations.admin import limits
+from queue_runtime.operations.lifecycle import discard_hooks
 from queue_runtime.operations.maintenance import idle, schedules
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
@@ -203,6 +204,8 @@ class Worker:
         await self._lease.renew(self._store)  # the lease's own connection gives up sooner
         if allowances := settings.allowances:
             await self._store.write(partial(limits.declare, allowances))
+        if hooks := settings.discard_hooks:
+            await self._store.write(partial(discard_hooks.declare, settings.id, hooks))
         if settings.plans:
             await self._store.write(partial(schedules.put, settings.plans, declared=True))
         for _ in range(10):  # so that waiting groups compete by priority from the first claim

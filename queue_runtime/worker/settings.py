@@ -11,6 +11,7 @@ from queue_runtime.model import values
 from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
+from queue_runtime.model.policy import Hook
 from queue_runtime.model.timetable import Plan
 from queue_runtime.model.values import Duration
 from queue_runtime.operations.lifecycle.workers import Profile
@@ -46,6 +47,9 @@ class Settings:
         check_known(options, [*WorkerOptions.__annotations__, "queues", "deps"])
         self.definitions = dict(definitions)
         self.plans = plans
+        self.discard_hooks: dict[str, Hook] = {
+            kind: task.discard_hook for kind, task in definitions.items() if task.discard_hook
+        }
         self.grace = values.seconds(options.get("grace", 5), "grace")
         self.lease = values.seconds(options.get("lease", 20), "lease", positive=True)
         self.lease_micros = values.micros(self.lease, "lease")

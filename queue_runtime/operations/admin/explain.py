@@ -1,5 +1,7 @@
 """Why a job is not running."""
 
+from dataclasses import replace
+
 from queue_runtime.model import crashes
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.row import DELAYED, Row, State
@@ -15,7 +17,7 @@ def explain(id: int) -> Operation[Explanation]:
     job = yield from rows.get(id)
     now = yield from clock()
     live = yield from workers.live()
-    return (
+    found = (
         _ended(job)
         or (yield from _running(job))
         or _paused(job)
@@ -25,6 +27,10 @@ def explain(id: int) -> Operation[Explanation]:
         or (yield from _queue_paused(job))
         or _not_claimed(job, live)
     )
+    if job.start_by is None or job.is_final or job.state == State.RUNNING:
+        return found
+    deadline = f"It expires at {time_text(job.start_by)} unless it has started."
+    return replace(found, message=f"{found.message} {deadline}")
 
 
 def _ended(job: Row) -> Explanation | None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import Row, State
-from queue_runtime.operations.lifecycle import wake_ups
+from queue_runtime.operations.lifecycle import discard_hooks, wake_ups
 from queue_runtime.operations.waits.reason import Locks
 from queue_runtime.operations.waits.registry import REASONS, effects_of
 from queue_runtime.storage.effects import Effects, Topic, ends
@@ -58,9 +58,10 @@ class Conclusion:
                 yield from self.collecting(reason.forget(deleted))
         if changes := self.effects.take_changes():
             self.effects.absorb(effects_of(changes))
-            self.discarded += [
-                new for old, new in changes if new.state == State.DISCARDED and ends(old, new)
-            ]
+            dead = [new for old, new in changes if new.state == State.DISCARDED and ends(old, new)]
+            if dead:
+                self.discarded += dead
+                yield from self.collecting(discard_hooks.enqueue_for(dead))
         return result
 
     def reconcile(self, *, everything: bool) -> Operation[None]:

@@ -116,6 +116,12 @@ def profiles() -> Operation[dict[str, Profile]]:
     return {id: _profile(text) for id, text in found}
 
 
+def kinds_known() -> Operation[set[str]]:
+    """The tasks of all workers that are still listed, live or not."""
+    found = yield from query("SELECT profile FROM {workers}")
+    return {kind for (text,) in found for kind in _profile(text).kinds}
+
+
 def forget_expired() -> Operation[None]:
     yield from query(
         """

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from queue_runtime.model.row import Row
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.lifecycle import discard_hooks, workers
 from queue_runtime.operations.maintenance import activity, expired_trees, schedules
 from queue_runtime.operations.waits import edges
 from queue_runtime.storage import rows
@@ -71,6 +71,7 @@ def _put_off(job: Row, now: int) -> Row:
 
 def tidy() -> Operation[bool]:
     """Everything but jobs. Gives whether there may be more."""
+    yield from discard_hooks.forget_removed()
     yield from workers.forget_expired()
     more_schedules = yield from schedules.forget_removed()
     yield from activity.forget_old()
