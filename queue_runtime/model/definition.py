@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
 from queue_runtime.errors import ConfigurationError
-from queue_runtime.model import keys, values
+from queue_runtime.model import fair_share, keys, values
 from queue_runtime.model.backoff import DEFAULT_BACKOFF, Backoff
 from queue_runtime.model.job import Job
 from queue_runtime.model.limits import (
@@ -39,6 +39,7 @@ class TaskOptions(TypedDict, total=False):
     backoff: Backoff
     unique: Unique | None
     limits: Iterable[Limit]
+    fair_by: str | None
     keep: Duration | None
     expires: Duration | datetime | None
     retry_on: ErrorClasses | None
@@ -82,6 +83,9 @@ class Definition:
         self.errors = ErrorRule(given.get("retry_on"), given.get("discard_on"))
         self.discard_hook: Hook | None = None
         self.limits = self._checked_limits(given.get("limits", ()))
+        self.fair_by = given.get("fair_by")
+        if self.fair_by is not None:
+            self._check_path(values.check_key(self.fair_by, "fair_by"), "fair_by")
 
         self.needs_admission = bool(self.limits or batch_size)
 
@@ -129,6 +133,9 @@ class Definition:
         arguments = self.key_values(args) if keyed else {}
         return [gate_for(limit, arguments) for limit in self.limits]
 
+    def fair_key(self, args: str) -> str | None:
+        return self.fair_by and fair_share.key_of(keys.pick(self.key_values(args), self.fair_by))
+
     def _checked_limits(self, limits: object) -> tuple[Limit, ...]:
         checked = tuple(limits) if isinstance(limits, Iterable) else (None,)
         for limit in checked:
@@ -140,10 +147,10 @@ class Definition:
             raise ConfigurationError(f"task {self.name!r} lists a limit twice")
         return checked
 
-    def _check_path(self, path: str) -> None:
+    def _check_path(self, path: str, option: str = "by") -> None:
         if not self.batch_size and path.partition(".")[0] not in self.signature.names:
             raise ConfigurationError(
-                f"by={path!r} names no argument of task {self.name!r},"
+                f"{option}={path!r} names no argument of task {self.name!r},"
                 f" which takes: {', '.join(self.signature.names) or 'none'}"
             )
 

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     DEPENDENCIES = "dependencies"
     TWIN = "twin"
     GROUP = "group"
+    FAIR_SHARE = "fair_share"
     LIMIT = "limit"
     UPGRADE = "upgrade"
     COMPLETED = "completed"

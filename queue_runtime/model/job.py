@@ -58,6 +58,8 @@ class Job:
     attempted_at: datetime | None = field(repr=False)
     finalized_at: datetime | None = field(repr=False)
     crashes: int = field(default=0, repr=False)
+    fair_key: str | None = field(default=None, repr=False)
+    weight: float = field(default=1.0, repr=False)
 
 
 def job_of(row: Row) -> Job:
@@ -89,6 +91,8 @@ def job_of(row: Row) -> Job:
         attempted_at=moment(row.attempted_at),
         finalized_at=moment(row.finalized_at),
         crashes=row.crashes or 0,
+        fair_key=row.fair_key,
+        weight=row.weight or 1.0,
     )
 
 

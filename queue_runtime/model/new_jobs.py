@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import graphs, payloads, policy, transitions, unique
+from queue_runtime.model import fair_share, graphs, payloads, policy, transitions, unique
 from queue_runtime.model.call import Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
@@ -65,6 +65,7 @@ class JobBuilder:
             row.format = policy.FORMAT  # an older leader would discard it without its hook
         if definition and definition.limits:
             row = transitions.route(replace(row, gate=first_gate(definition, row)), 0)
+        row = _with_share(row, call, ancestors[-1] if ancestors else None)
         if options.unique:
             values = definition.key_values(row.args) if definition else call.args
             row = replace(row, **unique.columns_for(options.unique, values))
@@ -96,6 +97,26 @@ class JobBuilder:
         definition.signature.arguments.decode(call._args)
         columns = {**definition.options.columns, **call._options.columns, "kind": definition.name}
         return call_of(definition, Options(columns), call._args).with_children(call._children)
+
+
+def _with_share(row: Row, call: Call[Any], parent: Row | None) -> Row:
+    """The fair key is the call's own, or else the one that its task names, or else its parent's."""
+    key, weight = row.fair_key, row.weight
+    if "fair_key" not in call._options.columns:
+        if call._definition and call._definition.fair_by:
+            key = call._definition.fair_key(row.args)
+        elif parent:
+            key = parent.fair_key
+    if key is None:
+        if weight not in (None, 1):
+            raise InvalidInput(
+                f"{row.kind!r} has a weight but no fair key; give using(fair_key=...), or declare"
+                " the task with fair_by="
+            )
+        return row
+    if weight is None and parent and parent.fair_key == key:
+        weight = parent.weight
+    return transitions.route(replace(row, fair_key=key, weight=weight, format=fair_share.FORMAT), 0)
 
 
 def first_gate(definition: Definition, row: Row) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 import msgspec
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import payloads, policy, transitions, values
+from queue_runtime.model import fair_share, payloads, policy, transitions, values
 from queue_runtime.model.policy import Policy
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.unique import Unique
@@ -44,6 +44,8 @@ class CallOptions(TypedDict, total=False):
     unique: Unique | None
     group: str | None
     cost: float
+    fair_key: object
+    weight: float
     tags: Iterable[str] | None
     metadata: Mapping[str, Any] | None
     headers: Mapping[str, str] | None
@@ -107,6 +109,8 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "unique": ("unique", _optional(_unique)),
     "group": ("group_key", _optional(partial(values.check_key, what="group"))),
     "cost": ("cost", partial(values.check_amount, what="cost")),
+    "fair_key": ("fair_key", _optional(fair_share.key_of)),
+    "weight": ("weight", fair_share.check_weight),
     "tags": ("tags", _optional(payloads.encode_tags)),
     "metadata": ("metadata", _optional(payloads.encode_metadata)),
     "headers": ("headers", _optional(_headers)),

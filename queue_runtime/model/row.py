@@ -35,6 +35,7 @@ class Wait(StrEnum):
     CHILDREN = "children"
     DEPENDENCIES = "dependencies"
     DUPLICATE = "twin"
+    FAIR_SHARE = "fair"
     GROUP = "group"
     LIMIT = "limit"
 
@@ -104,6 +105,12 @@ class Row(Struct, omit_defaults=True, gc=False):
     """When the job expires. The end of its first attempt clears this."""
     crashes: int | None = None
     """How many workers have died under this job since it last survived an attempt."""
+    fair_key: str | None = None
+    weight: float | None = None
+    turn: int | None = None
+    """Its place in fair share's order, which `run_at` holds too. See `fair_share`."""
+    rota: str | None = None
+    """The limit among whose jobs that turn counts, or "" among those that have none."""
 
     @property
     def is_final(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.model import crashes, policy, unique
+from queue_runtime.model import crashes, fair_share, policy, unique
 from queue_runtime.model.explanation import time_text
 from queue_runtime.model.outcomes import (
     Cancelled,
@@ -43,9 +43,10 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     """Put an unfinished job that is not running where it belongs."""
     if unique.lacks_key(row):
         return row  # it stays retryable until the scheduler has taken its key back
-    # The two gates are passed last, so they are decided anew here. Any other wait stands, even
-    # one that only newer code knows.
-    held_up = None if row.waits in (Wait.GROUP, Wait.LIMIT) else row.waits
+    # Groups, fair share and limits are passed last, so they are decided anew here. Any other wait
+    # stands, even one that only newer code knows.
+    row = fair_share.without_turn(row)
+    held_up = None if row.waits in (Wait.GROUP, Wait.FAIR_SHARE, Wait.LIMIT) else row.waits
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
         # A dependant stands aside, since what it waits for may be behind it in the same group.
@@ -63,7 +64,13 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
 
 
 def _past_group(row: Row) -> Row:
-    return parked(row, row.gate) if row.gate else woken(row)
+    if row.gate:
+        return parked(row, row.gate)
+    return _awaiting_turn(row) if fair_share.needs_turn(row, None) else woken(row)
+
+
+def _awaiting_turn(row: Row) -> Row:
+    return replace(fair_share.without_turn(row), state=State.PENDING, waits=Wait.FAIR_SHARE)
 
 
 def offered(row: Row) -> Row:
@@ -73,7 +80,8 @@ def offered(row: Row) -> Row:
 
 
 def parked(row: Row, gate: str) -> Row:
-    return replace(row, state=State.PENDING, waits=Wait.LIMIT, gate=gate)
+    row = replace(row, state=State.PENDING, waits=Wait.LIMIT, gate=gate)
+    return _awaiting_turn(row) if fair_share.needs_turn(row, gate) else row
 
 
 def woken(row: Row) -> Row:
@@ -99,7 +107,7 @@ def noted(row: Row, notes: Notes | None) -> Row:
 
 def settled(row: Row, outcome: Outcome, now: int) -> Row:
     """The running attempt has ended."""
-    workers = row.attempted_by
+    row, workers = fair_share.without_turn(row), row.attempted_by
     if workers and workers.count(" ") > HISTORY:
         workers = "".join(f" {worker}" for worker in workers.split()[-HISTORY:])
     row = replace(row, worker=None, lease=None, slots=None, attempted_by=workers)
@@ -214,7 +222,7 @@ def _failed_last(row: Row) -> bool:
 
 def is_delayed(row: Row, now: int) -> bool:
     """A job that is paused, or waits for its children, can have a delay too."""
-    return row.state in DELAYED or (row.state == State.PENDING and row.run_at > now)
+    return row.state in DELAYED or (row.state == State.PENDING and row.due > now)
 
 
 def retried(row: Row, now: int, place: int) -> Row:
@@ -224,7 +232,7 @@ def retried(row: Row, now: int, place: int) -> Row:
     if not row.is_final:
         return row
     row = replace(
-        row,
+        fair_share.without_turn(row),
         run_at=now,
         attempt=min(row.attempt, MAX_INT - 1),
         max_attempts=max(row.max_attempts, min(row.attempt + 1, MAX_INT)),
@@ -267,7 +275,7 @@ def cloned(row: Row) -> Row:
     """A new job with the same call. It has yet to take its unique key."""
     same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy", "format")
     labels = ("metadata", "tags", "headers")
-    ties = ("unique_key", "unique_rule", "group_key", "gate", "cost")
+    ties = ("unique_key", "unique_rule", "group_key", "gate", "cost", "fair_key", "weight")
     columns = {name: getattr(row, name) for name in same + labels + ties}
     return Row(**columns, waits=_first_wait(row))
 

@@ -81,7 +81,7 @@ class InFlight:
         jobs = [row for run in runs for row in run]
         tally = self.reporter.tallies[queue]
         tally.started += len(jobs)
-        tally.waited += sum([(row.attempted_at or 0) - row.run_at for row in jobs])
+        tally.waited += sum([(row.attempted_at or 0) - row.due for row in jobs])
         for row in jobs if self._events.listeners else ():
             self._events.emit(EventType.JOB_STARTED, row, worker=self._settings.id)
 

@@ -19,6 +19,7 @@ from queue_runtime.storage.store import Store
 from queue_runtime.worker.declarations import Declarations
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
+from queue_runtime.worker.overtaking import Overtaking
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.ticker import Ticker
 
@@ -53,8 +54,10 @@ class Maintenance:
         self.scheduling = Loop("scheduling", self._schedule)
         declarations = Declarations(settings, store, self._schedules_here)
         self._ticker = Ticker(store, self.scheduling.wake, declarations.recheck)
+        overtaking = Overtaking(store, settings.poll_interval)
         duties = [
             Loop("rescuing", partial(self._as_leader, self._rescue)),
+            Loop("watching fair share", partial(self._as_leader, overtaking.step)),
             Loop("pruning", partial(self._as_leader, self._prune)),
             Loop("inspecting the database", partial(self._as_leader, self._inspect), 30),
         ]

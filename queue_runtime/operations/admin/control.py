@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
-from queue_runtime.model import graphs, policy, transitions
+from queue_runtime.model import fair_share, graphs, policy, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.payloads import merge_metadata, read
@@ -86,10 +86,12 @@ def pause(paused: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
 
 def update(columns: dict[str, Any], jobs: list[Row], now: int) -> Operation[list[int]]:
     def updated(job: Row) -> Row:
-        new = replace(job, **columns)
+        # A turn counts only among jobs of one priority, so a waiting job is given a new one.
+        moves = "run_at" in columns or ("priority" in columns and job.turn is not None)
+        new = replace(fair_share.without_turn(job) if moves else job, **columns)
         if "metadata" in columns:
             new.metadata = merge_metadata(job.metadata, new.metadata)
-        if "run_at" not in columns:
+        if not moves:
             return new
         new.start_by = new.start_by and policy.deadline(new, new.run_at)
         return transitions.rescheduled(new, now)

@@ -12,6 +12,8 @@ from queue_runtime.operations.waits import registry, upgrade
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
+_IN_TURN = (Reason.READY, Reason.SLOTS_BUSY, Reason.LIMIT)
+
 
 def explain(id: int) -> Operation[Explanation]:
     job = yield from rows.get(id)
@@ -27,6 +29,8 @@ def explain(id: int) -> Operation[Explanation]:
         or (yield from _queue_paused(job))
         or _not_claimed(job, live)
     )
+    if job.turn is not None and found.reason in _IN_TURN:
+        found = replace(found, message=f"{found} {(yield from fair_share.place_in_turn(job))}")
     if job.start_by is None or job.is_final or job.state == State.RUNNING:
         return found
     deadline = f"It expires at {time_text(job.start_by)} unless it has started."

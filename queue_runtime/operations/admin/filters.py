@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from queue_runtime.driver import Dialect
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import causes, matching, payloads, values
+from queue_runtime.model import causes, fair_share, matching, payloads, values
 from queue_runtime.model.options import check_known
 from queue_runtime.model.row import FINAL, State
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
@@ -25,6 +25,7 @@ class Filter(TypedDict, total=False):
     queues: Iterable[str] | None
     priorities: Iterable[int] | None
     group: str | None
+    fair_key: object
     parent_id: int | None
     tags_all: Iterable[str] | None
     tags_any: Iterable[str] | None
@@ -52,6 +53,7 @@ _LISTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "priorities": ("priority", partial(values.check_int, what="priority")),
 }
 _SINGLES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "fair_key": ("fair_key", fair_share.key_of),
     "group": ("group_key", partial(values.check_key, what="group")),
     "parent_id": ("parent_id", values.check_id),
     "error": ("error", lambda text: values.storable(str(text))),

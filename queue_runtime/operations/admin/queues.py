@@ -46,7 +46,8 @@ def describe(wanted: list[str]) -> Operation[list[Queue]]:
     found = yield from query(
         """
         SELECT wanted, paused_at, retention, metadata, {now} - (
-            SELECT min(run_at + 0) FROM {jobs} WHERE state = 'available' AND queue = wanted
+            SELECT min(coalesce(due_at, run_at)) FROM {jobs}
+            WHERE state = 'available' AND queue = wanted
         )
         FROM :names AS names LEFT JOIN {queues} ON name = wanted
         """,

@@ -19,7 +19,7 @@ def find() -> Operation[list[int]]:
     found = yield from query(
         """
         SELECT id FROM {jobs}
-        WHERE state = 'pending' AND standing IS NOT NULL AND waits NOT IN ('group', 'limit')
+        WHERE state = 'pending' AND standing IS NOT NULL AND waits NOT IN ('group', 'fair', 'limit')
         UNION SELECT id FROM {jobs}
         WHERE state = 'pending' AND waits = 'dependencies' AND parent_id IS NOT NULL
         """

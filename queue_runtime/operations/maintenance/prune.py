@@ -6,7 +6,7 @@ from queue_runtime.model.row import Row
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import discard_hooks, workers
 from queue_runtime.operations.maintenance import activity, expired_trees, schedules
-from queue_runtime.operations.waits import edges
+from queue_runtime.operations.waits import edges, holds
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
@@ -74,6 +74,7 @@ def tidy() -> Operation[bool]:
     yield from discard_hooks.forget_removed()
     yield from workers.forget_expired()
     more_schedules = yield from schedules.forget_removed()
+    more_holds = yield from holds.forget_ended()
     yield from activity.forget_old()
     gates = yield from query(
         f"""
@@ -83,4 +84,4 @@ def tidy() -> Operation[bool]:
         }} RETURNING 1
         """
     )
-    return more_schedules or len(gates) == BATCH_SIZE
+    return more_schedules or more_holds or len(gates) == BATCH_SIZE

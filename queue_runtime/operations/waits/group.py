@@ -23,6 +23,7 @@ class Member(NamedTuple):
     id: int
     waits: str | None
     gate: str | None
+    fair_key: str | None
 
 
 def group_of(job: Row) -> GroupId:
@@ -33,7 +34,7 @@ def fronts(groups: Collection[GroupId], length: int) -> Operation[dict[GroupId, 
     """The first members of each group, in order."""
     found = yield from query(
         """
-        SELECT queue, group_key, standing, place, id, waits, gate
+        SELECT queue, group_key, standing, place, id, waits, gate, fair_key
         FROM :groups AS wanted CROSS JOIN {jobs}
         WHERE id IN {
             SELECT id FROM {jobs}
@@ -77,7 +78,7 @@ class Group(WaitReason):
             overtaken = (last.place, last.id) < (first.place, first.id)
             if first.standing == Standing.OFFERED and overtaken:
                 others[group] = (last, first)  # an earlier job has joined before `first` started
-            elif first.waits == self.name and first.gate:
+            elif first.waits == self.name and (first.gate or first.fair_key is not None):
                 others[group] = (first,)
             elif first.waits == self.name:
                 simple[group] = first
@@ -120,7 +121,9 @@ def _split(gate: str) -> GroupId:
 def _offer(turns: dict[GroupId, tuple[Member, ...]]) -> Operation[list[GroupId]]:
     """Give each turn to the first member, taking it from the second. Gives the groups missed."""
     now, locked, _ = yield from rows.lock([member.id for turn in turns.values() for member in turn])
-    current = {id: (r.standing, r.place, id, r.waits, r.gate) for id, r in locked.items()}
+    current = {
+        id: (r.standing, r.place, id, r.waits, r.gate, r.fair_key) for id, r in locked.items()
+    }
     changes: list[Change] = []
     missed = []
     for group, (first, *overtaken) in turns.items():

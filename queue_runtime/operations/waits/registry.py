@@ -6,6 +6,7 @@ from queue_runtime.model.row import DELAYED, State
 from queue_runtime.operations.waits.children import Children, Orphans
 from queue_runtime.operations.waits.debounce import Debounce
 from queue_runtime.operations.waits.dependencies import Dependencies, Watchers
+from queue_runtime.operations.waits.fair_share import FairShare
 from queue_runtime.operations.waits.group import Group
 from queue_runtime.operations.waits.limit import Limit
 from queue_runtime.operations.waits.reason import WaitReason
@@ -20,9 +21,10 @@ REASONS: tuple[WaitReason, ...] = (
     Children(),
     Debounce(),
     Group(),
+    FairShare(),
     Limit(),
 )
-"""In lock order: first those that lock jobs, then groups' gates, then limits' gates."""
+"""In lock order: first those that lock jobs, then the gates of groups, turns and limits."""
 
 BY_NAME = {reason.name: reason for reason in REASONS if reason.name}
 SUBJECTS = [reason.subject for reason in REASONS if reason.subject]
