@@ -8,7 +8,7 @@ from queue_runtime.model.row import DELAYED, Row, State
 from queue_runtime.operations.admin import queues
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.waits import registry, upgrade
+from queue_runtime.operations.waits import fair_share, registry, upgrade
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
