@@ -35,6 +35,16 @@ _Lines = list[tuple[int, str]]
 @click.option("--delay", type=duration, help="Run after this long.")
 @click.option("--run-at", type=parameters.time, help="Run at this time.")
 @click.option("--max-attempts", type=int, help="How often it may be tried.")
+@click.option("--expires", type=duration, help="Cancel it if it is this long overdue to start.")
+@click.option("--job-timeout", type=duration, help="How long each attempt may take.")
+@click.option(
+    "--after", type=int, multiple=True, metavar="ID", help="A job to wait for; may be repeated."
+)
+@click.option(
+    "--after-failure",
+    type=click.Choice(["cancel", "run"]),
+    help="What to do if one of those does not complete.",
+)
 @click.option("--group", help="Run one at a time, in order, with the rest of this group.")
 @click.option("--cost", type=float, help="The tokens that it takes from a rate limit.")
 @click.option("--tag", "tags", multiple=True, help="A tag; may be repeated.")
@@ -60,6 +70,7 @@ def enqueue(
         raise click.UsageError("--file cannot go with ARGS or --wait")
     if timeout is not None and not wait:
         raise click.UsageError("--timeout needs --wait")
+    options["timeout"] = options.pop("job_timeout")
     options = given(options)
     if unique or unique_key is not None:
         options["unique"] = Unique(key=unique_key)

@@ -60,6 +60,8 @@ class Job:
     crashes: int = field(default=0, repr=False)
     fair_key: str | None = field(default=None, repr=False)
     weight: float = field(default=1.0, repr=False)
+    start_by: datetime | None = field(default=None, repr=False)
+    """When it expires, if it has not started by then."""
 
 
 def job_of(row: Row) -> Job:
@@ -90,6 +92,7 @@ def job_of(row: Row) -> Job:
         run_at=moment(row.due),
         attempted_at=moment(row.attempted_at),
         finalized_at=moment(row.finalized_at),
+        start_by=moment(row.start_by),
         crashes=row.crashes or 0,
         fair_key=row.fair_key,
         weight=row.weight or 1.0,

@@ -8,7 +8,6 @@ import pytest
 from queue_runtime import (
     Call,
     Context,
-    Discard,
     InvalidInput,
     JobCancelled,
     JobFailed,
@@ -17,29 +16,7 @@ from queue_runtime import (
     Reason,
     Unique,
 )
-
-
-class Graph:
-    """Its calls give their dependencies' states, or are discarded while they are `broken`."""
-
-    def __init__(self, runtime, **options):
-        self.runtime, self.ran, self.broken = runtime, [], set()
-        self.task = runtime.task(self._node, **{"name": "node", "context": True, **options})
-
-    async def _node(self, ctx: Context, name: str) -> list[str]:
-        self.ran.append(name)
-        if name in self.broken:
-            raise Discard(f"{name} is broken")
-        return [dependency.state for dependency in await ctx.dependencies()]
-
-    def __call__(self, name, *after, **options):
-        return self.task.using(after=after, **options).call(name)
-
-    def add(self, name, *after, **options):
-        return self.runtime.enqueue(self(name, *after, **options))
-
-    async def states(self):
-        return {job.args["name"]: job.state for job in await self.runtime.jobs.list()}
+from tests.support.graphs import Graph
 
 
 @pytest.fixture

@@ -114,6 +114,7 @@ async def test_a_job_that_has_not_started_in_time_is_cancelled_whatever_it_waits
 
 async def test_a_job_that_has_started_no_longer_expires(t, note, ran):
     handle = await note.enqueue("flaky")
+    assert (await handle.job()).start_by == t.now + timedelta(seconds=600)
     await t.drain()
     await t.advance(3600)
     await t.drain()
