@@ -25,6 +25,7 @@ class PostgresDialect(Dialect):
         FROM generate_series(1, :count)
     """
     impatient = "SET LOCAL lock_timeout = 20"
+    brief_waits = "SET LOCAL lock_timeout = 150"
     sees_commits = "current_setting('transaction_isolation') = 'read committed'"
     ddl = PostgresDdl()
 

@@ -50,7 +50,7 @@ class Producer:
             return []
         if tx is None:
             return await self._connections.briefly(
-                lambda session: session.group_commit.enqueue(new_jobs)
+                lambda session: session.enqueuer.enqueue(new_jobs)
             )
         work = partial(enqueue.enqueue, new_jobs)
         return await self._connections.write(work, tx, enqueue.access_for(new_jobs))

@@ -18,30 +18,28 @@ class Loop:
         self.fault: str | None = None
         self._step = step
         self._max_backoff = max_backoff
+        self._backoff = 0.0
         self._woken = asyncio.Event()
         self.wake = self._woken.set
 
     async def run(self) -> None:
-        backoff = 0.0
         while True:
             self._woken.clear()
             try:
                 delay = await self._step()
             except Exception as error:
-                self._failed(error)
-                backoff = min(backoff * 2 or 0.05, self._max_backoff)
-                await asyncio.sleep(backoff)
+                await asyncio.sleep(self.failed(error))
                 continue
-            backoff = 0.0
             self.recovered()
             await self._sleep(delay)
 
     def recovered(self) -> None:
         if self.fault:
             logger.info("%s has recovered", self.name)
-            self.fault = None
+            self.fault, self._backoff = None, 0.0
 
-    def _failed(self, error: Exception) -> None:
+    def failed(self, error: Exception) -> float:
+        """Gives the seconds to wait before the next try."""
         expected = isinstance(error, DatabaseError)
         fault = str(error) if expected else repr(error)
         if fault != self.fault:
@@ -50,6 +48,8 @@ class Loop:
                 level, "%s failed and will retry: %s", self.name, fault, exc_info=not expected
             )
         self.fault = fault
+        self._backoff = min(self._backoff * 2 or 0.05, self._max_backoff)
+        return self._backoff
 
     async def _sleep(self, delay: float | None) -> None:
         if delay is None:

@@ -9,8 +9,8 @@ import anyio
 
 from queue_runtime.client.blocking import BlockingCall
 from queue_runtime.client.discards import report_discards
+from queue_runtime.client.enqueuer import Enqueuer
 from queue_runtime.client.events import Events
-from queue_runtime.client.group_commit import GroupCommit
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.results import Results
 from queue_runtime.client.watchers import Watchers
@@ -38,7 +38,7 @@ class Session:
     listener: Listener
     results: Results
     watchers: Watchers
-    group_commit: GroupCommit
+    enqueuer: Enqueuer
 
     def __init__(
         self, backend: Backend, events: Events, pool_size: int, timeout: float | None, migrate: bool
@@ -91,7 +91,7 @@ class Session:
         self.listener = Listener(self.store)
         self.results = Results(self.store, self.listener)
         self.watchers = Watchers(self.store)
-        self.group_commit = GroupCommit(self.store)
+        self.enqueuer = Enqueuer(self.store)
         if may_migrate:
             self._indexing = asyncio.create_task(migrator.finish_in_background(self.store))
 
@@ -103,7 +103,7 @@ class Session:
                 if self._indexing:
                     self._indexing.cancel()
                     await asyncio.wait([self._indexing])
-                await self.group_commit.stop()
+                await self.enqueuer.close()
                 await self.results.stop()
                 await self.watchers.stop()
                 await self.listener.stop()

@@ -112,6 +112,8 @@ class Dialect(ABC):
     """Runs first in the application's transaction, if that needs to be made a writer."""
     impatient: ClassVar[str | None] = None
     """Makes this transaction raise `Contended` rather than wait for another's row."""
+    brief_waits: ClassVar[str | None] = None
+    """The same, after about as long as one of our own transactions can take."""
 
     sees_commits: ClassVar[str] = "true"
     """A condition: this transaction sees what others have committed since it began."""

@@ -162,16 +162,45 @@ class Store:
             await asyncio.sleep(random.uniform(0, 0.01 * failures))
         return await self._write(work(), access, reconcile)
 
+    async def write_together(
+        self, stages: Sequence[Sequence[Work[Any]]], access: Access, *, reconcile: bool = True
+    ) -> list[Any]:
+        """One commit, and each work's result. A stage's effects come before the next stage.
+
+        It raises `Contended` rather than wait long for a lock.
+        """
+        return await self._commit(self._in_stages(stages, access, reconcile), access)
+
+    def _in_stages(
+        self, stages: Sequence[Sequence[Work[Any]]], access: Access, reconcile: bool
+    ) -> Operation[tuple[list[Any], list[Row]]]:
+        if access is Access.TRANSACTION and (brief := self.backend.driver.dialect.brief_waits):
+            yield Statement(brief)
+        results, discarded = [], []
+        for stage in stages:
+            done, dead = yield from self.backend.conclude(_each(stage), reconcile)
+            results += done
+            discarded += dead
+        return results, discarded
+
     async def _write(self, operation: Operation[T], access: Access, reconcile: bool) -> T:
+        return await self._commit(self.backend.conclude(operation, reconcile), access)
+
+    async def _commit(self, concluded: Operation[tuple[T, list[Row]]], access: Access) -> T:
         announced: set[str] = set()
-        queries = self.backend.queries(
-            self.backend.conclude(operation, reconcile), announced, self.notifier.id
-        )
+        queries = self.backend.queries(concluded, announced, self.notifier.id)
         result, discarded = await self.database.run(queries, access)
         self.notifier.publish(announced)
         if discarded and self.on_discards:
             await self.on_discards(discarded)
         return result
+
+
+def _each(works: Sequence[Work[Any]]) -> Operation[list[Any]]:
+    results = []
+    for work in works:
+        results.append((yield from work()))
+    return results
 
 
 def _impatiently(operation: Operation[T]) -> Operation[T]:

@@ -1,0 +1,196 @@
+"""One commit for all the writes that gathered during the last one. There is no timer.
+
+A commit that is shared waits only briefly for a lock, since the application may hold that for
+long. If it fails, each of its parts is tried alone.
+"""
+
+import asyncio
+import contextvars
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+from queue_runtime.driver import Access
+from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
+from queue_runtime.storage.operation import Operation, Work
+from queue_runtime.storage.store import Store
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+OUTAGES = (DatabaseUnavailable, ConfigurationError)
+"""These say nothing about what was written. It may even have committed."""
+
+
+class Write(NamedTuple):
+    """One part of a commit. `failed` is called in an outage, or if it fails even when alone."""
+
+    work: Work[Any]
+    access: Access
+    done: Callable[[Any], None]
+    failed: Callable[[Exception], None]
+    is_wanted: Callable[[], bool] = lambda: True
+
+
+class Source(ABC):
+    """Something that has a write to add to the next commit, once it has called `Writer.wake`."""
+
+    claims = False
+    """A claim follows the other writes and their effects, so it sees the jobs that they wake."""
+
+    @abstractmethod
+    def take(self) -> Write | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Joint(Generic[Item, Result]):
+    """An operation that serves many callers at once, with a result for each one's item."""
+
+    operation: Callable[[Sequence[Item]], Operation[Sequence[Result]]]
+    access: Callable[[Sequence[Item]], Access] = lambda _: Access.TRANSACTION
+
+
+_Writes: TypeAlias = list[tuple[Source, Write]]
+
+
+class Writer:
+    """What cannot share a commit waits on the connections of `fallback`, holding up no other."""
+
+    def __init__(self, store: Store, fallback: Store, *, reconcile: bool = True) -> None:
+        self._store = store
+        self._fallback = fallback
+        self._reconcile = reconcile
+        self._locks_rows = store.backend.driver.dialect.locks_rows
+        self._context = contextvars.copy_context()
+        self._due: dict[Source, None] = {}
+        self._callers: dict[Joint[Any, Any], _Callers] = {}
+        self._under_way: _Writes = []
+        self._task: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def wake(self, source: Source) -> None:
+        self._due[source] = None
+        if self._task is None and not self._closed:
+            self._start()
+
+    async def submit(self, joint: Joint[Item, Result], item: Item) -> Result:
+        """The item's result, once it has committed."""
+        if self._closed:
+            raise DatabaseUnavailable("the runtime was closed during this call")
+        callers = self._callers.get(joint) or self._callers.setdefault(joint, _Callers(joint))
+        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        callers.waiting.append((item, answer))
+        self.wake(callers)
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self._give_up_if_unwanted()
+            raise
+        except _TryAlone:
+            pass
+        work, access = partial(joint.operation, [item]), joint.access([item])
+        return (await self._fallback.write(work, access, reconcile=self._reconcile))[0]
+
+    async def close(self) -> None:
+        self._closed = True
+        unwritten = self._under_way + self._take()
+        if task := self._task:
+            task.cancel()
+            await asyncio.wait([task])
+        for source, write in unwritten:
+            if isinstance(source, _Callers):
+                write.failed(DatabaseUnavailable("the runtime was closed during this call"))
+
+    def _start(self) -> None:
+        # Handlers are started from this task, so it must not have the context of its waker.
+        self._task = asyncio.create_task(self._run(), context=self._context.copy())
+
+    def _give_up_if_unwanted(self) -> None:
+        """Or it would go on waiting on the server, and use up a connection there."""
+        if self._task and self._under_way and not any(w.is_wanted() for _, w in self._under_way):
+            self._under_way = []
+            self._task.cancel()
+            self._start()
+
+    def _take(self) -> _Writes:
+        due, self._due = sorted(self._due, key=lambda source: source.claims), {}
+        return [(source, write) for source in due if (write := source.take())]
+
+    async def _run(self) -> None:
+        try:
+            while self._due:
+                self._under_way = self._take()
+                await self._write(self._under_way)
+                self._under_way = []
+                await asyncio.sleep(0)  # those who were answered may have more already
+        finally:
+            if self._task is asyncio.current_task():
+                self._task = None
+
+    async def _write(self, writes: _Writes) -> None:
+        shared, apart = writes, []
+        if self._locks_rows:
+            # A claim that needs a transaction locks gates, which must not follow other gates.
+            apart = [w for w in writes if w[0].claims and w[1].access is Access.TRANSACTION]
+            shared = [w for w in writes if w not in apart]
+            # Single statements need no BEGIN, and the server runs them side by side.
+            if all(write.access is Access.ONE_WRITE for _, write in shared):
+                shared, apart = [], writes
+        if shared:
+            await self._commit(shared)
+        if len(apart) == 1:
+            await self._commit(apart)
+        elif apart:
+            await asyncio.gather(*(self._commit([write]) for write in apart))
+
+    async def _commit(self, writes: _Writes) -> None:
+        first = [write.work for source, write in writes if not source.claims]
+        claims = [write.work for source, write in writes if source.claims]
+        access = writes[0][1].access if len(writes) == 1 else Access.TRANSACTION
+        stages = [stage for stage in (first, claims) if stage]
+        try:
+            results = await self._store.write_together(stages, access, reconcile=self._reconcile)
+        except Exception as error:
+            for source, write in writes:
+                if len(writes) == 1 or isinstance(error, OUTAGES):
+                    write.failed(error)
+                else:
+                    await self._commit([(source, write)])
+        else:
+            for (_, write), result in zip(writes, results, strict=True):
+                write.done(result)
+
+
+class _TryAlone(Exception):
+    """The commit stored nothing, perhaps because of another caller's item."""
+
+
+class _Callers(Source):
+    def __init__(self, joint: Joint[Any, Any]) -> None:
+        self.waiting: list[tuple[Any, asyncio.Future[Any]]] = []
+        self._joint = joint
+
+    def take(self) -> Write | None:
+        items = [item for item, answer in self.waiting if not answer.done()]
+        answers = [answer for _, answer in self.waiting if not answer.done()]
+        self.waiting = []
+        if not items:
+            return None
+
+        def done(results: Sequence[Any]) -> None:
+            for answer, result in zip(answers, results, strict=True):
+                if not answer.done():
+                    answer.set_result(result)
+
+        def failed(error: Exception) -> None:
+            for answer in answers:
+                if not answer.done():
+                    answer.set_exception(error if isinstance(error, OUTAGES) else _TryAlone())
+
+        def is_wanted() -> bool:
+            return not all(answer.done() for answer in answers)
+
+        work = partial(self._joint.operation, items)
+        return Write(work, self._joint.access(items), done, failed, is_wanted)
