@@ -15,7 +15,7 @@ from queue_runtime.driver import (
 from . import transactions
 from .address import Address
 from .bulk import PostgresBulk
-from .database import PostgresDatabase
+from .database import PostgresDatabase, ReservedDatabase
 from .dialect import PostgresDialect
 from .listening import listen
 from .same_database import SameDatabase
@@ -55,6 +55,9 @@ class PostgresDriver(Driver):
 
     async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
         return PostgresDatabase(self._server, size, timeout or DEFAULT_TIMEOUT)
+
+    async def open_reserved(self, *, timeout: float) -> Database:
+        return ReservedDatabase(self._server, 1, timeout)
 
     async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
         await listen(self._listen_server, self.dialect.channel, deliver)

@@ -4,6 +4,7 @@ import asyncio
 
 import asyncpg
 
+from queue_runtime.driver.protocol import DatabaseFull
 from queue_runtime.errors import ConfigurationError, Contended, DatabaseError, DatabaseUnavailable
 
 FAILURES = (
@@ -23,10 +24,6 @@ class Misconfigured(ConfigurationError, DatabaseError):
     """No connection can be made until a setting changes, here or on the server."""
 
 
-class ServerFull(DatabaseUnavailable):
-    """The server has no room for another connection."""
-
-
 def class_of(error: Exception) -> type[DatabaseError]:
     state = getattr(error, "sqlstate", None) or "08"
     if state.startswith(_CONTENDED):
@@ -39,7 +36,7 @@ def class_of(error: Exception) -> type[DatabaseError]:
 def class_on_connecting(error: Exception) -> type[DatabaseError]:
     # PgBouncer gives all of its errors one code, so only the words tell.
     if isinstance(error, asyncpg.TooManyConnectionsError) or "no more connections" in str(error):
-        return ServerFull
+        return DatabaseFull
     if isinstance(error, ValueError) or class_of(error) is DatabaseError:
         return Misconfigured
     return DatabaseUnavailable

@@ -2,46 +2,93 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
+from queue_runtime.errors import DatabaseError
+
+from . import sharing
+from .failures import FAILURES
+from .reserve import Reserve
 from .server import Connection, Server
+from .sharing import Shared
 
 PING_INTERVAL = 5.0
 _TRY_AGAIN = 600.0
+_PARTING = 0.5
 _ROUNDS = 8
 
 
 async def listen(server: Server, channel: str, deliver: Callable[[str | None], None]) -> NoReturn:
-    connection = await _connect(server)
-    try:
-        with server.translating():
-            closed = asyncio.Event()
-            connection.add_termination_listener(lambda _: closed.set())
-            await connection.add_listener(channel, lambda _c, _pid, _ch, text: deliver(str(text)))
-            deliver(None)
-            while True:  # a link that has gone silent reports nothing unless it is asked
-                try:
-                    await asyncio.wait_for(closed.wait(), PING_INTERVAL)
-                except TimeoutError:
-                    await connection.execute("SELECT 1")
-                else:
-                    raise ConnectionError("the listening connection was closed")
-    finally:
-        connection.terminate()
-
-
-async def _connect(server: Server) -> Connection:
     """Waits for as long as a pooler is in the way."""
-    while True:
-        with ExitStack() as unless_usable, server.translating():
-            connection = await server.connect(PING_INTERVAL)
-            unless_usable.callback(connection.terminate)
-            if not server.behind_pooler or await _can_listen(server, connection):
-                unless_usable.pop_all()
-                return connection
-        await asyncio.sleep(_TRY_AGAIN)
+    async with sharing.joined(server) as shared:
+        while True:
+            await asyncio.sleep(max(shared.listening_failed_at + _TRY_AGAIN - time.monotonic(), 0))
+            with shared.reserve.needed(), server.translating():
+                await _listen(shared, channel, deliver)
+
+
+async def _listen(shared: Shared, channel: str, deliver: Callable[[str | None], None]) -> None:
+    """Returns only if notifications cannot arrive. Other schemas listen on the same connection."""
+    reserve, closed = shared.reserve, asyncio.Event()
+
+    def hear(_connection: object, _pid: int, _channel: str, text: object) -> None:
+        if not closed.is_set():
+            deliver(str(text))
+
+    def notice_closing(_connection: object) -> None:
+        closed.set()
+
+    async with _taken(reserve) as connection:
+        if not await _carries_notifications(shared, connection):
+            return
+        await connection.add_listener(channel, hear)
+        connection.add_termination_listener(notice_closing)
+    try:
+        deliver(None)
+        while not closed.is_set():  # a link that has gone silent reports nothing unless it is asked
+            with suppress(TimeoutError):
+                await asyncio.wait_for(closed.wait(), PING_INTERVAL)
+            quiet = time.monotonic() - reserve.answered_at > PING_INTERVAL / 2
+            if quiet and not (closed.is_set() or reserve.is_taken):
+                async with _taken(reserve) as current:
+                    await current.execute("SELECT 1", timeout=PING_INTERVAL)
+        raise ConnectionError("the listening connection was closed")
+    finally:
+        closed.set()
+        connection.remove_termination_listener(notice_closing)
+        if reserve.is_shared and not connection.is_closed():
+            with suppress(*FAILURES, DatabaseError):
+                async with asyncio.timeout(_PARTING), _taken(reserve):
+                    await connection.remove_listener(channel, hear)
+
+
+@asynccontextmanager
+async def _taken(reserve: Reserve) -> AsyncIterator[Connection]:
+    connection = await reserve.take(PING_INTERVAL)
+    try:
+        yield connection
+    except BaseException:
+        connection.terminate()
+        raise
+    finally:
+        reserve.give_back(connection)
+
+
+async def _carries_notifications(shared: Shared, connection: Connection) -> bool:
+    """Many schemas may ask at once, and one trial answers them all."""
+    server = shared.pool.server
+    if not server.behind_pooler or shared.listens_through is connection:
+        return True
+    if time.monotonic() < shared.listening_failed_at + _TRY_AGAIN:
+        return False
+    if await _can_listen(server, connection):
+        shared.listens_through = connection
+        return True
+    shared.listening_failed_at = time.monotonic()
+    return False
 
 
 async def _can_listen(server: Server, connection: Connection) -> bool:

@@ -6,18 +6,25 @@ link. Here a connection in any doubt is dropped, and the server rolls back.
 
 import asyncio
 import contextvars
+import math
 import time
 from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from queue_runtime.driver.protocol import DatabaseFull
 from queue_runtime.errors import DatabaseUnavailable
 
-from .failures import FAILURES, ServerFull
+from .failures import FAILURES
 from .server import Connection, Server
 
 IDLE_LIFETIME = 10.0
 """Seconds after which an unused connection is closed, unless it is the only one."""
+PATIENCE = 0.05
+"""Another is opened when callers have lately waited for this long, all together."""
+CROWDED_PATIENCE = 1.0
+"""On a server that is nearly full, one caller must have waited for this long."""
+_TICK = 0.005
 _CANCEL_TIME = 1.0
 _ASK_AGAIN = 1.0
 
@@ -27,56 +34,76 @@ class _Idle(NamedTuple):
     until: float
 
 
-class Pool:
-    """It has no size of its own: its user limits how many connections are taken at once."""
+class _Turn(NamedTuple):
+    future: asyncio.Future[Connection]
+    since: float
+    timeout: float
 
-    def __init__(self, server: Server, timeout: float) -> None:
-        self._server = server
-        self._timeout = timeout
+
+class Pool:
+    """It has no size of its own: its users limit how many connections they take at once."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
         self._closed = False
         self._idle: deque[_Idle] = deque()
         self._taken: set[Connection] = set()
-        self._connecting = 0
-        self._turns: deque[asyncio.Future[Connection]] = deque()
+        self._turns: deque[_Turn] = deque()
+        self._waited = (0.0, 0.0)
         self._abandoned: set[asyncio.Task[None]] = set()
+        self._growing: asyncio.Task[None] | None = None
         self._shrinking: asyncio.TimerHandle | None = None
 
-    async def take(self) -> Connection:
-        """While the server is full, callers take turns with the connections that are open."""
-        if connection := self._take_idle():
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has more than one connection, or may soon want more."""
+        return len(self._idle) + len(self._taken) > 1 or self._lately_waited() > PATIENCE / 2
+
+    async def take(self, timeout: float) -> Connection:
+        """An idle connection, or else the next that is given back or opened."""
+        if connection := self.take_idle():
             return connection
-        deadline = time.monotonic() + self._timeout
-        if self._turns and (connection := await self._wait_for_turn(deadline)):
-            return connection
-        first_try = True
-        while True:
-            try:
-                return await self._connect()
-            except ServerFull:
-                if connection := self._take_idle():
-                    return connection
-                hopeful = self._taken or (first_try and self._connecting)
-                if not hopeful or time.monotonic() >= deadline:
-                    raise
-            if connection := await self._wait_for_turn(deadline):
+        turn = _Turn(asyncio.get_running_loop().create_future(), time.monotonic(), timeout)
+        self._turns.append(turn)
+        if self._growing is None or self._growing.done():
+            self._growing = asyncio.create_task(self._grow(), context=contextvars.Context())
+        try:
+            await asyncio.wait([turn.future])
+        except asyncio.CancelledError:
+            if not turn.future.done():
+                self._turns.remove(turn)
+            elif not turn.future.exception():
+                self.give_back(turn.future.result())
+            raise
+        return turn.future.result()
+
+    def take_idle(self) -> "Connection | None":
+        """The one that was used last, so that those which are not needed grow old."""
+        while self._idle:
+            connection = self._idle.pop().connection
+            if not connection.is_closed():
+                self._taken.add(connection)
                 return connection
-            first_try = False
+        return None
 
     def give_back(self, connection: Connection) -> None:
-        if self._closed or connection.is_closed() or connection.is_in_transaction():
-            self._taken.remove(connection)
+        usable = not (self._closed or connection.is_closed() or connection.is_in_transaction())
+        if usable and self._turns:
+            turn, now = self._turns.popleft(), time.monotonic()
+            self._waited = (self._lately_waited() + now - turn.since, now)
+            turn.future.set_result(connection)
+            return
+        self._taken.remove(connection)
+        if not usable or (self.server.is_crowded and (self._idle or self._taken)):
             connection.terminate()
-        elif self._turns:
-            self._turns.popleft().set_result(connection)
-        else:
-            self._taken.remove(connection)
-            self._idle.append(_Idle(connection, time.monotonic() + IDLE_LIFETIME))
-            if self._shrinking is None:
-                self._shrink()
+            return
+        self._idle.append(_Idle(connection, time.monotonic() + IDLE_LIFETIME))
+        if self._shrinking is None:
+            self._shrink()
 
     def abandon(self, connection: Connection) -> None:
         """Close a connection whose statement may still be running, without holding up its user."""
-        self._taken.remove(connection)
+        self._taken.discard(connection)
         task = asyncio.create_task(_cancel_and_close(connection))
         self._abandoned.add(task)
         task.add_done_callback(self._abandoned.remove)
@@ -89,45 +116,54 @@ class Pool:
     async def close(self) -> None:
         self._closed = True
         self.drop_idle()
+        self._refuse(list(self._turns), DatabaseUnavailable(CLOSED))
         if self._shrinking:
             self._shrinking.cancel()
-        if self._abandoned:  # the event loop may end next
-            await asyncio.wait(self._abandoned)
+        if self._growing:
+            self._growing.cancel()
+        if ending := {*self._abandoned, *filter(None, [self._growing])}:
+            await asyncio.wait(ending)  # the event loop may end next
 
-    def _take_idle(self) -> "Connection | None":
-        """The one that was used last, so that those which are not needed grow old."""
-        while self._idle:
-            connection = self._idle.pop().connection
-            if not connection.is_closed():
-                self._taken.add(connection)
-                return connection
-        return None
+    async def _grow(self) -> None:
+        """Opens one at a time. While the server is full, callers take turns with the others."""
+        full: DatabaseUnavailable | None = None
+        not_before = 0.0
+        while self._turns:
+            now = time.monotonic()
+            if self._taken and not (now >= not_before and self._needs_another(now)):
+                late = [turn for turn in self._turns if now > turn.since + turn.timeout]
+                self._refuse(late if full else [], full)
+                await asyncio.sleep(_TICK)
+                continue
+            asking = list(self._turns)
+            try:
+                connection = await self.server.connect(asking[0].timeout)
+            except Exception as error:
+                if isinstance(error, DatabaseFull) and (self._taken or self._idle):
+                    full, not_before = error, time.monotonic() + _ASK_AGAIN
+                else:
+                    self._refuse(asking, error)
+                continue
+            self._taken.add(connection)
+            self.give_back(connection)
+            full, self._waited = None, (0.0, 0.0)
 
-    async def _connect(self) -> Connection:
-        if self._closed:
-            raise DatabaseUnavailable("the runtime was closed during this call")
-        self._connecting += 1
-        try:
-            connection = await self._server.connect(self._timeout)
-        finally:
-            self._connecting -= 1
-        self._taken.add(connection)
-        return connection
+    def _needs_another(self, now: float) -> bool:
+        first = self._turns[0]
+        if self.server.is_crowded:
+            return now - first.since > min(CROWDED_PATIENCE, first.timeout / 4)
+        return self._lately_waited() + sum(now - turn.since for turn in self._turns) > PATIENCE
 
-    async def _wait_for_turn(self, deadline: float) -> "Connection | None":
-        """The next connection that is given back, or None when it is time to ask the server."""
-        turn: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
-        self._turns.append(turn)
-        try:
-            await asyncio.wait([turn], timeout=min(_ASK_AGAIN, deadline - time.monotonic()))
-        except asyncio.CancelledError:
-            if turn.done():
-                self.give_back(turn.result())
-            raise
-        finally:
-            if not turn.done():
+    def _lately_waited(self) -> float:
+        """It fades in about a second."""
+        total, at = self._waited
+        return total * math.exp(at - time.monotonic())
+
+    def _refuse(self, turns: list[_Turn], error: Exception | None) -> None:
+        for turn in turns:
+            if error and turn in self._turns:
                 self._turns.remove(turn)
-        return turn.result() if turn.done() else None
+                turn.future.set_exception(error)
 
     def _shrink(self) -> None:
         self._shrinking = None
@@ -138,6 +174,9 @@ class Pool:
                 )
                 return
             self._idle.popleft().connection.terminate()
+
+
+CLOSED = "the runtime was closed during this call"
 
 
 async def _cancel_and_close(connection: Connection) -> None:

@@ -1,17 +1,20 @@
 """Connecting to the server that a URL names."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias, cast
+from weakref import WeakKeyDictionary
 
 import asyncpg
 
+from queue_runtime.driver.protocol import DatabaseFull
 from queue_runtime.errors import DatabaseError, DatabaseUnavailable
 
 from . import tls
 from .address import Address, Host
-from .failures import FAILURES, Misconfigured, ServerFull, cause_of, class_of, class_on_connecting
+from .failures import FAILURES, Misconfigured, cause_of, class_of, class_on_connecting
 
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
@@ -33,8 +36,12 @@ IDENTITY = """
         ELSE CAST(extract(epoch FROM pg_postmaster_start_time()) AS text) END,
     current_setting('server_encoding')
 """
+_CROWDED = """
+    (SELECT sum(numbackends) FROM pg_stat_database)
+        >= 0.75 * CAST(current_setting('max_connections') AS integer)
+"""
 _FACTS = f"""
-    SELECT version() ~ 'linux',
+    SELECT {_CROWDED}, version() ~ 'linux',
         CAST(extract(epoch FROM CAST(current_setting('statement_timeout') AS interval)) AS float8),
         {IDENTITY}
 """
@@ -54,6 +61,10 @@ class Server:
         self.behind_pooler = address.pooled
         self.identity: Identity | None = None
         """It is learned from the first connection, and is out of date after a restart."""
+        self.is_crowded = False
+        """Whether it has so few connections left that they are better left to the application."""
+        self.counted_at = 0.0
+        self._timeouts: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
         self._hosts = list(address.hosts)
         self._watches_clients = False
         self._statement_timeout = 0.0
@@ -75,14 +86,37 @@ class Server:
                     raise Misconfigured(f"{self.address.shown} is older than Postgres 14")
                 if identify or self.identity is None:
                     (facts,) = await connection.fetch(_FACTS)
-                    self._watches_clients, self._statement_timeout, *identity = facts
+                    crowded, self._watches_clients, self._statement_timeout, *identity = facts
+                    self._counted(crowded)
                     self.identity = Identity(*identity)
                 if not self.behind_pooler:  # there, settings would leak to other clients
                     await connection.execute(f"{PLANNER_SETTINGS}; {self.limits(timeout)}")
+                    self._timeouts[connection] = timeout
             except BaseException:
                 connection.terminate()
                 raise
         return connection
+
+    def learn_from(self, other: "Server") -> None:
+        """Take over what another schema's connections have found out."""
+        self.identity, self.behind_pooler = other.identity, other.behind_pooler
+
+    async def count_connections(self, connection: Connection, timeout: float) -> None:
+        self.counted_at = time.monotonic()
+        self._counted(await connection.fetchval(f"SELECT {_CROWDED}", timeout=timeout))
+
+    def _counted(self, crowded: bool) -> None:
+        """A pooler's clients cost the server nothing."""
+        self.is_crowded, self.counted_at = crowded and not self.behind_pooler, time.monotonic()
+
+    def is_limited(self, connection: Connection, timeout: float) -> bool:
+        """Whether the session has the `limits` for this timeout. Behind a pooler none has any."""
+        return self._timeouts.get(connection) == timeout
+
+    async def limit(self, connection: Connection, timeout: float) -> None:
+        if not self.behind_pooler:
+            await connection.execute(self.limits(timeout), timeout=timeout)
+            self._timeouts[connection] = timeout
 
     def limits(self, timeout: float, scope: str = "SESSION") -> str:
         """SQL by which the server ends a statement whose caller has gone and could not cancel it.
@@ -112,7 +146,7 @@ class Server:
                 failures.append((cls, fault or cause_of(error)))
         # While any of the hosts may come back, it is worth trying again.
         classes, causes = zip(*failures, strict=True)
-        cls = min(classes, key=(ServerFull, DatabaseUnavailable, Misconfigured).index)
+        cls = min(classes, key=(DatabaseFull, DatabaseUnavailable, Misconfigured).index)
         raise cls(self._message("; ".join(dict.fromkeys(causes)))) from last
 
     async def _connect_to(self, host: Host, timeout: float) -> Connection:
@@ -123,7 +157,7 @@ class Server:
             loop=cast(asyncio.AbstractEventLoop, _Dialling(host.ip)) if host.ip else None,
             timeout=self.address.connect_timeout,
             command_timeout=timeout,
-            statement_cache_size=0 if self.behind_pooler else 512,
+            statement_cache_size=0 if self.behind_pooler else 1024,
             max_cached_statement_lifetime=0,  # expired statements linger as cyclic garbage
             max_cacheable_statement_size=0,
         )

@@ -8,13 +8,17 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from queue_runtime.driver.bulk import Bulk
 from queue_runtime.driver.dialect import Dialect, Placeholder, Query
-from queue_runtime.errors import ConfigurationError
+from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 
 T = TypeVar("T")
 
 Rows: TypeAlias = Sequence[Sequence[Any]]
 Queries: TypeAlias = Generator[Query, Rows, T]
 """Yields each query, is sent its rows, and returns a result."""
+
+
+class DatabaseFull(DatabaseUnavailable):
+    """The server has no room for another connection. A worker that is starting waits for some."""
 
 
 class Access(Enum):
@@ -108,6 +112,10 @@ class Driver(ABC):
 
         Without `create`, a database that does not exist is an error.
         """
+
+    async def open_reserved(self, *, timeout: float) -> Database:
+        """A connection for a worker's lease, which no other call may keep it from having."""
+        return await self.open(size=1, timeout=timeout, create=False)
 
     @abstractmethod
     async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:

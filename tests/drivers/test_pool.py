@@ -49,7 +49,7 @@ async def test_calls_take_turns_when_the_server_is_full(server, cluster):
             first, *others = [asyncio.create_task(runtime.enqueue(call)) for call in calls]
             await eventually(lambda: someone_waits(server))
             refusal = f'too many connections for role "{server.schema}"'
-            await eventually(lambda: (cluster.folder / "log").read_text().count(refusal) >= 9)
+            await eventually(lambda: refusal in (cluster.folder / "log").read_text())
             others.pop(0).cancel()
         await soon(asyncio.gather(first, *others))
         assert await runtime.jobs.count() == 29
