@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS := .[dashboard,otel,prometheus]
+EXTRAS := .[dashboard,otel,prometheus,reload]
 BIN := $(VENV)/bin
 # pip's output is shown only if it fails.
 install = $(BIN)/python -m pip install $(1) >$(VENV)/pip.log 2>&1 || { cat $(VENV)/pip.log; false; }
@@ -27,6 +27,8 @@ lint: $(VENV)/.dev ## Style, types and the layers' import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 format: $(VENV)/.dev ## Format the code

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from enum import IntEnum
@@ -40,7 +41,8 @@ class Stopping:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous[number] = signal.signal(number, self._signalled)
-            os.register_at_fork(after_in_child=self._stop_listening)  # or it ignores `terminate`
+            if sys.platform != "win32":  # or a forked child would ignore `terminate`
+                os.register_at_fork(after_in_child=self._stop_listening)
         return self
 
     def __exit__(self, *exc_info: object) -> None:

@@ -11,8 +11,10 @@ import json
 import logging
 import signal
 import socket
+import subprocess
 import sys
 import time
+from typing import Any
 
 import click
 
@@ -29,7 +31,7 @@ _LONGEST_DELAY = 10.0
 
 
 class Supervisor:
-    def __init__(self, orders: Orders, processes: int, stopping: Stopping, pulses: Pulses) -> None:
+    def __init__(self, orders: Orders, processes: int, pulses: Pulses, stopping: Stopping) -> None:
         self._orders = orders
         self._processes = processes
         self._stopping = stopping
@@ -72,8 +74,8 @@ class Supervisor:
         with theirs:
             self._children[index] = child = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "queue_runtime.cli.child", str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
+                **_passing_on(theirs),
             )
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
         telling = asyncio.create_task(self._tell(index, writer))
@@ -111,6 +113,15 @@ class Supervisor:
         for child in list(self._children.values()):
             with contextlib.suppress(ProcessLookupError):
                 child.kill()
+
+
+def _passing_on(link: socket.socket) -> dict[str, Any]:
+    """What makes a new process inherit the socket, under the same number."""
+    if sys.platform == "win32":
+        link.set_inheritable(True)
+        inherited = {"handle_list": [link.fileno()]}
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=inherited)}
+    return {"pass_fds": [link.fileno()]}
 
 
 def _signal_name(number: int) -> str:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,6 +14,7 @@ from queue_runtime.cli.commands import Command, given_url, wants_json
 from queue_runtime.cli.parameters import duration, given
 from queue_runtime.cli.ports import PORT
 from queue_runtime.cli.probe import Pulses
+from queue_runtime.cli.reloading import Reloader
 from queue_runtime.cli.serving import Orders, serve
 from queue_runtime.cli.stopping import Stopping
 from queue_runtime.cli.supervisor import Supervisor
@@ -36,6 +39,13 @@ from queue_runtime.cli.supervisor import Supervisor
     help="Run this many worker processes, and restart any that dies.",
 )
 @click.option("--until-idle", is_flag=True, help="Exit when nothing is due or running.")
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
+@click.option(
+    "--reload-dir",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Reload for changes in this folder.  [default: the current one]",
+)
 @click.option("--deps", metavar="MODULE:NAME", help="ctx.deps, or a function that gives it.")
 @click.option(
     "--grace", type=duration, default="5s", show_default=True, help="How long a drain may take."
@@ -71,6 +81,8 @@ def worker(
     queues: tuple[str, ...],
     concurrency: int,
     processes: int | None,
+    reload: bool,
+    reload_dir: tuple[Path, ...],
     grace: float,
     lease: float,
     poll_interval: float | None,
@@ -90,6 +102,12 @@ def worker(
     )
     if orders.metrics_port is not None:
         require_extra("prometheus", "prometheus_client")
+    if watched := reload_dir or ((Path(),) if reload else ()):
+        if orders.until_idle:
+            raise click.UsageError(
+                "--reload goes on until it is stopped, so leave out --until-idle"
+            )
+        require_extra("reload", "watchfiles")
     pulses = Pulses(processes or 1, patience=max(lease, 2))
     with (
         log_lines.configured(orders.log_format, orders.log_level),
@@ -98,8 +116,11 @@ def worker(
         if health_port is None
         else pulses.served(orders.host, health_port),
     ):
-        if processes:
-            asyncio.run(Supervisor(orders, processes, stopping, pulses).run())
+        supervise = partial(Supervisor, orders, processes or 1, pulses)
+        if watched:
+            asyncio.run(Reloader(watched, stopping, supervise).run())
+        elif processes:
+            asyncio.run(supervise(stopping).run())
         else:
             serve(orders, stopping, lambda health: pulses.record(0, health))
 

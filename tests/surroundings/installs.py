@@ -24,7 +24,7 @@ def environment(version):
         print(f"Installing into {folder.name}...", flush=True)
         install = (python, "-m", "pip", "install", "--quiet", "--no-compile")
         _run(*install, "pip>=25.1")
-        _run(*install, "--editable", ".[dashboard,otel,prometheus]", "--group", "dev")
+        _run(*install, "--editable", ".[dashboard,otel,prometheus,reload]", "--group", "dev")
         stamp.write_text(project)
     return python
 
