@@ -46,6 +46,7 @@ class Tracing(Middleware):
         origins = [_stored_context(each.headers) for each in jobs]
         producers = [trace.get_current_span(origin).get_span_context() for origin in origins]
         attributes = _attributes("process", job.queue, job.kind)
+        attributes["messaging.client.id"] = job.attempted_by[-1]
         if len(jobs) > 1:
             attributes["messaging.batch.message_count"] = len(jobs)
             parent = context.Context()
@@ -86,7 +87,8 @@ def _stored_context(headers: Mapping[str, str]) -> context.Context:
 
 def _attributes(operation: str, queue: str, kind: str) -> dict[str, str | int]:
     return {
-        "messaging.system": "queue_runtime",
+        "messaging.system.name": "queue_runtime",
+        "messaging.system": "queue_runtime",  # the older name, which dashboards may still use
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": queue,

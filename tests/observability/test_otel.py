@@ -7,6 +7,7 @@ from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes import messaging_attributes as conventions
 from opentelemetry.trace import NoOpTracerProvider, SpanKind, StatusCode
 
 from queue_runtime import Call, Context, Snooze
@@ -55,6 +56,8 @@ async def test_an_attempt_continues_the_trace_that_enqueued_it(t, traces):
     assert (producer.kind, consumer.kind) == (SpanKind.PRODUCER, SpanKind.CONSUMER)
     assert dict(consumer.attributes) == {
         "messaging.system": "queue_runtime",
+        "messaging.system.name": "queue_runtime",
+        "messaging.client.id": (await handle.job()).attempted_by[0],
         "messaging.operation.name": "process",
         "messaging.operation.type": "process",
         "messaging.destination.name": "mail",
@@ -64,6 +67,21 @@ async def test_an_attempt_continues_the_trace_that_enqueued_it(t, traces):
     }
     job = await handle.job()
     assert (job.result, job.metadata, job.headers["mine"]) == ("north", {}, "kept")
+
+
+async def test_names_follow_the_published_messaging_conventions(t, traces):
+    @t.runtime.batch(size=2)
+    async def index(items: list[int]): ...
+
+    await t.runtime.enqueue_many(map(index.call, range(3)))
+    await t.drain()
+    known = {value for name, value in vars(conventions).items() if name.startswith("MESSAGING_")}
+    assert len(traces.named()) == 5
+    for span in traces.named():
+        attributes = span.attributes
+        assert {name for name in attributes if not name.startswith("queue_runtime.")} <= known
+        conventions.MessagingOperationTypeValues(attributes[conventions.MESSAGING_OPERATION_TYPE])
+        assert span.name == f"{attributes[conventions.MESSAGING_OPERATION_NAME]} default"
 
 
 async def test_a_whole_tree_is_one_trace_and_suspending_is_no_error(t, traces):
