@@ -116,7 +116,7 @@ class Connections:
             return await use(session)
 
     def joined(self, tx: object) -> object:
-        """The transaction that a call takes part in. A framework may have one open without `tx=`."""
+        """The transaction that a call joins. A framework may have one open without `tx=`."""
         return tx
 
     async def read(self, operation: Operation[T]) -> T:
@@ -161,13 +161,16 @@ class Connections:
         await twins.to_loop()
         loop = asyncio.get_running_loop()
         session = self._open_sessions().get(loop)
+        current = session.backend if session else None
+        if self.clock:  # the harness keeps other threads from the real database too
+            current = self._open_backend(self._sessions)
+        if current and url is not None and self.backend(url) is not current:
+            raise ConfigurationError(
+                f"the runtime is already open on {redact(current.driver.url)}, so it cannot open"
+                f" {redact(url_text(url))}"
+            )
         if session is None:
             session = self._sessions[loop] = self._new_session(self.backend(url), migrate)
-        elif url is not None and self.backend(url) is not session.backend:
-            raise ConfigurationError(
-                f"the runtime is already open on {redact(session.backend.driver.url)}, so it cannot"
-                f" open {redact(url_text(url))}"
-            )
         await self._join(session)
         with self._lending:
             session.holders += 1

@@ -104,7 +104,7 @@ async def harness(
 ) -> AsyncIterator[Harness]:
     """Open `runtime` on a temporary SQLite file, or on `url`, with its clock stopped at `now`."""
     test = Harness(runtime, now or datetime.now(UTC), deps)
-    connections = runtime._connections
+    connections, overrides = runtime._connections, dict(runtime.dependency_overrides)
     with tempfile.TemporaryDirectory(prefix="queue-runtime-") as folder:
         connections.clock = lambda: test._now
         try:
@@ -115,6 +115,8 @@ async def harness(
                 yield test
         finally:
             connections.clock = None
+            runtime.dependency_overrides.clear()
+            runtime.dependency_overrides.update(overrides)
 
 
 class SyncHarness:
