@@ -20,11 +20,15 @@ from queue_runtime.errors import (
     NotFound,
     QueueError,
     SchemaError,
+    SignalTimeout,
+    StepFailed,
     UniqueConflict,
 )
 from queue_runtime.model.backoff import Constant, Exponential, Linear
 from queue_runtime.model.call import Call
 from queue_runtime.model.explanation import Explanation, Reason
+from queue_runtime.model.flows.records import StepKind, StepState
+from queue_runtime.model.flows.views import Signal, Step
 from queue_runtime.model.job import AttemptError, Job, Progress
 from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
 from queue_runtime.model.providers import Depends
@@ -35,14 +39,13 @@ from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.operations.admin.queues import Queue
-from queue_runtime.operations.lifecycle.steps import Step
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
 from queue_runtime.operations.maintenance.activity import Activity
 from queue_runtime.operations.maintenance.schedules import Schedule
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.execution.attempt import current_job
-from queue_runtime.worker.execution.replay import Child
+from queue_runtime.worker.flows.children import Child
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
 
@@ -94,9 +97,14 @@ __all__ = [
     "Schedule",
     "SchemaError",
     "SchemaStatus",
+    "Signal",
+    "SignalTimeout",
     "Snooze",
     "State",
     "Step",
+    "StepFailed",
+    "StepKind",
+    "StepState",
     "Task",
     "Tasks",
     "Unique",

@@ -86,5 +86,20 @@ class UniqueConflict(QueueError):
         self.holder_id = holder_id
 
 
+class SignalTimeout(QueueError, TimeoutError):
+    """A `ctx.wait` reached its timeout. Every replay raises this again."""
+
+
+class StepFailed(QueueError):
+    """A step's own retries are spent. `error` describes the last failure, its `__cause__`."""
+
+    def __init__(self, step: str, attempts: int, error: str) -> None:
+        super().__init__(step, attempts, error)
+        self.step, self.attempts, self.error = step, attempts, error
+
+    def __str__(self) -> str:
+        return f"step {self.step!r} failed for good on try {self.attempts}: {self.error}"
+
+
 class ClaimLost(QueueError):
     """This worker no longer holds the job, so its write was refused."""

@@ -66,6 +66,13 @@ class Handle(Generic[R]):
 
     cancel_sync = twin(cancel)
 
+    async def signal(
+        self, name: str, value: Any = None, *, key: str | None = None, tx: object = None
+    ) -> Job:
+        return await self._jobs.signal(self.id, name, value, key=key, tx=tx)
+
+    signal_sync = twin(signal)
+
     def __repr__(self) -> str:
         reason = f", reason={self.reason.value!r}" if self.reason else ""
         return f"Handle(id={self.id}, outcome={self.outcome.value!r}{reason})"

@@ -20,17 +20,17 @@ from queue_runtime.client.twins import call_back, twin
 from queue_runtime.errors import Contended, InvalidInput
 from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
+from queue_runtime.model.flows.views import Signal, Step
 from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import columns_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.values import Duration, check_id, check_int, refuse, seconds
-from queue_runtime.operations.admin import control, explain, search
+from queue_runtime.operations.admin import control, explain, rewind, search, signals
 from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter, Where
 from queue_runtime.operations.lifecycle import steps
-from queue_runtime.operations.lifecycle.steps import Step
 from queue_runtime.operations.waits import trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
@@ -136,10 +136,45 @@ class Jobs:
     explain_sync = twin(explain)
 
     async def steps(self, id: int) -> Sequence[Step]:
-        """The job's stored steps and gathers, in the order in which they finished."""
+        """The job's steps, sleeps, waits, runs and gathers, in the order of their storing."""
         return await self._connections.read(steps.of_job(check_id(id)))
 
     steps_sync = twin(steps)
+
+    async def signals(self, id: int) -> Sequence[Signal]:
+        """The signals that the job was sent, oldest first, whether or not it has read them."""
+        return await self._connections.read(signals.of_job(check_id(id)))
+
+    signals_sync = twin(signals)
+
+    async def signal(
+        self, id: int, name: str, value: Any = None, *, key: str | None = None, tx: object = None
+    ) -> Job:
+        """Store a value for the job's `ctx.wait`. A repeated `key` for that job is ignored.
+
+        Raises `JobStateError` if the job is final, or has too many unread signals.
+        """
+        message = signals.message(name, value, key, self._engine.max_payload)
+        return job_of(
+            await self._connections.write(partial(signals.send, check_id(id), message), tx)
+        )
+
+    signal_sync = twin(signal)
+
+    async def signal_many(
+        self,
+        name: str,
+        value: Any = None,
+        *,
+        key: str | None = None,
+        tx: object = None,
+        **filter: Unpack[Filter],
+    ) -> int:
+        """Gives how many jobs were sent it. Skips those that `signal` would refuse or ignore."""
+        message = signals.message(name, value, key, self._engine.max_payload)
+        return await self._many(filter, partial(signals.broadcast, message), tx)
+
+    signal_many_sync = twin(signal_many)
 
     async def tree(self, id: int) -> JobTree:
         async with self._connections.session() as session:
@@ -171,6 +206,8 @@ class Jobs:
         id: int,
         args: Mapping[str, Any] | None = None,
         *,
+        from_step: str | None = None,
+        restart: bool = False,
         if_completed: bool = True,
         tx: object = None,
     ) -> Job:
@@ -179,8 +216,13 @@ class Jobs:
         `args` replaces its arguments, and if they differ drops its unique key. Raises
         `UniqueConflict` if another job holds that key. With `if_completed=False`, a job that has
         completed raises `JobStateError` instead of running again.
+
+        `from_step` forgets that step and those stored after it, and `restart` all of them.
+        Either also works on a job that sleeps or waits.
         """
         action: Action = partial(control.retry, True, self._correction(args))
+        if from_step is not None or restart:
+            action = partial(rewind.retry_from, rewind.first_step(from_step, restart), action)
         if not if_completed:
             action = partial(control.unless_completed, action)
         return await self._one(id, action, tx)

@@ -24,6 +24,8 @@ class Reason(StrEnum):
     SUSPECT = "suspect"
     CHILDREN = "children"
     DEPENDENCIES = "dependencies"
+    SLEEPING = "sleeping"
+    SIGNAL = "signal"
     TWIN = "twin"
     GROUP = "group"
     FAIR_SHARE = "fair_share"

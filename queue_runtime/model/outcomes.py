@@ -1,12 +1,13 @@
 """The ways in which an attempt can end: the state machine's input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from msgspec import Struct
 
+from queue_runtime.model.flows.records import Record
 from queue_runtime.model.payloads import merge_metadata
-from queue_runtime.model.row import Failure, Row
+from queue_runtime.model.row import Failure, Row, Wait
 
 
 class Peer(Struct, frozen=True, gc=False):
@@ -67,10 +68,21 @@ class Crashed(Struct, frozen=True):
 
 
 class Suspended(Struct, frozen=True):
-    """The handler gathers these children, and is replayed when they are final."""
+    """The handler waits, and is replayed when any of the things that it waits for has come."""
 
-    round: str
-    children: tuple[NewJob, ...]
+    records: tuple[Record, ...]
+    rounds: Mapping[str, tuple[NewJob, ...]] = {}
+    """The children to enqueue, by the name of their gather or run."""
+    waits: Wait = Wait.CHILDREN
+    until: int | None = None
+    outdated: tuple[str, ...] = ()
+    """The names of the stored records that `records` replace."""
+    has_caught: bool = False
+    """Whether it has got past a step's failure, which must now be kept."""
+
+    @property
+    def needs_format(self) -> bool:
+        return self.has_caught or any(record.needs_format for record in self.records)
 
 
 Outcome: TypeAlias = (

@@ -38,6 +38,12 @@ class Wait(StrEnum):
     FAIR_SHARE = "fair"
     GROUP = "group"
     LIMIT = "limit"
+    SIGNAL = "signal"
+    SLEEP = "sleep"
+
+
+SUSPENDED = (Wait.CHILDREN, Wait.SIGNAL, Wait.SLEEP)
+"""What a handler can suspend its job for."""
 
 
 class Standing(IntEnum):
@@ -96,6 +102,8 @@ class Row(Struct, omit_defaults=True, gc=False):
     """The oldest schema version whose code can handle this job, if that is not the first."""
     due_at: int | None = None
     """The time that the job is due, while `run_at` holds something else."""
+    wait_until: int | None = None
+    """When a suspended job's first sleep or timeout ends."""
     waits_for: int | None = None
     """The dependency that a pending job watches, or the job whose failure cancelled this one."""
     awaited: int | None = None

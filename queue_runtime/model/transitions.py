@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from queue_runtime.model import crashes, fair_share, policy, unique
 from queue_runtime.model.explanation import time_text
+from queue_runtime.model.flows import records
 from queue_runtime.model.outcomes import (
     Cancelled,
     Crashed,
@@ -25,7 +26,7 @@ from queue_runtime.model.outcomes import (
     Suspended,
 )
 from queue_runtime.model.payloads import read
-from queue_runtime.model.row import DELAYED, HISTORY, Failure, Row, Standing, State, Wait
+from queue_runtime.model.row import DELAYED, HISTORY, SUSPENDED, Failure, Row, Standing, State, Wait
 from queue_runtime.model.values import MAX_INT, storable
 
 SUPERSEDED = Failure("superseded by a newer job with the same unique key")
@@ -95,7 +96,14 @@ def awaiting_children(row: Row, now: int) -> Row:
 
 def unblocked(row: Row, now: int) -> Row:
     """What the job waited for has happened."""
-    return route(replace(row, waits=None), now)
+    return route(replace(row, waits=None, wait_until=None), now)
+
+
+def resumed(row: Row, now: int) -> Row:
+    """A signal or a deadline has come. The job is due from now: it was not late while it slept."""
+    if row.waits not in SUSPENDED:  # code that knows no deadline has moved it on
+        return replace(row, wait_until=None)
+    return unblocked(replace(row, run_at=max(row.run_at, min(row.wait_until or now, now))), now)
 
 
 def noted(row: Row, notes: Notes | None) -> Row:
@@ -135,8 +143,15 @@ def settled(row: Row, outcome: Outcome, now: int) -> Row:
         case Released():
             return route(_refunded(row), now)
         case Suspended():
-            return awaiting_children(_refunded(row), now)
+            return _suspended(_refunded(row), outcome, now)
     raise AssertionError(outcome)
+
+
+def _suspended(row: Row, how: Suspended, now: int) -> Row:
+    """It keeps its unique key and its group's turn, and holds nothing else."""
+    format = max(row.format or 0, records.FORMAT) if how.needs_format else row.format
+    row = replace(row, waits=how.waits, wait_until=how.until, format=format)
+    return awaiting_children(row, now) if how.waits == Wait.CHILDREN else route(row, now)
 
 
 def _crashed(row: Row, alone: bool, now: int) -> Row:
@@ -166,7 +181,7 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
     if failure:
         row = _recorded(row, failure, now)
     row = replace(row, state=state, finalized_at=now, waits=None, standing=None, paused=None)
-    row.waits_for = None
+    row.waits_for = row.wait_until = None
     if row.held_key:
         holds = unique.holds(row) if row.held_key == row.unique_key else {}
         row.held_until = max(filter(None, holds.values()), default=None)

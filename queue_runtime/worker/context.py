@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, Generic, ParamSpec, overload
+from typing import Any, Generic, ParamSpec, Unpack, overload
 
 from typing_extensions import TypeVar
 
@@ -13,18 +14,24 @@ from queue_runtime.driver import Access
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import payloads
 from queue_runtime.model.call import Call
+from queue_runtime.model.flows.retries import StepOptions, StepPolicy
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import Notes, Settlement
-from queue_runtime.model.values import check_amount
+from queue_runtime.model.values import Duration, check_amount
 from queue_runtime.operations.lifecycle import settle
 from queue_runtime.storage.effects import Topic
-from queue_runtime.worker.execution.attempt import Attempt
-from queue_runtime.worker.execution.replay import Child, Replay
+from queue_runtime.worker.execution.attempt import Attempt, Services
+from queue_runtime.worker.flows import children
+from queue_runtime.worker.flows.children import Child
+from queue_runtime.worker.flows.functions import Function
+from queue_runtime.worker.flows.replay import Replay
 from queue_runtime.worker.reporter import store_notes
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_PLAIN = StepPolicy()
 
 
 class _Awaitable:
@@ -38,11 +45,46 @@ class _Awaitable:
             yield from self._wait().__await__()
 
 
-class Context(Generic[Deps]):
+class Steps:
+    """What `ctx.using` gives: `step`, with those options."""
+
+    def __init__(self, context: "Steps", policy: StepPolicy) -> None:
+        self._attempt: Attempt = context._attempt
+        self._context = context
+        self._policy = policy
+
+    def _replay_for(self, method: str) -> Replay:
+        return self._context._replay_for(method)
+
+    def using(self, **options: Unpack[StepOptions]) -> "Steps":
+        """For a step that commits in `tx`, or has retries of its own."""
+        return Steps(self, self._policy.using(options))
+
+    @overload
+    def step(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def step(
+        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    def step(
+        self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Coroutine[Any, Any, Any]:
+        """Await `fn` and store its result, which later attempts are given without calling it.
+
+        A step that is interrupted before it is stored runs again. A plain `def` runs in a thread.
+        """
+        replay = self._replay_for("step")
+        return replay.step(name, Function(self._attempt, name, fn, args, kwargs), self._policy)
+
+
+class Context(Steps, Generic[Deps]):
     """The first argument of a task that has `context=True`."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self._policy = _PLAIN
         self._loop = asyncio.get_running_loop()
         self._noting = threading.Lock()
 
@@ -115,22 +157,42 @@ class Context(Generic[Deps]):
         operation = settle.complete_in_handler(settlement, [Topic.FINISHED])
         await backend.write_in(adopted, operation, Access.TRANSACTION)
 
-    @overload
-    def step(
-        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Coroutine[Any, Any, T]: ...
-    @overload
-    def step(
-        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Coroutine[Any, Any, T]: ...
-    def step(
-        self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Coroutine[Any, Any, Any]:
-        """Await `fn` and store its result, which later attempts are given without calling it.
+    def sleep(
+        self, name: str, duration: Duration | None = None, *, until: datetime | None = None
+    ) -> Coroutine[Any, Any, None]:
+        """Suspend the job for a time. The deadline is stored, so a replay never restarts it."""
+        return self._replay_for("sleep").sleep(name, duration, until)
 
-        A step that is interrupted before it is stored runs again. A plain `def` runs in a thread.
+    @overload
+    def wait(
+        self, name: str, type: type[T], *, signal: str | None = ..., timeout: Duration | None = ...
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def wait(
+        self,
+        name: str,
+        type: Any = ...,
+        *,
+        signal: str | None = ...,
+        timeout: Duration | None = ...,
+    ) -> Coroutine[Any, Any, Any]: ...
+    def wait(
+        self,
+        name: str,
+        type: Any = Any,
+        *,
+        signal: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Coroutine[Any, Any, Any]:
+        """The value of the next signal called `signal`, or else `name`. The job suspends for it.
+
+        Raises `SignalTimeout`. A value that does not fit `type` is set aside.
         """
-        return self._replay_for("step").step(name, fn, args, kwargs)
+        return self._replay_for("wait").wait(name, type, signal, timeout)
+
+    def run(self, name: str, call: Call[T]) -> Coroutine[Any, Any, T]:
+        """Run one child and give its value, or raise `JobFailed` or `JobCancelled`."""
+        return self._replay_for("run").run(name, call)
 
     def gather(self, name: str, calls: Iterable[Call[T]]) -> Coroutine[Any, Any, list[Child[T]]]:
         """Run the calls as children, and give them back once they are all final.
@@ -141,11 +203,17 @@ class Context(Generic[Deps]):
 
     def children(self) -> Coroutine[Any, Any, list[Child[Any]]]:
         """The children from `with_children`, in the order given."""
-        return self._replay_for("children").children(None)
+        return self._related("children", children.given)
 
     def dependencies(self) -> Coroutine[Any, Any, list[Child[Any]]]:
         """The jobs from `after`, in the order given."""
-        return self._replay_for("dependencies").dependencies()
+        return self._related("dependencies", children.dependencies)
+
+    def _related(
+        self, method: str, read: Callable[[int, Services], Coroutine[Any, Any, list[Child[Any]]]]
+    ) -> Coroutine[Any, Any, list[Child[Any]]]:
+        self._replay_for(method)
+        return read(self._attempt.rows[0].id, self._attempt.services)
 
     @cached_property
     def _replay(self) -> Replay:

@@ -6,6 +6,7 @@ from hypothesis import currently_in_test_context, note
 
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
+from queue_runtime.model.flows.records import Record
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure
@@ -166,7 +167,8 @@ class System:
         ancestors = (*reversed(above(self.jobs, self.jobs[row.id])), row)
         lines = tuple(filter(None, map(line_of, ancestors)))
         new_jobs = tuple(self.db.builder.build(order.call(lines), ancestors) for order in orders)
-        self.settle([(run, row, outcomes.Suspended(f"round {row.token}", new_jobs))])
+        name = f"round {row.token}"
+        self.settle([(run, row, outcomes.Suspended((Record(name, "gather"),), {name: new_jobs}))])
 
     def renew(self, worker):
         self.db.write(workers.renew, worker, workers.Profile("", 0, {}, [], True), (), LEASE)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from queue_runtime.driver import Access, Batch, Statement
-from queue_runtime.errors import ClaimLost, JobCancelled
+from queue_runtime.errors import JobCancelled
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
-from queue_runtime.model.row import Row, State, Wait
-from queue_runtime.operations.lifecycle import enqueue, steps
+from queue_runtime.model.row import Row, State
+from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.waits import debounce, edges
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
@@ -82,6 +82,7 @@ def settle(
 
     changes: list[Change] = []
     handovers: list[Change] = []
+    suspended: list[tuple[Row, Suspended]] = []
     for settlement in (s for s in held if s.row.id not in busy_duplicates):
         before, outcome = locked[settlement.row.id], settlement.outcome
         after = transitions.noted(replace(before, keep=settlement.keep), settlement.notes)
@@ -89,10 +90,10 @@ def settle(
         if successor := successors.get(before.id):
             after = transitions.superseded(after, now)
             handovers.append((successor, transitions.succeeding(successor, now)))
-        if isinstance(outcome, Suspended) and after.waits == Wait.CHILDREN:
-            yield from steps.insert(before.id, outcome.round, None)
-            yield from enqueue.enqueue_children(after, outcome.round, outcome.children)
+        if isinstance(outcome, Suspended) and not after.is_final:
+            suspended.append((after, outcome))
         changes.append((before, after))
+    yield from steps.suspend(suspended)
 
     gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
     gone -= yield from edges.needed(gone)
@@ -108,7 +109,7 @@ def lock_held(claimed: Row) -> Operation[Row]:
     """The job, for a write that its handler waits for."""
     _, locked, _ = yield from rows.lock([claimed.id], wait=True)
     if not holds(locked.get(claimed.id), claimed.token):
-        raise ClaimLost(f"job {claimed.id} is no longer held by this attempt, so it cannot write")
+        raise steps.lost(claimed.id)
     return locked[claimed.id]
 
 
@@ -118,11 +119,6 @@ def complete_in_handler(settlement: Settlement, announce: Collection[str]) -> Op
     if row.cancel_requested:
         raise JobCancelled(f"job {row.id} was cancelled, so it cannot complete", job_of(row))
     yield from settle([settlement], announce, wait=True)
-
-
-def store_step(claimed: Row, name: str, result: str) -> Operation[None]:
-    yield from lock_held(claimed)
-    yield from steps.insert(claimed.id, name, result)
 
 
 def store_notes(notes: Mapping[int, tuple[int, Notes]]) -> Operation[set[int]]:

@@ -14,6 +14,7 @@ from queue_runtime.model.unique import (
     rule_of,
 )
 from queue_runtime.operations.waits import debounce, trees
+from queue_runtime.operations.waits.signals import Signals
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
 from queue_runtime.storage.operation import Operation
@@ -121,6 +122,8 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
 def _start_afresh(reused: list[Row]) -> Operation[None]:
     """Steps and gathered children belong to the row's old life."""
     yield from rows.forget_steps([row.id for row in reused if row.token])
+    if revived := [row.id for row in reused if row.is_final]:
+        yield from Signals().forget(revived)
     yield from trees.detach_children([row.id for row in reused if row.is_parent])
 
 

@@ -40,6 +40,7 @@ def has_work(served: Collection[tuple[str, str]], horizon: int) -> Operation[boo
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
         UNION ALL SELECT 1 WHERE {upgrade.RELEASABLE}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE {expiry.CAN_EXPIRE} AND start_by <= {{now}}
+        UNION ALL SELECT 1 FROM {{jobs}} WHERE wait_until <= {{now}}
         LIMIT 1
         """,
         served=pulse.served_batch(served),

@@ -1,4 +1,4 @@
-"""Moving jobs on when their time comes: delayed jobs, retries and those that expire."""
+"""Moving jobs on when their time comes: delayed jobs, retries, sleepers and those that expire."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from queue_runtime.model.unique import lacks_key
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import unique
 from queue_runtime.operations.maintenance import expiry, schedules
+from queue_runtime.operations.waits import signals
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
@@ -17,20 +18,21 @@ IS_DELAYED = "state IN ('scheduled', 'retryable')"
 
 
 def next_due() -> Operation[tuple[int | None, int | None]]:
-    """How long until a delayed job is due or a job expires, and until a schedule ticks."""
-    ((due, deadline, tick),) = yield from query(
+    """How long until a delayed job is due, or one wakes or expires, and until a schedule ticks."""
+    ((*waits, tick),) = yield from query(
         f"""
         SELECT (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}) - {{now}},
             (SELECT min(start_by) FROM {{jobs}} WHERE {expiry.CAN_EXPIRE}) - {{now}},
+            (SELECT min(wait_until) FROM {{jobs}} WHERE wait_until IS NOT NULL) - {{now}},
             (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES}) - {{now}}
         """
     )
-    return min((wait for wait in (due, deadline) if wait is not None), default=None), tick
+    return min((wait for wait in waits if wait is not None), default=None), tick
 
 
 def promote() -> Operation[tuple[int, list[int]]]:
     """How many jobs moved on, and the ids of due retries that must first take their key back."""
-    expired = yield from expiry.expire()
+    moved = (yield from expiry.expire()) + (yield from signals.wake_due())
     due = yield from query(
         f"""
         SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
@@ -41,7 +43,7 @@ def promote() -> Operation[tuple[int, list[int]]]:
     now = max([values[-1] for values in due] + [job.run_at for job in jobs], default=0)
     ready = [job for job in jobs if not lacks_key(job)]
     yield from rows.save((job, transitions.route(job, now)) for job in ready)
-    return expired + len(ready), [job.id for job in jobs if lacks_key(job)]
+    return moved + len(ready), [job.id for job in jobs if lacks_key(job)]
 
 
 def promote_keyless(ids: Sequence[int]) -> Operation[None]:

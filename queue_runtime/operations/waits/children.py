@@ -6,7 +6,7 @@ from functools import partial
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.row import DEAD, FINAL, Row, Wait
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.waits import signals, trees
 from queue_runtime.operations.waits.reason import Locks, Repair, WaitReason, waking
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, SOON, Change, Effects, WakeUp, ends
@@ -39,8 +39,11 @@ class Children(WaitReason):
                 """,
                 ids=waiting,
             )
+            ready = {id for (id,) in done}
+            if others := [id for id in waiting if parents[id].format and id not in ready]:
+                ready |= yield from _with_a_finished_round(others)
             yield from rows.save(
-                (parents[id], transitions.unblocked(parents[id], now)) for (id,) in done
+                (parents[id], transitions.unblocked(parents[id], now)) for id in sorted(ready)
             )
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
@@ -49,7 +52,10 @@ class Children(WaitReason):
         )
         if done == total:
             return None
-        return say(job, Reason.CHILDREN, f"waits for {total - done} of its {total} children")
+        text = f"waits for {total - done} of its {total} children"
+        if job.format and (also := (yield from signals.doings(job))):
+            text += f", and {also}"
+        return say(job, Reason.CHILDREN, text, until=job.wait_until)
 
     def blockers(self, jobs: list[Row]) -> Operation[list[tuple[int, int]]]:
         found = yield from query(
@@ -66,6 +72,22 @@ class Children(WaitReason):
             "SELECT id FROM {jobs} WHERE state = 'pending' AND waits = 'children'"
         )
         return waking([WakeUp(self.subject, str(id)) for (id,) in found])
+
+
+def _with_a_finished_round(parents: list[int]) -> Operation[set[int]]:
+    """A handler that waits for several rounds at once goes on as each of them ends."""
+    found = yield from query(
+        """
+        SELECT job_id FROM {steps} AS step
+        WHERE job_id IN :ids AND state = 'waiting' AND kind IN ('gather', 'run') AND (
+            SELECT id FROM {jobs}
+            WHERE parent_id = step.job_id AND finalized_at IS NULL AND round = step.name
+            ORDER BY finalized_at DESC, id DESC LIMIT 1
+        ) IS NULL
+        """,
+        ids=parents,
+    )
+    return {id for (id,) in found}
 
 
 class Orphans(WaitReason):

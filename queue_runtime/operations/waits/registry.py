@@ -10,6 +10,7 @@ from queue_runtime.operations.waits.fair_share import FairShare
 from queue_runtime.operations.waits.group import Group
 from queue_runtime.operations.waits.limit import Limit
 from queue_runtime.operations.waits.reason import WaitReason
+from queue_runtime.operations.waits.signals import Signals, Sleep
 from queue_runtime.operations.waits.upgrade import Upgrade
 from queue_runtime.storage.effects import Change, Effects, Topic, ends, queue_topic
 
@@ -19,6 +20,8 @@ REASONS: tuple[WaitReason, ...] = (
     Watchers(),
     Dependencies(),
     Children(),
+    Signals(),
+    Sleep(),
     Debounce(),
     Group(),
     FairShare(),
@@ -42,7 +45,7 @@ def _topic(change: Change) -> str | None:
     before, after = change
     if after.state == State.AVAILABLE:
         return queue_topic(after.queue)
-    if after.state in DELAYED:
+    if after.state in DELAYED or after.wait_until is not None:
         return Topic.DUE
     if after.state == State.RUNNING:
         return Topic.CONTROL if after.cancel_requested else None

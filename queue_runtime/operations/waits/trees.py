@@ -1,6 +1,6 @@
 """Walking, detaching and deleting trees of jobs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import starmap
 from typing import NamedTuple
 
@@ -51,16 +51,58 @@ def child_ids(id: int) -> Operation[dict[str | None, list[int]]]:
     return rounds
 
 
+class Tally(NamedTuple):
+    """Sums over a job's gathered children up to an id. Retrying or deleting one changes them."""
+
+    through: int = 0
+    children: int = 0
+    final: int = 0
+    tokens: int = 0
+
+    def including(self, more: Sequence[Row]) -> "Tally":
+        return Tally(
+            max([self.through, *(row.id for row in more)]),
+            self.children + len(more),
+            self.final + sum(row.is_final for row in more),
+            self.tokens + sum(row.token for row in more),
+        )
+
+
+def gathered_since(id: int, known: Tally) -> Operation[tuple[bool, list[int]]]:
+    """Whether the children in a tally are as they were, and the ids of those gathered after."""
+    found = yield from query(
+        """
+        SELECT 0, count(*), count(finalized_at),
+            CAST(coalesce(sum(token), 0) AS bigint)
+        FROM {jobs} WHERE parent_id = :id AND id + 0 <= :through AND round IS NOT NULL
+        UNION ALL SELECT id, 0, 0, 0
+        FROM {jobs} WHERE parent_id = :id AND id + 0 > :through AND round IS NOT NULL
+        """,
+        id=id,
+        through=known.through,
+    )
+    (_, *sums), *later = sorted(map(tuple, found))
+    return Tally(known.through, *sums) == known, [child for child, *_ in later]
+
+
 def detach_children(parents: list[int]) -> Operation[None]:
+    return _detach("parent_id", parents)
+
+
+def detach(children: list[int]) -> Operation[None]:
+    return _detach("id", children)
+
+
+def _detach(column: str, ids: list[int]) -> Operation[None]:
     """They go on as roots, each with its own retention."""
-    if parents:
+    if ids:
         yield from query(
-            """
-            UPDATE {jobs} SET parent_id = NULL, round = NULL,
+            f"""
+            UPDATE {{jobs}} SET parent_id = NULL, round = NULL,
                 expires_at = finalized_at + CASE state WHEN 'discarded' THEN 0 ELSE keep END
-            WHERE parent_id IN :parents
+            WHERE {column} IN :ids
             """,
-            parents=parents,
+            ids=ids,
         )
 
 

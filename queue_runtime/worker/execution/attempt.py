@@ -1,7 +1,7 @@
 """One call of a handler: its jobs, its phase, and what it has reported."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from queue_runtime.model.payloads import check_size
 from queue_runtime.model.row import Row
 from queue_runtime.model.unique import rule_of
 from queue_runtime.storage.store import Store
+from queue_runtime.worker.execution.endings import Ending
 from queue_runtime.worker.execution.phase import Phase, Stage, Stop
 from queue_runtime.worker.execution.side_work import SideWork
 
@@ -49,6 +50,9 @@ class Attempt:
     phase: Phase
     # Most attempts set none of these, so they are defaults and not work for `__init__`.
     verdict: Outcome | BaseException | None = None
+    handler_task: asyncio.Task[Any] | None = None
+    """Where the handler runs, if that is on this event loop."""
+    on_handler_end: Callable[[Ending], Awaitable[None]] | None = None
     completed_itself = False
     notes: Notes | None = None
     stored_notes: Notes | None = None

@@ -22,6 +22,8 @@ class Executor:
         self, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Awaitable[Any]:
         """The handler alone. If it takes a context, that is first in `args`."""
+        if attempt.definition.context:
+            attempt.handler_task = asyncio.current_task()
         return attempt.definition.fn(*args, **kwargs)  # type: ignore[no-any-return]
 
     async def run(self, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ending:
@@ -95,6 +97,7 @@ async def awaited(attempt: Attempt, result: Any) -> Any:
         if inspect.iscoroutine(result):
             result.close()
         raise asyncio.CancelledError
+    attempt.handler_task = asyncio.current_task()
     return await result
 
 

@@ -46,6 +46,9 @@ class Runner:
             if not phase.stopped and (arguments := _arguments(attempt, left_out)):
                 phase.enter(Stage.IN_TASK)
                 ending = await self._executor_for(attempt).run(attempt, *arguments)
+            if attempt.on_handler_end:
+                phase.enter(Stage.FINISHING)
+                await attempt.on_handler_end(ending)
             if attempt.has_side_work:
                 await _finish_side_work(attempt)
             if phase.is_over:

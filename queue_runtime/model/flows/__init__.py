@@ -1,0 +1,1 @@
+"""The rules of steps, sleeps and waits: what a job remembers between runs of its handler."""

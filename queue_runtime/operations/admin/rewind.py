@@ -1,0 +1,74 @@
+"""Retrying a job from one of its steps, or from its start."""
+
+import reprlib
+
+from queue_runtime.errors import InvalidInput, JobStateError
+from queue_runtime.model import transitions
+from queue_runtime.model.flows.records import ROUNDS, Record
+from queue_runtime.model.job import job_of
+from queue_runtime.model.row import SUSPENDED, Row, State
+from queue_runtime.model.values import check_name
+from queue_runtime.operations.admin import control
+from queue_runtime.operations.lifecycle import steps
+from queue_runtime.operations.waits import trees
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import Operation, chunks, query
+
+
+def first_step(from_step: object, restart: bool) -> str | None:
+    if from_step is not None and restart:
+        raise InvalidInput("retry takes from_step or restart, and not both")
+    return None if restart else check_name(from_step, "from_step")
+
+
+def retry_from(
+    step: str | None, retry: control.Action, jobs: list[Row], now: int
+) -> Operation[list[int]]:
+    """Forget `step` and those stored after it, or with None all of them, and then `retry`."""
+    (job,) = jobs
+    if job.state == State.RUNNING:
+        message = f"job {job.id} is running; pause or cancel it before its steps are forgotten"
+        raise JobStateError(message, job_of(job))
+    records = list((yield from steps.load(job.id)).values())
+    forgotten = records[0 if step is None else _index(job, step, records) :]
+    yield from steps.forget([(job.id, record.name) for record in forgotten])
+    yield from _disown(job, [record.name for record in forgotten if record.kind in ROUNDS])
+    yield from retry(jobs, now)
+    (job,) = yield from rows.fetch([job.id], args=False)
+    if job.waits in SUSPENDED and not (yield from _awaits_given_children(job)):
+        yield from rows.save([(job, transitions.unblocked(job, now))])
+    return [job.id]
+
+
+def _index(job: Row, step: str, records: list[Record]) -> int:
+    names = [record.name for record in records]
+    if step not in names:
+        raise InvalidInput(
+            f"job {job.id} has stored no step {step!r}, only {reprlib.repr(names[::-1])}, latest"
+            " first. A step that has not finished runs again with a plain retry"
+        )
+    return names.index(step)
+
+
+def _disown(job: Row, rounds: list[str]) -> Operation[None]:
+    """The children of forgotten rounds become roots, and are cancelled if they are unfinished."""
+    if not rounds:
+        return
+    found = yield from query(
+        "SELECT id FROM {jobs} WHERE parent_id = :id AND round IN :rounds", id=job.id, rounds=rounds
+    )
+    for ids in chunks(sorted(id for (id,) in found)):
+        now, children, _ = yield from rows.lock(ids, wait=True)
+        yield from control.cancel(list(children.values()), now)
+        yield from trees.detach(list(children))
+
+
+def _awaits_given_children(job: Row) -> Operation[bool]:
+    found = yield from query(
+        """
+        SELECT 1 FROM {jobs} WHERE parent_id = :id AND finalized_at IS NULL AND round IS NULL
+        LIMIT 1
+        """,
+        id=job.id,
+    )
+    return bool(found)

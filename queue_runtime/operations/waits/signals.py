@@ -1,0 +1,179 @@
+"""A suspended job waits for a signal or for a time.
+
+Waking only makes it run again. What each wait then gives is decided by the replay, which alone
+holds the claim, so a signal and a timeout cannot both win.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from queue_runtime.driver import Batch
+from queue_runtime.model import transitions
+from queue_runtime.model.explanation import Explanation, Reason, say, time_text
+from queue_runtime.model.flows import stored_errors
+from queue_runtime.model.flows.records import Outlook, StepKind, Unread
+from queue_runtime.model.row import Row, Wait
+from queue_runtime.operations.waits.reason import Repair, WaitReason, waking
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+
+_EXPLAINED = 5
+_AWAITED = """
+    SELECT DISTINCT unread.job_id FROM {signals} AS unread WHERE taken_by IS NULL AND EXISTS (
+        SELECT 1 FROM {steps}
+        WHERE job_id = unread.job_id AND state = 'waiting' AND signal = unread.name
+    )
+"""
+
+
+class Sleep(WaitReason):
+    """It needs no wake-up: the leader finds `wait_until` as it finds delayed jobs."""
+
+    name = Wait.SLEEP
+
+    def explain(self, job: Row) -> Operation[Explanation | None]:
+        return _explain(job, Reason.SLEEPING)
+
+
+class Signals(WaitReason):
+    name = Wait.SIGNAL
+    subject = "signal"
+
+    def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
+        """A signal may have come while the job was running."""
+        for old, new in changes:
+            if _listens(new) and old.state and old.waits != new.waits:
+                yield wake_up(new.id)
+
+    def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
+        """The sender and the suspension take turns on the job's lock, so the later sees both."""
+        ids = {int(wake_up.target) for wake_up in wake_ups}
+        now, jobs, busy = yield from rows.lock(ids)
+        yield Effects(*(wake_up(id, SOON) for id in busy))
+        if gone := ids - jobs.keys() - busy:  # while their sender's transaction was open
+            yield from self.forget(list(gone))
+        if listening := [id for id, job in jobs.items() if _listens(job)]:
+            found = yield from query(f"{_AWAITED} AND job_id IN :ids", ids=listening)
+            yield from rows.save((jobs[id], transitions.resumed(jobs[id], now)) for (id,) in found)
+
+    def explain(self, job: Row) -> Operation[Explanation | None]:
+        return _explain(job, Reason.SIGNAL)
+
+    def sweep(self) -> Operation[list[Repair]]:
+        return waking([wake_up(id) for (id,) in (yield from query(_AWAITED))])
+
+    def forget(self, ids: Sequence[int]) -> Operation[None]:
+        yield from query("DELETE FROM {signals} WHERE job_id IN :ids", ids=list(ids))
+
+
+def wake_up(job_id: int, delay: int = 0) -> WakeUp:
+    return WakeUp(Signals.subject, str(job_id), delay=delay)
+
+
+def _listens(job: Row) -> bool:
+    """One branch of a handler can wait for a signal while another waits for children."""
+    return job.waits == Wait.SIGNAL or (job.waits == Wait.CHILDREN and job.format is not None)
+
+
+def wake_due() -> Operation[int]:
+    """Move on some of the jobs whose sleep or timeout has come, and give how many."""
+    due = yield from query(
+        f"""
+        SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE wait_until <= {{now}}
+        ORDER BY wait_until LIMIT {BATCH_SIZE} {{skip_locked}}
+        """
+    )
+    jobs = [(Row(*values[:-1]), values[-1]) for values in due]
+    yield from rows.save((job, transitions.resumed(job, now)) for job, now in jobs)
+    return len(jobs)
+
+
+def outlook(job_id: int, names: Collection[str], rounds: Collection[str]) -> Operation[Outlook]:
+    """One statement reads the time and the signals, so no timeout passes over a stored signal."""
+    found = yield from query(
+        """
+        SELECT {now}, wanted, id, sent_at, value FROM :names AS names LEFT JOIN {signals} ON id = (
+            SELECT id FROM {signals} WHERE job_id = :job AND name = wanted AND taken_by IS NULL
+            ORDER BY id LIMIT 1
+        )
+        """,
+        job=job_id,
+        names=Batch((("wanted", str),), [list(names) or [""]]),
+    )
+    signals = {name: Unread(id, sent_at, value) for _, name, id, sent_at, value in found if id}
+    return Outlook(found[0][0], signals, (yield from _ends_of_rounds(job_id, rounds)))
+
+
+def _ends_of_rounds(job_id: int, rounds: Collection[str]) -> Operation[dict[str, int | None]]:
+    if not rounds:
+        return {}
+    found = yield from query(
+        """
+        SELECT round, CASE WHEN count(*) = count(finalized_at) THEN max(finalized_at) END
+        FROM {jobs} WHERE parent_id = :job AND round IN :rounds GROUP BY round
+        """,
+        job=job_id,
+        rounds=list(rounds),
+    )
+    return {round: ended for round, ended in found}
+
+
+def set_aside(claimed: Row, signal_id: int, wait: str, error: str) -> Operation[bool]:
+    """Gives False if the claim is lost."""
+    found = yield from query(
+        """
+        UPDATE {signals} SET taken_by = :wait, error = :error WHERE id = :id AND EXISTS (
+            SELECT 1 FROM {jobs} WHERE id = :job AND token = :token AND state = 'running'
+            {for_update}
+        ) RETURNING id
+        """,
+        id=signal_id,
+        wait=wait,
+        error=error,
+        job=claimed.id,
+        token=claimed.token,
+    )
+    return bool(found)
+
+
+def _explain(job: Row, reason: Reason) -> Operation[Explanation | None]:
+    text = yield from doings(job)
+    return say(job, reason, text, until=job.wait_until) if text else None
+
+
+def doings(job: Row) -> Operation[str]:
+    """What a suspended job waits for besides children, as the rest of a sentence."""
+    found = yield from query(
+        """
+        SELECT position, kind, name, signal, due_at, attempts, error FROM {steps}
+        WHERE job_id = :id AND state = 'waiting' AND kind NOT IN ('gather', 'run')
+        """,
+        id=job.id,
+    )
+    waits = [values[1:] for values in sorted(map(tuple, found))]
+    text = ", and ".join(_doing(*values) for values in waits[:_EXPLAINED])
+    if more := len(waits[_EXPLAINED:]):
+        text += f", and has {more:,} more waits"
+    misfits = yield from query(
+        """
+        SELECT id, name, error FROM {signals}
+        WHERE job_id = :id AND error IS NOT NULL AND taken_by IN :waits
+        """,
+        id=job.id,
+        waits=[name for _, name, *_ in waits],
+    )
+    for _, name, error in sorted(map(tuple, misfits))[-1:]:
+        text += f"; a signal {name!r} was set aside because {error}"
+    return text
+
+
+def _doing(
+    kind: str, name: str, signal: str, due_at: int | None, attempts: int, error: str | None
+) -> str:
+    until = "with no timeout" if due_at is None else f"until {time_text(due_at)}"
+    if kind == StepKind.SLEEP:
+        return f"sleeps in {name!r} {until}"
+    if kind == StepKind.STEP:
+        failure = stored_errors.describe(error or "").partition("\n")[0]
+        return f"is backing off in step {name!r} {until}, after try {attempts} failed: {failure}"
+    return f"waits{'' if signal == name else f' in {name!r}'} for the signal {signal!r} {until}"
