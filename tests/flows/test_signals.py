@@ -174,7 +174,10 @@ async def test_signal_many_reaches_the_unfinished_jobs_that_match(t, review):
     await t.drain()
     await ours.pop().cancel()
     for count in (2, 0):
-        assert await t.runtime.jobs.signal_many("offer", {"amount": 1}, key="k", tag="eu") == count
+        assert (
+            await t.runtime.jobs.signal_many("offer", {"amount": 1}, key="k", tags_any=["eu"])
+            == count
+        )
     assert [await outcome(t, handle) for handle in ours] == [Offer(Decimal(1))] * 2
     assert (await other.job()).state == "pending"
 
