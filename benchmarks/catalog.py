@@ -28,6 +28,7 @@ class Case:
 def head_to_head():
     rivals = (OURS, *ALL_PEERS)
     yield Case("drain", draining.drain, contenders=(*rivals, CEILING), rounds=5)
+    yield Case("uvloop", draining.drain, {"uvloop": True}, (OURS, "pgqueuer"), rounds=3)
     uncapped = {"max_concurrent_tasks": None, "batch_size": 100}
     yield Case("uncapped", draining.drain, uncapped, contenders=("pgqueuer",), rounds=3)
     enqueue = partial(enqueueing.enqueue, seconds=0.6)
@@ -35,6 +36,23 @@ def head_to_head():
     latency = partial(waiting.latency, jobs=100)
     yield Case("latency", latency, contenders=rivals, rounds=3)
     yield Case("latency:fast-poll", latency, {"poll": 0.01}, contenders=("huey",))
+
+
+def everyday():
+    def drain(name, jobs, measure=draining.drain, **settings):
+        return Case(f"everyday:{name}", partial(measure, jobs=jobs), settings, rounds=3)
+
+    yield drain("steps", 4_000, draining.steps, workload="steps")
+    yield drain("threads", 10_000, workload="threads")
+    yield drain("progress", 10_000, workload="progress")
+    yield drain("unique", 10_000, workload="unique")
+    yield drain("keep-0", 10_000, workload="unkept", end_state="deleted")
+    with_errors = partial(draining.drain, errors_allowed=True)
+    yield drain("failing", 5_000, with_errors, workload="failing", end_state="discarded")
+    yield drain("slots-10", 5_000, slots=10)
+    enqueue = partial(enqueueing.enqueue, seconds=0.6)
+    yield Case("everyday:enqueue-unique", enqueue, {"workload": "unique"}, rounds=3)
+    yield Case("everyday:enqueue-sync", partial(enqueueing.from_sync_code, seconds=0.6), rounds=3)
 
 
 def order_and_limits():
@@ -70,6 +88,11 @@ def in_service():
         measure = partial(draining.processes, jobs=100_000, count=count)
         yield Case(f"processes:{count}", measure, rounds=3)
     yield Case("idle", partial(waiting.idle, seconds=5))
+    crowded = {"workload": "registered", "count": 500, "queues": 200}
+    yield Case("idle:crowded", partial(waiting.idle, seconds=5), crowded)
+    for count in (50, 500):
+        settings = {"workload": "registered", "count": count}
+        yield Case(f"registered:{count}", partial(waiting.latency, jobs=100), settings)
     yield Case("loop-lag", partial(draining.loop_lag, jobs=20_000))
     yield Case("mix", partial(draining.mix, jobs=10_000), {"workload": "mix", "fail_every": 20})
     yield Case("batches", draining.drain, {"workload": "batches", "size": 100})
@@ -82,6 +105,13 @@ SETTINGS = Case("settings", draining.drain, contenders=ALL_PEERS, rounds=3)
 
 CASES = {
     case.name: case
-    for case in (*head_to_head(), *order_and_limits(), *large_tables(), *in_service(), SETTINGS)
+    for case in (
+        *head_to_head(),
+        *everyday(),
+        *order_and_limits(),
+        *large_tables(),
+        *in_service(),
+        SETTINGS,
+    )
 }
 SCENARIOS = list(dict.fromkeys(case.scenario for case in CASES.values()))

@@ -7,12 +7,10 @@ import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import uvloop
-
 from benchmarks import contenders, databases
 from benchmarks.catalog import CASES
 from benchmarks.tally import tally
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, on_its_loop
 
 
 class Trial:
@@ -74,4 +72,4 @@ async def run(spec):
 
 if __name__ == "__main__":
     spec = json.loads(sys.argv[1])
-    Path(spec["output"]).write_text(json.dumps(uvloop.run(run(spec))))
+    Path(spec["output"]).write_text(json.dumps(on_its_loop(run, spec)))

@@ -83,5 +83,10 @@ async def serve(spec):
                 report()
 
 
+def on_its_loop(main, spec):
+    """The stock event loop, unless the case asks for uvloop."""
+    return (uvloop if spec["settings"].get("uvloop") else asyncio).run(main(spec))
+
+
 if __name__ == "__main__":
-    uvloop.run(serve(json.loads(sys.argv[1])))
+    on_its_loop(serve, json.loads(sys.argv[1]))

@@ -11,6 +11,9 @@ class Entry(Contender):
         super().__init__(url, settings)
         self.runtime = Runtime(url)
         options = dict(settings)
+        self.slots = options.pop("slots", CONCURRENCY)
+        self.end_state = options.pop("end_state", "completed")
+        options.pop("uvloop", None)
         register = getattr(workloads, options.pop("workload", "plain"))
         self.task, self.call = register(self.runtime, **options)
         self.measured_after = 0  # Rows up to this id are only there to be in the way.
@@ -28,10 +31,12 @@ class Entry(Contender):
         await self.runtime.enqueue(Call("known_to_no_worker", {"number": number}))
 
     def working(self):
-        return self.runtime.worker(concurrency=CONCURRENCY)
+        return self.runtime.worker(concurrency=self.slots)
 
     async def completed(self, database, enqueued):
+        if self.end_state == "deleted":
+            return enqueued - await database.value("SELECT count(*) FROM queue_runtime_jobs")
         return await database.value(
-            "SELECT count(CASE WHEN state = 'completed' THEN 1 END) FROM queue_runtime_jobs"
+            f"SELECT count(CASE WHEN state = '{self.end_state}' THEN 1 END) FROM queue_runtime_jobs"
             f" WHERE id > {self.measured_after}"
         )

@@ -11,7 +11,9 @@ from decimal import Decimal
 from uuid import UUID
 
 from benchmarks.tally import SPARE, tally
-from queue_runtime import ConcurrencyLimit, Constant, Context, RateLimit
+from queue_runtime import ConcurrencyLimit, Constant, Context, RateLimit, Unique
+
+STEPS = 5
 
 
 async def noop(number: int) -> None:
@@ -26,6 +28,61 @@ def plain(runtime):
 def kinds(runtime, count):
     tasks = [runtime.task(name=f"noop_{index}")(noop) for index in range(count)]
     return tasks[0], lambda number: tasks[number % count].call(number)
+
+
+def threads(runtime):
+    @runtime.task
+    def blocking(number: int) -> None:
+        tally.mark(number)
+
+    return blocking, blocking.call
+
+
+def unique(runtime):
+    task = runtime.task(noop, unique=Unique())
+    return task, task.call
+
+
+def unkept(runtime):
+    task = runtime.task(noop, keep=0)
+    return task, task.call
+
+
+def failing(runtime):
+    @runtime.task(max_attempts=1)
+    async def fail(number: int) -> None:
+        tally.mark(number)
+        raise ValueError(number)
+
+    return fail, fail.call
+
+
+def progress(runtime):
+    @runtime.task(context=True)
+    async def report(ctx: Context, number: int) -> None:
+        tally.mark(number)
+        await ctx.progress(1, 2)
+
+    return report, report.call
+
+
+def steps(runtime):
+    async def same(value: int) -> int:
+        return value
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context, number: int) -> None:
+        tally.mark(number)
+        for step in range(STEPS):
+            await ctx.step(f"s{step}", same, step)
+
+    return flow, flow.call
+
+
+def registered(runtime, count, queues=1):
+    """Many tasks, of which only the first gets jobs."""
+    tasks = [runtime.task(noop, name=f"noop_{n}", queue=f"q{n % queues}") for n in range(count)]
+    return tasks[0], tasks[0].call
 
 
 def groups(runtime, count):

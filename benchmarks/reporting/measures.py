@@ -54,8 +54,10 @@ def against_peers(database):
         return Measure(f"Enqueue to start, {title}", "latency", field, "ms", reference, target)
 
     drain = fastest("drain", "rate")
-    yield rate("Drain", "drain", "rate", drain, ("at least", 3 if on_postgres else 6))
+    yield rate("Drain", "drain", "rate", drain, ("at least", 4 if on_postgres else 8))
     yield rate("Drain, beside the ceiling", "drain", "rate", replace(drain, contenders=(CEILING,)))
+    on_uvloop = Reference(("uvloop",), "rate", ("pgqueuer",)) if on_postgres else PLAIN
+    yield rate("Drain on uvloop", "uvloop", "rate", on_uvloop)
     if on_postgres:
         uncapped = Reference(("uncapped",), "rate", ("pgqueuer",), "PgQueuer")
         yield rate("Drain, beside a peer with no concurrency cap", "drain", "rate", uncapped)
@@ -67,7 +69,7 @@ def against_peers(database):
 
     target = "at least", 2 if on_postgres else 20
     yield rate("Bulk enqueue", "enqueue", "bulk", fastest("enqueue", "bulk"), target)
-    target = ("at least", 1) if on_postgres else None  # Huey is not an asyncio peer.
+    target = "at least", 1
     yield rate("Single enqueues, one caller", "enqueue", "lone", fastest("enqueue", "lone"), target)
     lone = Reference(("enqueue",), "lone", label="one caller")
     yield rate("Single enqueues, 100 callers", "enqueue", "concurrent", lone, ("at least", 8))
@@ -82,6 +84,22 @@ def against_peers(database):
 
 def share(title, case, least, reference=PLAIN):
     return Measure(title, case, reference=reference, target=("at least", least))
+
+
+def everyday():
+    yield replace(share("Steps, in flows of five", "everyday:steps", 0.8), unit="steps/s")
+    yield share("Plain `def` handlers", "everyday:threads", 0.5)
+    yield share("Jobs that await their progress", "everyday:progress", 0.4)
+    yield share("Unique jobs", "everyday:unique", 0.7)
+    yield share("Jobs with `keep=0`", "everyday:keep-0", 0.9)
+    yield share("Jobs that fail", "everyday:failing", 0.25)
+    yield share("Ten slots", "everyday:slots-10", 0.4)
+    for title, case, field, least, label in (
+        ("Unique enqueues, 100 callers", "enqueue-unique", "concurrent", 0.6, "not unique"),
+        ("`enqueue_sync`, one caller", "enqueue-sync", "lone", 0.9, "`enqueue`"),
+    ):
+        plain = Reference(("enqueue",), field, label=label)
+        yield replace(share(title, f"everyday:{case}", least, plain), field=field)
 
 
 def under_load(database):
@@ -104,7 +122,8 @@ def under_load(database):
 
 def order_and_limits():
     yield share("2,000 groups of 10", "groups", 0.3)
-    yield share("Limits that are never reached", "limits", 0.3)
+    yield share("Limits that are never reached", "limits", 0.5)
+    yield share("10 groups of 200", "long-groups:200", 0.25)
     short = Reference(("long-groups:200",), "rate", label="10 groups of 200")
     yield share("10 groups of 2,000", "long-groups:2000", 0.8, short)
     title, case = "Other keys beside 100,000 blocked jobs", "blocked-key:100000"
@@ -121,8 +140,12 @@ def order_and_limits():
 def footprint():
     yield Measure("Idle worker, CPU", "idle", "cpu_percent", "% of a core", target=("at most", 1))
     yield Measure("Idle worker, statements", "idle", "queries", "a second", target=("at most", 10))
+    title = "Idle worker with 200 queues and 500 tasks, CPU"
+    yield Measure(title, "idle:crowded", "cpu_percent", "% of a core", target=("under", 5))
+    fewer = Reference(("registered:50",), "median_ms", label="50 tasks")
+    yield Measure("Enqueue to start with 500 tasks", "registered:500", "median_ms", "ms", fewer)
     memory = Measure("Worker memory, 1,000,000 queued", "backlog:1000000", "peak_mb", "MB")
-    yield replace(memory, target=("under", 100))
+    yield replace(memory, target=("under", 60))
     smaller = Reference(("backlog:100000",), "peak_mb", label="100,000 queued")
     yield replace(memory, title="Worker memory, growth", reference=smaller, target=("at most", 1.1))
     yield Measure(
@@ -131,7 +154,13 @@ def footprint():
 
 
 def measures(database):
-    return [*against_peers(database), *under_load(database), *order_and_limits(), *footprint()]
+    return [
+        *against_peers(database),
+        *everyday(),
+        *under_load(database),
+        *order_and_limits(),
+        *footprint(),
+    ]
 
 
 def resolve(reference, results, database):

@@ -5,11 +5,11 @@ import asyncio
 from benchmarks.tally import tally
 
 
-async def drain(trial, jobs=None):
+async def drain(trial, jobs=None, errors_allowed=False):
     numbers = range(trial.scaled(jobs or trial.contender.drain_jobs))
     on_postgres = trial.database.name == "postgres"
     await trial.preload(numbers)
-    async with trial.workers() as [worker]:
+    async with trial.workers(errors_allowed=errors_allowed) as [worker]:
         server_before = trial.database.cpu_seconds() if on_postgres else 0
         await worker.start()
         figures = {"jobs": len(numbers), "rate": await trial.drain_rate(numbers)}
@@ -27,6 +27,12 @@ async def groups(trial, jobs):
         if tally.started[number] < tally.started[number - count]:
             raise RuntimeError(f"job {number} overtook the job before it in its group")
     return figures
+
+
+async def steps(trial, jobs):
+    figures = await drain(trial, jobs)
+    stored = await trial.database.value("SELECT count(*) FROM queue_runtime_steps")
+    return figures | {"rate": figures["rate"] * stored / figures["jobs"]}
 
 
 async def mix(trial, jobs):

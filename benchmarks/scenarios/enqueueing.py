@@ -4,6 +4,9 @@ import asyncio
 import itertools
 import time
 
+from benchmarks.contenders.workloads import noop
+from queue_runtime import Runtime
+
 BULK_SIZE = 5_000
 MOST_CALLS = 100_000
 
@@ -50,3 +53,21 @@ async def enqueue(trial, seconds):
     if stored != sent:
         raise RuntimeError(f"{sent} jobs were enqueued, but {stored} are stored")
     return figures
+
+
+async def from_sync_code(trial, seconds):
+    """As a view calls it: on a runtime that nobody has opened."""
+    runtime = Runtime(trial.spec["url"])
+    task = runtime.task(noop)
+
+    def view():
+        task.enqueue_sync(0)
+        start, made = time.monotonic(), 0
+        while time.monotonic() - start < seconds * trial.spec["scale"]:
+            task.enqueue_sync(made := made + 1)
+        return made, time.monotonic() - start
+
+    made, took = await asyncio.to_thread(view)
+    if await trial.database.value(trial.contender.count_waiting) != made + 1:
+        raise RuntimeError("not every job was stored")
+    return {"lone": made / took}
