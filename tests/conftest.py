@@ -75,6 +75,13 @@ def db(request):
 
 
 @pytest.fixture
+def whole_db_url(db):
+    """For an application with tables of its own: on Postgres, a database instead of a schema."""
+    with db.whole() as url:
+        yield url
+
+
+@pytest.fixture
 async def runtime(db):
     """An open runtime with no tasks, on the real clock."""
     async with db.runtime() as runtime:

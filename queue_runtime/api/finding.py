@@ -12,8 +12,7 @@ from queue_runtime.operations.admin.filters import Where
 from queue_runtime.operations.admin.scan import Scan
 from queue_runtime.operations.admin.search import Order
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import BATCH_SIZE
-from queue_runtime.storage.store import Store
+from queue_runtime.storage.operation import BATCH_SIZE, Reader
 
 
 class JobPage(list[Job]):
@@ -26,33 +25,33 @@ class JobPage(list[Job]):
     looked_to: int | None = None
 
 
-async def batches(store: Store, where: Where) -> AsyncIterator[list[int]]:
+async def batches(reader: Reader, where: Where) -> AsyncIterator[list[int]]:
     """The ids of all matches, oldest first."""
     scan = Scan(where)
     while not scan.is_done:
-        if ids := await store.read(scan.step()):
+        if ids := await reader.read(scan.step()):
             yield ids
 
 
-async def count(store: Store, where: Where) -> int:
+async def count(reader: Reader, where: Where) -> int:
     if where.needs_reading:
-        return sum([len(ids) async for ids in batches(store, where)])
-    return await store.read(search.count(where))
+        return sum([len(ids) async for ids in batches(reader, where)])
+    return await reader.read(search.count(where))
 
 
-async def failures(store: Store, where: Where) -> list[FailureGroup]:
+async def failures(reader: Reader, where: Where) -> list[FailureGroup]:
     grouping = Grouping()
-    async for ids in batches(store, where):
-        await store.read(grouping.add(ids))
+    async for ids in batches(reader, where):
+        await reader.read(grouping.add(ids))
     return grouping.largest_first()
 
 
-async def page(store: Store, where: Where, order: Order, limit: int, within: float) -> JobPage:
+async def page(reader: Reader, where: Where, order: Order, limit: int, within: float) -> JobPage:
     result = JobPage()
     if order.column == "id" and (where.needs_reading or within < math.inf):
         scan = Scan(where, descending=order.descending, after=order.after_id)
-        ids = await _first_by_id(store, scan, limit + 1, within)
-        found = await store.read(rows.fetch(ids[:limit]))
+        ids = await _first_by_id(reader, scan, limit + 1, within)
+        found = await reader.read(rows.fetch(ids[:limit]))
         result += map(job_of, reversed(found) if order.descending else found)
         if len(ids) > limit:
             result.cursor = order.cursor(ids[limit - 1], ids[limit - 1])
@@ -61,8 +60,8 @@ async def page(store: Store, where: Where, order: Order, limit: int, within: flo
             result.cursor = order.cursor(scan.position, scan.position)
         return result
     if where.needs_reading:
-        where = Where(await _contenders(store, where, order, limit + 1))
-    found = await store.read(search.first_rows(where, order, limit + 1))
+        where = Where(await _contenders(reader, where, order, limit + 1))
+    found = await reader.read(search.first_rows(where, order, limit + 1))
     result += map(job_of, found[:limit])
     if len(found) > limit:
         last = found[limit - 1]
@@ -71,19 +70,19 @@ async def page(store: Store, where: Where, order: Order, limit: int, within: flo
     return result
 
 
-async def _first_by_id(store: Store, scan: Scan, wanted: int, within: float) -> list[int]:
+async def _first_by_id(reader: Reader, scan: Scan, wanted: int, within: float) -> list[int]:
     deadline = time.monotonic() + within
-    ids = await store.read(scan.step())
+    ids = await reader.read(scan.step())
     while len(ids) < wanted and not scan.is_done and time.monotonic() < deadline:
-        ids += await store.read(scan.step())
+        ids += await reader.read(scan.step())
     return ids
 
 
-async def _contenders(store: Store, where: Where, order: Order, wanted: int) -> Mapping[str, Any]:
+async def _contenders(reader: Reader, where: Where, order: Order, wanted: int) -> Mapping[str, Any]:
     """A filter of ids that holds the first matches in this order, and not many more."""
     best: list[int] = []
-    async for ids in batches(store, where):
+    async for ids in batches(reader, where):
         best += ids
         if len(best) > 2 * wanted + BATCH_SIZE:
-            best = await store.read(search.first_ids(Where({"ids": best}), order, wanted))
+            best = await reader.read(search.first_ids(Where({"ids": best}), order, wanted))
     return {"ids": best}

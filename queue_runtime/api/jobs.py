@@ -87,23 +87,23 @@ class Jobs:
         budget = math.inf if within is None else seconds(within, "within")
         if within is not None and order.column != "id":
             raise InvalidInput("within= needs a list sorted by id, since no other can stop midway")
-        async with self._connections.session() as session:
-            return await finding.page(session.store, where, order, limit, budget)
+        async with self._connections.reader() as reader:
+            return await finding.page(reader, where, order, limit, budget)
 
     list_sync = twin(list)
 
     async def ids(self, **filter: Unpack[Filter]) -> Sequence[int]:
         """Of all matches, oldest first. As a bulk change's `ids`, they keep out later ones."""
         where = Where(filter)
-        async with self._connections.session() as session:
-            return [id async for ids in finding.batches(session.store, where) for id in ids]
+        async with self._connections.reader() as reader:
+            return [id async for ids in finding.batches(reader, where) for id in ids]
 
     ids_sync = twin(ids)
 
     async def count(self, **filter: Unpack[Filter]) -> int:
         where = Where(filter)
-        async with self._connections.session() as session:
-            return await finding.count(session.store, where)
+        async with self._connections.reader() as reader:
+            return await finding.count(reader, where)
 
     count_sync = twin(count)
 
@@ -124,8 +124,8 @@ class Jobs:
     ) -> Sequence[FailureGroup]:
         """Jobs grouped by kind and cause, largest first. By default, the discarded ones."""
         where, limit = Where({"states": [State.DISCARDED], **filter}), check_int(limit, "limit", 1)
-        async with self._connections.session() as session:
-            return (await finding.failures(session.store, where))[:limit]
+        async with self._connections.reader() as reader:
+            return (await finding.failures(reader, where))[:limit]
 
     failures_sync = twin(failures)
 
@@ -177,12 +177,12 @@ class Jobs:
     signal_many_sync = twin(signal_many)
 
     async def tree(self, id: int) -> JobTree:
-        async with self._connections.session() as session:
+        async with self._connections.reader() as reader:
             root = JobTree(await self.get(id), [])
             nodes = {id: root}
-            below = await session.store.read(trees.descendants([id]))
+            below = await reader.read(trees.descendants([id]))
             for ids in chunks(sorted(child.id for child in below)):
-                for row in await session.store.read(rows.fetch(ids)):
+                for row in await reader.read(rows.fetch(ids)):
                     if parent := nodes.get(row.parent_id or 0):
                         nodes[row.id] = JobTree(job_of(row), [])
                         parent.children.append(nodes[row.id])
@@ -317,7 +317,7 @@ class Jobs:
         """
         idle = [state for state in State if state != State.RUNNING]
         deleted, cursor, tx = 0, None, self._connections.joined(tx)
-        async with self._connections.session():
+        async with self._connections.reader():
             while page := await self.list(
                 kinds=[kind], states=idle, after=cursor, limit=BATCH_SIZE
             ):
@@ -331,8 +331,7 @@ class Jobs:
 
     async def _result(self, id: int, timeout: Duration | None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout")
-        async with self._connections.session() as session:
-            row = await session.results.final(id, limit)
+        row = await self._connections.final_row(id, limit)
         return value_of(row, self._engine.result_codec(row.kind))
 
     async def _one(self, id: int, action: Action, tx: object) -> Job:

@@ -3,7 +3,8 @@
 import _thread
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,9 +15,10 @@ from queue_runtime.client.session import Session, needs_migrating
 from queue_runtime.client.threads import on_event_loop
 from queue_runtime.driver import Access, AsyncTransaction, load_driver, redact, url_text
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
+from queue_runtime.model.row import Row
 from queue_runtime.operations.lifecycle.conclude import concluded
 from queue_runtime.storage import migrations
-from queue_runtime.storage.operation import Operation, Work
+from queue_runtime.storage.operation import Operation, Reader, Work
 from queue_runtime.storage.store import Backend
 
 T = TypeVar("T")
@@ -118,6 +120,16 @@ class Connections:
     def joined(self, tx: object) -> object:
         """The transaction that a call joins. A framework may have one open without `tx=`."""
         return tx
+
+    @asynccontextmanager
+    async def reader(self) -> AsyncIterator[Reader]:
+        """For a call that reads several times."""
+        async with self.session() as session:
+            yield session.store
+
+    async def final_row(self, id: int, timeout: float | None) -> Row:
+        async with self.session() as session:
+            return await session.results.final(id, timeout)
 
     async def read(self, operation: Operation[T]) -> T:
         return await self.briefly(lambda session: session.store.read(operation))

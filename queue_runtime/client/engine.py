@@ -19,6 +19,7 @@ class Engine:
     max_payload: int
     on_enqueue: list[Any]
     around: list[Any]
+    in_thread: list[Callable[[], AbstractContextManager[Any]]]
     on_error: list[Any]
 
     def __post_init__(self) -> None:
@@ -26,7 +27,7 @@ class Engine:
         self.events = Events()
         self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         """What to call in place of a dependency."""
-        self.thread_wrappers: list[Callable[[], AbstractContextManager[Any]]] = []
+        self.thread_wrappers = self.in_thread
         """Each is entered around every sync handler and sync step, on the thread that runs it."""
 
     def result_codec(self, kind: str) -> Codec | None:

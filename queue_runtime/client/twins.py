@@ -112,7 +112,10 @@ async def call_back(fn: Callable[[], T | Awaitable[T]]) -> T:
     """From a loop: call the application's function, on the thread of a caller who is blocked."""
     call = waiting_call()
     made = await call.in_caller(fn) if call else fn()
-    result: T = await unattended(made) if inspect.isawaitable(made) else made
+    if not inspect.isawaitable(made):
+        return made
+    await to_loop()
+    result: T = await unattended(made)
     return result
 
 

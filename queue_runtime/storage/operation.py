@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from enum import Enum
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from queue_runtime.driver import Dialect, Rows, Statement
 from queue_runtime.storage.effects import Effects
@@ -22,6 +22,12 @@ Operation: TypeAlias = Generator[Statement | Effects | Ask, Any, T]
 
 Work: TypeAlias = Callable[[], Operation[T]]
 """Makes the operation, anew for each try."""
+
+
+class Reader(Protocol):
+    """Whatever runs operations that change nothing."""
+
+    async def read(self, operation: Operation[T]) -> T: ...
 
 
 def nothing(result: T) -> Operation[T]:

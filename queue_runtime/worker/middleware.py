@@ -1,6 +1,7 @@
 """Hooks around enqueueing and running jobs."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from queue_runtime.model.call import Call
@@ -20,6 +21,10 @@ class Middleware:
         """Run the handler with `await call_next()`, and return its result."""
         return await call_next()
 
+    def in_thread(self) -> AbstractContextManager[Any]:
+        """Give a context manager, to enter on the thread that runs a `def` handler or step."""
+        return nullcontext()
+
     def on_error(self, job: Job, error: BaseException) -> Awaitable[None] | None:
         """An attempt failed or timed out. This may be an `async def`."""
         return None
@@ -33,6 +38,6 @@ def hooks_of(middleware: Iterable[Middleware]) -> dict[str, list[Any]]:
             raise refuse("middleware", "instances of Middleware subclasses", one)
     return {
         name: [getattr(m, name) for m in given if getattr(type(m), name) is not default]
-        for name in ("on_enqueue", "around", "on_error")
+        for name in ("on_enqueue", "around", "in_thread", "on_error")
         if (default := getattr(Middleware, name))
     }

@@ -5,9 +5,6 @@ import signal
 from pathlib import Path
 
 import httpx
-import psycopg
-import pytest
-import sqlalchemy
 
 from queue_runtime import Runtime
 from tests.support.cluster import free_port
@@ -43,18 +40,6 @@ SERVER = """
 """
 
 
-@pytest.fixture
-def url(db):
-    """The service's own tables are in the default schema, so on Postgres it gets a database."""
-    if db.name == "sqlite":
-        yield db.url
-        return
-    with psycopg.connect(db.dsn, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {db.schema}")
-        yield sqlalchemy.make_url(db.dsn).set(database=db.schema).render_as_string(False)
-        connection.execute(f"DROP DATABASE {db.schema} WITH (FORCE)")
-
-
 @contextlib.asynccontextmanager
 async def service(folder, url):
     processes, port = Processes(folder, url), free_port()
@@ -76,8 +61,9 @@ async def service(folder, url):
 
 
 async def test_receipts_commit_with_their_orders_and_sigterm_releases_the_running_one(
-    url, tmp_path
+    whole_db_url, tmp_path
 ):
+    url = whole_db_url
     async with service(tmp_path, url) as (server, client), Runtime(url) as runtime:
 
         async def status_once(id, words):

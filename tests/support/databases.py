@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
+from urllib.parse import urlsplit
 
 import psycopg
 
@@ -47,6 +48,9 @@ class SQLite(_Database):
         for file in self.path.parent.glob(f"{self.path.name}*"):
             file.unlink()
 
+    def whole(self):
+        return nullcontext(self.url)
+
 
 class Postgres(_Database):
     """A schema of its own on the shared server. `dsn` is the server's URL for other libraries."""
@@ -71,6 +75,17 @@ class Postgres(_Database):
     def connect(self):
         """An application's own synchronous connection, with this schema as its default."""
         return psycopg.connect(self.dsn, options=f"-c search_path={self.schema}")
+
+    @contextmanager
+    def whole(self):
+        """The URL of a new database. If Django's tests leave theirs behind, that goes too."""
+        with psycopg.connect(self.dsn, autocommit=True) as server:
+            server.execute(f"CREATE DATABASE {self.schema}")
+            try:
+                yield urlsplit(self.dsn)._replace(path=f"/{self.schema}").geturl()
+            finally:
+                for name in (self.schema, f"test_{self.schema}"):
+                    server.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
     def drop(self):
         self.sql(f"DROP SCHEMA IF EXISTS {self.schema} CASCADE")

@@ -22,4 +22,4 @@ RUNS = {
     "pgbouncer-listen": Surroundings("3.12", pooler=True, listen_url=True),
 }
 
-BEHAVIOUR = ["tests/api", "tests/worker", "tests/drivers"]
+BEHAVIOUR = ["tests/api", "tests/worker", "tests/drivers", "tests/django"]

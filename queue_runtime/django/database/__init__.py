@@ -1,0 +1,1 @@
+"""How the queue, its handlers and its tests use the project's database."""

@@ -1,0 +1,184 @@
+"""Looking after Django's database connections around a job, as Django does around a request.
+
+Django keeps a connection for each thread, but a job's threads come and go. So connections belong
+to the job, which lends them to the thread that runs its code. Those that `CONN_MAX_AGE` keeps open
+go on to the next job.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, ParamSpec, TypeVar
+
+from asgiref.sync import ThreadSensitiveContext
+from django.db import Error, connections
+
+from queue_runtime.client.threads import start_thread
+from queue_runtime.django.database.lending import Wrappers, is_lent, lent
+from queue_runtime.django.database.shared_connection import SharedConnection
+from queue_runtime.worker.context import Context
+from queue_runtime.worker.middleware import Middleware
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+logger = logging.getLogger("queue_runtime")
+
+_current: ContextVar["_JobConnections"] = ContextVar("queue_runtime_django_job")
+
+
+class OrmConnections(Middleware):
+    def __init__(self) -> None:
+        self._spares = _Spares()
+        self.shared: SharedConnection | None = None
+        """While a harness is open, all jobs use the test's connections."""
+
+    async def around(self, ctx: Context[Any], call_next: Callable[..., Awaitable[Any]]) -> Any:
+        return await self._with_connections(call_next)
+
+    def around_hook(self, hook: Callable[..., Any]) -> Callable[..., Awaitable[None] | None]:
+        """An async `on_error` runs after its job has ended, and may use the ORM too."""
+
+        def wrapped(*args: Any) -> Awaitable[None] | None:
+            made = hook(*args)
+            return self._with_connections(lambda: made) if inspect.isawaitable(made) else None
+
+        return wrapped
+
+    def in_thread(self) -> AbstractContextManager[None]:
+        return (_current.get(None) or _JobConnections(self._spares, self.shared)).lend(keep=False)
+
+    async def close_spares(self) -> None:
+        await start_thread(self._spares.close, "queue-runtime-orm")
+
+    async def _with_connections(self, run: Callable[[], Awaitable[T]]) -> T:
+        job = _JobConnections(self._spares, self.shared)
+        _current.set(job)
+        try:
+            async with ThreadSensitiveContext(executor=job):
+                return await run()
+        finally:
+            await job.end()
+
+
+class _Spares:
+    """Open connections that no job is using. The latest is taken first, so the rest can age."""
+
+    def __init__(self) -> None:
+        self._idle: deque[Wrappers] = deque()
+
+    def take(self) -> Wrappers:
+        try:
+            return _still_good(self._idle.pop())
+        except IndexError:
+            return {}
+
+    def give_back(self, wrappers: Wrappers) -> None:
+        with contextlib.suppress(IndexError):
+            if oldest := _still_good(self._idle.popleft()):
+                self._idle.appendleft(oldest)
+        if good := _still_good(wrappers):
+            self._idle.append(good)
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                for wrapper in self._idle.pop().values():
+                    with contextlib.suppress(Error):
+                        wrapper.close()
+
+
+def _still_good(wrappers: Wrappers) -> Wrappers:
+    """What Django does as a request starts or ends. A pooled connection goes back to its pool."""
+    for wrapper in wrappers.values():
+        wrapper.queries_log.clear()
+        try:
+            wrapper.close_if_unusable_or_obsolete()
+        except Error as error:  # the job's own outcome stands
+            logger.warning("could not close Django's connection %r: %s", wrapper.alias, error)
+    return {a: w for a, w in wrappers.items() if w.connection and not w.in_atomic_block}
+
+
+class _JobConnections(Executor):
+    """One job's connections. As an executor it runs the job's `sync_to_async` calls.
+
+    Those are the async ORM's queries, which have a thread for the job, so that a slow one holds up
+    no other job. They keep their connections to the job's end, as `aiterator` needs.
+    """
+
+    def __init__(self, spares: _Spares, shared: SharedConnection | None) -> None:
+        self._spares = spares
+        self._shared = shared
+        self._kept: Wrappers | None = None
+        self._ended = False
+        self._changing = threading.Lock()
+
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "queue-runtime-orm")
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        def run() -> T:
+            with self.lend(keep=True):
+                return fn(*args, **kwargs)
+
+        return self._thread.submit(run)
+
+    def lend(self, *, keep: bool) -> AbstractContextManager[None]:
+        """Give this thread the job's connections."""
+        if is_lent():
+            return contextlib.nullcontext()
+        return self._shared.turn(self) if self._shared else self._lend(keep)
+
+    @contextlib.contextmanager
+    def _lend(self, keep: bool) -> Iterator[None]:
+        # A step borrows what the job has kept. If each job of a full pool waited for a second
+        # connection, none would ever get one.
+        with self._changing:
+            kept, self._kept = self._kept, None
+        wrappers = self._spares.take() if kept is None else kept
+        try:
+            with lent(wrappers):
+                try:
+                    yield
+                finally:
+                    _adopt_new(wrappers)
+        finally:
+            if not ((keep or kept is not None) and self._keep(wrappers)):
+                self._spares.give_back(wrappers)
+
+    def _keep(self, wrappers: Wrappers) -> bool:
+        with self._changing:
+            if self._ended or self._kept is not None:
+                return False
+            self._kept = wrappers
+            return True
+
+    async def end(self) -> None:
+        """Like a thread handler, a query that outlives a timeout holds the job's slot."""
+        if "_thread" in vars(self):
+            ending = self._thread.submit(self._give_back)
+            self._thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(ending))
+
+    def _give_back(self) -> None:
+        with self._changing:
+            kept, self._kept, self._ended = self._kept, None, True
+        if kept:
+            self._spares.give_back(kept)
+
+
+def _adopt_new(wrappers: Wrappers) -> None:
+    """Take in the connections that Django has made on this thread."""
+    for wrapper in connections.all(initialized_only=True):
+        if wrappers.get(wrapper.alias) is not wrapper:
+            wrapper.inc_thread_sharing()
+            wrappers[wrapper.alias] = wrapper
