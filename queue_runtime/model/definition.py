@@ -133,6 +133,11 @@ class Definition:
         arguments = self.key_values(args) if keyed else {}
         return [gate_for(limit, arguments) for limit in self.limits]
 
+    def gate_of(self, limit: Limit, args: str) -> str:
+        """If the task lists a limit of that name, its own `by` gives the key."""
+        own = next((own for own in self.limits if own.name == limit.name), limit)
+        return gate_for(own, self.key_values(args) if own.by else {})
+
     def fair_key(self, args: str) -> str | None:
         return self.fair_by and fair_share.key_of(keys.pick(self.key_values(args), self.fair_by))
 

@@ -41,12 +41,16 @@ class Succeeded(Struct, frozen=True, gc=False):
 
 
 class Failed(Struct, frozen=True):
+    """`hold` names a gate at which nothing may start during the delay."""
+
     failure: Failure
     delay: int = 0
+    hold: str | None = None
 
 
 class Snoozed(Struct, frozen=True):
     delay: int
+    hold: str | None = None
 
 
 class Discarded(Struct, frozen=True):

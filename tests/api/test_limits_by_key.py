@@ -1,10 +1,12 @@
 """Holds and overrides, for one key of a limit or for all."""
 
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
-from queue_runtime import ConcurrencyLimit, InvalidInput, NotFound, RateLimit
+from queue_runtime import ConcurrencyLimit, InvalidInput, NotFound, RateLimit, Retry, Snooze
 from tests.api.test_limits_operating import completed, task_of
 from tests.support.handlers import Blocker
 from tests.support.waiting import eventually
@@ -67,6 +69,59 @@ async def test_a_slot_that_is_freed_during_a_hold_is_used_when_it_ends(t):
     assert await completed(t) == 1
     await t.advance(60)
     assert await completed(t) == 2
+
+
+@EITHER
+@pytest.mark.parametrize(
+    "verdict",
+    [partial(Snooze, 60), partial(Retry, timedelta(minutes=1)), Retry],
+    ids=["Snooze", "Retry", "Retry with the backoff"],
+)
+async def test_a_429_holds_the_key_for_every_task_that_shares_it(t, limit, verdict):
+    answers = [verdict(hold=limit)]
+
+    @t.runtime.task(limits=[replace(limit, by="account")], backoff=lambda *_: 60, max_attempts=1)
+    async def send(account: str) -> None:
+        if answers:
+            raise answers.pop()
+
+    work = task_of(t.runtime, limit)
+    await send.enqueue("a")
+    await t.drain()
+    await t.runtime.enqueue_many(work.call(key) for key in "ab")
+    await t.advance(59)
+    assert await done(t) == ["b"]
+    await t.advance(1)
+    await t.drain()
+    assert await t.runtime.jobs.count(kinds=["work"], states=["completed"]) == 2
+
+
+async def test_the_slot_that_a_429_frees_starts_no_other_job(t):
+    provider, started = ConcurrencyLimit("api", 1), []
+
+    @t.runtime.task(limits=[provider])
+    async def send() -> None:
+        started.append(t.now)
+        raise Snooze(60, hold=provider)
+
+    await t.runtime.enqueue_many([send.call()] * 20)
+    async with t.runtime.worker():
+        await t.drain()
+    assert len(started) == 1
+
+
+async def test_a_hold_that_has_no_key_is_logged_and_the_job_still_snoozes(t, caplog):
+    @t.runtime.task
+    async def send() -> None:
+        raise Snooze(60, hold=RateLimit("api", 1, by="account"))
+
+    job = await send.enqueue()
+    await t.drain()
+    assert (await job.job()).state == "scheduled"
+    assert "cannot hold its limit" in caplog.text
+    assert "'account' is missing" in caplog.text
+    with pytest.raises(InvalidInput, match="hold must be a ConcurrencyLimit or a RateLimit"):
+        Snooze(1, hold="api")
 
 
 async def test_one_key_has_a_plan_of_its_own(t):

@@ -13,6 +13,7 @@ from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
 from queue_runtime.model.row import Row, State
 from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.waits import debounce, edges
+from queue_runtime.operations.waits import holds as limit_holds
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
 from queue_runtime.storage.operation import Operation
@@ -95,6 +96,7 @@ def settle(
         changes.append((before, after))
     yield from steps.suspend(suspended)
 
+    yield from limit_holds.place(limit_holds.asked_for(s.outcome for s in held))
     gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
     gone -= yield from edges.needed(gone)
     yield from rows.remove(gone)

@@ -4,9 +4,10 @@ A hold is only ever inserted, and the latest end counts. So placing one waits fo
 transaction. It wakes nothing either: a job that a held gate refuses sets the timer for its end.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from queue_runtime.driver import Batch
+from queue_runtime.model.outcomes import Failed, Outcome, Snoozed
 from queue_runtime.operations.waits import upgrade
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
@@ -30,6 +31,12 @@ def place(durations: Mapping[str, int]) -> Operation[None]:
             """,
             holds=Batch.of_rows((("held", str), ("duration", int)), durations.items()),
         )
+
+
+def asked_for(outcomes: Iterable[Outcome]) -> dict[str, int]:
+    """The longest hold that these outcomes ask for at each gate."""
+    asking = [one for one in outcomes if isinstance(one, Snoozed | Failed)]
+    return dict(sorted((one.hold, one.delay) for one in asking if one.hold and one.delay))
 
 
 def forget_ended() -> Operation[bool]:

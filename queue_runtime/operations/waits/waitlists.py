@@ -122,7 +122,10 @@ def _batch(waitlists: Collection[Waitlist]) -> Batch:
 
 
 def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Waitlist]]]:
-    """By gate, the waitlists whose most urgent job is parked. Gates forget the empty ones."""
+    """By gate, the waitlists with a parked job that should not wait for those that are awake.
+
+    Gates forget the waitlists that have no parked job.
+    """
     with_room = {g.name: g for g in locked if g.bucket or g.held_until or g.room >= 1}
     waitlists = [
         (name, *waitlist) for name, gate in with_room.items() for waitlist in gate.waitlists
@@ -131,18 +134,20 @@ def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Waitlist]]]:
         return {}
     found = yield from query(
         f"""
-        SELECT list_gate, list_queue, list_kind,
-            (SELECT priority {_FRONT} AND waits IS NULL {_ORDER} LIMIT 1),
-            (SELECT priority {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1)
-        FROM :waitlists AS waitlist
+        SELECT list_gate, list_queue, list_kind, parked.id, coalesce((
+            SELECT (priority, run_at) > (parked.priority, parked.run_at) {_FRONT} AND waits IS NULL
+            ORDER BY waits DESC, priority DESC, run_at DESC, id DESC LIMIT 1
+        ), true)
+        FROM :waitlists AS waitlist LEFT JOIN {{jobs}} AS parked
+            ON parked.id = (SELECT id {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1)
         """,
         waitlists=_batch(waitlists),
     )
     asleep: dict[str, list[Waitlist]] = {}
-    for name, queue, kind, awake, parked in found:
+    for name, queue, kind, parked, comes_first in found:
         if parked is None:  # the next job to park here names the waitlist again
             with_room[name].waitlists.remove((queue, kind))
-        elif awake is None or parked < awake:
+        elif comes_first:
             asleep.setdefault(name, []).append((name, queue, kind))
     return asleep
 

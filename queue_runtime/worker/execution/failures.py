@@ -5,6 +5,7 @@ An exception is the application's own object, so reading it can raise too.
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from queue_runtime.client.log import logger
 from queue_runtime.model.backoff import DEFAULT_BACKOFF, Backoff
@@ -29,8 +30,9 @@ _VERDICTS = (Discard, Cancel, Retry, Snooze)
 def outcome_of(error: BaseException, row: Row, task: Definition) -> Outcome:
     cause = cause_of(error)
     kind = type(cause)
+    hold = _asked_hold(cause, row, task) if issubclass(kind, Snooze | Retry) else None
     if issubclass(kind, Snooze) and (delay := _asked_delay(cause)) is not None:
-        return Snoozed(delay)
+        return Snoozed(delay, hold)
     if issubclass(kind, Cancel):
         return Cancelled(Failure(_text(cause)))
     hopeless = _hopeless(error, task.errors)
@@ -42,7 +44,8 @@ def outcome_of(error: BaseException, row: Row, task: Definition) -> Outcome:
         outcome = Discarded(failure)
     else:
         delay = _asked_delay(cause) if issubclass(kind, Retry) else None
-        outcome = Failed(failure, _backoff(task.backoff, row, cause) if delay is None else delay)
+        delay = _backoff(task.backoff, row, cause) if delay is None else delay
+        outcome = Failed(failure, delay, hold)
     # A formatter prints an exception as it is, so only a short and harmless one is attached.
     attach = is_whole and len(message) <= _MAX_LOGGED and not issubclass(kind, _VERDICTS)
     _log(row, outcome, _uncontained(error) if attach and _is_harmless(trace) else None)
@@ -115,6 +118,15 @@ def _asked_delay(verdict: BaseException) -> int | None:
     try:
         return micros(verdict.delay, "delay")  # type: ignore[attr-defined]
     except Exception:
+        return None
+
+
+def _asked_hold(verdict: Any, row: Row, task: Definition) -> str | None:
+    """A hold that cannot be placed is no reason to lose the snooze or the retry."""
+    try:
+        return None if verdict.hold is None else task.gate_of(verdict.hold, row.args)
+    except Exception as error:
+        logger.error("job %d (%r) cannot hold its limit: %r", row.id, row.kind, _text(error))
         return None
 
 
