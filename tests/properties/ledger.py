@@ -107,7 +107,7 @@ class Ledger:
         for job in after.jobs.values():
             if job.id not in before.jobs and not job.paused and job.run_at <= now:
                 self.in_order.add(job.id)
-            if job.paused or job.run_at > now or job.state in FINAL:
+            if job.paused or job.run_at > now or job.state in FINAL or job.id in after.edges:
                 self.in_order.discard(job.id)
             if job.state in FINAL:
                 self.begun.discard(job.id)
@@ -121,7 +121,7 @@ def check_outcome(outcome, was, job, has_successor):
     outcome = outcome if isinstance(outcome, str) else "gather"
     spent = outcome in ("fail", "fail at once", "crash")
     ends = {"succeed": "completed", "discard": "discarded", "cancel": "cancelled"}.get(outcome)
-    if was.cancel_requested:
+    if was.cancel_requested or (was.start_by and was.start_by <= was.attempted_at):
         ends = "cancelled"
     elif spent and was.attempt >= was.max_attempts:
         ends = "discarded"

@@ -13,12 +13,13 @@ from queue_runtime import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.row import Row
 from queue_runtime.operations.admin import limits
+from queue_runtime.operations.lifecycle import discard_hooks
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import query
 from tests.properties import workload
 
 START = 1_800_000_000_000_000
-_TABLES = ("jobs", "steps", "nudges", "gates", "limits", "queues", "workers", "activity")
+_TABLES = ("jobs", "steps", "nudges", "gates", "limits", "queues", "workers", "activity", "edges")
 _FIRST_ID = {
     "sqlite": "UPDATE sqlite_sequence SET seq = 0",
     "postgres": "SELECT setval(pg_get_serial_sequence('{jobs}', 'id'), 1, false)",
@@ -32,6 +33,7 @@ class Snapshot(NamedTuple):
     """The slots that each gate counts as in use, less those on their way back."""
     wake_ups: set[tuple[str, str, int]]
     """Subject, target and due time."""
+    edges: dict[int, list[int]]
 
 
 class Refused(NamedTuple):
@@ -51,11 +53,17 @@ def _snapshot():
     slots = Counter()
     for _, name, _, _, count in found:
         slots[name] += count
+    edges = {}
+    for id, other in (
+        yield from query("SELECT dependant, dependency FROM {edges} ORDER BY position")
+    ):
+        edges.setdefault(id, []).append(other)
     return Snapshot(
         {row.id: row for row in starmap(Row, jobs)},
         {(id, name) for tag, name, _, id, _ in found if tag == "step"},
         {name: count for name, count in slots.items() if count},
         {(subject, target, due) for tag, target, subject, due, _ in found if tag == "wake_up"},
+        edges,
     )
 
 
@@ -70,6 +78,8 @@ class Side:
             yield from query(f"DELETE FROM {{{table}}}")
         yield from query(_FIRST_ID[self.db.name])
         yield from limits.declare(allowances_of(self.runtime._definitions.values()))
+        hook = self.runtime._definitions[workload.HOOKED].discard_hook
+        yield from discard_hooks.declare("first", {workload.HOOKED: hook})
 
 
 class Lockstep:

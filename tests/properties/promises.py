@@ -88,7 +88,7 @@ def every_wait_has_a_cause(state, in_use, allowed):
         elif job.waits == "limit":
             _limit_is_the_cause(job, jobs, due, in_use, allowed)
         else:
-            assert job.waits == "twin", f"it waits for nothing: {job}"
+            assert job.waits in ("twin", "dependencies"), f"it waits for nothing: {job}"
 
 
 def _limit_is_the_cause(job, jobs, due, in_use, allowed):

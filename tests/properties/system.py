@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import currently_in_test_context, note
 
+from queue_runtime import InvalidInput
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
 from queue_runtime.model.flows.records import Record
@@ -12,8 +14,9 @@ from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import claim, enqueue, settle, suspects, wake_ups, workers
-from queue_runtime.operations.maintenance import prune, rescue, timers
-from tests.properties import promises, workload
+from queue_runtime.operations.maintenance import deadlocks, prune, rescue, timers
+from queue_runtime.operations.waits import edges
+from tests.properties import graphs, promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
 from tests.properties.promises import DELAYED, FINAL, above, below, line_of, unfinished
 
@@ -44,7 +47,7 @@ class System:
     def jobs(self):
         return self.state.jobs
 
-    def check(self, may_vanish=(), may_restart=()):
+    def check(self, may_vanish=(), may_restart=(), deleting=False):
         """Follows every step. Gives the state from before it."""
         before, after, ledger = self.state, self.db.snapshot(), self.ledger
         self.state = after
@@ -57,23 +60,23 @@ class System:
         promises.the_dead_leave_no_orphans(before, after)
         promises.slots_are_counted_exactly(after, ledger.in_use())
         promises.every_wait_has_a_cause(after, ledger.in_use(), ledger.allowed)
+        graphs.check(before, after, self.db.now, deleting)
         return before
 
     def enqueue(self, orders, how):
-        calls = [order.call() for order in orders]
+        calls, after = graphs.linked(orders, self.jobs)
 
         async def through_the_api(runtime, tx):
             return [(h.id, h.outcome) for h in await runtime.enqueue_many(calls, tx=tx)]
 
         if how == "by a stranger":
-            found = self.db.write(
-                enqueue.enqueue, list(map(_STRANGER.build, calls)), reconcile=False
-            )
+            found = self.db.write(enqueue.enqueue, _STRANGER.build_all(calls), reconcile=False)
             receipts = [(r, "inserted") if isinstance(r, int) else r[:2] for r in found]
         else:
             receipts = self.db.call(through_the_api, how == "in a transaction")
         reused = {id for id, outcome in receipts if outcome in ("replaced", "revived")}
         before = self.check(may_restart=reused)
+        graphs.edges_are_as_given(calls, after, receipts, self.state)
         self.ledger.in_order -= reused
         for id in reused & before.jobs.keys():
             if line_of(before.jobs[id]) != line_of(self.jobs[id]):
@@ -166,7 +169,14 @@ class System:
         (row,) = run.claimed
         ancestors = (*reversed(above(self.jobs, self.jobs[row.id])), row)
         lines = tuple(filter(None, map(line_of, ancestors)))
-        new_jobs = tuple(self.db.builder.build(order.call(lines), ancestors) for order in orders)
+        calls, after = graphs.linked(orders, self.jobs, lines)
+        new_jobs = tuple(self.db.builder.build_all(calls, ancestors))
+        named = {id for given in after for id in given if isinstance(id, int)}
+        if named & graphs.waiting_on(self.state, row.id):
+            with pytest.raises(InvalidInput, match="cycle"):
+                self.db.read(edges.check_gather, row.id, named)
+            return
+        self.db.read(edges.check_gather, row.id, named)
         name = f"round {row.token}"
         self.settle([(run, row, outcomes.Suspended((Record(name, "gather"),), {name: new_jobs}))])
 
@@ -189,6 +199,8 @@ class System:
         self.check()
         for job in self.jobs.values():
             assert job.state not in DELAYED or job.run_at > self.db.now or job.id in self.locked
+            if job.start_by and job.state not in (*FINAL, "running"):
+                assert job.start_by > self.db.now or job.id in self.locked
 
     def consume(self):
         self.db.write(wake_ups.consume)
@@ -230,12 +242,20 @@ class System:
             if live := self.ledger.live:
                 self.settle([(run, row, "succeed") for run in live for row in run.held.values()])
             self.work("last", 10)
-            if self.state == before:
+            if self.state == before and not self.end_a_deadlock():
                 timers = [due for _, _, due in self.state.wake_ups]
                 timers += [job.run_at for job in left if job.state in DELAYED]
                 assert timers and min(timers) > self.db.now, f"stuck for ever: {left}"
                 self.db.now = min(timers)
                 assert self.db.now < max(job.run_at for job in left) + 86400 * SECOND, left
+
+    def end_a_deadlock(self):
+        """Groups nest in one order here, so only a dependency can close a circle."""
+        if circle := self.db.read(_circle):
+            assert any(self.jobs[id].waits == "dependencies" for id in circle)
+            assert self.db.write(deadlocks.resolve, circle)
+            self.check()
+        return circle
 
     def operate(self, verb, id, in_transaction=False, **changes):
         """One of the calls of `runtime.jobs` that take an id."""
@@ -245,10 +265,14 @@ class System:
         )
         if verb in ("retry", "update"):
             self.ledger.in_order -= family
-        self.check(family if verb == "delete" else (), family if verb == "retry" else ())
+        restored = graphs.casualties(self.state, id) if verb == "retry" else set()
+        before = self.check(family if verb == "delete" else (), restored, verb == "delete")
+        for member in (self.jobs[each] for each in restored):
+            if member.parent_id and self.jobs[member.parent_id].state == "running":
+                self.ledger.surprised.add(member.parent_id)
         job = self.jobs.get(id)
-        if verb == "retry" and job.parent_id and self.jobs[job.parent_id].state == "running":
-            self.ledger.surprised.add(job.parent_id)
+        if verb == "retry" and before.jobs[id].is_final and not job.is_final:
+            graphs.nothing_stays_cancelled_for(id, self.state)
         elif verb == "cancel":
             assert job.state in FINAL or job.cancel_requested
         elif verb == "delete" and job:
@@ -291,6 +315,10 @@ def _shown(job):
 
 def _rescue_in_order(ids):
     return sorted((yield from rescue.rescue(ids)), key=lambda row: row.id) if ids else []
+
+
+def _circle():
+    return sorted((yield from deadlocks.find()))
 
 
 def _promote():

@@ -123,7 +123,7 @@ class History(RuleBasedStateMachine):
     def edit(self, job, change):
         self.before_waiting_for_locks()
         id, now = _pick(self.system.jobs, job), self.system.db.now
-        if change == "arguments":
+        if change == "arguments" and self.system.jobs[id].kind != workload.HOOK:
             self.system.operate("retry", id, args={"key": workload.KEYS[1]})
         elif change == "priority":
             self.system.operate("update", id, priority=-2)

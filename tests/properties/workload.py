@@ -27,6 +27,8 @@ LIMITS = {
     "limited_batch": (TWO, RATE),
 }
 KINDS = tuple(LIMITS)
+HOOKED, HOOK = "single", "hook"
+LIMITS[HOOK] = ()
 
 RULES = (
     {},
@@ -49,12 +51,14 @@ def tasks():
     def many(key: list[str]) -> None: ...
 
     registry = Tasks()
-    for kind, limits in LIMITS.items():
-        options = {"name": kind, "limits": limits, "keep": 0 if kind == "brief" else KEEP}
+    for kind in KINDS:
+        options = {"name": kind, "limits": LIMITS[kind], "keep": 0 if kind == "brief" else KEEP}
         if is_batch(kind):
             registry.batch(size=BATCH, **options)(many)
         else:
-            registry.task(**options)(one)
+            task = registry.task(**options)(one)
+            if kind == HOOKED:
+                task.on_discard(name=HOOK, keep=KEEP)(one)
     return registry
 
 
@@ -68,6 +72,12 @@ class Order(NamedTuple):
     unique: int | None
     options: dict
     children: tuple = ()
+    after: tuple = ()
+    """Picks among the jobs that exist and the earlier orders, counted from the newest."""
+
+    @property
+    def is_debounced(self):
+        return self.unique is not None and "replace" in RULES[self.unique]
 
     def call(self, above=()):
         """`above` has the groups of its ancestors.
@@ -90,6 +100,7 @@ class Palette(NamedTuple):
     groups: list
     rules: list
     trees: bool
+    graphs: bool
 
     def orders(self):
         alone = self._order(st.sampled_from(self.rules))
@@ -110,6 +121,7 @@ class Palette(NamedTuple):
             unique,
             st.sampled_from(_OPTIONS),
             st.just(()) if children is None else children,
+            st.sampled_from(_AFTER if self.graphs else [()]),
         )
 
 
@@ -123,7 +135,10 @@ _OPTIONS = (
     {"delay": 1},
     {"delay": 7, "max_attempts": 2},
     {"paused": True},
+    {"expires": 7},
+    {"after_failure": "run"},
 )
+_AFTER = ((), (0,), (0,), (1,), (0, 1), (3, 0, 2))
 
 
 def _few(values, most):
@@ -136,5 +151,6 @@ palettes = st.builds(
     _few(QUEUES, 2),
     _few((None, "g", "h"), 3),
     _few((None, None, None, *range(len(RULES))), 3),
+    st.booleans(),
     st.booleans(),
 )

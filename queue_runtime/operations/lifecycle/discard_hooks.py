@@ -50,7 +50,7 @@ def enqueue_for(discarded: Sequence[Row]) -> Operation[None]:
         kinds=list({job.kind for job in discarded}),
     )
     hooks = {kind: _hook(text) for kind, text in found}
-    for ids in chunks([job.id for job in discarded if job.kind in hooks], _JOBS_PER_READ):
+    for ids in chunks(sorted(job.id for job in discarded if job.kind in hooks), _JOBS_PER_READ):
         jobs = yield from rows.fetch(ids)
         yield from enqueue.enqueue([_job_for(job, hooks[job.kind]) for job in jobs])
 
