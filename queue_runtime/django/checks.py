@@ -10,7 +10,7 @@ from django.urls import NoReverseMatch, get_script_prefix, resolve, reverse
 from django.utils.version import get_version_tuple
 
 from queue_runtime.django import tasks_framework
-from queue_runtime.django.project import runtime
+from queue_runtime.django.project import runtime, with_every_task
 from queue_runtime.errors import QueueError
 
 
@@ -28,7 +28,7 @@ def settings_are_usable(**options: Any) -> list[Any]:
 
 def tasks_can_be_stored(**options: Any) -> list[Any]:
     errors = []
-    for definition in dict.fromkeys(runtime._definitions.values()):
+    for definition in dict.fromkeys(with_every_task()._definitions.values()):
         try:
             definition.signature.check()
         except QueueError as error:

@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from importlib import import_module
 from typing import Any, Unpack
 
 import django
 from django.apps import apps
+from django.conf import settings
 
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.client.twins import twin
@@ -85,9 +87,17 @@ runtime = DjangoRuntime._from_settings()
 
 
 def set_up() -> DjangoRuntime:
-    """The runtime with all of its tasks, in a process that `manage.py` may not have started."""
+    """The runtime with its apps' tasks, in a process that `manage.py` may not have started."""
     if not apps.ready:
         django.setup()
     if not runtime._is_loaded:
         raise ConfigurationError('add "queue_runtime.django" to INSTALLED_APPS')
+    return runtime
+
+
+def with_every_task() -> DjangoRuntime:
+    """A web process also has the tasks in modules that its views import, so a worker needs them."""
+    set_up()
+    if urls := getattr(settings, "ROOT_URLCONF", None):
+        import_module(urls)
     return runtime

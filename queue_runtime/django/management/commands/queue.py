@@ -11,8 +11,11 @@ from django.core.management.base import BaseCommand, CommandError
 
 from queue_runtime import cli
 
-_APP = "queue_runtime.django.project:set_up"
-_ON_THE_PROJECT: dict[str, Any] = {"obj": _APP, "default_map": {"worker": {"app": _APP}}}
+_EVERY_TASK = {"app": "queue_runtime.django.project:with_every_task"}
+_ON_THE_PROJECT: dict[str, Any] = {
+    "obj": "queue_runtime.django.project:set_up",
+    "default_map": {"worker": _EVERY_TASK, "enqueue": _EVERY_TASK},
+}
 
 
 class Command(BaseCommand):

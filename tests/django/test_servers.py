@@ -1,0 +1,44 @@
+"""The project behind real servers."""
+
+import pytest
+
+from tests.django.sites import PROJECT
+from tests.support.servers import serving
+
+SERVERS = {
+    "wsgi": "gunicorn --preload --threads=4 -b fd://{fd} django.core.wsgi:get_wsgi_application()",
+    "asgi": "uvicorn --fd={fd} --factory django.core.asgi:get_asgi_application",
+}
+
+
+@pytest.fixture(params=SERVERS)
+def browser(request, site):
+    """A superuser's."""
+    session = site.script("""
+        from django.contrib.auth.models import User
+        from django.test import Client
+
+        manage("migrate", verbosity=0)
+        (client := Client()).force_login(User.objects.create_superuser("ada"))
+        print(client.session.session_key, end="")
+    """)
+    with serving(SERVERS[request.param], env=site.env, cwd=PROJECT) as client:
+        client.cookies["sessionid"] = session
+        yield client
+
+
+def test_views_enqueue_and_the_dashboard_changes_jobs(browser):
+    kept, _, awaited = (
+        browser.get(url).json()["job"] for url in ("/order", "/order?regret", "/order-async")
+    )
+    jobs = browser.get("/admin/queue/api/jobs").json()["jobs"]
+    assert sorted(job["id"] for job in jobs) == [kept, awaited]
+
+    origin = {"Origin": str(browser.base_url).rstrip("/")}
+    page = browser.post(f"/admin/queue/jobs/{kept}/cancel", headers=origin, follow_redirects=True)
+    assert f"Job {kept} is" in page.text
+    assert browser.get(f"/admin/queue/api/jobs/{kept}").json()["job"]["state"] == "cancelled"
+    style = browser.get("/admin/queue/static/dashboard.css")
+    assert style.headers["content-type"].startswith("text/css") and len(style.text) > 1000
+    browser.cookies.clear()
+    assert browser.get("/admin/queue/").headers["location"].startswith("/admin/login/")
