@@ -121,7 +121,10 @@ def check_outcome(outcome, was, job, has_successor):
     outcome = outcome if isinstance(outcome, str) else "gather"
     spent = outcome in ("fail", "fail at once", "crash")
     ends = {"succeed": "completed", "discard": "discarded", "cancel": "cancelled"}.get(outcome)
-    if was.cancel_requested or (was.start_by and was.start_by <= was.attempted_at):
+    is_late = was.start_by and was.start_by <= was.attempted_at
+    if is_late and outcome == "succeed":
+        return  # no worker reports that, since it does not call the handler
+    if was.cancel_requested or is_late:
         ends = "cancelled"
     elif spent and was.attempt >= was.max_attempts:
         ends = "discarded"
