@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from queue_runtime.testing import harness
-from tests.support import databases
+from tests.support import databases, release
 from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
 from tests.support.databases import LISTEN_URL, POOLER_URL, POSTGRES_URL
 from tests.support.processes import Processes
@@ -53,6 +53,14 @@ def unhurried_stops(monkeypatch):
 def missing():
     """Skips a test whose surroundings are not installed. In CI that is a failure."""
     return pytest.fail if os.environ.get("QUEUE_RUNTIME_TEST_STRICT") else pytest.skip
+
+
+@pytest.fixture
+def released(missing):
+    try:
+        return release.install()
+    except release.NoHistory as error:
+        missing(str(error))
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ class Evidence:
 
 def record_outcomes(site):
     """The database itself notes each final outcome that it accepts, even if it is overwritten."""
-    for statement in ("CREATE TABLE outcomes (job bigint)", *_TRIGGERS[site.name]):
+    for statement in ("CREATE TABLE outcomes (job bigint)", *_TRIGGERS[site.dialect]):
         site.sql(statement)
 
 

@@ -15,6 +15,8 @@ _WRITES = (
     ("^COMMIT", b""),
 )
 _FULL = ("disk is full", "No space left")
+_RESENDING = 1.0
+"""The leases for which a link stays in trouble after it is mended, since TCP has backed off."""
 
 
 async def kill_worker(stage, fault, chance):
@@ -152,11 +154,59 @@ async def lost_reply(stage, fault, chance):
     return lost
 
 
+async def one_way_partition(stage, fault, chance):
+    """Either a process is not heard, or it hears nothing although its writes arrive."""
+    site, member = stage.site, chance.choice([*stage.workers, *stage.workers, *stage.producers])
+    fault.isolated = member.process.pid
+    servers = [site.primary.host, site.pooler_host]
+    with contextlib.ExitStack() as stack:
+        if chance.random() < 0.5:
+            stack.enter_context(member.host.unheard_by(*servers))
+        else:
+            for server in servers:
+                stack.enter_context(server.unheard_by(member.host))
+        await asyncio.sleep(stage.lease * chance.uniform(0.5, 1.7))
+    await asyncio.sleep(_RESENDING * stage.lease)
+    return True
+
+
+async def pooler_unheard(stage, fault, chance):
+    fault.outage = True
+    with stage.site.pooler_host.unheard_by(stage.site.primary.host):
+        await asyncio.sleep(stage.lease * chance.uniform(0.5, 1.7))
+    await asyncio.sleep(_RESENDING * stage.lease)
+    return True
+
+
+async def delayed_packets(stage, fault, chance):
+    member = chance.choice([*stage.workers, *stage.producers])
+    fault.isolated = member.process.pid
+    with member.host.delayed(stage.lease * chance.uniform(0.1, 0.5)):
+        await asyncio.sleep(2 * stage.lease)
+    await asyncio.sleep(_RESENDING * stage.lease)
+    return True
+
+
+async def old_primary_returns(stage, fault, chance):
+    """It is cut off and replaced. Then it is back, and still takes itself for the primary."""
+    fault.outage, site = True, stage.site
+    old = site.primary
+    with old.host.unplugged():
+        await asyncio.sleep(stage.lease * chance.uniform(0.2, 1))
+        await asyncio.to_thread(site.promote)
+        await asyncio.sleep(stage.lease * chance.uniform(0.5, 3))
+    await asyncio.sleep(3 * stage.lease)
+    await asyncio.to_thread(site.crash, old)
+    await asyncio.to_thread(site.prepare_standby)
+    return True
+
+
 def tracks(site):
     """The faults of one track follow each other, and overlap with those of the other."""
     of_processes = [kill_worker, kill_leader, freeze_worker, freeze_leader]
     of_database = {
         "sqlite": [application_lock],
         "postgres": [server_crash, killed_backends, silent_link, lost_reply, failover],
+        "hosts": [one_way_partition, pooler_unheard, delayed_packets, old_primary_returns],
     }[site.name]
     return [of_processes, [*of_database, *([full_disk] if site.disk else [])]]

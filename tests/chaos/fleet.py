@@ -24,12 +24,14 @@ class Fleet:
     def acknowledged(self):
         return sum(self._acknowledged.values())
 
-    async def start(self, module, url, **settings):
+    async def start(self, module, url, *, host=None, release=None, **settings):
+        """With a `release`, it is that release's own module, on its own code."""
         with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as log:
             process = await asyncio.create_subprocess_exec(
-                sys.executable,
+                *(host.prefix if host else ()),
+                release.python if release else sys.executable,
                 *("-m", module, json.dumps({**self._settings, "url": url, **settings})),
-                cwd=PROJECT,
+                cwd=release.folder if release else PROJECT,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=log,

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from tests.chaos import checker, evidence, faults
 from tests.chaos.evidence import Fault
 from tests.chaos.fleet import Fleet
-from tests.chaos.sites import SITES
+from tests.chaos.sites import WITH_HOSTS
 from tests.chaos.stage import Stage
+from tests.support import release
 from tests.support.waiting import PATIENCE
 
 SECONDS_PER_FAULT = 1.8
@@ -35,6 +36,8 @@ class Plan:
     mix: dict | None = None
     worker_module: str = "tests.chaos.worker"
     patience: float = PATIENCE
+    released: bool = False
+    """Whether the run is a rolling deploy, from the release to this code."""
 
 
 @dataclass
@@ -46,17 +49,19 @@ class Result:
 
 
 async def run(plan, folder):
+    old = release.install() if plan.released else None
     async with (
-        SITES[plan.database](folder, _megabytes(plan)) as site,
+        WITH_HOSTS[plan.database](folder, _megabytes(plan), 1 if old else None) as site,
         aclosing(Fleet(folder, keep=None)) as fleet,
-        aclosing(Stage(site, fleet, plan.lease, plan.worker_module)) as stage,
     ):
+        stage = Stage(site, fleet, plan.lease, plan.worker_module, old)
         evidence.record_outcomes(site)
         started = time.monotonic()
         await stage.start(plan.seed, plan.jobs, plan.faults * SECONDS_PER_FAULT, plan.mix)
         injector = _Injector(plan, stage)
         await injector.run()
         failed = await fleet.stop([member.process for member in stage.producers])
+        failed += await stage.finish_deploy()
         await stage.drain(plan.patience)
         problems = await stage.unrecovered(plan.patience)
         failed += await fleet.stop([member.process for member in stage.workers])
@@ -67,13 +72,19 @@ async def run(plan, folder):
             f"time: it ran out, with too few jobs or faults; missing {injector.missing}"
         )
     figures = _figures(found, injector.injected, time.monotonic() - started)
-    if not (site.disk or plan.only):
+    if old:
+        pids = [execution.pid for some in found.executions.values() for execution in some]
+        by_release = sum(pid in stage.released_pids for pid in pids)
+        figures["Executions by the release"] = f"{by_release:,}"
+        if not 0 < by_release < len(pids):
+            problems.append(f"deploy: the release ran {by_release} of {len(pids)} executions")
+    if not (site.disk or plan.only or site.name == "hosts"):
         figures["Fault: full disk"] = "not run: a tmpfs could not be mounted"
     return Result(site.version, problems + checker.check(found), figures, injector.injected)
 
 
 def _megabytes(plan):
-    if plan.only and faults.full_disk.__name__ not in plan.only:
+    if plan.database == "hosts" or (plan.only and faults.full_disk.__name__ not in plan.only):
         return None
     return 300 + plan.jobs // 250
 

@@ -2,12 +2,9 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
 
 from queue_runtime import Call, Runtime
 from tests.chaos.ledger import last_health
-from tests.support.proxy import Proxy
 
 WORKER_OPTIONS = {"poll_interval": 0.25, "repair": False}
 """The repair sweep would hide a dropped wake."""
@@ -15,66 +12,70 @@ WORKERS = 3
 PRODUCERS = 2
 
 
-@dataclass
-class Member:
-    url: str
-    links: dict
-    process: object = None
-
-
 class Stage:
-    """The first worker is never killed, so it has to recover from everything else."""
+    """The first worker is never killed, so it has to recover from everything else.
 
-    def __init__(self, site, fleet, lease, worker_module):
+    With a `release`, that code is running when this code starts and migrates. Its workers stay
+    until `finish_deploy`, and its producer to the end.
+    """
+
+    def __init__(self, site, fleet, lease, worker_module, release=None):
         self.lease = lease
         self.site = site
         self.fleet = fleet
         self.workers = []
         self.producers = []
+        self.released_pids = set()
         self._worker_module = worker_module
-        self._links = AsyncExitStack()
+        self._release = release
 
     async def start(self, seed, jobs, seconds, mix):
-        self.workers = [await self._member() for _ in range(WORKERS)]
-        await asyncio.gather(*map(self.replace, self.workers))
-        for number in range(PRODUCERS):
-            self.producers.append(member := await self._member())
-            member.process = await self.fleet.start(
-                "tests.chaos.producer",
-                member.url,
-                seed=f"{seed}.{number}",
-                quota=jobs / PRODUCERS,
-                rate=jobs / PRODUCERS / seconds,
-                mix=mix,
-            )
-        for member in self.producers:
-            await self._started(member)
+        self.workers = [await self.site.member() for _ in range(WORKERS)]
+        self.producers = [await self.site.member() for _ in range(PRODUCERS)]
+        load = {"quota": jobs / PRODUCERS, "rate": jobs / PRODUCERS / seconds}
 
-    async def aclose(self):
-        await self._links.aclose()
+        async def produce(member):
+            seeded = f"{seed}.{self.producers.index(member)}"
+            settings = {**load, "seed": seeded, "mix": None if member.release else mix}
+            await self._start(member, "tests.chaos.producer", **settings)
 
-    async def _member(self):
-        if self.site.name == "sqlite":
-            return Member(self.site.url, {})
-        links = {
-            cluster: await self._links.enter_async_context(Proxy(cluster.port))
-            for cluster in self.site.clusters
-        }
-        hosts = ",".join(link.address for link in links.values())
-        return Member(f"postgresql://postgres@{hosts}/postgres", links)
+        if self._release:
+            for member in (*self.workers[1:], self.producers[0]):
+                member.release = self._release
+            await asyncio.gather(*map(self.replace, self.workers[1:]), produce(self.producers[0]))
+        await asyncio.gather(*(self.replace(w) for w in self.workers if not w.process))
+        await asyncio.gather(*(produce(p) for p in self.producers if not p.process))
 
     async def replace(self, worker):
-        worker.process = await self.fleet.start(
-            self._worker_module, worker.url, worker={"lease": self.lease, **WORKER_OPTIONS}
-        )
-        await self._started(worker)
+        options = {"lease": self.lease, **WORKER_OPTIONS}
+        try:
+            await self._start(worker, self._worker_module, worker=options)
+        except RuntimeError as error:
+            if not (worker.release and "upgrade queue-runtime" in str(error)):
+                raise
+            worker.release = None  # a new feature was used while no released worker was alive
+            await self.replace(worker)
 
-    async def _started(self, member):
-        ledger = self.fleet.folder / f"{member.process.pid}.ledger"
+    async def finish_deploy(self):
+        """Replace the released workers. Gives those that did not stop cleanly."""
+        failed = []
+        for worker in (worker for worker in self.workers if worker.release):
+            failed += await self.fleet.stop([worker.process])
+            worker.release = None
+            await self.replace(worker)
+        return failed
+
+    async def _start(self, member, module, **settings):
+        member.process = process = await self.fleet.start(
+            module, member.url, host=member.host, release=member.release, **settings
+        )
+        if member.release:
+            self.released_pids.add(process.pid)
+        ledger = self.fleet.folder / f"{process.pid}.ledger"
         deadline = time.monotonic() + 300  # faults go on meanwhile, and each can foil a start
         while not (ledger.exists() and ledger.stat().st_size):
-            if member.process.returncode is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"a process did not start: {self.log_of(member.process)}")
+            if process.returncode is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"a process did not start: {self.log_of(process)}")
             await asyncio.sleep(0.05)
 
     def log_of(self, process):

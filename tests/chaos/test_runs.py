@@ -28,6 +28,12 @@ async def test_every_promise_survives_each_kind_of_fault(database, tmp_path):
     assert result.problems == []
 
 
+@pytest.mark.usefixtures("released")
+async def test_every_promise_survives_a_deploy_over_the_release(database, tmp_path):
+    plan = Plan(database, jobs=400, faults=2, seed=1, only=("kill_worker",), released=True)
+    assert (await run(plan, tmp_path)).problems == []
+
+
 @pytest.mark.parametrize("database", ["postgres"], indirect=True)
 async def test_the_checker_catches_a_broken_fence(database, monkeypatch, tmp_path):
     """On SQLite the frozen worker might hold the write lock, and then loses no job."""

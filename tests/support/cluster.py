@@ -39,6 +39,15 @@ def unprivileged():
     return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
+def as_server(command, host=None):
+    """Arguments for `subprocess` that run a server's program unprivileged, perhaps on a `Host`."""
+    owner = unprivileged()
+    if host is None:
+        return {"args": command, **owner}
+    dropping = [f"--setuid={owner['user']}", f"--setgid={owner['group']}"]
+    return {"args": [*host.prefix, *dropping, *command]}
+
+
 def server_folder():
     """A new temporary folder that the unprivileged user owns."""
     folder = Path(tempfile.mkdtemp(prefix="queue-runtime-"))
@@ -50,16 +59,18 @@ def server_folder():
 class Cluster:
     """`with Cluster() as cluster:` serves `cluster.url`. Keywords are server settings."""
 
-    def __init__(self, **settings):
+    def __init__(self, host=None, **settings):
+        self.host = host
+        self.address = host.address if host else "127.0.0.1"
         self.binaries = find_binaries()
         if self.binaries is None:
             raise RuntimeError(f"Postgres was not found: {HOW_TO_GET_POSTGRES}")
         self.port = free_port()
-        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self.url = f"postgresql://postgres@{self.address}:{self.port}/postgres"
         self.folder = server_folder()
         self.data = self.folder / "data"
         self.settings = {
-            "listen_addresses": "127.0.0.1",
+            "listen_addresses": self.address,
             "port": self.port,
             "unix_socket_directories": self.folder,
             **settings,
@@ -78,6 +89,9 @@ class Cluster:
     def create(self):
         options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         self.run("initdb", "-D", self.data, *options)
+        if self.host:
+            with (self.data / "pg_hba.conf").open("a") as rules:
+                rules.write("host all,replication all samenet trust\n")
 
     def start(self):
         options = " ".join(f"-c {name}={value}" for name, value in self.settings.items())
@@ -89,11 +103,10 @@ class Cluster:
 
     def run(self, program, *args):
         done = subprocess.run(
-            [self.binaries / program, *args],
             cwd=self.folder,
             capture_output=True,
             text=True,
-            **unprivileged(),
+            **as_server([self.binaries / program, *args], self.host),
         )
         if done.returncode:
             raise RuntimeError(f"{program} failed: {done.stderr or done.stdout}")

@@ -6,7 +6,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-from tests.support.cluster import free_port, server_folder, unprivileged
+from tests.support.cluster import as_server, free_port, server_folder
 from tests.support.waiting import PATIENCE
 from tests.surroundings.installs import Missing
 
@@ -14,10 +14,10 @@ from tests.surroundings.installs import Missing
 # relies on session state fails at once, not now and then.
 _SETTINGS = """
 [databases]
-* = host=127.0.0.1 port={server_port}
+* = host={server} port={server_port}
 
 [pgbouncer]
-listen_addr = 127.0.0.1
+listen_addr = {address}
 listen_port = {port}
 unix_socket_dir =
 auth_type = trust
@@ -39,27 +39,30 @@ def find_pgbouncer():
 
 
 @contextmanager
-def pgbouncer(cluster, **settings):
+def pgbouncer(cluster, host=None, port=None, **settings):
     """Gives the URL that leads through the pooler to `cluster`. Keywords are its settings."""
-    program, folder, port = find_pgbouncer(), server_folder(), free_port()
+    program, folder, port = find_pgbouncer(), server_folder(), port or free_port()
+    address = host.address if host else "127.0.0.1"
     (folder / "users.txt").write_text('"postgres" ""\n')
-    usual = _SETTINGS.format(server_port=cluster.port, port=port)
+    usual = _SETTINGS.format(
+        server=cluster.address, server_port=cluster.port, address=address, port=port
+    )
     chosen = "".join(f"{name} = {value}\n" for name, value in settings.items())
     (folder / "pgbouncer.ini").write_text(usual + chosen)
-    process = subprocess.Popen([program, "--quiet", "pgbouncer.ini"], cwd=folder, **unprivileged())
+    process = subprocess.Popen(cwd=folder, **as_server([program, "--quiet", "pgbouncer.ini"], host))
     try:
         deadline = time.monotonic() + PATIENCE
-        while not _listens(port):
+        while not _listens(address, port):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise Missing("PgBouncer did not start")
             time.sleep(0.05)
-        yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
+        yield f"postgresql://postgres@{address}:{port}/postgres"
     finally:
         process.kill()
         process.wait()
         shutil.rmtree(folder)
 
 
-def _listens(port):
+def _listens(address, port):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((address, port)) == 0
