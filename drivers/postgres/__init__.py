@@ -51,7 +51,7 @@ class PostgresDriver(Driver):
         self._server = Server(address)
         self._listen_server = Server(Address.parse(listen_url)) if listen_url else self._server
         self._same_database = SameDatabase(self._server)
-        self.dialect = PostgresDialect(schema or address.schema)
+        self.dialect = PostgresDialect(schema or address.schema, self._server)
 
     async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
         return PostgresDatabase(self._server, size, timeout or DEFAULT_TIMEOUT)

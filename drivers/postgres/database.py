@@ -27,6 +27,8 @@ _SLOW = 0.03
 _REPLAN_INTERVAL = 0.5
 _BUSY_COUNT_INTERVAL = 1.0
 _IDLE_COUNT_INTERVAL = 30.0
+# A lock timeout that a transaction sets must reach the node that has the locks.
+_PASS_SETTINGS_ON = "SET LOCAL citus.propagate_set_commands = 'local'"
 
 _replan_at: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
 
@@ -99,7 +101,8 @@ class PostgresDatabase(Database):
         limited = server.is_limited(connection, timeout)
         if atomic:
             limits = "" if limited else server.limits(timeout, "LOCAL")
-            await connection.execute(f"{self._begin}; {limits}", timeout=timeout)
+            passing_on = _PASS_SETTINGS_ON if server.is_citus else ""
+            await connection.execute(f"{self._begin}; {limits}; {passing_on}", timeout=timeout)
         elif not limited:
             await server.limit(connection, timeout)
         try:

@@ -9,8 +9,10 @@ from queue_runtime.driver.dialect import Batch, Bind, Columns, Dialect, Placehol
 from queue_runtime.errors import ConfigurationError
 
 from .ddl import PostgresDdl
+from .server import Server
 
 TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
+_CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
 
 class PostgresDialect(Dialect):
@@ -19,7 +21,7 @@ class PostgresDialect(Dialect):
     locks_rows = True
 
     # As a subquery it is read once per statement, and can bound an index scan.
-    now = "(SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint))"
+    now = f"(SELECT {_CLOCK})"
     next_ids = """
         SELECT nextval((SELECT CAST(pg_get_serial_sequence('{jobs}', 'id') AS regclass)))
         FROM generate_series(1, :count)
@@ -29,8 +31,9 @@ class PostgresDialect(Dialect):
     sees_commits = "current_setting('transaction_isolation') = 'read committed'"
     ddl = PostgresDdl()
 
-    def __init__(self, schema: str | None) -> None:
+    def __init__(self, schema: str | None, server: Server) -> None:
         super().__init__()
+        self._server = server
         if schema is not None and not re.fullmatch(r"[\w -]{1,63}", schema, re.ASCII):
             raise ConfigurationError(
                 f"schema={schema!r} must be 1 to 63 letters, digits, spaces, '_' or '-'"
@@ -63,7 +66,14 @@ class PostgresDialect(Dialect):
             )
         return statements
 
-    def announcing(self, sql: str) -> str:
+    def now_in(self, sql: str) -> str:
+        """Citus allows no subquery among the values of an insert."""
+        return _CLOCK if re.search(r"\)\s+VALUES\b", sql) else self.now
+
+    def announcing(self, sql: str) -> str | None:
+        """Citus would send all of it to the schema's node, where nobody listens."""
+        if self._server.is_citus:
+            return None
         return f"WITH done AS ({sql}) SELECT * FROM done WHERE ({self.announce}) IS NOT NULL"
 
     def first_rows(self, table: str, where: str, column: str, count: int, order: str) -> str:

@@ -22,11 +22,13 @@ OLDEST_VERSION = 14
 
 # A queue goes from empty to full all the time, so statistics mislead the planner. Every hot
 # statement has one right plan, an index scan: these settings leave no other.
-PLANNER_SETTINGS = """
+_CITUS_SETTINGS = """
     SET jit = off; SET enable_seqscan = off; SET enable_bitmapscan = off;
-    SET enable_hashjoin = off; SET enable_mergejoin = off; SET plan_cache_mode = force_generic_plan;
-    SET default_transaction_isolation = 'read committed'
+    SET enable_hashjoin = off; SET enable_mergejoin = off;
+    SET default_transaction_isolation = 'read committed';
 """
+# Citus cannot route a statement without its arguments, so there it is planned each time.
+PLANNER_SETTINGS = f"{_CITUS_SETTINGS} SET plan_cache_mode = force_generic_plan;"
 
 # Any role may ask this. The time of the server's start tells it from every other server, even from
 # one that was restored from its backup. A standby gives none: a proxy may send reads there.
@@ -34,7 +36,7 @@ IDENTITY = """
     CAST(current_database() AS text),
     CASE WHEN pg_is_in_recovery() THEN ''
         ELSE CAST(extract(epoch FROM pg_postmaster_start_time()) AS text) END,
-    current_setting('server_encoding')
+    current_setting('server_encoding'), EXISTS (SELECT FROM pg_extension WHERE extname = 'citus')
 """
 _CROWDED = """
     (SELECT sum(numbackends) FROM pg_stat_database)
@@ -53,6 +55,7 @@ class Identity(NamedTuple):
     database: str
     started: str
     encoding: str
+    is_citus: bool
 
 
 class Server:
@@ -73,6 +76,10 @@ class Server:
     def encoding(self) -> str:
         return self.identity.encoding if self.identity else "UTF8"
 
+    @property
+    def is_citus(self) -> bool:
+        return bool(self.identity and self.identity.is_citus)
+
     async def connect(self, timeout: float, *, identify: bool = False) -> Connection:
         """A connection whose statements each give up after `timeout`."""
         with self.translating():
@@ -90,7 +97,8 @@ class Server:
                     self._counted(crowded)
                     self.identity = Identity(*identity)
                 if not self.behind_pooler:  # there, settings would leak to other clients
-                    await connection.execute(f"{PLANNER_SETTINGS}; {self.limits(timeout)}")
+                    planning = _CITUS_SETTINGS if self.is_citus else PLANNER_SETTINGS
+                    await connection.execute(f"{planning} {self.limits(timeout)}")
                     self._timeouts[connection] = timeout
             except BaseException:
                 connection.terminate()

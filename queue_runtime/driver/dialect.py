@@ -125,6 +125,10 @@ class Dialect(ABC):
     def table(self, name: str) -> str:
         return TABLE_PREFIX + name
 
+    def now_in(self, sql: str) -> str:
+        """The form of `now` that this statement can take."""
+        return self.now
+
     def before_migrating(self) -> list[str]:
         """Statements that keep other migrators out until this transaction ends."""
         return []
@@ -196,7 +200,7 @@ class Dialect(ABC):
                 rendered[match[0]] = self._parameter(shape_of[match[2]], bind)
             return rendered[match[0]]
 
-        sql = sql.replace("{now}", ":now" if "now" in names else self.now)
+        sql = sql.replace("{now}", ":now" if "now" in names else self.now_in(sql))
         for name, clause in _LOCKS.items():
             sql = sql.replace(name, clause if self.locks_rows else "")
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)
