@@ -35,13 +35,17 @@ def twin(call: Callable[P, AsyncIterator[T]]) -> Callable[P, Iterator[T]]: ...
 def twin(call: Callable[..., Any]) -> Callable[..., Any]:
     """Write `get_sync = twin(get)` below a method that is awaited, entered or iterated."""
 
-    @functools.wraps(call)
     def blocking(*args: Any, **kwargs: Any) -> Any:
         made = call(*args, **kwargs)
         if isinstance(made, Coroutine):
             return block(made)
         return Entered(made) if isinstance(made, AbstractAsyncContextManager) else iterate(made)
 
+    return named_as_twin(call, blocking)
+
+
+def named_as_twin(call: Callable[..., Any], blocking: Callable[..., Any]) -> Callable[..., Any]:
+    functools.update_wrapper(blocking, call)
     blocking.__name__ += "_sync"
     blocking.__qualname__ += "_sync"
     return blocking

@@ -1,11 +1,14 @@
 """Calling a step's function. Nothing here knows how its result is stored."""
 
 import asyncio
+import contextvars
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
+from queue_runtime.client.blocking import BlockingCall, unattended, waiting_call
 from queue_runtime.client.threads import ThreadResult
 from queue_runtime.model.flows.retries import StepPolicy
 from queue_runtime.model.payloads import check_size
@@ -51,7 +54,11 @@ class Function:
 
     async def run(self, policy: StepPolicy, keep: Keep) -> None:
         """With a `tx`, a plain `def` is called here: a connection may belong to this thread."""
-        if policy.tx is not None or is_async(self._fn):
+        if is_async(self._fn):
+            result = self._call()
+        elif caller := waiting_call():
+            result = await self._in_caller(caller, policy.timeout)
+        elif policy.tx is not None:
             result = self._call()
         else:
             in_thread = asyncio.create_task(self._in_thread(policy.timeout, keep))
@@ -61,7 +68,8 @@ class Function:
             if result is None:
                 return
         if inspect.isawaitable(result):
-            result = await (self._timed(result, policy.timeout) if policy.timeout else result)
+            timed = self._timed(result, policy.timeout) if policy.timeout else result
+            result = await unattended(timed)
         await keep(self._encoded(result))
 
     async def _timed(self, work: Awaitable[Any], timeout: float) -> Any:
@@ -72,6 +80,14 @@ class Function:
             if limit.expired():
                 raise self._timed_out(timeout) from error
             raise
+
+    async def _in_caller(self, caller: BlockingCall[Any], timeout: float | None) -> Any:
+        """On the thread that waits in `step_sync`. There too, an overrun fails when it ends."""
+        started = time.monotonic()
+        result = await caller.in_caller(partial(contextvars.copy_context().run, self._call))
+        if timeout and time.monotonic() - started > timeout and not inspect.isawaitable(result):
+            raise self._timed_out(timeout)
+        return result
 
     async def _in_thread(self, timeout: float | None, keep: Keep) -> ThreadResult:
         """Gives the awaitable that the function returned, or None if its result is kept.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from functools import partial
 
+from queue_runtime.client.twins import in_caller
 from queue_runtime.driver import Access, AsyncTransaction
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable
 from queue_runtime.model.flows.records import Record, StepState
@@ -96,7 +97,7 @@ class Journal:
         self._in_doubt |= noted
         operation = steps.store_in_transaction(self._write_of([*noted.values(), record]))
         try:
-            is_first = await backend.write_in(tx, operation, Access.TRANSACTION)
+            is_first = await in_caller(backend.write_in(tx, operation, Access.TRANSACTION))
         except ClaimLost:
             raise self.lose() from None
         if not is_first:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from queue_runtime.client.twins import call_back
 from queue_runtime.errors import (
     ClaimLost,
     DatabaseUnavailable,
@@ -156,10 +157,11 @@ class Replay:
 
     async def _built(self, calls: Iterable[Call[Any]]) -> tuple[NewJob, ...]:
         await asyncio.sleep(0)  # so that whatever was started beside this shows itself
+        listed = await call_back(lambda: calls_in(calls))  # a lazy query may belong to a thread
         store = self._services.store
         above = await store.read(trees.ancestors(self._row)) if self._row.parent_id else []
         builder = self._services.engine.builder
-        new_jobs = tuple(builder.build_all(calls_in(calls), (*reversed(above), self._row)))
+        new_jobs = tuple(builder.build_all(listed, (*reversed(above), self._row)))
         if named := graphs.existing(new_jobs):
             await store.read(edges.check_gather(self._row.id, named))
         return new_jobs

@@ -6,7 +6,9 @@ from contextvars import ContextVar
 
 from msgspec.structs import replace
 
+from queue_runtime.client.blocking import waiting_call
 from queue_runtime.client.log import logger
+from queue_runtime.client.twins import in_caller
 from queue_runtime.driver import AsyncTransaction
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.backoff import DEFAULT_BACKOFF
@@ -71,7 +73,8 @@ class Tries:
     async def _adopted(self) -> AsyncTransaction | None:
         if self._policy.tx is None:
             return None
-        tx = await self.attempt.services.store.backend.adopt(self._policy.tx, sync=False)
+        backend, is_blocking = self.attempt.services.store.backend, waiting_call() is not None
+        tx = await in_caller(backend.adopt(self._policy.tx, sync=is_blocking))
         if tx.autocommit:
             raise InvalidInput(
                 f"step {self.record.name!r} was given a tx= with no transaction open, so its writes"
