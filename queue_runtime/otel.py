@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from queue_runtime import Call, Cancel, Context, Middleware, Snooze
+from queue_runtime.extras import how_to_install
 
 try:
     from opentelemetry import context, propagate, trace
 except ModuleNotFoundError as error:
-    raise ImportError("tracing needs an extra: pip install 'queue-runtime[otel]'") from error
+    raise ImportError(f"tracing needs a library: {how_to_install('otel')}") from error
 
 __all__ = ["Tracing"]
 

@@ -9,12 +9,13 @@ from datetime import timedelta
 from typing import Any
 
 from queue_runtime import Event, EventType, QueueError, Runtime
+from queue_runtime.extras import how_to_install
 from queue_runtime.model.values import check_int, seconds
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 except ModuleNotFoundError as error:
-    raise ImportError("metrics need an extra: pip install 'queue-runtime[prometheus]'") from error
+    raise ImportError(f"metrics need a library: {how_to_install('prometheus')}") from error
 
 __all__ = ["Metrics"]
 

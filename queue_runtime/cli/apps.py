@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from queue_runtime import Runtime
+from queue_runtime.extras import how_to_install
 
 
 def load_runtime(reference: str) -> Runtime[Any]:
@@ -65,4 +66,4 @@ def describe(error: Exception) -> str:
 
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
-        raise click.ClickException(f"this needs an extra: pip install 'queue-runtime[{extra}]'")
+        raise click.ClickException(f"this needs the {extra} extra: {how_to_install(extra)}")

@@ -1,4 +1,6 @@
-"""The web dashboard and its JSON API. It needs the extra `queue-runtime[dashboard]`."""
+"""The web dashboard and its JSON API. It needs the `dashboard` extra."""
+
+from queue_runtime.extras import how_to_install
 
 try:
     from queue_runtime.dashboard.app import create_app
@@ -6,7 +8,7 @@ except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] not in ("jinja2", "markupsafe", "starlette"):
         raise
     raise ModuleNotFoundError(
-        'the dashboard needs an extra: pip install "queue-runtime[dashboard]"', name=error.name
+        f"the dashboard needs more libraries: {how_to_install('dashboard')}", name=error.name
     ) from error
 
 __all__ = ["create_app"]

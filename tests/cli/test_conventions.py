@@ -127,15 +127,15 @@ async def test_control_characters_in_job_data_never_reach_the_terminal(cli, runt
 
 
 @pytest.mark.parametrize(
-    ("module", "command", "extra"),
+    ("module", "command", "library"),
     [
-        ("uvicorn", "dashboard", "dashboard"),
-        ("prometheus_client", "worker shop --metrics-port 0", "prometheus"),
+        ("uvicorn", "dashboard", "jinja2"),
+        ("prometheus_client", "worker shop --metrics-port 0", "prometheus-client"),
     ],
 )
-async def test_a_missing_extra_says_what_to_install(offline, monkeypatch, module, command, extra):
+async def test_a_missing_extra_says_what_to_install(offline, monkeypatch, module, command, library):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install 'queue-runtime[{extra}]'" in await offline.error(*command.split())
+    assert f'pip install "{library}>=' in await offline.error(*command.split())
 
 
 def test_starting_up_imports_no_extra_driver_or_table_library():

@@ -167,5 +167,5 @@ async def test_nothing_is_stored_while_tracing_is_off(db):
 def test_a_missing_extra_says_what_to_install(monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"queue_runtime.{extra}", raising=False)
-    with pytest.raises(ImportError, match=rf"pip install 'queue-runtime\[{extra}]'"):
+    with pytest.raises(ImportError, match=f'pip install "{library.replace("_", "-")}[^ ]*"$'):
         importlib.import_module(f"queue_runtime.{extra}")
