@@ -18,6 +18,7 @@ from queue_runtime.errors import (
     JobNotFound,
     JobStateError,
     NotFound,
+    ProcessDied,
     QueueError,
     SchemaError,
     SignalTimeout,
@@ -48,6 +49,7 @@ from queue_runtime.worker.execution.attempt import current_job
 from queue_runtime.worker.flows.children import Child
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
+from queue_runtime.worker.processes.options import ProcessPool
 
 __all__ = [
     "Activity",
@@ -87,6 +89,8 @@ __all__ = [
     "Linear",
     "Middleware",
     "NotFound",
+    "ProcessDied",
+    "ProcessPool",
     "Progress",
     "Queue",
     "QueueError",

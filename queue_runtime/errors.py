@@ -101,5 +101,9 @@ class StepFailed(QueueError):
         return f"step {self.step!r} failed for good on try {self.attempts}: {self.error}"
 
 
+class ProcessDied(QueueError):
+    """The child process that ran a handler ended before the handler did."""
+
+
 class ClaimLost(QueueError):
     """This worker no longer holds the job, so its write was refused."""

@@ -44,6 +44,7 @@ class TaskOptions(TypedDict, total=False):
     expires: Duration | datetime | None
     retry_on: ErrorClasses | None
     discard_on: ErrorClasses | None
+    process: bool
 
 
 class Definition:
@@ -64,7 +65,11 @@ class Definition:
         if isinstance(aliases, str):
             raise values.refuse("aliases", "a list of names", aliases)
         self.kinds = (self.name, *(values.check_name(alias, "an alias") for alias in aliases))
+        self.given = given
         self.context = context
+        self.in_process = given.get("process", False)
+        if not isinstance(self.in_process, bool):
+            raise values.refuse("process", "True or False", self.in_process)
         self.in_thread = not is_async(fn)
         self.batch_size = batch_size
         if batch_size is not None:

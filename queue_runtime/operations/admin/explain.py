@@ -27,7 +27,7 @@ def explain(id: int) -> Operation[Explanation]:
         or _not_due(job, now)
         or (yield from _held_up(job))
         or (yield from _queue_paused(job))
-        or _not_claimed(job, live)
+        or (yield from _not_claimed(job, live))
     )
     if job.turn is not None and found.reason in _IN_TURN:
         found = replace(found, message=f"{found} {(yield from fair_share.place_in_turn(job))}")
@@ -61,6 +61,8 @@ def _running(job: Row) -> Operation[Explanation | None]:
         )
     elif job.cancel_requested:
         text += ", and has been asked to stop"
+    elif job.kind in profile.in_process:
+        text += ", in a child process"
     return say(job, Reason.RUNNING, text)
 
 
@@ -97,7 +99,7 @@ def _queue_paused(job: Row) -> Operation[Explanation | None]:
     return None
 
 
-def _not_claimed(job: Row, live: list[WorkerInfo]) -> Explanation:
+def _not_claimed(job: Row, live: list[WorkerInfo]) -> Operation[Explanation]:
     serving = [worker for worker in live if job.queue in worker.queues]
     if not serving:
         return say(job, Reason.NO_WORKER, f"is due, but no live worker serves queue {job.queue!r}")
@@ -115,8 +117,12 @@ def _not_claimed(job: Row, live: list[WorkerInfo]) -> Explanation:
         apart = "from every other job" if crashes.is_solitary(job) else "from the other suspects"
         text = f"was running in {job.crashes} crashes in a row, so it waits to run apart {apart}"
         return say(job, Reason.SUSPECT, text)
-    if all(worker.running.get(job.queue, 0) >= worker.queues[job.queue] for worker in able):
+    with_room = [w.id for w in able if w.running.get(job.queue, 0) < w.queues[job.queue]]
+    if not with_room:
         slots = sum(worker.queues[job.queue] for worker in able)
         text = f"is due, but every slot on queue {job.queue!r} is busy ({slots} in all)"
+        return say(job, Reason.SLOTS_BUSY, text)
+    if processes := (yield from workers.busy_processes(job.kind, with_room)):
+        text = f"is due, but every child process that could run it is busy ({processes} in all)"
         return say(job, Reason.SLOTS_BUSY, text)
     return say(job, Reason.READY, "is due, and a worker should start it at any moment")

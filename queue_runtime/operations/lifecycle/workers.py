@@ -28,6 +28,9 @@ class Profile(Struct, frozen=True):
     """The jobs whose handlers were told to stop, and have not."""
     limits: list[str] | None = None
     """The names of those that it declares. Workers of version 1 do not say."""
+    processes: int = 0
+    in_process: list[str] = msgspec.field(default_factory=list)
+    """The kinds that it runs in its child processes."""
 
 
 _profile = msgspec.json.Decoder(Profile).decode
@@ -47,6 +50,8 @@ class WorkerInfo:
     is_leader: bool
     started_at: datetime
     seen_at: datetime
+    processes: int = 0
+    """How many child processes it keeps for tasks with `process=True`."""
 
 
 def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int) -> Operation[None]:
@@ -104,6 +109,7 @@ def live() -> Operation[list[WorkerInfo]]:
             is_leader=bool(leads),
             started_at=moment(started_at),
             seen_at=moment(seen_at),
+            processes=profile.processes,
         )
         for id, text, started_at, seen_at, leads in found
         for profile in [_profile(text)]
@@ -114,6 +120,21 @@ def profiles() -> Operation[dict[str, Profile]]:
     """Those of the live workers, by id."""
     found = yield from query(f"SELECT id, profile FROM {{workers}} WHERE {IS_LIVE}")
     return {id: _profile(text) for id, text in found}
+
+
+def busy_processes(kind: str, among: Collection[str]) -> Operation[int]:
+    """The child processes of these workers, if a job of this kind needs one and none is idle."""
+    found = yield from query(
+        "SELECT worker, kind, count(*) FROM {jobs} WHERE worker IS NOT NULL GROUP BY worker, kind"
+    )
+    total = 0
+    for id, profile in (yield from profiles()).items():
+        if id in among:
+            busy = sum(n for worker, of, n in found if worker == id and of in profile.in_process)
+            if kind not in profile.in_process or busy < profile.processes:
+                return 0
+            total += profile.processes
+    return total
 
 
 def kinds_known() -> Operation[set[str]]:

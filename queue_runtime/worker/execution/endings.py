@@ -1,10 +1,11 @@
 """How a call of a handler can end."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
 from queue_runtime.model.outcomes import Outcome
+from queue_runtime.model.row import Row
 
 
 class Returned(Struct):
@@ -22,6 +23,13 @@ class Decided(Struct):
 
 
 Ending: TypeAlias = Returned | Raised | Decided
+
+
+class Fates(NamedTuple):
+    """An outcome for each claimed job, and the errors of those that failed."""
+
+    outcomes: list[Outcome]
+    errors: list[tuple[Row, BaseException]]
 
 
 class Suspension(BaseException):

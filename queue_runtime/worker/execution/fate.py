@@ -1,22 +1,13 @@
 """Deciding the outcome of each job of an attempt, from how its handler ended."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from queue_runtime.errors import QueueError
-from queue_runtime.model.outcomes import Cancelled, Discarded, Failed, Outcome, Released
-from queue_runtime.model.row import Row
+from queue_runtime.model.outcomes import Cancelled, Discarded, Failed, Released
 from queue_runtime.worker.execution import failures
 from queue_runtime.worker.execution.attempt import Attempt
-from queue_runtime.worker.execution.endings import Decided, Ending, Raised, Returned
+from queue_runtime.worker.execution.endings import Decided, Ending, Fates, Raised, Returned
 from queue_runtime.worker.execution.phase import Stop
-
-
-class Fates(NamedTuple):
-    """An outcome for each claimed job, and the errors of those that failed."""
-
-    outcomes: list[Outcome]
-    errors: list[tuple[Row, BaseException]]
 
 
 def judge(attempt: Attempt, ending: Ending, left_out: Mapping[int, Ending]) -> Fates:

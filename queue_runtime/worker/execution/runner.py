@@ -4,30 +4,46 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from queue_runtime.model.outcomes import Cancelled, Outcome
 from queue_runtime.model.policy import was_claimed_too_late
+from queue_runtime.model.row import Row
 from queue_runtime.worker.execution import fate
 from queue_runtime.worker.execution.attempt import NO_RESULT, Attempt, current_attempt
-from queue_runtime.worker.execution.endings import Decided, Ending, Raised, Returned
+from queue_runtime.worker.execution.endings import Decided, Ending, Fates, Raised, Returned
 from queue_runtime.worker.execution.executors import Executor, ThreadExecutor
 from queue_runtime.worker.execution.failures import discard_for, unjudged
-from queue_runtime.worker.execution.hooks import ErrorHooks
 from queue_runtime.worker.execution.phase import Stage
 from queue_runtime.worker.execution.providing import ProvidingExecutor
 
 _NOTHING = Returned()
 
 
+class Hooks(Protocol):
+    async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None: ...
+
+
+class RemoteExecutor(Protocol):
+    """Runs the attempts of some kinds in another process, which judges them if it survives."""
+
+    kinds: frozenset[str]
+
+    async def run(self, attempt: Attempt) -> Ending | Fates: ...
+
+
 class Runner:
     """`on_end` hears once of each attempt that is not abandoned: its outcomes and its seconds."""
 
     def __init__(
-        self, hooks: ErrorHooks, on_end: Callable[[Attempt, Sequence[Outcome], float], None]
+        self,
+        hooks: Hooks,
+        on_end: Callable[[Attempt, Sequence[Outcome], float], None],
+        remote: RemoteExecutor | None = None,
     ) -> None:
         self._hooks = hooks
         self._on_end = on_end
+        self._remote = remote if remote and remote.kinds else None
         self._in_task = Executor()
         self._in_thread = ThreadExecutor()
         self._providing = ProvidingExecutor()
@@ -43,7 +59,14 @@ class Runner:
         left_out: dict[int, Ending] = {}
         try:
             ending: Ending = _NOTHING
-            if not phase.stopped and (arguments := _arguments(attempt, left_out)):
+            fates = None
+            if self._remote and attempt.claimed[0].kind in self._remote.kinds:
+                answer = await self._remote.run(attempt)
+                if isinstance(answer, Fates):
+                    fates = answer
+                else:
+                    ending = answer
+            elif not phase.stopped and (arguments := _arguments(attempt, left_out)):
                 phase.enter(Stage.IN_TASK)
                 ending = await self._executor_for(attempt).run(attempt, *arguments)
             if attempt.on_handler_end:
@@ -56,10 +79,10 @@ class Runner:
             phase.enter(Stage.ENDED)
             duration = time.perf_counter() - started
             is_plain = type(ending) is Returned and ending.value is None
-            if is_plain and not (phase.stopped or attempt.verdict or left_out):
+            if is_plain and not (phase.stopped or attempt.verdict or left_out or fates):
                 outcomes: Sequence[Outcome] = [NO_RESULT] * len(attempt.claimed)
             else:
-                outcomes, errors = fate.judge(attempt, ending, left_out)
+                outcomes, errors = fates or fate.judge(attempt, ending, left_out)
                 await self._hooks.report(errors)
         except GeneratorExit:
             raise
