@@ -372,6 +372,8 @@ class Jobs:
             if definition := self._engine.definitions.get(row.kind):
                 definition.signature.arguments.decode(row.args)
                 row.gate = first_gate(definition, row) if definition.limits else None
+                if definition.fair_by and row.fair_key is not None:
+                    row.fair_key = definition.fair_key(row.args)
             return row
 
         return correct

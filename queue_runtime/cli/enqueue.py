@@ -46,6 +46,8 @@ _Lines = list[tuple[int, str]]
     help="What to do if one of those does not complete.",
 )
 @click.option("--group", help="Run one at a time, in order, with the rest of this group.")
+@click.option("--fair-key", metavar="KEY", help="Take turns with the jobs of other keys.")
+@click.option("--weight", type=float, help="That key's share of the turns; 1 by default.")
 @click.option("--cost", type=float, help="The tokens that it takes from a rate limit.")
 @click.option("--tag", "tags", multiple=True, help="A tag; may be repeated.")
 @click.option("--metadata", type=json_object, metavar="JSON", help="A JSON object of your own.")

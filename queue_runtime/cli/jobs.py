@@ -99,6 +99,8 @@ def _details(job: Job, explanation: Explanation, steps: Sequence[Step]) -> Itera
         "result": job.result,
         "progress": job.progress and " of ".join(f"{n:g}" for n in job.progress if n is not None),
         "group": job.group,
+        "fair key": job.fair_key,
+        "weight": None if job.fair_key is None else job.weight,
         "parent": job.parent_id,
         "tags": job.tags or None,
         "metadata": job.metadata or None,

@@ -98,6 +98,7 @@ def filter_options(command: F) -> F:
         many("--tag", "tags_all", metavar="TAG", help="With all of these tags."),
         many("--any-tag", "tags_any", metavar="TAG", help="With any of these tags."),
         click.option("--group", help="In this group."),
+        click.option("--fair-key", metavar="KEY", help="With this fair key."),
         click.option("--parent", "parent_id", type=int, metavar="ID", help="Children of this job."),
         click.option("--metadata", type=json_object, metavar="JSON", help="With these members."),
         click.option("--error", help="With this last error, as `jobs failures` shows it."),

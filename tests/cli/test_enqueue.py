@@ -19,6 +19,15 @@ async def test_a_job_is_enqueued_with_its_arguments_and_options(cli, runtime):
     assert job.run_at - job.created_at == timedelta(hours=2)
 
 
+async def test_a_fair_key_is_given_shown_and_filtered_by(cli):
+    await cli("enqueue", "x")
+    await cli("enqueue", "x", "--fair-key", "acme", "--weight", "2.5")
+    (job,) = await cli.json("jobs", "list", "--fair-key", "acme")
+    assert (job["id"], job["fair_key"], job["weight"]) == (2, "acme", 2.5)
+    assert "acme" in await cli("jobs", "show", 2)
+    assert "a weight but no fair key" in await cli.error("enqueue", "x", "--weight", "2")
+
+
 async def test_a_time_needs_its_zone(cli, runtime):
     assert "no time zone" in await cli.error("enqueue", "x", "--run-at", "2100-01-01", status=2)
     await cli("enqueue", "x", "--run-at", "2100-01-01T01:00+01:00")
