@@ -264,7 +264,7 @@ class Jobs:
         if "due_at" in columns:
             columns["run_at"] = columns.pop("due_at")
         self._engine.builder.check_sizes(Row(**columns))
-        return await self._one(id, partial(control.update, columns), tx)
+        return await self._one(id, partial(control.update, columns, self._engine.max_payload), tx)
 
     update_sync = twin(update)
 

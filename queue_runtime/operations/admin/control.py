@@ -11,7 +11,7 @@ from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import fair_share, graphs, policy, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.model.payloads import merge_metadata, read
+from queue_runtime.model.payloads import check_merged_size, merge_metadata, read
 from queue_runtime.model.row import DELAYED, FINAL, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
 from queue_runtime.operations.admin import restoring, scan
@@ -84,12 +84,15 @@ def pause(paused: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
     return (yield from _apply(jobs, transition))
 
 
-def update(columns: dict[str, Any], jobs: list[Row], now: int) -> Operation[list[int]]:
+def update(
+    columns: dict[str, Any], max_payload: int, jobs: list[Row], now: int
+) -> Operation[list[int]]:
     def updated(job: Row) -> Row:
         # A turn counts only among jobs of one priority, so a waiting job is given a new one.
         moves = "run_at" in columns or ("priority" in columns and job.turn is not None)
         new = replace(fair_share.without_turn(job) if moves else job, **columns)
         if "metadata" in columns:
+            check_merged_size(job.metadata, new.metadata, max_payload)
             new.metadata = merge_metadata(job.metadata, new.metadata)
         if not moves:
             return new
