@@ -89,8 +89,6 @@ ALTER TABLE {steps} ADD COLUMN due_at bigint;
 ALTER TABLE {steps} ADD COLUMN signal text COLLATE "C";
 ALTER TABLE {steps} ADD COLUMN attempts integer;
 ALTER TABLE {steps} ADD COLUMN error text;
-ALTER TABLE {steps} ADD COLUMN precedes text;
-ALTER TABLE {steps} ADD COLUMN concurrent smallint;
 
 -- `taken_by` names the wait that took a signal, and `error` says why that wait set it aside.
 CREATE TABLE {signals} (

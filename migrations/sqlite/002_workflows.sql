@@ -80,8 +80,6 @@ ALTER TABLE {steps} ADD COLUMN due_at integer;
 ALTER TABLE {steps} ADD COLUMN signal text;
 ALTER TABLE {steps} ADD COLUMN attempts integer;
 ALTER TABLE {steps} ADD COLUMN error text;
-ALTER TABLE {steps} ADD COLUMN precedes text;
-ALTER TABLE {steps} ADD COLUMN concurrent integer;
 
 -- `taken_by` names the wait that took a signal, and `error` says why that wait set it aside.
 CREATE TABLE {signals} (

@@ -130,10 +130,9 @@ class Row(Struct, omit_defaults=True, gc=False):
 
     @property
     def is_plain(self) -> bool:
-        """Whether no key, gate, tree or dependant ties this job to another."""
+        """Whether no gate, tree or dependant ties this job to another."""
         return not (
-            self.unique_key
-            or self.group_key
+            self.group_key
             or self.gate
             or self.slots
             or self.parent_id

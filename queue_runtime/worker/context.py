@@ -131,8 +131,11 @@ class Context(Steps, Generic[Deps]):
                 payloads.check_merged_size(row.metadata, notes.metadata, limit)
             attempt.notes = notes
         if old is None or old is attempt.stored_notes:
-            self._loop.call_soon_threadsafe(attempt.services.notes_changed)
-        return _Awaitable(partial(store_notes, attempt.services.store, [attempt]))
+            if on_event_loop() is self._loop:
+                attempt.services.notes_changed()
+            else:
+                self._loop.call_soon_threadsafe(attempt.services.notes_changed)
+        return _Awaitable(partial(store_notes, attempt.services.writer, [attempt]))
 
     def complete(self, result: Any = None, *, tx: object) -> Awaitable[None]:
         """Complete the job in the handler's own transaction, so that both commit or neither does.

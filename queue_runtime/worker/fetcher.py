@@ -2,18 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
+from queue_runtime.errors import Contended
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row
 from queue_runtime.operations.lifecycle import claim
 from queue_runtime.operations.lifecycle.claim import Bookmark, Claimed, Request
 from queue_runtime.operations.waits import waitlists
 from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Source, Write
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.processes.vacancies import Vacancies
 from queue_runtime.worker.settings import Settings
@@ -47,7 +49,11 @@ class Position:
             self._front_due = time.monotonic() + min(10 * took, 1.0)
 
 
-class Fetcher:
+class Fetcher(Source):
+    """Adds a claim to the writer's next commit, for the slots that are free by then."""
+
+    claims = True
+
     def __init__(
         self,
         queue: str,
@@ -57,7 +63,7 @@ class Fetcher:
         vacancies: Vacancies,
         may_claim: Callable[[], bool],
     ) -> None:
-        self.loop = Loop(f"claiming from queue {queue!r}", self._step)
+        self.loop = Loop(f"claiming from queue {queue!r}", self._pass_over_locked_jobs)
         self._queue = queue
         self._settings = settings
         self._store = store
@@ -67,7 +73,8 @@ class Fetcher:
         self._position = Position()
         self._may_have_work = True
         self._suspended = False
-        self._claiming = asyncio.Lock()
+        self._between_claims = asyncio.Event()
+        self._between_claims.set()
         tasks = settings.definitions
         self._with_processes = _Kinds.of(tasks, vacancies.kinds)
         self._without_processes = _Kinds.of(
@@ -76,7 +83,8 @@ class Fetcher:
         self._admitting = False
         self._found_only_processes = False
         self._limited = [kind for kind, task in tasks.items() if task.limits]
-        self._pass_over_due = 0.0
+        self._pass_over_due = time.monotonic()
+        self._must_pass_over = False
         in_flight.on_room[queue] = self._has_room
 
     @property
@@ -84,8 +92,7 @@ class Fetcher:
         return self._settings.queues.get(self._queue, 0) - self._in_flight.busy.get(self._queue, 0)
 
     def poke(self) -> None:
-        self._may_have_work = True
-        self.loop.wake()
+        self._has_room(may_have_work=True)
 
     def suspend(self) -> None:
         """Claim no ordinary job until `resume`."""
@@ -95,90 +102,105 @@ class Fetcher:
         self._suspended = False
         self._has_room()
 
-    def _has_room(self) -> None:
+    def _has_room(self, may_have_work: bool = False) -> None:
+        self._may_have_work |= may_have_work
         if self._may_have_work:
-            self.loop.wake()
+            self._in_flight.writer.wake(self)
 
     async def start_suspect(self, suspect: Row) -> Row | None:
         """The job as it was claimed, if there is a slot and its limits admit it."""
-        async with self._claiming:
-            if self.free_slots <= 0 or not self._may_claim():
-                return None
-            request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
-            claimed = await self._fetch(self._store.write(partial(claim.claim_and_admit, request)))
+        while not self._between_claims.is_set():
+            await self._between_claims.wait()
+        if self.free_slots <= 0 or not self._may_claim():
+            return None
+        request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
+        number = self._begin()
+        try:
+            claimed = await self._store.write(partial(claim.claim_and_admit, request))
+            self._start(claimed)
+        finally:
+            self._end(number)
         return claimed.runs[0][0] if claimed.runs else None
 
-    async def _step(self) -> None:
-        async with self._claiming:
-            slots = min(self.free_slots, MAX_CLAIM)
-            if slots <= 0 or not self._may_have_work or self._in_flight.settler.is_behind:
-                return
-            if self._suspended or not self._may_claim():
-                return
-            self._may_have_work = False
-            processes = self._vacancies.take(slots)
-            try:
-                claimed = await self._fetch(self._claim(slots, processes))
-            except Exception:
-                self._may_have_work = True
-                raise
-            finally:
-                self._vacancies.add(processes)
+    def take(self) -> Write | None:
+        slots = min(self.free_slots, MAX_CLAIM)
+        held_back = self._suspended or self._in_flight.settler.is_behind
+        if slots <= 0 or held_back or not (self._between_claims.is_set() and self._may_claim()):
+            return None
+        self._may_have_work = False
+        processes = self._vacancies.take(slots)
         if self._vacancies.kinds and not processes:
             self._vacancies.when_free(self.poke)
-        if claimed.more and self.free_slots > 0:
-            self.loop.wake()
-        if self._limited and not claimed.more and self._store.backend.driver.dialect.locks_rows:
-            await self._pass_over_locked_jobs()
+        kinds = self._with_processes if processes else self._without_processes
+        if not kinds.all:
+            return None
+        if processes and (self._found_only_processes or not self._without_processes.all):
+            slots = processes  # to pick more would only lock jobs that cannot start
+        admits = not kinds.plain or (self._admitting and bool(kinds.special))
+        request = self._request(kinds.all if admits else kinds.plain, slots)._replace(
+            after=self._position.after(), in_process=self._vacancies.kinds, processes=processes
+        )
+        sent = _Sent(self._begin(), time.monotonic(), request, kinds, admits)
+        if admits:
+            work, access = partial(claim.claim_and_admit, request), Access.TRANSACTION
+        else:
+            work, access = partial(claim.claim, request, kinds.special), Access.ONE_WRITE
+        return Write(work, access, partial(self._claimed, sent), partial(self._failed, sent))
 
-    async def _fetch(self, claiming: Awaitable[Claimed]) -> Claimed:
+    def _claimed(self, sent: "_Sent", claimed: Claimed) -> None:
+        request, special = sent.request, sent.kinds.special
+        self.loop.recovered()
+        self._start(claimed)
+        self._vacancies.add(request.processes)
+        self._position.moved(request, claimed, time.monotonic() - sent.at)
+        more = claimed.more or request.after is not None  # or else the front has not been seen
+        if sent.admits:
+            found = {run[0].kind for run in claimed.runs}
+            self._admitting = not found.isdisjoint(special)
+            self._found_only_processes = bool(found) and found <= request.in_process
+        elif special and not claimed.runs:  # a job that needs admitting may be in the way
+            self._admitting = more = True
+        self._may_have_work |= more
+        self._end(sent.number)
+        locks_rows = self._store.backend.driver.dialect.locks_rows
+        if self._limited and locks_rows and not more and time.monotonic() >= self._pass_over_due:
+            self._must_pass_over = True
+            self.loop.wake()
+
+    def _failed(self, sent: "_Sent", error: Exception) -> None:
+        self._vacancies.add(sent.request.processes)
+        self._may_have_work = True
+        self._in_flight.claims_in_flight.remove(sent.number)
+        pause = 0 if isinstance(error, Contended) else self.loop.failed(error)
+        asyncio.get_running_loop().call_later(pause, self._end, sent.number)
+
+    def _begin(self) -> int:
         in_flight = self._in_flight
-        in_flight.claims_started = number = in_flight.claims_started + 1
-        in_flight.claims_in_flight.add(number)
-        try:
-            claimed = await claiming
-        finally:
-            in_flight.claims_in_flight.remove(number)
+        self._between_claims.clear()
+        in_flight.claims_started += 1
+        in_flight.claims_in_flight.add(in_flight.claims_started)
+        return in_flight.claims_started
+
+    def _end(self, number: int) -> None:
+        self._in_flight.claims_in_flight.discard(number)
+        self._between_claims.set()
+        if self.free_slots > 0:
+            self._has_room()
+
+    def _start(self, claimed: Claimed) -> None:
         if not self._may_claim():
-            in_flight.give_back([row for run in claimed.runs for row in run])
+            self._in_flight.give_back([row for run in claimed.runs for row in run])
         elif claimed.runs:
             if in_process := self._vacancies.kinds:
                 self._vacancies.add(-sum(run[0].kind in in_process for run in claimed.runs))
-            in_flight.start(self._queue, claimed.runs)
-        return claimed
+            self._in_flight.start(self._queue, claimed.runs)
 
     async def _pass_over_locked_jobs(self) -> None:
         """Each poll finds such a job available, and so leads here again."""
-        if time.monotonic() >= self._pass_over_due:
+        if self._must_pass_over:
+            self._must_pass_over = False
             self._pass_over_due = time.monotonic() + self._settings.poll_interval / 2
             await self._store.write(partial(waitlists.pass_over, self._queue, self._limited))
-
-    async def _claim(self, slots: int, processes: int) -> Claimed:
-        started = time.monotonic()
-        kinds = self._with_processes if processes else self._without_processes
-        if not kinds.all:
-            return Claimed([], False, None)
-        in_process = self._vacancies.kinds
-        if processes and (self._found_only_processes or not self._without_processes.all):
-            slots = processes  # to pick more would only lock jobs that cannot start
-        request = self._request(kinds.plain, slots)._replace(after=self._position.after())
-        claimed = None
-        if kinds.plain and not (self._admitting and kinds.special):
-            work = partial(claim.claim, request, kinds.special)
-            claimed = await self._store.write(work, Access.ONE_WRITE)
-        if claimed is None or (kinds.special and not claimed.runs):
-            every = request._replace(
-                definitions=kinds.all, in_process=in_process, processes=processes
-            )
-            claimed = await self._store.write(partial(claim.claim_and_admit, every))
-            found = {run[0].kind for run in claimed.runs}
-            self._admitting = not found.isdisjoint(kinds.special)
-            self._found_only_processes = bool(found) and found <= in_process
-        self._position.moved(request, claimed, time.monotonic() - started)
-        if request.after:  # the front of the queue has not been seen
-            claimed = claimed._replace(more=True)
-        self._may_have_work |= claimed.more
-        return claimed
 
     def _request(self, definitions: Mapping[str, Definition], slots: int) -> Request:
         settings = self._settings
@@ -198,3 +220,13 @@ class _Kinds(NamedTuple):
         counted = () if in_process == tasks.keys() else in_process
         special = [kind for kind, task in tasks.items() if task.needs_admission or kind in counted]
         return cls(tasks, {kind: tasks[kind] for kind in tasks if kind not in special}, special)
+
+
+class _Sent(NamedTuple):
+    """A claim that is under way."""
+
+    number: int
+    at: float
+    request: Request
+    kinds: _Kinds
+    admits: bool

@@ -7,9 +7,10 @@ from queue_runtime.client.discards import report_discards
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
 from queue_runtime.client.log import logger
-from queue_runtime.model.outcomes import Outcome, Released, Settlement
+from queue_runtime.model.outcomes import Outcome, Released
 from queue_runtime.model.row import Row
 from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Writer
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.execution.attempt import Attempt, Services
 from queue_runtime.worker.execution.hooks import ErrorHooks
@@ -17,10 +18,8 @@ from queue_runtime.worker.execution.phase import Phase, Stop
 from queue_runtime.worker.execution.runner import Runner
 from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
-from queue_runtime.worker.settler import Ended, Settler
+from queue_runtime.worker.settler import Settler, Unwritten
 from queue_runtime.worker.stuck import Stuck
-
-FEW_SLOTS = 10
 
 
 class InFlight:
@@ -36,19 +35,20 @@ class InFlight:
         """Slots in use, by queue."""
         self.claims_started = 0
         self.claims_in_flight: set[int] = set()
-        self.on_room: dict[str, Callable[[], None]] = {}
-        self.reporter = Reporter(own, self.attempts)
-        self.settler = Settler(settings.id, own, engine.events, self.reporter, self._settled)
+        self.on_room: dict[str, Callable[[bool], None]] = {}
+        """What to call when a queue can take a job, with whether one may have become available."""
+        self.writer = writer = Writer(own, shared)
+        self.reporter = reporter = Reporter(own, writer, self.attempts)
+        self.settler = Settler(settings.id, own, writer, engine.events, reporter, self._caught_up)
         self._settings = settings
         self._events = engine.events
         self.stuck = Stuck(settings.id, engine.events)
         self.hooks = ErrorHooks(engine.on_error)
         self._services = Services(
-            engine, shared, deps, Context, self.reporter.loop.wake, self.stuck.told_to_stop
+            engine, shared, writer, deps, Context, reporter.loop.wake, self.stuck.told_to_stop
         )
         self._runner = Runner(self.hooks, self._ended)
         self._timers: dict[Attempt, asyncio.TimerHandle] = {}
-        self._unwritten: set[Ended] = set()
         self._loop = asyncio.get_running_loop()
         self._store = own
         own.on_discards = self._discarded
@@ -59,13 +59,13 @@ class InFlight:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.attempts or self._unwritten or self.claims_in_flight)
+        return not (self.attempts or self.settler.unwritten or self.claims_in_flight)
 
     @property
     def claims(self) -> set[tuple[int, int]]:
         """The id and token of each job that this worker knows it holds."""
         held = [row for attempt in self.attempts for row in attempt.claimed]
-        held += [settlement.row for ended in self._unwritten for settlement in ended.settlements]
+        held += [item.row for item in self.settler.unwritten]
         return {(row.id, row.token) for row in held}
 
     def start(self, queue: str, runs: list[list[Row]]) -> None:
@@ -98,35 +98,19 @@ class InFlight:
         if attempt.phase.stopped:
             self.stuck.ended(attempt)
         keep, notes = attempt.definition.keep, attempt.unstored_notes
-        settlements = [
-            Settlement(row, outcome, keep, notes)
-            for row, outcome in zip(attempt.claimed, outcomes, strict=True)
-        ]
-        ended = Ended(settlements, duration, attempt.completed_itself)
-        # A grouped job's successor may outrank all that is available, but is not on offer until
-        # the outcome is stored. With few slots that order shows, so the slot waits for it.
+        self.settler.add(
+            [
+                Unwritten(row, outcome, keep, notes, duration, attempt.completed_itself)
+                for row, outcome in zip(attempt.claimed, outcomes, strict=True)
+            ]
+        )
         row = attempt.claimed[0]
-        if row.group_key and self._settings.queues.get(row.queue, 0) <= FEW_SLOTS:
-            ended.slot = row.queue
-        else:
-            self._free(row.queue)
-        self._settle(ended)
+        self.busy[row.queue] -= 1
+        self.on_room[row.queue](not row.is_plain)  # its end may wake the next of its group
 
-    def _settle(self, ended: Ended) -> None:
-        self._unwritten.add(ended)
-        self.settler.add(ended)
-
-    def _free(self, queue: str) -> None:
-        self.busy[queue] -= 1
-        self.on_room[queue]()
-
-    def _settled(self, written: Sequence[Ended]) -> None:
-        self._unwritten.difference_update(written)
-        for ended in written:
-            if ended.slot:
-                self._free(ended.slot)
-        for wake in self.on_room.values():
-            wake()
+    def _caught_up(self) -> None:
+        for has_room in self.on_room.values():
+            has_room(False)
 
     async def _discarded(self, jobs: list[Row]) -> None:
         """Those that this worker ran are reported with their outcome, which knows more."""
@@ -156,4 +140,4 @@ class InFlight:
         """Release jobs whose handlers never started, or are beyond waiting for."""
         for row in (row for row in jobs if row.id not in self.left_running):
             keep = self._settings.definitions[row.kind].keep
-            self._settle(Ended([Settlement(row, Released(), keep)]))
+            self.settler.add([Unwritten(row, Released(), keep)])

@@ -284,6 +284,7 @@ async def running(
         stack.push_async_callback(vital.aclose)
         worker = Worker(settings, engine, deps, listener, shared, own, vital)
         stack.callback(worker._lease.close)
+        stack.push_async_callback(worker._in_flight.writer.close)
         stack.push_async_callback(worker.stop)
         await worker._start()
         yield worker

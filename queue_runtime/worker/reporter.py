@@ -4,41 +4,40 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import AsyncExitStack
 from functools import partial
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
-from queue_runtime.operations.lifecycle import settle
+from queue_runtime.operations.lifecycle import notes
 from queue_runtime.operations.maintenance import activity
 from queue_runtime.operations.maintenance.activity import Tally
 from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Joint, Writer
 from queue_runtime.worker.execution.attempt import Attempt
 
 NOTES_INTERVAL = 0.1
 TALLY_INTERVAL = 2.0
 
+_NOTES = Joint(notes.store, notes.access_for)
 
-async def store_notes(store: Store, attempts: Collection[Attempt]) -> None:
+
+async def store_notes(writer: Writer, attempts: Collection[Attempt]) -> None:
     """A job that another transaction has locked is not waited for: it may be the handler's own."""
-    async with AsyncExitStack() as turns:
-        for attempt in attempts:
-            await turns.enter_async_context(attempt.storing_notes)
-        noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.phase.is_over}
-        if not noted:
-            return
-        notes = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
-        busy = await store.write(partial(settle.store_notes, notes))
+    noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.phase.is_over}
+    if noted:
+        report = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
+        written = await writer.submit(_NOTES, report)
         for attempt, new in noted.items():
-            if busy.isdisjoint(row.id for row in attempt.rows):
+            if written.issuperset([row.id for row in attempt.rows]):
                 attempt.stored_notes = new
 
 
 class Reporter:
-    def __init__(self, store: Store, attempts: Collection[Attempt]) -> None:
+    def __init__(self, store: Store, writer: Writer, attempts: Collection[Attempt]) -> None:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.loop = Loop("storing progress", self._step)
         self._store = store
+        self._writer = writer
         self._attempts = attempts
         self._tallied_at = time.monotonic()
 
@@ -46,7 +45,7 @@ class Reporter:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:
             await self.store_tallies()
         if noted := [a for a in self._attempts if a.unstored_notes and not a.phase.is_over]:
-            await store_notes(self._store, [a for a in noted if not a.storing_notes.locked()])
+            await store_notes(self._writer, noted)
             await asyncio.sleep(NOTES_INTERVAL)
             return 0
         return TALLY_INTERVAL

@@ -14,6 +14,7 @@ from queue_runtime.model.options import check_known
 from queue_runtime.model.policy import Hook
 from queue_runtime.model.timetable import Plan
 from queue_runtime.model.values import Duration
+from queue_runtime.operations.lifecycle.present import Served
 from queue_runtime.operations.lifecycle.workers import Profile
 
 Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
@@ -71,8 +72,8 @@ class Settings:
         self.id = f"{self._hostname}:{os.getpid()}:{secrets.token_hex(3)}"
 
     @property
-    def served(self) -> list[tuple[str, str]]:
-        return [(queue, kind) for queue in self.queues for kind in self.definitions]
+    def served(self) -> Served:
+        return Served(list(self.queues), self.definitions)
 
     @property
     def allowances(self) -> dict[str, Allowance]:

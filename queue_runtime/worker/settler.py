@@ -1,17 +1,19 @@
-"""Writing outcomes. Whatever gathers during one write goes in the next: no timer, no delay."""
+"""Writing outcomes, which wait in memory for as long as that takes."""
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime.client.events import Events, EventType
 from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
-from queue_runtime.errors import DatabaseUnavailable
+from queue_runtime.driver import Access
+from queue_runtime.errors import Contended
 from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import (
     Failed,
@@ -23,14 +25,16 @@ from queue_runtime.model.outcomes import (
 )
 from queue_runtime.model.row import Failure, Row, State
 from queue_runtime.model.values import SECOND, storable
-from queue_runtime.operations.lifecycle import settle
+from queue_runtime.operations.lifecycle import settle, successes
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
+from queue_runtime.storage.operation import Operation
 from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import OUTAGES, Source, Write, Writer
 from queue_runtime.worker.reporter import Reporter
 
-MAX_WAITING = 500
-"""With this many attempts unwritten, claiming pauses."""
+MAX_HELD_UP = 100
+"""With this many outcomes that could not be written, claiming pauses."""
 ANNOUNCE_INTERVAL = 0.05
 """Other processes hear of finished jobs at most this often; their waiters poll in between."""
 RETRY_INTERVAL = 0.1
@@ -49,152 +53,185 @@ _EVENTS: dict[object, EventType] = {
 }
 
 
-class Ended(Struct, eq=False):
-    """An attempt whose outcomes wait to be written. `settlements` has those that are left."""
+class Unwritten(Settlement, eq=False, gc=False):
+    """`duration` is the seconds that the handler ran."""
 
-    settlements: list[Settlement]
     duration: float = 0.0
     completed_itself: bool = False
-    slot: str | None = None
-    """The queue whose slot it keeps until then, if any."""
+    is_plain: bool = True
+    """False once the shortcut for plain successes has passed it over."""
     refusals: int = 0
 
 
-class Settler:
+class _Written(NamedTuple):
+    """`settled` is None if only the shortcut was tried. `own` jobs completed themselves."""
+
+    completed: set[tuple[int, int]]
+    settled: settle.Settled | None
+    own: dict[int, Row]
+
+
+class Settler(Source):
+    """Outcomes join the writer's next commit. Its loop retries those that a commit has failed."""
+
     def __init__(
         self,
         worker: str,
         store: Store,
+        writer: Writer,
         events: Events,
         reporter: Reporter,
-        on_settled: Callable[[Sequence[Ended]], None],
+        on_catching_up: Callable[[], None],
     ) -> None:
-        self.loop = Loop("storing outcomes", self._step)
+        self.loop = Loop("storing outcomes", self._retry)
+        self.unwritten: set[Unwritten] = set()
         self._worker = worker
         self._store = store
+        self._writer = writer
         self._events = events
         self._reporter = reporter
-        self._on_settled = on_settled
-        self._waiting: list[Ended] = []
+        self._on_catching_up = on_catching_up
+        self._waiting: list[Unwritten] = []
+        self._held_up: set[Unwritten] = set()
+        self._failed: deque[list[Unwritten]] = deque()
         self._announced_at = 0.0
 
     @property
     def is_behind(self) -> bool:
-        return len(self._waiting) >= MAX_WAITING
+        """A claim commits with every other outcome, so only these can pile up."""
+        return len(self._held_up) >= MAX_HELD_UP
 
-    def add(self, attempt: Ended) -> None:
-        if not self._waiting:
-            self.loop.wake()
-        self._waiting.append(attempt)
+    def add(self, outcomes: Sequence[Unwritten]) -> None:
+        if outcomes and not self._waiting:
+            self._writer.wake(self)
+        self._waiting += outcomes
+        self.unwritten.update(outcomes)
 
-    async def _step(self) -> float | None:
-        if not self._waiting:
-            return None
-        # After a failure, start again with one, in case the batch itself was too much.
-        batch = self._waiting[: 1 if self.loop.fault else MAX_WAITING]
-        try:
-            await self._write(batch)
-        except DatabaseUnavailable:
-            self._waiting.append(self._waiting.pop(0))
-            raise
-        except Exception:
-            await self._write_each(batch)
-        del self._waiting[: len(batch)]
-        self._store.notifier.publish([Topic.FINISHED])
-        self._on_settled([attempt for attempt in batch if not attempt.settlements])
-        for attempt in batch:
-            if attempt.settlements:
-                asyncio.get_running_loop().call_later(RETRY_INTERVAL, self.add, attempt)
-        return 0 if self._waiting else None
+    def take(self) -> Write | None:
+        batch, self._waiting = self._waiting, []
+        return self._write_of(batch) if batch else None
 
-    async def _write_each(self, batch: list[Ended]) -> None:
-        """One outcome that the database refuses must not hold back the others."""
-        for attempt in batch:
+    def _write_of(self, batch: list[Unwritten]) -> Write:
+        plain = [item for item in batch if item.is_plain and successes.is_plain(item)]
+        access = successes.access_for(plain) if len(plain) == len(batch) else Access.TRANSACTION
+        work = partial(_write, batch, plain, access, self._announcement())
+        return Write(work, access, partial(self._written, batch), partial(self._set_aside, batch))
+
+    def _set_aside(self, batch: list[Unwritten], _: Exception) -> None:
+        self._held_up.update(batch)
+        self._failed.append(batch)
+        self.loop.wake()
+
+    async def _retry(self) -> float | None:
+        """By halves, so that one outcome that is refused or must wait holds back no other."""
+        pause = RETRY_INTERVAL
+        for _ in range(len(self._failed)):
+            write = self._write_of(batch := self._failed.popleft())
             try:
-                await self._write([attempt])
-            except DatabaseUnavailable:
-                raise
+                (written,) = await self._store.write_together([[write.work]], write.access)
             except Exception as error:
-                attempt.refusals += 1
-                if attempt.refusals == 1:
-                    logger.error(
-                        "the outcome of job %d was refused: %r",
-                        attempt.settlements[0].row.id,
-                        error,
-                    )
-                elif attempt.refusals == MAX_REFUSALS:
-                    failure = Failure(storable(f"its outcome could not be stored: {error}", 2000))
-                    attempt.settlements = [
-                        Settlement(s.row, Failed(failure, SECOND), s.keep)
-                        for s in attempt.settlements
-                    ]
+                middle = len(batch) // 2
+                self._failed += [half for half in (batch[:middle], batch[middle:]) if half]
+                if isinstance(error, OUTAGES):
+                    raise
+                if middle:
+                    pause = 0
+                elif not isinstance(error, Contended):
+                    _refused(batch[0], error)
+            else:
+                write.done(written)
+        return pause if self._failed else None
 
-    async def _write(self, batch: list[Ended]) -> None:
-        """Leaves in each attempt's `settlements` those that must be tried again."""
-        all_of_them = [settlement for attempt in batch for settlement in attempt.settlements]
-        if plain := list(filter(settle.is_plain_success, all_of_them)):
-            work = partial(settle.complete, plain, self._announcement())
-            completed = await self._store.write(work, settle.access_for(plain))
-            batch = self._note_completed(batch, completed)
-        if others := [settlement for attempt in batch for settlement in attempt.settlements]:
-            stored, busy = await self._store.write(
-                partial(settle.settle, others, self._announcement())
-            )
-            for attempt in batch:
-                for settlement in attempt.settlements:
-                    row = settlement.row
-                    if row.id in stored and stored[row.id].token == row.token:
-                        self._note(attempt, settlement, stored[row.id])
-                    elif row.id not in busy:
-                        await self._note_refused(attempt, settlement)
-                attempt.settlements = [s for s in attempt.settlements if s.row.id in busy]
+    def _written(self, batch: list[Unwritten], written: _Written) -> None:
+        left = self._note_completed(batch, written.completed)
+        if written.settled is None:
+            for item in left:
+                item.is_plain = False
+            self.add(left)
+        elif left := [item for item in left if not self._note_settled(item, written)]:
+            self._held_up.update(left)
+            asyncio.get_running_loop().call_later(RETRY_INTERVAL, self.add, left)
+        done = set(batch).difference(left) if left else batch
+        self.unwritten.difference_update(done)
+        self._store.notifier.publish([Topic.FINISHED])
+        if self._held_up:
+            self._held_up.difference_update(done)
+            self._on_catching_up()
 
-    def _note_completed(self, batch: list[Ended], completed: set[tuple[int, int]]) -> list[Ended]:
-        """Gives the attempts that still have something to write."""
+    def _note_completed(
+        self, batch: list[Unwritten], completed: set[tuple[int, int]]
+    ) -> list[Unwritten]:
+        """Gives the others."""
         tallies, listening = self._reporter.tallies, self._events.listeners
-        for attempt in batch:
-            left = []
-            for settlement in attempt.settlements:
-                row = settlement.row
-                if (row.id, row.token) not in completed:
-                    left.append(settlement)
-                elif listening:
-                    ended = (row.attempted_at or 0) + round(attempt.duration * SECOND)
-                    self._note(
-                        attempt, settlement, transitions.settled(row, settlement.outcome, ended)
-                    )
-                else:
-                    tallies[row.queue].completed += 1
-            attempt.settlements = left
-        return [attempt for attempt in batch if attempt.settlements]
+        left = []
+        for item in batch:
+            row = item.row
+            if (row.id, row.token) not in completed:
+                left.append(item)
+            elif listening:
+                ended = (row.attempted_at or 0) + round(item.duration * SECOND)
+                noted = transitions.noted(row, item.notes)
+                self._note(item, transitions.settled(noted, item.outcome, ended))
+            else:
+                tallies[row.queue].completed += 1
+        return left
 
-    def _note(self, attempt: Ended, settlement: Settlement, stored: Row) -> None:
-        event = _EVENTS[stored.state if stored.is_final else type(settlement.outcome)]
+    def _note_settled(self, item: Unwritten, written: _Written) -> bool:
+        """False if its row was locked."""
+        assert written.settled
+        row = item.row
+        stored = written.settled.stored.get(row.id) or written.own.get(row.id)
+        if stored and stored.token == row.token:
+            self._note(item, stored)
+        elif row.id in written.settled.busy:
+            return False
+        else:
+            logger.warning(
+                "the outcome of job %d (%r) was dropped: this worker no longer holds it",
+                row.id,
+                row.kind,
+            )
+        return True
+
+    def _note(self, item: Unwritten, stored: Row) -> None:
+        event = _EVENTS[stored.state if stored.is_final else type(item.outcome)]
         tally = self._reporter.tallies[stored.queue]
         tally.completed += event is EventType.JOB_COMPLETED
         tally.failed += event in (EventType.JOB_FAILED, EventType.JOB_DISCARDED)
         if self._events.listeners:
-            row = replace(stored, args=settlement.row.args)
-            self._events.emit(event, row, worker=self._worker, duration=attempt.duration)
-
-    async def _note_refused(self, attempt: Ended, settlement: Settlement) -> None:
-        row = settlement.row
-        if attempt.completed_itself:
-            found = await self._store.read(rows.fetch([row.id], args=False))
-            now = (
-                found[0] if found else transitions.settled(row, Succeeded(), row.attempted_at or 0)
-            )
-            if (now.token, now.state) == (row.token, State.COMPLETED):
-                self._note(attempt, settlement, now)
-                return
-        logger.warning(
-            "the outcome of job %d (%r) was dropped: this worker no longer holds it",
-            row.id,
-            row.kind,
-        )
+            row = replace(stored, args=item.row.args)
+            self._events.emit(event, row, worker=self._worker, duration=item.duration)
 
     def _announcement(self) -> list[str]:
         if time.monotonic() - self._announced_at < ANNOUNCE_INTERVAL:
             return []
         self._announced_at = time.monotonic()
         return [Topic.FINISHED]
+
+
+def _write(
+    batch: list[Unwritten], plain: list[Unwritten], access: Access, announce: Collection[str]
+) -> Operation[_Written]:
+    completed = yield from successes.complete(plain, announce)
+    if access is Access.ONE_WRITE or len(completed) == len(batch):
+        return _Written(completed, None, {})
+    rest = [item for item in batch if (item.row.id, item.row.token) not in completed]
+    settled = yield from settle.settle(rest, () if plain else announce)
+    own = {
+        row.id: transitions.settled(row, Succeeded(), row.attempted_at or 0)  # if it is deleted
+        for row in (item.row for item in rest if item.completed_itself)
+        if row.id not in settled.stored and row.id not in settled.busy
+    }
+    if own:
+        own |= {row.id: row for row in (yield from rows.fetch(own, args=False))}
+    own = {id: row for id, row in own.items() if row.state == State.COMPLETED}
+    return _Written(completed, settled, own)
+
+
+def _refused(item: Unwritten, error: Exception) -> None:
+    item.refusals += 1
+    if item.refusals == 1:
+        logger.error("the outcome of job %d was refused: %r", item.row.id, error)
+    elif item.refusals == MAX_REFUSALS:
+        failure = Failure(storable(f"its outcome could not be stored: {error}", 2000))
+        item.outcome, item.notes = Failed(failure, SECOND), None

@@ -89,9 +89,8 @@ async def postgres_scans(db, statements):
         ]
         indexes = " ".join(scan.get("Index Name", "") for scan in scans)
         # With no condition, only the front of a partial index may be read.
-        small = [
-            f"{JOBS}_{name}" for name in ("running", "delayed", "final", "start_by", "suspects")
-        ]
+        partial = ("running", "delayed", "final", "start_by", "suspects", "wait")
+        small = [f"{JOBS}_{name}" for name in partial]
         whole = [s for s in scans if "Index Cond" not in s and s.get("Index Name") not in small]
         found.append((sql, indexes, whole))
     await connection.close()

@@ -13,7 +13,15 @@ from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import claim, enqueue, settle, suspects, wake_ups, workers
+from queue_runtime.operations.lifecycle import (
+    claim,
+    enqueue,
+    settle,
+    successes,
+    suspects,
+    wake_ups,
+    workers,
+)
 from queue_runtime.operations.maintenance import deadlocks, prune, rescue, timers
 from queue_runtime.operations.waits import edges
 from tests.properties import graphs, promises, workload
@@ -134,10 +142,10 @@ class System:
             Settlement(row, OUTCOMES.get(o) if isinstance(o, str) else o, self._keep(row))
             for _, row, o in reports
         ]
-        quick = [s for s in settlements if settle.is_plain_success(s)]
-        access = settle.access_for(quick)
+        quick = [s for s in settlements if successes.is_plain(s)]
+        access = successes.access_for(quick)
         done = (
-            self.db.write(settle.complete, quick, (), access=access, reconcile=reconcile)
+            self.db.write(successes.complete, quick, (), access=access, reconcile=reconcile)
             if quick
             else ()
         )

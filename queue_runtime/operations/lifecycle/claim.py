@@ -9,13 +9,14 @@ from queue_runtime.driver import Batch, Dialect, Rows, Statement
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, claim_order
 from queue_runtime.model.values import MAX_INT
-from queue_runtime.operations.lifecycle import admission, batches, suspects
+from queue_runtime.operations.lifecycle import admission, batches, present, suspects
 from queue_runtime.operations.waits.gates import encode_slots
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, dialect, query
 
 Bookmark: TypeAlias = tuple[int, int, int]
 
+_FEW_KINDS = 8
 _START = f"""
     state = 'running', token = token + 1, worker = :worker, lease = :lease, waits = NULL,
     attempt = CASE WHEN attempt < {MAX_INT} THEN attempt + 1 ELSE attempt END,
@@ -118,8 +119,9 @@ def _in_order(found: Rows) -> list[Row]:
 
 
 def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
-    params: dict[str, Any] = {f"value{i}": kind for i, kind in enumerate(request.definitions)}
+    params: dict[str, Any] = {}
     if request.suspect is None:
+        params = {f"value{i}": kind for i, kind in enumerate((yield from _kinds(request)))}
         where = _where((yield from dialect()), len(params), request.after is not None)
     else:
         where, params["id"] = _SUSPECT, request.suspect
@@ -129,6 +131,15 @@ def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
     if request.after:
         params.update(zip(("priority", "run_at", "id"), request.after, strict=True))
     return where, params
+
+
+def _kinds(request: Request) -> Operation[list[str]]:
+    """The statement has a branch for each kind, so of many it names only those that have jobs."""
+    if len(request.definitions) <= _FEW_KINDS:
+        return list(request.definitions)
+    kinds = yield from present.kinds(request.queue, request.definitions)
+    size = 1 << max(len(kinds) - 1, 0).bit_length()  # few sizes, so few statements to prepare
+    return kinds + [""] * (size - len(kinds))
 
 
 @lru_cache(64)

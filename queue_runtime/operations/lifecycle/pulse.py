@@ -1,10 +1,9 @@
 """A worker's poll: one query for all that notifications may have missed."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
-from queue_runtime.driver import Batch
 from queue_runtime.operations.lifecycle import suspects
+from queue_runtime.operations.lifecycle.present import PRESENT, Served
 from queue_runtime.operations.waits import upgrade
 from queue_runtime.storage.operation import Operation, query
 
@@ -25,10 +24,10 @@ class Pulse(NamedTuple):
     suspects: bool
 
 
-def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
-    """`served` are the queues and kinds that the worker has free slots for."""
+def read(worker: str, served: Served) -> Operation[Pulse]:
     found = yield from query(
         f"""
+        WITH {PRESENT}
         SELECT 'claim', '', id, token, coalesce(cancel_requested, 0) FROM {{jobs}}
         WHERE worker = :worker
         UNION ALL SELECT 'paused', name, 0, 0, 0 FROM {{queues}} WHERE paused_at IS NOT NULL
@@ -40,14 +39,10 @@ def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
         UNION ALL SELECT 'releasable', '', 0, 0, 0 WHERE {upgrade.RELEASABLE}
         UNION ALL SELECT 'suspects', '', 0, 0, 0
         WHERE (SELECT min(crashes) FROM {{jobs}} WHERE {suspects.WAITING}) IS NOT NULL
-        UNION ALL SELECT 'ready', served_queue, 0, 0, 0 FROM :served AS served WHERE (
-            SELECT id FROM {{jobs}}
-            WHERE state = 'available' AND queue = served_queue AND kind = served_kind
-            ORDER BY priority DESC, run_at DESC, id DESC LIMIT 1
-        ) IS NOT NULL
+        UNION ALL SELECT 'ready', at_queue, 0, 0, 0 FROM present WHERE at_kind IN :kinds
         """,
         worker=worker,
-        served=served_batch(served),
+        **served.params,
     )
     claims = {id: (token, bool(cancel)) for tag, _, id, token, cancel in found if tag == "claim"}
 
@@ -67,7 +62,3 @@ def read(worker: str, served: Collection[tuple[str, str]]) -> Operation[Pulse]:
         bool(names("releasable")),
         bool(names("suspects")),
     )
-
-
-def served_batch(served: Collection[tuple[str, str]]) -> Batch:
-    return Batch.of_rows((("served_queue", str), ("served_kind", str)), served or [("", "")])

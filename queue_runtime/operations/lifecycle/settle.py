@@ -1,36 +1,21 @@
 """Storing what a job's holder reports. Every write here is fenced by the claim's token."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from queue_runtime.driver import Access, Batch, Statement
 from queue_runtime.errors import JobCancelled
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
+from queue_runtime.model.outcomes import Settlement, Suspended
 from queue_runtime.model.row import Row, State
 from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.waits import debounce, edges
 from queue_runtime.operations.waits import holds as limit_holds
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import NO_JOB, Change, Effects
+from queue_runtime.storage.effects import Change, Effects
 from queue_runtime.storage.operation import Operation
-
-_COMPLETE = """
-    UPDATE {jobs} SET state = 'completed', result = value, keep = retention, finalized_at = moment,
-        expires_at = CASE WHEN parent_id IS NULL THEN moment + retention END,
-        worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL, start_by = NULL
-    FROM (SELECT {now} AS moment) AS clock, (
-        SELECT job, value, retention FROM :done AS done CROSS JOIN {jobs}
-        WHERE id = job AND token = claim AND state = 'running' AND cancel_requested IS NULL
-            AND awaited IS NULL
-        {skip_locked}
-    ) AS held
-    WHERE id = job RETURNING id, token
-"""
-_DONE = (("job", int), ("claim", int), ("value", str), ("retention", int))
 
 
 class Settled(NamedTuple):
@@ -38,32 +23,6 @@ class Settled(NamedTuple):
 
     stored: dict[int, Row]
     busy: set[int]
-
-
-def is_plain_success(settlement: Settlement) -> bool:
-    return (
-        type(settlement.outcome) is Succeeded
-        and settlement.keep != 0
-        and settlement.notes is None
-        and settlement.row.unique_key is None
-        and settlement.row.awaited is None
-    )
-
-
-def access_for(successes: Sequence[Settlement]) -> Access:
-    return Access.ONE_WRITE if all(s.row.is_plain for s in successes) else Access.TRANSACTION
-
-
-def complete(
-    successes: Sequence[Settlement], announce: Collection[str]
-) -> Operation[set[tuple[int, int]]]:
-    """The common case in one statement. It gives ids and tokens; the rest is for `settle`."""
-    done = [(s.row.id, s.row.token, s.outcome.result, s.keep) for s in successes]  # type: ignore[union-attr]
-    found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
-    completed = set(map(tuple, found))
-    tied = [s.row for s in successes if not s.row.is_plain and (s.row.id, s.row.token) in completed]
-    yield Effects(changes=((row, NO_JOB) for row in tied))  # to other jobs, it is as good as gone
-    return completed
 
 
 def holds(row: Row | None, token: int) -> bool:
@@ -121,14 +80,3 @@ def complete_in_handler(settlement: Settlement, announce: Collection[str]) -> Op
     if row.cancel_requested:
         raise JobCancelled(f"job {row.id} was cancelled, so it cannot complete", job_of(row))
     yield from settle([settlement], announce, wait=True)
-
-
-def store_notes(notes: Mapping[int, tuple[int, Notes]]) -> Operation[set[int]]:
-    """`notes` has a token and the notes by job id. Gives the ids that were locked."""
-    _, locked, busy = yield from rows.lock(notes)
-    yield from rows.save(
-        (row, transitions.noted(row, notes[id][1]))
-        for id, row in locked.items()
-        if holds(row, notes[id][0])
-    )
-    return busy

@@ -1,9 +1,10 @@
 """Reading and writing a job's steps, sleeps, waits and gathers."""
 
 from collections.abc import Collection, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
-from queue_runtime.driver import Batch
+from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.flows.records import FORMAT, PLAIN_FAILURES, Record, StepState
 from queue_runtime.model.flows.views import Step, step_of
@@ -18,6 +19,7 @@ _FAILURE = "\x15"
 
 _COLUMNS = (
     ("job", int),
+    ("claim", int),
     ("name", str),
     ("kind", str),
     ("state", str),
@@ -31,9 +33,10 @@ _COLUMNS = (
 )
 _INSERT = """
     INSERT INTO {steps} (
-        job_id, name, kind, state, result, error, attempts, signal, started_at, due_at, finished_at
+        job_id, token, name, kind, state, result, error, attempts, signal, started_at, due_at,
+        finished_at
     )
-    SELECT job, name, kind, state, result, error, attempts, signal,
+    SELECT job, claim, name, kind, state, result, error, attempts, signal,
         coalesce(started_at, moment - took), due_at, moment
     FROM (SELECT {now} AS moment) AS clock CROSS JOIN :records AS new WHERE true
     ON CONFLICT (job_id, name) DO NOTHING
@@ -52,6 +55,10 @@ class StepWrite(NamedTuple):
     records: Sequence[Record]
     forgotten: Collection[str] = ()
     """The names whose rows are deleted first, as those of records that have changed are."""
+
+    @property
+    def only_adds(self) -> bool:
+        return not (self.forgotten or any(r.needs_format or r.signal_id for r in self.records))
 
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
@@ -78,7 +85,28 @@ def of_job(job_id: int) -> Operation[list[Step]]:
     return [step_of(record) for record in records if record.state != StepState.RAISED]
 
 
-def store(writes: Sequence[StepWrite], *, wait: bool = False) -> Operation[set[tuple[int, int]]]:
+def access_for(writes: Sequence[StepWrite]) -> Access:
+    return Access.ONE_WRITE if all(write.only_adds for write in writes) else Access.TRANSACTION
+
+
+def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
+    """Whether each was written. One that was not may be locked: give it to `store` to find out."""
+    if access_for(writes) is Access.TRANSACTION:
+        held = yield from store(writes, wait=False)
+        return [(write.job, write.token) in held for write in writes]
+    records = [(write, record) for write in writes for record in write.records]
+    source = """(
+        SELECT new.* FROM :records AS new CROSS JOIN {jobs} AS held
+        WHERE id = job AND token = claim AND held.state = 'running' {skip_locked}
+    )"""
+    added = yield from query(
+        f"{_INSERT.replace(':records', source)} RETURNING job_id, token", records=_batch(records)
+    )
+    written = set(map(tuple, added))
+    return [(write.job, write.token) in written for write in writes]
+
+
+def store(writes: Sequence[StepWrite], *, wait: bool) -> Operation[set[tuple[int, int]]]:
     """Gives the ids and tokens that were written for. The rest are lost, or locked unless `wait`.
 
     Doing it twice is harmless, so a write whose reply was lost can be repeated.
@@ -110,7 +138,7 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
         id=write.job,
         name=step.name,
     )
-    return bool((yield from query(f"{_INSERT} RETURNING 1", records=_batch([(write.job, step)]))))
+    return bool((yield from query(f"{_INSERT} RETURNING 1", records=_batch([(write, step)]))))
 
 
 def lost(job_id: int) -> ClaimLost:
@@ -149,7 +177,7 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
 
 
 def _write(writes: Sequence[StepWrite]) -> Operation[None]:
-    records = [(write.job, record) for write in writes for record in write.records]
+    records = [(write, record) for write in writes for record in write.records]
     yield from forget([(write.job, name) for write in writes for name in write.forgotten])
     if records:
         yield from query(_INSERT, records=_batch(records))
@@ -160,10 +188,10 @@ def _write(writes: Sequence[StepWrite]) -> Operation[None]:
         )
 
 
-def _batch(records: Sequence[tuple[int, Record]]) -> Batch:
-    def values(job: int, r: Record) -> tuple[object, ...]:
+def _batch(records: Sequence[tuple[StepWrite, Record]]) -> Batch:
+    def values(write: StepWrite, r: Record) -> tuple[object, ...]:
         name = _FAILURE + r.name if r.state in PLAIN_FAILURES else r.name
         stored = (r.kind, r.state, r.result, r.error, r.attempts, r.signal, r.started_at, r.due_at)
-        return job, name, *stored, r.took
+        return write.job, write.token, name, *stored, r.took
 
-    return Batch.of_rows(_COLUMNS, [values(job, record) for job, record in records])
+    return Batch.of_rows(_COLUMNS, list(starmap(values, records)))

@@ -1,8 +1,7 @@
 """Whether a worker has anything left to wait for."""
 
-from collections.abc import Collection
-
-from queue_runtime.operations.lifecycle import pulse, wake_ups
+from queue_runtime.operations.lifecycle import wake_ups
+from queue_runtime.operations.lifecycle.present import PRESENT, Served
 from queue_runtime.operations.maintenance import expiry, schedules
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.waits import gates, upgrade
@@ -10,27 +9,25 @@ from queue_runtime.storage.effects import SOON
 from queue_runtime.storage.operation import Operation, query
 
 
-def has_work(served: Collection[tuple[str, str]], horizon: int) -> Operation[bool]:
+def has_work(served: Served, horizon: int) -> Operation[bool]:
     """Whether a job in one of the queues and kinds is due, or throttled for less than `horizon`.
 
     It is one statement, so that a job which is moving from one state to the next is not missed.
     """
     found = yield from query(
         f"""
+        WITH {PRESENT}
         SELECT 1 FROM :served AS served
         WHERE NOT EXISTS (
             SELECT 1 FROM {{queues}} WHERE name = served_queue AND paused_at IS NOT NULL
         ) AND (
-            EXISTS (
-                SELECT 1 FROM {{jobs}}
-                WHERE state = 'available' AND queue = served_queue AND kind = served_kind
-            ) OR EXISTS (
+            served_queue IN (SELECT at_queue FROM present WHERE at_kind IN :kinds) OR EXISTS (
                 SELECT 1 FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
-                    AND queue = served_queue AND kind = served_kind
+                    AND queue = served_queue AND kind IN :kinds
             ) OR EXISTS (
                 SELECT 1 FROM {{gates}} AS waited CROSS JOIN {{jobs}}
                 WHERE (wake_at <= {{now}} + :horizon OR used > 0)
-                    AND gate = waited.name AND queue = served_queue AND kind = served_kind
+                    AND gate = waited.name AND queue = served_queue AND kind IN :kinds
                     AND {gates.WAITLISTED}
             )
         )
@@ -43,7 +40,7 @@ def has_work(served: Collection[tuple[str, str]], horizon: int) -> Operation[boo
         UNION ALL SELECT 1 FROM {{jobs}} WHERE wait_until <= {{now}}
         LIMIT 1
         """,
-        served=pulse.served_batch(served),
+        **served.params,
         horizon=horizon,
         soon=min(horizon, SOON),
     )

@@ -17,6 +17,7 @@ from queue_runtime.model.payloads import check_size
 from queue_runtime.model.row import Row
 from queue_runtime.model.unique import rule_of
 from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Writer
 from queue_runtime.worker.execution.endings import Ending
 from queue_runtime.worker.execution.phase import Phase, Stage, Stop
 from queue_runtime.worker.execution.side_work import SideWork
@@ -38,6 +39,7 @@ class Services:
 
     engine: Engine
     store: Store
+    writer: Writer
     deps: Any
     make_context: Callable[["Attempt"], Any]
     notes_changed: Callable[[], None]
@@ -83,11 +85,6 @@ class Attempt:
     @property
     def unstored_notes(self) -> Notes | None:
         return None if self.notes is self.stored_notes else self.notes
-
-    @cached_property
-    def storing_notes(self) -> asyncio.Lock:
-        """Of two writes at once, one could skip the job as locked, or the older could land last."""
-        return asyncio.Lock()
 
     @property
     def side_work(self) -> SideWork:

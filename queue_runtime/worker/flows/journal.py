@@ -11,9 +11,11 @@ from queue_runtime.model.flows.records import Record, StepState
 from queue_runtime.model.outcomes import Released
 from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.lifecycle.steps import StepWrite
+from queue_runtime.storage.writer import Joint
 from queue_runtime.worker.execution.attempt import Attempt
 
 _OUTAGE_PAUSE = 0.25
+_STEPS = Joint(steps.store_together, steps.access_for)
 
 
 class Journal:
@@ -78,7 +80,7 @@ class Journal:
     async def _write(self, write: StepWrite) -> None:
         while (write.records or write.forgotten) and not self._attempt.phase.is_over:
             try:
-                held = await self._store.write(partial(steps.store, [write], wait=True))
+                held = await self._commit(write)
             except DatabaseUnavailable:
                 if self._may_block_itself:
                     raise
@@ -87,6 +89,12 @@ class Journal:
                 if not held:
                     raise self.lose()
                 return
+
+    async def _commit(self, write: StepWrite) -> bool:
+        """With the worker's next commit, or alone if it must wait for a lock."""
+        if not self._may_block_itself and await self._attempt.services.writer.submit(_STEPS, write):
+            return True
+        return bool(await self._store.write(partial(steps.store, [write], wait=True)))
 
     async def store_in(self, tx: AsyncTransaction, record: Record) -> None:
         """With what is noted, since the transaction may hold the lock that a flush would need."""
