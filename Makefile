@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo dashboard test lint format bench chaos soak model-check django-load surroundings clean
+.PHONY: help demo dashboard test lint format bench chaos soak model-check fuzz django-load surroundings clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -46,6 +46,9 @@ soak: $(VENV)/.dev ## Ten minutes of mixed load, checking that nothing grows
 
 model-check: $(VENV)/.dev ## The property tests and the model check, at length
 	$(BIN)/pytest tests/properties --hypothesis-profile=long --timeout=0 $(ARGS)
+
+fuzz: $(VENV)/.dev ## The parsers, on many more inputs than the test suite gives them
+	$(BIN)/pytest tests/fuzz -n 2 --hypothesis-profile=long --timeout=0 $(ARGS)
 
 django-load: $(VENV)/.dev ## 10,000 jobs on Django's connections: kept, pooled and across a restart
 	QUEUE_RUNTIME_TEST_DJANGO_JOBS=10000 $(BIN)/pytest tests/django/test_connections.py -s --timeout=900 $(ARGS)

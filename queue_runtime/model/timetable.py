@@ -41,7 +41,7 @@ class Timetable(Struct, frozen=True, omit_defaults=True):
             raise refuse("missed", '"once", "skip" or "all"', missed)
         try:
             zone = ZoneInfo(str(tz)).key
-        except (KeyError, ValueError, OSError):
+        except (KeyError, ValueError, OSError, TypeError, RecursionError):  # it tries an import
             raise InvalidInput(
                 f"tz={tz!r} is no time zone; use a name like Europe/Berlin"
             ) from None

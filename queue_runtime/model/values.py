@@ -20,10 +20,21 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to write out a number of thousands of digits."""
+        return "a huge number" if x.bit_length() > 256 else super().repr_int(x, level)
+
+
 def refuse(what: str, expected: str, value: object) -> InvalidInput:
-    huge = isinstance(value, int) and value.bit_length() > 256
-    shown = "a huge number" if huge else reprlib.repr(value)
-    return InvalidInput(f"{what} must be {expected}, not {shown}")
+    return InvalidInput(f"{what} must be {expected}, not {_Brief().repr(value)}")
+
+
+def text_of(value: object, what: str) -> str:
+    try:
+        return str(value)
+    except (ValueError, RecursionError):
+        raise refuse(what, "text", value) from None
 
 
 def check_key(value: object, what: str) -> str:

@@ -22,10 +22,10 @@ from queue_runtime.operations.lifecycle import settle
 from queue_runtime.storage.effects import Topic
 from queue_runtime.worker.execution.attempt import Attempt, Services
 from queue_runtime.worker.flows import children
+from queue_runtime.worker.flows.blocking import in_attempt, twin
 from queue_runtime.worker.flows.children import Child
 from queue_runtime.worker.flows.functions import Function
 from queue_runtime.worker.flows.replay import Replay
-from queue_runtime.worker.reporter import store_notes
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")
@@ -78,6 +78,18 @@ class Steps:
         replay = self._replay_for("step")
         return replay.step(name, Function(self._attempt, name, fn, args, kwargs), self._policy)
 
+    @overload
+    def step_sync(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    def step_sync(
+        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    def step_sync(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`step` for a plain `def` handler. A plain `fn` runs on the handler's own thread."""
+        return in_attempt(self._attempt, partial(self.step, name, fn, *args, **kwargs))
+
 
 class Context(Steps, Generic[Deps]):
     """The first argument of a task that has `context=True`."""
@@ -115,12 +127,16 @@ class Context(Steps, Generic[Deps]):
         check_amount(0 if total is None else total, "total")
         return self._note(Notes(progress=payloads.encode((done, total), "progress")))
 
+    progress_sync = twin(progress, may_stop=False)
+
     def update_metadata(
         self, changes: Mapping[str, Any] | None = None, /, **more: Any
     ) -> Awaitable[None]:
         """Merge keys into the job's metadata. It is stored like `progress`."""
         text = payloads.encode_metadata({**(changes or {}), **more})
         return self._note(Notes(metadata=text))
+
+    update_metadata_sync = twin(update_metadata, may_stop=False)
 
     def _note(self, new: Notes) -> Awaitable[None]:
         attempt = self._attempt
@@ -135,7 +151,7 @@ class Context(Steps, Generic[Deps]):
                 attempt.services.notes_changed()
             else:
                 self._loop.call_soon_threadsafe(attempt.services.notes_changed)
-        return _Awaitable(partial(store_notes, attempt.services.writer, [attempt]))
+        return _Awaitable(partial(attempt.services.store_notes, attempt))
 
     def complete(self, result: Any = None, *, tx: object) -> Awaitable[None]:
         """Complete the job in the handler's own transaction, so that both commit or neither does.
@@ -143,12 +159,16 @@ class Context(Steps, Generic[Deps]):
         Await it; in a plain `def` handler, just call it. It raises `JobCancelled` or `ClaimLost`
         if the job may not complete: let that roll the transaction back.
         """
-        self._refuse_batches("complete")
-        completing = self._complete(result, tx, sync=on_event_loop() is None)
         if on_event_loop():
-            return completing
-        run_now(completing)
+            self._refuse_batches("complete")
+            return self._complete(result, tx, sync=False)
+        self.complete_sync(result, tx=tx)
         return _Awaitable()
+
+    def complete_sync(self, result: Any = None, *, tx: object) -> None:
+        """`complete` with a sync transaction, which is used on the caller's thread."""
+        self._refuse_batches("complete")
+        run_now(self._complete(result, tx, sync=True))
 
     async def _complete(self, result: Any, tx: object, sync: bool) -> None:
         attempt = self._attempt
@@ -165,6 +185,8 @@ class Context(Steps, Generic[Deps]):
     ) -> Coroutine[Any, Any, None]:
         """Suspend the job for a time. The deadline is stored, so a replay never restarts it."""
         return self._replay_for("sleep").sleep(name, duration, until)
+
+    sleep_sync = twin(sleep)
 
     @overload
     def wait(
@@ -193,9 +215,13 @@ class Context(Steps, Generic[Deps]):
         """
         return self._replay_for("wait").wait(name, type, signal, timeout)
 
+    wait_sync = twin(wait)
+
     def run(self, name: str, call: Call[T]) -> Coroutine[Any, Any, T]:
         """Run one child and give its value, or raise `JobFailed` or `JobCancelled`."""
         return self._replay_for("run").run(name, call)
+
+    run_sync = twin(run)
 
     def gather(self, name: str, calls: Iterable[Call[T]]) -> Coroutine[Any, Any, list[Child[T]]]:
         """Run the calls as children, and give them back once they are all final.
@@ -204,13 +230,19 @@ class Context(Steps, Generic[Deps]):
         """
         return self._replay_for("gather").gather(name, calls)
 
+    gather_sync = twin(gather)
+
     def children(self) -> Coroutine[Any, Any, list[Child[Any]]]:
         """The children from `with_children`, in the order given."""
         return self._related("children", children.given)
 
+    children_sync = twin(children, may_stop=False)
+
     def dependencies(self) -> Coroutine[Any, Any, list[Child[Any]]]:
         """The jobs from `after`, in the order given."""
         return self._related("dependencies", children.dependencies)
+
+    dependencies_sync = twin(dependencies, may_stop=False)
 
     def _related(
         self, method: str, read: Callable[[int, Services], Coroutine[Any, Any, list[Child[Any]]]]
@@ -225,7 +257,7 @@ class Context(Steps, Generic[Deps]):
     def _replay_for(self, method: str) -> Replay:
         self._refuse_batches(method)
         if on_event_loop() is not self._loop:
-            raise InvalidInput(f"ctx.{method} must be awaited, so make the task an `async def`")
+            raise InvalidInput(f"ctx.{method} must be awaited; a plain `def` has ctx.{method}_sync")
         return self._replay
 
     def _refuse_batches(self, method: str) -> None:

@@ -45,7 +45,14 @@ class InFlight:
         self.stuck = Stuck(settings.id, engine.events)
         self.hooks = ErrorHooks(engine.on_error)
         self._services = Services(
-            engine, shared, writer, deps, Context, reporter.loop.wake, self.stuck.told_to_stop
+            engine=engine,
+            store=shared,
+            writer=writer,
+            deps=deps,
+            make_context=Context,
+            notes_changed=reporter.loop.wake,
+            store_notes=reporter.store_notes,
+            on_stop=self.stuck.told_to_stop,
         )
         self._runner = Runner(self.hooks, self._ended)
         self._timers: dict[Attempt, asyncio.TimerHandle] = {}

@@ -21,17 +21,6 @@ TALLY_INTERVAL = 2.0
 _NOTES = Joint(notes.store, notes.access_for)
 
 
-async def store_notes(writer: Writer, attempts: Collection[Attempt]) -> None:
-    """A job that another transaction has locked is not waited for: it may be the handler's own."""
-    noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.phase.is_over}
-    if noted:
-        report = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
-        written = await writer.submit(_NOTES, report)
-        for attempt, new in noted.items():
-            if written.issuperset([row.id for row in attempt.rows]):
-                attempt.stored_notes = new
-
-
 class Reporter:
     def __init__(self, store: Store, writer: Writer, attempts: Collection[Attempt]) -> None:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
@@ -41,11 +30,21 @@ class Reporter:
         self._attempts = attempts
         self._tallied_at = time.monotonic()
 
+    async def store_notes(self, *attempts: Attempt) -> None:
+        """A job that another transaction has locked is not waited for: that may be the handler."""
+        noted = {a: new for a in attempts if (new := a.unstored_notes) and not a.phase.is_over}
+        if noted:
+            report = {row.id: (row.token, new) for a, new in noted.items() for row in a.rows}
+            written = await self._writer.submit(_NOTES, report)
+            for attempt, new in noted.items():
+                if written.issuperset([row.id for row in attempt.rows]):
+                    attempt.stored_notes = new
+
     async def _step(self) -> float:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:
             await self.store_tallies()
         if noted := [a for a in self._attempts if a.unstored_notes and not a.phase.is_over]:
-            await store_notes(self._writer, noted)
+            await self.store_notes(*noted)
             await asyncio.sleep(NOTES_INTERVAL)
             return 0
         return TALLY_INTERVAL

@@ -16,7 +16,6 @@ from tests.support.processes import line_from, output_of
 
 NAMESPACES = [type(value) for name, value in vars(Runtime()).items() if not name.startswith("_")]
 EXPORTS = [getattr(queue_runtime, name) for name in queue_runtime.__all__]
-LATER = [queue_runtime.Context]
 HOOKS = [queue_runtime.Middleware]  # we call these
 
 
@@ -35,7 +34,7 @@ def is_async(value):
 def async_calls():
     for owner in [Harness, *NAMESPACES, *filter(inspect.isclass, EXPORTS)]:
         for name, _ in inspect.getmembers(owner, is_async):
-            if not name.startswith("_") and owner not in HOOKS + LATER:
+            if not name.startswith("_") and owner not in HOOKS:
                 yield owner, name
 
 

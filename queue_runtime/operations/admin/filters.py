@@ -56,7 +56,7 @@ _SINGLES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "fair_key": ("fair_key", fair_share.key_of),
     "group": ("group_key", partial(values.check_key, what="group")),
     "parent_id": ("parent_id", values.check_id),
-    "error": ("error", lambda text: values.storable(str(text))),
+    "error": ("error", lambda text: values.storable(values.text_of(text, "error"))),
 }
 # A partial index serves only a query that repeats its predicate.
 INDEXED = {
@@ -87,7 +87,8 @@ class Where:
             self.ids = sorted(set(map(values.check_id, _items("ids", given.pop("ids")))))
         self._arguments = _arguments(given.pop("args", {}))
         self._texts = _texts(given.pop("search", ()))
-        self._cause = given.pop("error") if causes.is_cause(str(given.get("error"))) else None
+        is_cause = causes.is_cause(values.text_of(given.get("error"), "error"))
+        self._cause = given.pop("error") if is_cause else None
         self._terms = {name: term for name in given if (term := self._term(name, given[name]))}
         self._in_args = [self._patterns(wanted.clues) for wanted in self._arguments]
         self._anywhere = [self._patterns(wanted.clues) for wanted in self._texts]
@@ -213,7 +214,7 @@ def _items(name: str, value: object) -> list[Any]:
 
 
 def _state_term(given: list[Any]) -> str:
-    check_known(map(str, given), list(State), "state")
+    check_known((values.text_of(state, "a state") for state in given), list(State), "state")
     states = sorted(set(map(State, given)))
     if not states:
         return "false"

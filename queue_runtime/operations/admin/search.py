@@ -33,7 +33,7 @@ class Order:
     """A checked sort, and the place in it where a page begins. A time that is not set is first."""
 
     def __init__(self, sort: str, after: str | None) -> None:
-        self.column = str(sort).removeprefix("-")
+        self.column = values.text_of(sort, "sort").removeprefix("-")
         check_known([self.column], SORTS, "sort")
         self.descending = self.column != sort
         self._sort = sort

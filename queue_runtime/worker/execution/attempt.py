@@ -43,6 +43,7 @@ class Services:
     deps: Any
     make_context: Callable[["Attempt"], Any]
     notes_changed: Callable[[], None]
+    store_notes: Callable[["Attempt"], Awaitable[None]]
     on_stop: Callable[["Attempt"], None]
 
 
