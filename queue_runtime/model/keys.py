@@ -14,6 +14,7 @@ import msgspec
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.payloads.records import is_model
 from queue_runtime.model.payloads.text import write
+from queue_runtime.model.values import refuse
 
 _msgspec_alone = msgspec.json.Encoder()
 
@@ -29,10 +30,13 @@ def digest(text: str) -> str:
 
 def key_text(value: Any) -> str:
     """A value as a key that people can read: a string as it is, anything else in canonical form."""
-    if type(value) in (str, int):
-        return str(value)
-    normal = _normal(value)
-    return str.__str__(normal) if isinstance(normal, str) else canonical(normal)
+    try:
+        if type(value) in (str, int):
+            return str(value)
+        normal = _normal(value)
+        return str.__str__(normal) if isinstance(normal, str) else canonical(normal)
+    except (ValueError, RecursionError):  # a number of thousands of digits, or deep nesting
+        raise refuse("a key", "small enough to write out", value) from None
 
 
 def pick(values: Mapping[str, Any], path: str) -> Any:

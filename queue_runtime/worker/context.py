@@ -215,7 +215,30 @@ class Context(Steps, Generic[Deps]):
         """
         return self._replay_for("wait").wait(name, type, signal, timeout)
 
-    wait_sync = twin(wait)
+    @overload
+    def wait_sync(
+        self, name: str, type: type[T], *, signal: str | None = ..., timeout: Duration | None = ...
+    ) -> T: ...
+    @overload
+    def wait_sync(
+        self,
+        name: str,
+        type: Any = ...,
+        *,
+        signal: str | None = ...,
+        timeout: Duration | None = ...,
+    ) -> Any: ...
+    def wait_sync(
+        self,
+        name: str,
+        type: Any = Any,
+        *,
+        signal: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """`wait` for a plain `def` handler."""
+        waiting = partial(self.wait, name, type, signal=signal, timeout=timeout)
+        return in_attempt(self._attempt, waiting)
 
     def run(self, name: str, call: Call[T]) -> Coroutine[Any, Any, T]:
         """Run one child and give its value, or raise `JobFailed` or `JobCancelled`."""

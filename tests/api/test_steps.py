@@ -252,13 +252,13 @@ async def test_a_name_cannot_change_from_a_step_to_a_gather(t):
     assert "was a step in an earlier run" in (await handle.job()).errors[-1].message
 
 
-async def test_a_plain_function_cannot_use_steps(t):
+async def test_a_plain_function_is_pointed_to_the_blocking_step(t):
     @t.runtime.task(context=True)
     def work(ctx: Context):
         ctx.step("it", int)
 
     await work.enqueue()
-    with pytest.raises(InvalidInput, match="async def"):
+    with pytest.raises(InvalidInput, match="has ctx.step_sync"):
         await t.drain()
 
 

@@ -46,6 +46,10 @@ async def main(ctx: Context) -> None:
 def blocking(ctx: Context) -> None:
     assert_type(add.enqueue_sync(1, 2).result_sync(timeout=1), int)
     assert_type(runtime.jobs.get_sync(1), Job)
+    assert_type(ctx.step_sync("s", len, "a"), int)
+    assert_type(ctx.wait_sync("w", Deps), Deps)
+    ctx.wait_sync("w", int | None, timeout=1)
+    assert_type(ctx.run_sync("r", add.call(1, 2)), int)
     assert_type(runtime.jobs.count_sync(kinds=["add"]), int)
     with runtime.open_sync() as opened, runtime.worker_sync(deps=Deps()) as worker:
         assert_type(opened, Runtime[Deps])
