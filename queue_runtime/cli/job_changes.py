@@ -14,6 +14,8 @@ from queue_runtime.cli.terminal import counted
 
 _ids = click.argument("ids", type=int, nargs=-1, metavar="[ID]...")
 _args = click.option("--args", type=json_object, metavar="JSON", help="Replace the arguments.")
+_value = click.argument("value", type=parameters.json_or_text, required=False)
+_key = click.option("--key", help="A job ignores a signal with a key that it has been sent before.")
 
 
 def _is_one(ids: tuple[int, ...], filter: dict[str, Any]) -> bool:
@@ -62,21 +64,29 @@ async def cancel(ids: tuple[int, ...], **filter: Any) -> None:
 @click.command(cls=Command)
 @_ids
 @_args
+@click.option("--from-step", metavar="NAME", help="Forget this step and those after it.")
+@click.option("--restart", is_flag=True, help="Forget all of the job's steps.")
 @app_option
 @filter_options
 async def retry(
-    ids: tuple[int, ...], args: dict[str, Any] | None, app: str | None, **filter: Any
+    ids: tuple[int, ...],
+    args: dict[str, Any] | None,
+    from_step: str | None,
+    restart: bool,
+    app: str | None,
+    **filter: Any,
 ) -> None:
     """Run finished or delayed jobs now.
 
     A filter with no --state takes only discarded and retryable jobs.
     """
     one = _is_one(ids, filter)
-    if args is not None and not one:
-        raise click.UsageError("--args needs the id of one job, and no filter")
+    for option, value in {"args": args, "from-step": from_step, "restart": restart or None}.items():
+        if value is not None and not one:
+            raise click.UsageError(f"--{option} needs the id of one job, and no filter")
     async with opened(app) as runtime:
         if one:
-            _report(await runtime.jobs.retry(ids[0], args))
+            _report(await runtime.jobs.retry(ids[0], args, from_step=from_step, restart=restart))
         else:
             selection = await _selection(runtime, ids, filter)
             if not ids:
@@ -165,4 +175,30 @@ async def update(id: int, **changes: Any) -> None:
         say(await runtime.jobs.update(id, **given(changes)), f"Updated job {id}.")
 
 
-COMMANDS: list[click.Command] = [cancel, clone, delete, pause, resume, retry, update]
+@click.command(cls=Command)
+@click.argument("id", type=int)
+@click.argument("name")
+@_value
+@_key
+async def signal(id: int, name: str, value: Any, key: str | None) -> None:
+    """Send a job a signal. VALUE is JSON, or else plain text."""
+    async with opened() as runtime:
+        job = await runtime.jobs.signal(id, name, value, key=key)
+    say(job, f"Sent {name!r} to job {id}.")
+
+
+@click.command("signal-many", cls=Command)
+@click.argument("name")
+@_value
+@_key
+@filter_options
+async def signal_many(name: str, value: Any, key: str | None, **filter: Any) -> None:
+    """Send a signal to each unfinished job that matches a filter."""
+    if not filter_of(filter):
+        raise click.UsageError("give a filter, such as --kind or --tag")
+    async with opened() as runtime:
+        sent = await runtime.jobs.signal_many(name, value, key=key, **filter_of(filter))
+    _report_many("Signalled", sent)
+
+
+COMMANDS = (cancel, clone, delete, pause, resume, retry, signal, signal_many, update)

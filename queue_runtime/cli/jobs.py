@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from queue_runtime import Explanation, Job, JobTree, Step
+from queue_runtime import Explanation, Job, JobTree, Signal, Step, StepState
 from queue_runtime.cli import job_changes
 from queue_runtime.cli.commands import Group, opened, wants_json
 from queue_runtime.cli.output import note, say, shorten, show_list
@@ -80,13 +80,17 @@ async def show(id: int) -> None:
         job = await runtime.jobs.get(id)
         explanation = await runtime.jobs.explain(id)
         steps = await runtime.jobs.steps(id)
+        signals = await runtime.jobs.signals(id)
     if wants_json():
-        click.echo(json_of({**plain(job), "explanation": explanation, "steps": steps}))
+        more = {"explanation": explanation, "steps": steps, "signals": signals}
+        click.echo(json_of(plain(job) | more))
     else:
-        click.echo("\n".join(map(clean, _details(job, explanation, steps))))
+        click.echo("\n".join(map(clean, _details(job, explanation, steps, signals))))
 
 
-def _details(job: Job, explanation: Explanation, steps: Sequence[Step]) -> Iterator[str]:
+def _details(
+    job: Job, explanation: Explanation, steps: Sequence[Step], signals: Sequence[Signal]
+) -> Iterator[str]:
     yield from (str(explanation), "")
     fields = {
         "id": job.id,
@@ -112,15 +116,32 @@ def _details(job: Job, explanation: Explanation, steps: Sequence[Step]) -> Itera
         "finalized at": job.finalized_at,
     }
     yield from (f"{name:<14}{text_of(v)}" for name, v in fields.items() if v is not None)
-    if steps:
-        yield ""
-    for step in steps:
-        what = f"Gather {step.name}" if step.is_gather else f"Step {step.name}"
-        yield f"{what}, at {text_of(step.finished_at)}: {shorten(step.result, 200)}"
+    if steps or signals:
+        yield from ("", *map(_step_line, steps), *map(_signal_line, signals))
     for error in job.errors:
         yield from ("", f"Attempt {error.attempt}, at {text_of(error.at)}: {error.message}")
     if job.errors and (traceback := job.errors[-1].traceback):
         yield from (f"    {line}" for line in traceback.rstrip().split("\n"))
+
+
+def _step_line(step: Step) -> str:
+    what, at = f"{step.kind.capitalize()} {step.name}", text_of(step.finished_at)
+    if step.state == StepState.COMPLETED:
+        return f"{what}, at {at}: {shorten(step.result, 200)}"
+    if step.state == StepState.WAITING:
+        when = f"until {text_of(step.due_at)}" if step.due_at else f"since {at}"
+    else:
+        when = f"at {at}"
+    error = f": {shorten(step.error, 200)}" if step.error else ""
+    return f"{what}, {step.state.replace('_', ' ')} {when}{error}"
+
+
+def _signal_line(signal: Signal) -> str:
+    fate = f"taken by {signal.taken_by}" if signal.taken_by else "unread"
+    if signal.error:
+        fate = f"set aside by {signal.taken_by} because {signal.error}"
+    value = shorten(json_of(signal.value), 200)
+    return f"Signal {signal.name}, at {text_of(signal.sent_at)}: {value}, {fate}"
 
 
 @jobs.command()

@@ -42,16 +42,36 @@ def when(text: str) -> datetime:
         raise ValueError(f"{text!r} is too long ago") from None
 
 
-def json_object(text: str) -> dict[str, Any]:
+def _json(text: str, **options: Any) -> Any:
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_int=_whole, **options)
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON at column {error.colno}: {error.msg}") from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
-    if not isinstance(value, dict):
+
+
+def json_or_text(text: str) -> Any:
+    """A word needs no quotes, but what begins as JSON must be valid."""
+    try:
+        return _json(text, parse_constant=str)
+    except ValueError:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise
+        return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := _json(text), dict):
         raise ValueError('it must be a JSON object, such as {"name": "value"}')
     return value
+
+
+def _whole(digits: str) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        raise ValueError(f"a number of {len(digits):,} digits is too long") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -35,6 +35,8 @@ def key_text(value: Any) -> str:
             return str(value)
         normal = _normal(value)
         return str.__str__(normal) if isinstance(normal, str) else canonical(normal)
+    except InvalidInput:
+        raise
     except (ValueError, RecursionError):  # a number of thousands of digits, or deep nesting
         raise refuse("a key", "small enough to write out", value) from None
 

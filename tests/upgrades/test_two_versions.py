@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from queue_runtime import Call, Reason
+from queue_runtime import Call, Context, Reason
 from tests.support.command_line import command_line
 from tests.support.release import ReleasedError
 from tests.support.waiting import eventually, reaches, soon
@@ -167,3 +167,22 @@ async def test_a_worker_stops_claiming_once_the_database_needs_newer_code(db, ne
         handle = await new.enqueue(Call("echo"))
         await asyncio.sleep(0.2)  # some polls, each of which finds the job
         assert (await handle.job()).attempt == 0
+
+
+async def test_a_held_sleep_that_ends_after_a_pause_by_the_release_still_goes_on(db, old, new):
+    @new.task(context=True)
+    async def nap(ctx: Context) -> str:
+        await ctx.sleep("nap", 3600)
+        return "rested"
+
+    await old.start_worker(leader=False)
+    async with new.worker(poll_interval=0.05, repair=False):
+        handle = await nap.enqueue()
+        await eventually(lambda: is_held(new, handle))
+        await old.run(f"await runtime.jobs.pause({handle.id})")
+        await old.run(f"await runtime.jobs.resume({handle.id})")
+        db.sql("UPDATE queue_runtime_steps SET due_at = 1")
+        db.sql("UPDATE queue_runtime_jobs SET wait_until = 1")
+        await eventually(lambda: db.sql("SELECT wait_until FROM queue_runtime_jobs") == [(None,)])
+        await old.stop_worker()
+        assert await soon(handle.result()) == "rested"

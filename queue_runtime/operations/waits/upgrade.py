@@ -103,7 +103,8 @@ class Upgrade(WaitReason):
         for old, new in changes:
             if not (new.format or old.format):
                 continue
-            if is_held(old) and (old.waits != new.waits or new.is_final):
+            has_moved_on = (old.waits, old.wait_until) != (new.waits, new.wait_until)
+            if is_held(old) and (has_moved_on or new.is_final):
                 yield WakeUp(self.subject, str(old.id), reset=1)
             if _is_exposed(new):
                 yield WakeUp(self.subject, str(new.id))
