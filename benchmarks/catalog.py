@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks.contenders import CEILING, OURS, PEERS
-from benchmarks.scenarios import crowding, draining, enqueueing, trees, waiting
+from benchmarks.scenarios import crowding, draining, enqueueing, graphs, trees, waiting
 
 ALL_PEERS = (*PEERS["postgres"], *PEERS["sqlite"])
 MILLION = 1_000_000
@@ -98,6 +98,9 @@ def in_service():
     yield Case("batches", draining.drain, {"workload": "batches", "size": 100})
     for children in (10_000, 100_000):
         yield Case(f"tree:{children}", partial(trees.tree, children=children), {"workload": "tree"})
+    for name, shape in (("dependencies", graphs.fan_in), ("dependants", graphs.fan_out)):
+        for edges in (10_000, 100_000):
+            yield Case(f"{name}:{edges}", partial(graphs.graph, shape=shape, edges=edges))
 
 
 SETTINGS = Case("settings", draining.drain, contenders=ALL_PEERS, rounds=3)

@@ -131,10 +131,15 @@ def order_and_limits():
     yield Measure(
         f"{title}, slowest start", case, "slowest_start_ms", "ms", target=("at most", 100)
     )
-    for title, field, unit in (("time", "seconds", "s"), ("memory", "growth_mb", "MB")):
-        small = Reference(("tree:10000",), field, label="10,000 children")
-        title = f"Parent of 100,000 children, {title}"
-        yield Measure(title, "tree:100000", field, unit, small, ("at most", 12))
+    for case, job, others in (
+        ("tree", "Parent of", "children"),
+        ("dependencies", "Job with", "dependencies"),
+        ("dependants", "Job with", "dependants"),
+    ):
+        for cost, field, unit in (("time", "seconds", "s"), ("memory", "growth_mb", "MB")):
+            small = Reference((f"{case}:10000",), field, label=f"10,000 {others}")
+            title = f"{job} 100,000 {others}, {cost}"
+            yield Measure(title, f"{case}:100000", field, unit, small, ("at most", 12))
 
 
 def footprint():
