@@ -38,6 +38,7 @@ from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
 from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter
+from queue_runtime.operations.admin.graph import GraphNode, JobGraph
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.operations.admin.queues import Queue
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
@@ -74,12 +75,14 @@ __all__ = [
     "Exponential",
     "FailureGroup",
     "Filter",
+    "GraphNode",
     "Handle",
     "Health",
     "InvalidInput",
     "Job",
     "JobCancelled",
     "JobFailed",
+    "JobGraph",
     "JobNotFound",
     "JobPage",
     "JobStateError",

@@ -26,10 +26,11 @@ from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import columns_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.values import Duration, check_id, check_int, refuse, seconds
-from queue_runtime.operations.admin import control, explain, rewind, search, signals
+from queue_runtime.operations.admin import control, explain, graph, rewind, search, signals
 from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter, Where
+from queue_runtime.operations.admin.graph import JobGraph
 from queue_runtime.operations.lifecycle import steps
 from queue_runtime.operations.waits import trees
 from queue_runtime.storage import rows
@@ -189,6 +190,13 @@ class Jobs:
         return root
 
     tree_sync = twin(tree)
+
+    async def graph(self, id: int, *, limit: int = 1000) -> JobGraph:
+        """The job, and the nearest `limit` jobs that dependencies join to it."""
+        around = graph.around(check_id(id), check_int(limit, "limit", 1, MAX_PAGE))
+        return await self._connections.read(around)
+
+    graph_sync = twin(graph)
 
     async def cancel(self, id: int, *, tx: object = None) -> Job:
         """Cancel a job and its descendants. A running one is asked to stop; a final one is left."""

@@ -258,7 +258,7 @@ async def test_a_plain_function_is_pointed_to_the_blocking_step(t):
         ctx.step("it", int)
 
     await work.enqueue()
-    with pytest.raises(InvalidInput, match="has ctx.step_sync"):
+    with pytest.raises(InvalidInput, match=r"has ctx\.step_sync"):
         await t.drain()
 
 

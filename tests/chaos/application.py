@@ -9,9 +9,12 @@ import time
 from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 
-from queue_runtime import ConcurrencyLimit, Constant, Discard, RateLimit, Runtime, Snooze
+from queue_runtime import ConcurrencyLimit, Constant, Discard, Job, RateLimit, Runtime, Snooze, Task
 from tests.chaos.ledger import Ledger
 from tests.chaos.rules import BURST, RATE, SLOTS
+
+IS_RELEASE = not hasattr(Task, "on_discard")
+"""In a deploy, the release runs this file too, without the features that it lacks."""
 
 
 class PlannedFailure(Exception):
@@ -70,6 +73,14 @@ class Application:
         self.effect = task(**options)(effect)
         self.batched = self.runtime.batch(size=10, queue="gated", **options)(batched)
         self.runtime.schedule("tick", self.tick.call("tick"), every=1)
+        if IS_RELEASE:
+            return
+
+        self.hopeless = task(name="hopeless", discard_on=PlannedFailure, **options)(work)
+
+        @self.hopeless.on_discard(name="mourn", **options)
+        async def mourn(ctx, job: Job):
+            return await work(ctx, job.args["name"])
 
     def connect(self):
         """A connection of the application's own."""
@@ -105,7 +116,7 @@ def _claim(job):
 
 
 def _end_as_planned(job, ending):
-    if ending == "fail" and job.attempt == 1:
+    if ending == "fail" and (job.attempt == 1 or job.kind == "hopeless"):
         raise PlannedFailure
     if ending == "snooze" and len(job.attempted_by) == 1:
         raise Snooze(0.1)

@@ -1,7 +1,7 @@
 """The promises, as rules over the evidence. This shares no code with the queue."""
 
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import pairwise, product
 
 from tests.chaos.rules import BURST, RATE, SLOTS
 
@@ -44,11 +44,18 @@ def invented(evidence):
 
 def outcome(evidence):
     """One outcome is accepted: the expected one, from the holder of the last claim."""
+    let_down = {
+        job.id
+        for job, sources, after_failure in _dependants(evidence)
+        if after_failure == "cancel" and any(source.state != "completed" for source in sources)
+    }
     for job in (job for job in evidence.jobs.values() if job.state in FINAL):
         if evidence.outcomes[job.id] != 1:
             yield f"job {job.id} had {evidence.outcomes[job.id]} outcomes accepted"
-        expected = {"discarded" if job.args.get("ending") == "discard" else "completed"}
-        if job.id in evidence.cancelled:
+        ending = job.args.get("ending")
+        expected = {"discarded" if ending == "discard" or job.kind == "hopeless" else "completed"}
+        has_expired = ending == "in time" and not evidence.executions[job.id]
+        if job.id in evidence.cancelled or job.id in let_down or has_expired:
             expected = {"cancelled"}
         elif job.id in evidence.cancelling:
             expected.add("cancelled")  # the reply may have been lost
@@ -162,4 +169,41 @@ def tree(evidence):
             yield f"job {parent} ran before its children had finished"
 
 
-RULES = [lost, stuck, invented, outcome, effect, repeated, concurrency, rate, order, tree]
+def _dependants(evidence):
+    named = {job.name: job for job in evidence.jobs.values()}
+    for name, (sources, after_failure) in evidence.after.items():
+        if name in named:
+            yield named[name], [named[source] for source in sources], after_failure
+
+
+def dependency(evidence):
+    for job, sources, after_failure in _dependants(evidence):
+        for execution, source in product(evidence.executions[job.id], sources):
+            if source.finalized_at is None or execution.claim < source.finalized_at:
+                yield f"job {job.id} ran before job {source.id} had finished"
+            elif after_failure == "cancel" and source.state != "completed":
+                yield f"job {job.id} ran though job {source.id} was {source.state}"
+
+
+def hook(evidence):
+    """A second hook for one discard is `invented`."""
+    mourned = {job.args["job"]["id"] for job in evidence.jobs.values() if job.kind == "mourn"}
+    for job in (job for job in evidence.jobs.values() if job.kind == "hopeless"):
+        if (job.id in mourned) != (job.state == "discarded"):
+            yield f"job {job.id} is {job.state}, with{'' if job.id in mourned else 'out'} a hook"
+
+
+RULES = [
+    lost,
+    stuck,
+    invented,
+    outcome,
+    effect,
+    repeated,
+    concurrency,
+    rate,
+    order,
+    tree,
+    dependency,
+    hook,
+]

@@ -67,9 +67,12 @@ class StoredJob:
     group: str | None = None
     parent: int | None = None
     run_at: int = 0
+    finalized_at: int | None = None
 
     @property
     def name(self):
+        if self.kind == "mourn":
+            return f"the hook of job {self.args['job']['id']}"
         return self.args.get("name") or self.args.get("names")
 
 
@@ -83,6 +86,8 @@ class Evidence:
     acknowledged: list = field(default_factory=list)
     """Names and ids, in each producer's order."""
     children: dict = field(default_factory=dict)
+    after: dict = field(default_factory=dict)
+    """By a job's name: the names of its dependencies, and its `after_failure`."""
     rolled_back: set = field(default_factory=set)
     cancelling: set = field(default_factory=set)
     cancelled: set = field(default_factory=set)
@@ -102,7 +107,7 @@ def gather(site, folder, faults, lease):
     _read_ledger(evidence, folder)
     for id, kind, state, args, result, *rest in site.sql(
         "SELECT id, kind, state, args, result, attempted_at, group_key, parent_id,"
-        " CASE WHEN errors IS NULL THEN run_at END FROM queue_runtime_jobs"
+        " CASE WHEN errors IS NULL THEN run_at END, finalized_at FROM queue_runtime_jobs"
     ):
         result = json.loads(result or "null")
         evidence.jobs[id] = StoredJob(id, kind, state, json.loads(args), result, *rest)
@@ -125,6 +130,8 @@ def _read_ledger(evidence, folder):
                 evidence.acknowledged.append((name, job))
             case "children", [job, count]:
                 evidence.children[job] = count
+            case "after", [name, *dependencies]:
+                evidence.after[name] = dependencies
             case "rolled back", [name]:
                 evidence.rolled_back.add(name)
             case "cancelling" | "cancelled", [job]:

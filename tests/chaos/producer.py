@@ -8,7 +8,7 @@ import sqlite3
 import time
 
 from queue_runtime import DatabaseUnavailable, JobNotFound, State, Unique
-from tests.chaos.application import Application, told_to_stop
+from tests.chaos.application import IS_RELEASE, Application, told_to_stop
 
 MIX = {
     "plain": 1560,
@@ -28,6 +28,8 @@ MIX = {
     "cancelled": 5,
     "transactional": 5,
 }
+if not IS_RELEASE:
+    MIX |= {"graph": 15, "expiring": 10, "hopeless": 10}
 ROUND = 0.2
 KEYS = 8
 
@@ -108,6 +110,8 @@ class Producer:
                 return app.batched.call(name)
             case "threaded":
                 return app.threaded.call(name, brief)
+            case "hopeless":
+                return app.hopeless.call(name, brief, "fail")
             case "effect":
                 return app.effect.call(name, 10 * brief)
         raise ValueError(sort)
@@ -131,6 +135,27 @@ class Producer:
         children = [self.call(sort, f"{name}-{sort}") for sort in sorts]
         (root,) = await self.enqueue([(name, self.app.work.call(name).with_children(children))])
         self.app.ledger.write("children", root.id, len(children))
+
+    async def enqueue_graph(self, name):
+        """A diamond, below a job that may be finishing just now, or may be discarded."""
+        work, first = self.app.work, self.random.choice(["plain", "failing", "discarded"])
+        (top,) = await self.enqueue([(name, self.call(first, name))])
+        left, right, bottom = names = [f"{name}-{part}" for part in ("left", "right", "bottom")]
+        sides = [
+            self.call("limited", left).using(after=top),
+            self.call("failing", right).using(after=top, after_failure="run"),
+        ]
+        # Written first, since the jobs may be stored though the reply is lost.
+        self.app.ledger.write("after", left, [name], "cancel")
+        self.app.ledger.write("after", right, [name], "run")
+        self.app.ledger.write("after", bottom, [left, right], "cancel")
+        calls = [*sides, work.using(after=sides).call(bottom)]
+        await self.enqueue(list(zip(names, calls, strict=True)))
+
+    async def enqueue_expiring(self, name):
+        """A paused job must expire. For any other, the deadline races with the claim."""
+        options = {"expires": self.random.uniform(0.001, 0.1), "paused": self.random.random() < 0.3}
+        await self.enqueue([(name, self.app.work.using(**options).call(name, 0.01, "in time"))])
 
     async def enqueue_cancelled(self, name):
         seconds = self.random.uniform(0, 0.05)

@@ -121,3 +121,34 @@ def test_a_group_runs_in_order_and_one_at_a_time(history, second):
 def test_a_parent_waits_for_its_children(history):
     history.job((1, 3), parent=1)
     assert history.broken == {"tree"}
+
+
+@pytest.mark.parametrize(("finished", "broken"), [(2, set()), (4, {"dependency"})])
+def test_a_job_waits_for_its_dependency(history, finished, broken):
+    history.jobs[1].finalized_at = finished * 10**6
+    history.after[history.job((3, 5)).name] = ["job-1"], "cancel"
+    assert history.broken == broken
+
+
+@pytest.mark.parametrize(
+    ("policy", "broken"), [("run", set()), ("cancel", {"dependency", "outcome"})]
+)
+def test_a_job_runs_after_a_failure_only_if_it_asked_to(history, policy, broken):
+    history.jobs[1].state, history.jobs[1].finalized_at = "cancelled", 0
+    history.cancelled.add(1)
+    history.after[history.job((3, 5)).name] = ["job-1"], policy
+    assert history.broken == broken
+
+
+def test_a_job_that_has_started_must_not_expire(history):
+    history.jobs[1].state, history.jobs[1].args["ending"] = "cancelled", "in time"
+    assert history.broken == {"outcome"}
+
+
+@pytest.mark.parametrize(("hooks", "broken"), [(0, {"hook"}), (1, set()), (2, {"invented"})])
+def test_a_discard_has_one_hook(history, hooks, broken):
+    history.jobs[1].kind, history.jobs[1].state = "hopeless", "discarded"
+    for _ in range(hooks):
+        history.job((3, 4), kind="mourn").args["job"] = {"id": 1}
+        history.acknowledged.pop()
+    assert history.broken == broken
