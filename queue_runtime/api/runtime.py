@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Generic, Self, Unpack
 
 from typing_extensions import TypeVar
 
+from queue_runtime.api.blueprint import blueprint_of
 from queue_runtime.api.database import DatabaseAdmin
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.api.limits import Limits
@@ -120,7 +122,9 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         async with (
             self,
             self._connections.session() as session,
-            pool.running(checked, self._engine, deps, session.listener, session.store) as worker,
+            pool.running(
+                checked, self._engine, deps, session, partial(blueprint_of, self)
+            ) as worker,
         ):
             yield worker
 

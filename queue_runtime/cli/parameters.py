@@ -22,6 +22,14 @@ def duration(text: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def size(text: str) -> int:
+    """As with memory everywhere, a GB is 1,024 MB. A bare number could be bytes or kilobytes."""
+    match = re.fullmatch(r"(\d{1,10}(?:\.\d+)?) ?([mgt])i?b?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 500MB or 2GB")
+    return int(float(match[1]) * 1024 ** (2 + "mgt".index(match[2])))
+
+
 def time(text: str) -> datetime:
     try:
         moment = datetime.fromisoformat(text)

@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
-import inspect
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
 
-from queue_runtime import Event, Health, Runtime, Worker
+from queue_runtime import Event, Health, ProcessPool, Runtime, Worker
 from queue_runtime.cli.apps import describe, load, load_runtime
 from queue_runtime.cli.ports import binding
 from queue_runtime.cli.stopping import Stopping, Urgency
+from queue_runtime.model.lifespans import entered
 
 logger = logging.getLogger("queue_runtime.cli")
 
@@ -29,6 +30,7 @@ class Orders:
     url: str | None
     queues: dict[str, int] | None
     options: dict[str, Any]
+    pool: dict[str, Any]
     deps: str | None
     until_idle: bool
     log_format: str
@@ -36,6 +38,12 @@ class Orders:
     log_jobs: bool
     host: str
     metrics_port: int | None
+
+    @property
+    def process_pool(self) -> ProcessPool:
+        """Its children load the application as this process does."""
+        deps = partial(_deps, self.deps) if self.deps else None
+        return ProcessPool(**self.pool, runtime=partial(load_runtime, self.app), deps=deps)
 
 
 def serve(orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]) -> None:
@@ -55,7 +63,7 @@ async def _work(
 ) -> None:
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(runtime.open(orders.url))
-        deps = await _deps(orders.deps, stack) if orders.deps else None
+        deps = await stack.enter_async_context(_deps(orders.deps)) if orders.deps else None
         if orders.metrics_port is not None:
             await stack.enter_async_context(_metrics(runtime, orders.host, orders.metrics_port))
         if orders.log_jobs:
@@ -63,7 +71,9 @@ async def _work(
         if stopping.urgency:
             return
         worker = await stack.enter_async_context(
-            runtime.worker(orders.queues, deps=deps, **orders.options)
+            runtime.worker(
+                orders.queues, deps=deps, process_pool=orders.process_pool, **orders.options
+            )
         )
         pulse(worker.health())
         for helper in (_keep_pulsing(worker, pulse), _obey(worker, stopping, orders)):
@@ -88,22 +98,15 @@ async def _obey(worker: Worker, stopping: Stopping, orders: Orders) -> None:
         await worker.stop(0)
 
 
-async def _deps(reference: str, stack: AsyncExitStack) -> object:
-    """A function is called, and what it gives is awaited or entered, as a lifespan would be."""
+@contextlib.asynccontextmanager
+async def _deps(reference: str) -> AsyncIterator[object]:
     deps = load(reference)
-    if not callable(deps):
-        return deps
-    try:
-        if inspect.isasyncgenfunction(deps):
-            deps = contextlib.asynccontextmanager(deps)
-        deps = deps()
-        if isinstance(deps, AbstractAsyncContextManager):
-            return await stack.enter_async_context(deps)
-        if isinstance(deps, contextlib.AbstractContextManager):
-            return stack.enter_context(deps)
-        return await deps if inspect.isawaitable(deps) else deps
-    except Exception as error:
-        raise click.ClickException(f"calling {reference} failed: {describe(error)}") from None
+    async with AsyncExitStack() as stack:
+        try:
+            deps = await entered(deps, stack) if callable(deps) else deps
+        except Exception as error:
+            raise click.ClickException(f"calling {reference} failed: {describe(error)}") from None
+        yield deps
 
 
 @contextlib.asynccontextmanager

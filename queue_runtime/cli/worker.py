@@ -11,13 +11,14 @@ import click
 from queue_runtime.cli import log_lines
 from queue_runtime.cli.apps import require_extra
 from queue_runtime.cli.commands import Command, given_url, wants_json
-from queue_runtime.cli.parameters import duration, given
+from queue_runtime.cli.parameters import duration, given, size
 from queue_runtime.cli.ports import PORT
 from queue_runtime.cli.probe import Pulses
 from queue_runtime.cli.reloading import Reloader
 from queue_runtime.cli.serving import Orders, serve
 from queue_runtime.cli.stopping import Stopping
 from queue_runtime.cli.supervisor import Supervisor
+from queue_runtime.worker.processes.options import MAX_SIZE, ProcessPool, size_of
 
 
 @click.command(cls=Command)
@@ -38,6 +39,13 @@ from queue_runtime.cli.supervisor import Supervisor
     type=click.IntRange(1, 1024),
     help="Run this many worker processes, and restart any that dies.",
 )
+@click.option(
+    "--pool-size",
+    type=click.IntRange(1, MAX_SIZE),
+    help="Child processes for process=True tasks, per worker.  [default: share the cores]",
+)
+@click.option("--pool-max-jobs", type=click.IntRange(1), help="Replace a child after this many.")
+@click.option("--pool-max-memory", type=size, help="The most that a child may use, such as 1GB.")
 @click.option("--until-idle", is_flag=True, help="Exit when nothing is due or running.")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 @click.option(
@@ -81,6 +89,9 @@ def worker(
     queues: tuple[str, ...],
     concurrency: int,
     processes: int | None,
+    pool_size: int | None,
+    pool_max_jobs: int | None,
+    pool_max_memory: int | None,
     reload: bool,
     reload_dir: tuple[Path, ...],
     grace: float,
@@ -97,6 +108,11 @@ def worker(
         url=given_url(),
         queues=_concurrencies(queues, concurrency) or None,
         options=given({**options, "poll_interval": poll_interval}),
+        pool={
+            "size": pool_size or max(size_of(ProcessPool()) // (processes or 1), 1),
+            "max_jobs": pool_max_jobs,
+            "max_memory": pool_max_memory,
+        },
         log_format=log_format or ("json" if wants_json() else "plain"),
         **rest,
     )

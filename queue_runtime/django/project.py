@@ -1,5 +1,6 @@
 """The project's one runtime."""
 
+import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib import import_module
@@ -19,6 +20,7 @@ from queue_runtime.model.outcomes import NewJob
 from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.worker.middleware import hooks_of
 from queue_runtime.worker.pool import Worker
+from queue_runtime.worker.processes.options import ProcessPool
 from queue_runtime.worker.settings import Queues, WorkerOptions
 
 
@@ -74,6 +76,11 @@ class DjangoRuntime(Runtime[Any]):
         if queues is None:
             named = {task.options.row.queue for task in self._definitions.values()}
             queues = sorted(named | self._more_queues)
+        if self._connections.clock:  # in a harness, whose transaction no other process could see
+            options["process_pool"] = False
+        options.setdefault("process_pool", ProcessPool())
+        if (pool := options["process_pool"]) and not pool.runtime:
+            options["process_pool"] = dataclasses.replace(pool, runtime=with_every_task)
         try:
             async with super().worker(queues, deps=deps, **options) as worker:
                 yield worker

@@ -15,7 +15,7 @@ from queue_runtime.worker.context import Context
 from queue_runtime.worker.execution.attempt import Attempt, Services
 from queue_runtime.worker.execution.hooks import ErrorHooks
 from queue_runtime.worker.execution.phase import Phase, Stop
-from queue_runtime.worker.execution.runner import Runner
+from queue_runtime.worker.execution.runner import RemoteExecutor, Runner
 from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.settler import Settler, Unwritten
@@ -26,7 +26,13 @@ class InFlight:
     """Starts attempts, passes their outcomes to the settler, and frees their slots."""
 
     def __init__(
-        self, settings: Settings, engine: Engine, own: Store, shared: Store, deps: object
+        self,
+        settings: Settings,
+        engine: Engine,
+        own: Store,
+        shared: Store,
+        deps: object,
+        remote: RemoteExecutor,
     ) -> None:
         """`own` is the worker's connections, and `shared` those that handlers use."""
         self.attempts: set[Attempt] = set()
@@ -54,7 +60,7 @@ class InFlight:
             store_notes=reporter.store_notes,
             on_stop=self.stuck.told_to_stop,
         )
-        self._runner = Runner(self.hooks, self._ended)
+        self._runner = Runner(self.hooks, self._ended, remote)
         self._timers: dict[Attempt, asyncio.TimerHandle] = {}
         self._loop = asyncio.get_running_loop()
         self._store = own

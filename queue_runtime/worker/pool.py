@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from queue_runtime.client.engine import Engine
 from queue_runtime.client.listener import Listener
 from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
+from queue_runtime.client.session import Session
 from queue_runtime.client.threads import on_event_loop
 from queue_runtime.client.twins import block, to_loop, twin
 from queue_runtime.errors import DatabaseError, InvalidInput
@@ -32,7 +33,9 @@ from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.maintenance import Maintenance
 from queue_runtime.worker.poller import Poller
-from queue_runtime.worker.processes.vacancies import Vacancies
+from queue_runtime.worker.processes.children import Children
+from queue_runtime.worker.processes.executor import ProcessExecutor
+from queue_runtime.worker.processes.options import ProcessPool
 from queue_runtime.worker.settings import Settings, check_concurrency
 from queue_runtime.worker.shutdown import Shutdown
 from queue_runtime.worker.trials import Trials
@@ -65,6 +68,7 @@ class Worker:
         shared: Store,
         own: Store,
         vital: Store,
+        children: Children,
     ) -> None:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
         self._settings = settings
@@ -73,13 +77,13 @@ class Worker:
         self._context = contextvars.copy_context()
         self._store = own
         self._listener = listener
-        self._in_flight = InFlight(settings, engine, own, shared, deps)
+        self._in_flight = InFlight(settings, engine, own, shared, deps, ProcessExecutor(children))
         self._lease = Lease(
             settings, vital, self._in_flight, partial(own.notifier.publish, [Topic.ANYTHING])
         )
         self._leadership = Leadership(settings, own, engine.events)
         self._fetchers: dict[str, Fetcher] = {}
-        self._vacancies = Vacancies()
+        self._children = children
         self._trials = Trials(settings, own, self._in_flight, self._fetchers)
         self._poller = Poller(
             settings, own, self._in_flight, self._leadership, engine.events, self._trials.loop.wake
@@ -103,7 +107,8 @@ class Worker:
 
     def health(self) -> Health:
         """A snapshot, from memory."""
-        faults = [f"{loop.name}: {loop.fault}" for loop in self._loops if loop.fault]
+        loops = [*self._loops, *self._children.loops]
+        faults = [f"{loop.name}: {loop.fault}" for loop in loops if loop.fault]
         stopping = self._stopping.is_set()
         if not (stopping or self._lease.is_valid):
             faults.append("the lease has lapsed")
@@ -180,7 +185,7 @@ class Worker:
 
     stop_sync = twin(stop)
 
-    async def _start(self) -> None:
+    async def _start(self, start_children: Callable[[], Awaitable[None]]) -> None:
         """Whatever fails here reaches the caller. Later failures are retried."""
         settings = self._settings
         if not settings.definitions:
@@ -188,6 +193,7 @@ class Worker:
         for definition in settings.definitions.values():
             definition.signature.check()
             definition.signature.providers.check(self._overrides)
+        await start_children()
         self._listener.start()
         try:
             await self._sign_on()
@@ -258,7 +264,7 @@ class Worker:
                 self._settings,
                 self._store,
                 self._in_flight,
-                self._vacancies,
+                self._children.vacancies,
                 self._may_claim,
             )
             self._subscriptions.enter_context(
@@ -275,16 +281,24 @@ class Worker:
 
 @asynccontextmanager
 async def running(
-    settings: Settings, engine: Engine, deps: object, listener: Listener, shared: Store
+    settings: Settings,
+    engine: Engine,
+    deps: object,
+    session: Session,
+    blueprint: Callable[[ProcessPool], object],
 ) -> AsyncIterator[Worker]:
+    """`blueprint` gives what a child process needs to make the runtime."""
+    shared = session.store
     async with AsyncExitStack() as stack:
         own = await shared.another(size=4, timeout=max(settings.lease / 2, 5))
         stack.push_async_callback(own.aclose)
         vital = await shared.another(size=1, timeout=max(settings.renew_interval, 1))
         stack.push_async_callback(vital.aclose)
-        worker = Worker(settings, engine, deps, listener, shared, own, vital)
+        children = Children(settings, shared.backend.clock)
+        stack.push_async_callback(children.aclose)
+        worker = Worker(settings, engine, deps, session.listener, shared, own, vital, children)
         stack.callback(worker._lease.close)
         stack.push_async_callback(worker._in_flight.writer.close)
         stack.push_async_callback(worker.stop)
-        await worker._start()
+        await worker._start(partial(children.start, blueprint, deps))
         yield worker

@@ -5,7 +5,7 @@ import re
 import secrets
 import socket
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 from queue_runtime.model import values
 from queue_runtime.model.definition import Definition, allowances_of
@@ -16,6 +16,7 @@ from queue_runtime.model.timetable import Plan
 from queue_runtime.model.values import Duration
 from queue_runtime.operations.lifecycle.present import Served
 from queue_runtime.operations.lifecycle.workers import Profile
+from queue_runtime.worker.processes.options import ProcessPool, size_of
 
 Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
 
@@ -29,6 +30,7 @@ class WorkerOptions(TypedDict, total=False):
     poll_interval: Duration
     leader: bool
     repair: bool
+    process_pool: ProcessPool | Literal[False]
 
 
 def check_concurrency(value: object, low: int = 1) -> int:
@@ -61,6 +63,13 @@ class Settings:
         self.repair = options.get("repair", True)
         self.renew_interval = min(self.lease / 4, 2.5)
 
+        pool = options.get("process_pool", ProcessPool())
+        if pool is not False and not isinstance(pool, ProcessPool):
+            raise values.refuse("process_pool", "a ProcessPool or False", pool)
+        self.process_pool = pool or ProcessPool()
+        self.in_process = [kind for kind, task in definitions.items() if task.in_process and pool]
+        self.processes = size_of(self.process_pool) if self.in_process else 0
+
         concurrency = check_concurrency(options.get("concurrency", 100))
         if queues is None:
             queues = sorted({task.options.row.queue for task in self.definitions.values()})
@@ -88,4 +97,6 @@ class Settings:
             kinds=sorted(self.definitions),
             can_lead=bool(self.leader),
             limits=sorted(self.allowances),
+            processes=self.processes,
+            in_process=self.in_process,
         )

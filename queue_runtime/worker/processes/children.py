@@ -1,0 +1,131 @@
+"""A worker's child processes: keeping them alive, and lending them to attempts."""
+
+import asyncio
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from queue_runtime.client.loops import Loop
+from queue_runtime.errors import ConfigurationError
+from queue_runtime.worker.processes import importing, remote_logs
+from queue_runtime.worker.processes.child import Child
+from queue_runtime.worker.processes.deps import portable
+from queue_runtime.worker.processes.messages import Orders, Ready, Refused
+from queue_runtime.worker.processes.options import ProcessPool
+from queue_runtime.worker.processes.vacancies import Vacancies
+from queue_runtime.worker.settings import Settings
+
+EXIT_PATIENCE = 5.0
+"""A child that is being replaced has this long to exit."""
+STOP_PATIENCE = 0.5
+
+
+class Children:
+    """With no task that needs one, it starts nothing.
+
+    `vacancies` counts the idle children, less the attempts that are claimed and have none yet.
+    """
+
+    def __init__(self, settings: Settings, clock: Callable[[], int] | None) -> None:
+        self.vacancies = Vacancies(settings.in_process)
+        self.loops: list[Loop] = []
+        self.now: Callable[[], int | None] = clock or (lambda: None)
+        self._options = settings.process_pool
+        self._size = settings.processes
+        self._alive: set[Child] = set()
+        self._idle: list[Child] = []
+        self._arrived = asyncio.Event()
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def start(self, blueprint: Callable[[ProcessPool], object], deps: object) -> None:
+        """Returns when every child has imported the tasks, and raises if one could not."""
+        if not self._size:
+            return
+        if sys.platform == "win32":
+            raise ConfigurationError("tasks with process=True need Linux or macOS")
+        if importing.is_child():
+            raise ConfigurationError(f"a child process started a worker; {importing.UNGUARDED}")
+        self._cwd = os.getcwd()
+        self._blueprint = pickle.dumps(blueprint(self._options))
+        self._make_deps = portable(self._options.deps, deps)
+        first = await asyncio.gather(
+            *(self._new_child() for _ in range(self._size)), return_exceptions=True
+        )
+        for child in first:
+            if isinstance(child, BaseException):
+                raise child
+            self._keep(child)
+
+    async def aclose(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        for child in self._alive:
+            child.dismiss(STOP_PATIENCE if child in self._idle else 0)
+        if pending := [*self._keepers, *(child.ended for child in self._alive)]:
+            await asyncio.wait(pending, timeout=2 * STOP_PATIENCE)
+
+    async def borrow(self) -> Child:
+        """There is one at hand, unless it has died since the claim or the job is a suspect."""
+        while not self._idle:
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._idle.pop()
+
+    def give_back(self, child: Child, is_bloated: bool) -> None:
+        child.jobs_run += 1
+        if is_bloated or child.jobs_run == self._options.max_jobs:
+            child.dismiss(EXIT_PATIENCE)
+        else:
+            self._offer(child)
+
+    def _offer(self, child: Child) -> None:
+        if not child.ended.done():
+            self._idle.append(child)
+            self._arrived.set()
+            self.vacancies.add(1)
+
+    def _keep(self, first: Child) -> None:
+        """Fill one place in the pool, with this child and then with its successors."""
+        child: Child | None = first
+
+        async def step() -> float:
+            nonlocal child
+            child = child or await self._new_child()
+            loop.recovered()
+            self._offer(child)
+            await asyncio.shield(child.ended)
+            child = None
+            return 0
+
+        loop = Loop(f"starting child process {len(self.loops) + 1}", step, max_backoff=10)
+        self.loops.append(loop)
+        self._keepers.append(asyncio.create_task(loop.run()))
+
+    async def _new_child(self) -> Child:
+        child = Child(self._cwd, self._options.max_memory)
+        self._alive.add(child)
+        child.ended.add_done_callback(partial(self._forget, child))
+        reply = await child.ask(
+            Orders(
+                argv=sys.argv,
+                main=importing.describe_main(),
+                blueprint=self._blueprint,
+                make_deps=self._make_deps,
+                log_levels=remote_logs.levels(),
+                max_memory=self._options.max_memory,
+                now=self.now(),
+            )
+        )
+        if type(reply) is Ready:
+            return child
+        child.kill()
+        reason = reply.reason if type(reply) is Refused else reply
+        raise ConfigurationError(f"a child process could not start: {reason}")
+
+    def _forget(self, child: Child, _: object) -> None:
+        self._alive.remove(child)
+        if child in self._idle:
+            self._idle.remove(child)
+            self.vacancies.add(-1)

@@ -1,0 +1,78 @@
+"""Running an attempt in a child process. Whatever becomes of the child, it gives an ending."""
+
+import asyncio
+import contextlib
+from functools import partial
+
+from queue_runtime.errors import DatabaseError, ProcessDied
+from queue_runtime.model.outcomes import Discarded, Failed
+from queue_runtime.worker.execution.attempt import Attempt
+from queue_runtime.worker.execution.endings import Ending, Fates, Raised, Returned
+from queue_runtime.worker.execution.phase import Stage, Stop
+from queue_runtime.worker.processes import remote_errors
+from queue_runtime.worker.processes.child import Child
+from queue_runtime.worker.processes.children import Children
+from queue_runtime.worker.processes.messages import Done, Noted, Run, Stored
+
+
+class ProcessExecutor:
+    """The child runs the whole attempt, middleware included, and sends back its outcomes."""
+
+    def __init__(self, children: Children) -> None:
+        self.kinds = children.vacancies.kinds
+        self._children = children
+        self._storing: set[asyncio.Task[None]] = set()
+
+    async def run(self, attempt: Attempt) -> Ending | Fates:
+        if (child := await self._child_for(attempt)) is None:
+            self._children.vacancies.add(1)
+            return Returned()
+        attempt.completed_itself = True  # it may have, by the time that the worker next looks
+        run = Run(attempt.claimed, self._children.now())
+        try:
+            reply = await child.ask(run, partial(self._noted, attempt, child))
+        except asyncio.CancelledError:
+            # The attempt lasts as long as the child, which may hold its group's turn or a slot.
+            child.kill(ask_where=attempt.phase.stopped is Stop.TIMEOUT)
+            death = await attempt.side_work.hold(child.ended)
+            killed = ProcessDied("the child process was killed")
+            killed.__notes__ = getattr(death, "__notes__", [])
+            return Raised(killed)
+        if isinstance(reply, ProcessDied):
+            return Raised(reply)
+        self._children.give_back(child, reply.is_bloated)
+        return _fates(attempt, reply)
+
+    async def _child_for(self, attempt: Attempt) -> Child | None:
+        if not attempt.phase.stopped:
+            attempt.phase.enter(Stage.IN_TASK)
+            with contextlib.suppress(asyncio.CancelledError):
+                return await self._children.borrow()
+        return None
+
+    def _noted(self, attempt: Attempt, child: Child, noted: Noted) -> None:
+        attempt.notes = noted.notes
+        if noted.at_once:
+            storing = asyncio.create_task(_store_notes(attempt, child))
+            self._storing.add(storing)
+            storing.add_done_callback(self._storing.discard)
+        else:
+            attempt.services.notes_changed()
+
+
+async def _store_notes(attempt: Attempt, child: Child) -> None:
+    try:
+        await attempt.services.store_notes(attempt)
+    except DatabaseError as error:
+        child.tell(Stored(error))
+    else:
+        child.tell(Stored(None))
+
+
+def _fates(attempt: Attempt, done: Done) -> Fates:
+    errors = [
+        (row, remote_errors.unpack(done.errors[row.id], outcome.failure))
+        for row, outcome in zip(attempt.claimed, done.outcomes, strict=True)
+        if row.id in done.errors and isinstance(outcome, Failed | Discarded)
+    ]
+    return Fates(done.outcomes, errors)

@@ -1,0 +1,202 @@
+"""The life of a child process: import the application, then run one attempt after another."""
+
+import asyncio
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any
+
+import psutil
+
+from queue_runtime.client.connections import Connections
+from queue_runtime.client.engine import Engine
+from queue_runtime.errors import QueueError
+from queue_runtime.model.lifespans import entered
+from queue_runtime.model.outcomes import Notes, Outcome
+from queue_runtime.model.row import Row
+from queue_runtime.storage.writer import Writer
+from queue_runtime.worker.context import Context
+from queue_runtime.worker.execution.attempt import Attempt, Services
+from queue_runtime.worker.execution.failures import describe
+from queue_runtime.worker.execution.phase import Phase
+from queue_runtime.worker.execution.runner import Runner
+from queue_runtime.worker.processes import importing, messages, remote_errors
+from queue_runtime.worker.processes.messages import Done, Noted, Orders, Ready, Refused, Run, Stored
+from queue_runtime.worker.processes.remote_logs import Forwarder
+
+assert sys.platform != "win32"
+
+PROGRESS_INTERVAL = 0.02
+
+
+class Link:
+    """Any thread may send, and nothing waits in a buffer for a loop that a job may be blocking."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.socket = socket.socket(fileno=descriptor)
+        self.socket.set_inheritable(False)
+        self.socket.setblocking(True)
+        self._sending = threading.RLock()
+
+    def send(self, message: object) -> None:
+        frame = messages.framed(message)
+        with self._sending:
+            self.socket.sendall(frame)
+
+    def receive(self) -> Any:
+        """None when the worker has no more to say."""
+        try:
+            (size,) = messages.HEADER.unpack(self._read(messages.HEADER.size))
+            return pickle.loads(self._read(size))
+        except (EOFError, ConnectionError):
+            return None
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self.socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return data
+
+
+class RelayedAttempt(Attempt):
+    """Its notes go to the worker as they are made, so that they survive the child's death."""
+
+    link: Link
+    _notes: Notes | None = None
+    _sent_at = 0.0
+
+    @property
+    def notes(self) -> Notes | None:
+        return self._notes
+
+    @notes.setter
+    def notes(self, notes: Notes | None) -> None:
+        only_progress = self._notes and notes and self._notes.metadata == notes.metadata
+        self._notes = notes
+        if not only_progress or time.monotonic() > self._sent_at + PROGRESS_INTERVAL:
+            self.relay()
+
+    def relay(self, *, at_once: bool = False) -> None:
+        if (at_once or self.unstored_notes) and not self.phase.is_over:
+            self._sent_at, self.stored_notes = time.monotonic(), self._notes
+            self.link.send(Noted(self._notes, at_once))
+
+
+class Server:
+    def __init__(self, link: Link, orders: Orders) -> None:
+        self._link = link
+        self._orders = orders
+        self._now = orders.now
+        self._runner = Runner(self, self._ended)
+        self._attempt: RelayedAttempt | None = None
+        self._errors: dict[int, list[bytes]] = {}
+        self._process = psutil.Process()
+        self._storing = asyncio.Lock()
+        self._stored: asyncio.Future[Stored] | None = None
+        self._dismissed = asyncio.Event()
+
+    async def serve(
+        self, engine: Engine, connections: Connections, url: str, make_deps: Any
+    ) -> None:
+        if self._now is not None:
+            connections.clock = lambda: self._now or 0
+        async with AsyncExitStack() as stack:
+            session = await connections.hold(url, migrate=False)
+            stack.push_async_callback(connections.let_go)
+            writer = Writer(session.store, session.store)
+            stack.push_async_callback(writer.close)
+            self._services = Services(
+                engine=engine,
+                store=session.store,
+                writer=writer,
+                deps=await entered(make_deps, stack),
+                make_context=Context,
+                notes_changed=self._relay_soon,
+                store_notes=self._store_notes,
+                on_stop=lambda _: None,
+            )
+            self._bloated_at = self._bloat_threshold()
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._link.socket, self._hear)
+            self._link.send(Ready())
+            await self._dismissed.wait()
+
+    def _bloat_threshold(self) -> float | None:
+        """Halfway to the limit, so that what earlier jobs have leaked seldom fails a later one."""
+        if (limit := self._orders.max_memory) is None:
+            return None
+        return (self._process.memory_info().rss + limit) / 2
+
+    def _hear(self) -> None:
+        match message := self._link.receive():
+            case Run(rows, now):
+                self._now = now
+                self._start(rows)
+            case Stored() if self._stored:
+                self._stored.set_result(message)
+            case None:
+                self._loop.remove_reader(self._link.socket)
+                self._dismissed.set()
+
+    def _start(self, rows: list[Row]) -> None:
+        definition = self._services.engine.definitions[rows[0].kind]
+        self._attempt = attempt = RelayedAttempt(rows, definition, self._services)
+        attempt.link = self._link
+        attempt.phase = Phase(self._loop.create_task(self._runner.run(attempt)))
+
+    async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
+        """The `on_error` hooks are the worker's, which also hears of what the child cannot tell."""
+        self._errors = {row.id: remote_errors.pack(error) for row, error in errors}
+
+    def _ended(self, attempt: Attempt, outcomes: Sequence[Outcome], duration: float) -> None:
+        if notes := attempt.unstored_notes:
+            self._link.send(Noted(notes))
+        errors, self._errors, self._attempt = self._errors, {}, None
+        is_bloated = bool(self._bloated_at and self._process.memory_info().rss > self._bloated_at)
+        self._link.send(Done(list(outcomes), errors, is_bloated))
+
+    def _relay_soon(self) -> None:
+        if self._attempt:
+            self._loop.call_later(PROGRESS_INTERVAL, self._attempt.relay)
+
+    async def _store_notes(self, attempt: Attempt) -> None:
+        """The worker alone writes notes, so that an older one cannot land last."""
+        assert isinstance(attempt, RelayedAttempt)
+        async with self._storing:
+            if self._stored:  # its caller was cancelled
+                await asyncio.wait([self._stored])
+            if attempt.phase.is_over:
+                return
+            self._stored = self._loop.create_future()
+            attempt.relay(at_once=True)
+            if error := (await asyncio.shield(self._stored)).error:
+                raise error
+
+
+def main(link_descriptor: int, lifeline: int) -> None:
+    link = Link(link_descriptor)
+    os.set_inheritable(lifeline, False)
+    faulthandler.enable(lifeline)
+    faulthandler.register(signal.SIGUSR2, lifeline)
+    if (orders := link.receive()) is None:
+        return
+    sys.argv = orders.argv
+    importing.adopt_main(orders.main)
+    forwarder = Forwarder(link.send)
+    forwarder.take_over(orders.log_levels)
+    try:
+        engine, connections, url = importing.loads(orders.blueprint).build()
+        make_deps = importing.loads(orders.make_deps)
+        forwarder.take_over(orders.log_levels)
+        asyncio.run(Server(link, orders).serve(engine, connections, url, make_deps))
+    except Exception as error:
+        link.send(Refused(str(error) if isinstance(error, QueueError) else describe(error)))

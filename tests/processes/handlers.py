@@ -1,0 +1,143 @@
+"""Functions that a child process can import. Each test makes tasks of those that it needs."""
+
+import asyncio
+import contextvars
+import ctypes
+import logging
+import os
+import re
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from queue_runtime import Cancel, Context, Middleware, Snooze, Tasks, current_job
+
+tasks = Tasks()
+tenant = contextvars.ContextVar("tenant", default=None)
+kept = []
+
+
+@dataclass
+class Page:
+    number: int
+    text: str
+
+
+class Unreadable(Exception):
+    def __init__(self, path, *, page):
+        super().__init__(f"{path} at page {page}")
+
+
+class SetsTenant(Middleware):
+    async def around(self, ctx, call_next):
+        tenant.set(ctx.job.metadata.get("tenant"))
+        return await call_next()
+
+
+@tasks.task
+async def double(n: int) -> int:
+    return 2 * n
+
+
+def pid() -> int:
+    return os.getpid()
+
+
+def upper(page: Page) -> Page:
+    return Page(page.number, page.text.upper())
+
+
+def whoami() -> tuple[int, str | None]:
+    return current_job().id, tenant.get()
+
+
+def dependency(ctx: Context) -> str:
+    return ctx.deps["name"]
+
+
+def make_deps():
+    yield {"name": f"made in {os.getpid()}"}
+
+
+def lengths(words: list[str]) -> list[int | Exception]:
+    return [len(word) if word else ValueError("empty") for word in words]
+
+
+def end(ctx: Context, how: str) -> None:
+    ctx.update_metadata(reached=how)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    match how:
+        case "segfault":
+            ctypes.string_at(0)
+        case "exit":
+            os._exit(3)
+        case "killed":
+            os.kill(os.getpid(), 9)
+        case "warden killed":
+            os.kill(os.getppid(), 9)
+            time.sleep(60)
+        case "grow":
+            kept.append(b"x" * 2**28)
+            time.sleep(60)
+        case "raise":
+            raise Unreadable("a.pdf", page=2)
+        case "sys.exit":
+            sys.exit(2)
+        case "snooze":
+            raise Snooze(3600)
+        case "cancel":
+            raise Cancel("not wanted")
+
+
+def leak(megabytes: int) -> int:
+    kept.append(b"x" * (megabytes * 2**20))
+    return os.getpid()
+
+
+def hang(pids: Path) -> None:
+    """It starts a daemon, and then holds the interpreter's lock for minutes."""
+    daemon = subprocess.run(
+        "sleep 100 >/dev/null 2>&1 & echo $!", shell=True, stdout=-1, start_new_session=True
+    )
+    pids.with_suffix(".new").write_text(f"{os.getpid()} {os.getppid()} {int(daemon.stdout)}")
+    pids.with_suffix(".new").rename(pids)
+    re.match("(a*)*b", "a" * 32)
+
+
+def wait_for(path: Path) -> None:
+    while not path.exists():
+        time.sleep(0.01)
+
+
+async def busy(ctx: Context, until: Path) -> None:
+    ctx.progress(1, 2)
+    wait_for(until)
+
+
+def chatty(n: int) -> None:
+    logger = logging.getLogger("parser")
+    logger.debug("too fine")
+    try:
+        raise KeyError(n)
+    except KeyError:
+        logger.warning("page %d is odd", n, exc_info=True, extra={"lock": asyncio.Lock(), "n": n})
+
+
+async def workflow(ctx: Context, log: Path) -> list[int]:
+    def note() -> int:
+        with log.open("a") as file:
+            file.write("ran\n")
+        return 1
+
+    first = await ctx.step("note", note)
+    await ctx.progress(1, 3)
+    assert (await double.handle(ctx.job.id).job()).progress == (1, 3)
+    if ctx.job.attempt == 1:
+        os._exit(1)
+    (child,) = await ctx.gather("children", [double.call(2)])
+    await ctx.sleep("rest", 3600)
+    signalled = await ctx.wait("go", int)
+    return [first, child.value, signalled, (await double.enqueue(4)).id]
