@@ -32,6 +32,7 @@ from queue_runtime.model.flows.records import StepKind, StepState
 from queue_runtime.model.flows.views import Signal, Step
 from queue_runtime.model.job import AttemptError, Job, Progress
 from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
+from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.model.providers import Depends
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
@@ -50,7 +51,6 @@ from queue_runtime.worker.execution.attempt import current_job
 from queue_runtime.worker.flows.children import Child
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
-from queue_runtime.worker.processes.options import ProcessPool
 
 __all__ = [
     "Activity",

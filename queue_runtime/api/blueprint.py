@@ -14,9 +14,9 @@ from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.errors import ConfigurationError
 from queue_runtime.model.definition import Definition
+from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.worker.execution.failures import describe
 from queue_runtime.worker.processes import importing
-from queue_runtime.worker.processes.options import ProcessPool
 
 
 class _Runtime(Protocol):

@@ -18,7 +18,7 @@ from queue_runtime.cli.reloading import Reloader
 from queue_runtime.cli.serving import Orders, serve
 from queue_runtime.cli.stopping import Stopping
 from queue_runtime.cli.supervisor import Supervisor
-from queue_runtime.worker.processes.options import MAX_SIZE, ProcessPool, size_of
+from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool, size_of
 
 
 @click.command(cls=Command)

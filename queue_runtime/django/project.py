@@ -17,10 +17,10 @@ from queue_runtime.django.database.orm import OrmConnections
 from queue_runtime.django.options import Options
 from queue_runtime.errors import ConfigurationError, QueueError
 from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.worker.middleware import hooks_of
 from queue_runtime.worker.pool import Worker
-from queue_runtime.worker.processes.options import ProcessPool
 from queue_runtime.worker.settings import Queues, WorkerOptions
 
 

@@ -20,6 +20,7 @@ from queue_runtime.client.threads import on_event_loop
 from queue_runtime.client.twins import block, to_loop, twin
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model import values
+from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.model.values import SECOND, Duration
 from queue_runtime.operations.admin import limits
 from queue_runtime.operations.lifecycle import discard_hooks
@@ -35,7 +36,6 @@ from queue_runtime.worker.maintenance import Maintenance
 from queue_runtime.worker.poller import Poller
 from queue_runtime.worker.processes.children import Children
 from queue_runtime.worker.processes.executor import ProcessExecutor
-from queue_runtime.worker.processes.options import ProcessPool
 from queue_runtime.worker.settings import Settings, check_concurrency
 from queue_runtime.worker.shutdown import Shutdown
 from queue_runtime.worker.trials import Trials

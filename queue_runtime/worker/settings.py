@@ -12,11 +12,11 @@ from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
 from queue_runtime.model.policy import Hook
+from queue_runtime.model.process_pool import ProcessPool, size_of
 from queue_runtime.model.timetable import Plan
 from queue_runtime.model.values import Duration
 from queue_runtime.operations.lifecycle.present import Served
 from queue_runtime.operations.lifecycle.workers import Profile
-from queue_runtime.worker.processes.options import ProcessPool, size_of
 
 Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
 

@@ -6,4 +6,5 @@ import pytest
 def no_child_is_left():
     yield
     family = psutil.Process().children(recursive=True)
-    assert not [p for p in family if p.is_running() and "warden.py" in " ".join(p.cmdline())]
+    commands = [" ".join(p.as_dict(["cmdline"])["cmdline"] or ()) for p in family]
+    assert not [command for command in commands if "warden.py" in command]

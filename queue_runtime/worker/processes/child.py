@@ -79,9 +79,13 @@ class Child:
             self._writer.set_result(writer)
             listening = asyncio.create_task(self._listen(reader))
             try:
-                report = await self._last_words()
-                with contextlib.suppress(OSError):  # in case the warden was itself killed
+                # If the warden is itself killed, the child still holds the lifeline open.
+                last_words = asyncio.create_task(self._last_words())
+                while not last_words.done() and self._warden.poll() is None:
+                    await asyncio.wait([last_words], timeout=1)
+                with contextlib.suppress(OSError):
                     os.killpg(self._warden.pid, signal.SIGKILL)
+                report = await last_words
                 while self._warden.poll() is None:
                     await asyncio.sleep(0.001)
                 await asyncio.wait([listening], timeout=0.5)  # for what it said before it died

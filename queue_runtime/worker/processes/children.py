@@ -9,11 +9,11 @@ from functools import partial
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import ConfigurationError
+from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.worker.processes import importing, remote_logs
 from queue_runtime.worker.processes.child import Child
 from queue_runtime.worker.processes.deps import portable
 from queue_runtime.worker.processes.messages import Orders, Ready, Refused
-from queue_runtime.worker.processes.options import ProcessPool
 from queue_runtime.worker.processes.vacancies import Vacancies
 from queue_runtime.worker.settings import Settings
 
