@@ -17,12 +17,13 @@ from queue_runtime.errors import ConfigurationError, DatabaseMissing
 
 from . import transactions, watcher
 from .bulk import SQLiteBulk
-from .connection import Settings, has_wal_reset_bug
+from .connection import CHECKPOINT_BYTES, Settings, has_wal_reset_bug
 from .database import SQLiteDatabase
 from .dialect import SQLiteDialect
 
 OLDEST_VERSION = (3, 35)
 DEFAULT_TIMEOUT = 10.0
+LONG_WAL = 4 * CHECKPOINT_BYTES
 
 
 class SQLiteDriver(Driver):
@@ -80,6 +81,18 @@ class SQLiteDriver(Driver):
 
     def bulk(self) -> SQLiteBulk:
         return SQLiteBulk()
+
+    async def slowdowns(self, database: Database) -> list[str]:
+        try:
+            size = Path(f"{self.path}-wal").stat().st_size
+        except OSError:
+            return []
+        if size <= LONG_WAL:
+            return []
+        return [
+            f"the WAL has grown to {size / 2**20:,.0f} MB, which slows every query; it cannot be"
+            " emptied while any connection keeps a read transaction or an unfinished cursor open"
+        ]
 
     def risks(self) -> list[str]:
         if not has_wal_reset_bug():

@@ -140,3 +140,6 @@ ALTER TABLE {jobs} ADD COLUMN crashes integer;
 
 CREATE INDEX queue_runtime_jobs_suspects ON {jobs} (crashes, id)
     WHERE state = 'available' AND crashes >= 2;
+
+-- How many attempts were rescued from a worker that was lost.
+ALTER TABLE {workers} ADD COLUMN lost_attempts integer;

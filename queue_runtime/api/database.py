@@ -13,6 +13,8 @@ from queue_runtime.client.twins import to_loop, twin
 from queue_runtime.driver import Access, Statement, load_driver, redact, url_text
 from queue_runtime.errors import DatabaseMissing, SchemaError
 from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
+from queue_runtime.operations.admin import checks
+from queue_runtime.operations.admin.checks import Finding
 from queue_runtime.operations.lifecycle.conclude import concluded
 from queue_runtime.operations.maintenance import activity
 from queue_runtime.operations.maintenance.activity import Activity
@@ -120,6 +122,24 @@ class DatabaseAdmin:
             return [*driver.risks(), *slowdowns, *await store.read(_unfinished_upgrade())]
 
     warnings_sync = twin(warnings)
+
+    async def check(self, *, thorough: bool = False) -> Sequence[Finding]:
+        """What stops or slows jobs now, problems first. It is cheap enough to ask every few seconds.
+
+        `thorough` reads every waiting job instead of a sample, and adds the installation's risks.
+        """
+        async with self._connections.session() as session:
+            store, driver = session.store, session.backend.driver
+            warnings = [
+                *(driver.risks() if thorough else ()),
+                *await driver.slowdowns(store.database),
+                *await store.read(_unfinished_upgrade()),
+            ]
+            findings = [Finding("database", "warning", warning) for warning in warnings]
+            findings += await store.read(checks.examine(thorough))
+        return sorted(findings, key=lambda finding: finding.state != "problem")
+
+    check_sync = twin(check)
 
     async def notification_delay(self, timeout: Duration = 2) -> float | None:
         """The seconds that a notification takes to arrive. None means that workers must poll."""

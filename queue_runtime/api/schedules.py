@@ -81,7 +81,8 @@ class Schedules:
 
     async def trigger(self, name: str, *, tx: object = None) -> Handle[Any]:
         """Enqueue the schedule's job now, even if it is paused. Its ticks do not move."""
-        new_job, receipt = await self._write(partial(schedules.trigger, _checked(name)), tx)
+        work = partial(schedules.trigger, _checked(name), self._connections.joined(tx) is None)
+        new_job, receipt = await self._write(work, tx)
         return self._handles([new_job], [receipt])[0]
 
     trigger_sync = twin(trigger)

@@ -6,7 +6,7 @@ from queue_runtime.client.connections import Connections
 from queue_runtime.client.twins import twin
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.maintenance import leader
+from queue_runtime.operations.maintenance import leader, losses
 
 
 class Workers:
@@ -20,6 +20,12 @@ class Workers:
         return await self._connections.read(workers.live())
 
     list_sync = twin(list)
+
+    async def lost(self) -> Sequence[WorkerInfo]:
+        """Those whose lease ran out in the last day without their stopping, the latest first."""
+        return await self._connections.read(losses.lost())
+
+    lost_sync = twin(lost)
 
     async def leader(self) -> WorkerInfo | None:
         return next((worker for worker in await self.list() if worker.is_leader), None)

@@ -24,10 +24,28 @@ def _row(worker: WorkerInfo) -> dict[str, object]:
     return {
         "id": worker.id,
         "leader": worker.is_leader,
+        "late": worker.is_late,
         "queues": ", ".join(slots),
         "started": worker.started_at,
         "kinds": shorten(", ".join(worker.kinds)),
     }
+
+
+@workers.command()
+async def lost() -> None:
+    """List the workers that went without stopping, in the last day."""
+    async with opened() as runtime:
+        found = await runtime.workers.lost()
+    show_list(
+        found,
+        lambda worker: {
+            "id": worker.id,
+            "last seen": worker.seen_at,
+            "attempts lost": worker.lost_attempts,
+            "to rescue": sum(worker.running.values()),
+        },
+        "No lost workers.",
+    )
 
 
 @workers.command()

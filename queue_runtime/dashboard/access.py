@@ -14,7 +14,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from queue_runtime import ConfigurationError
-from queue_runtime.dashboard import inputs, responses
+from queue_runtime.dashboard import requests, responses
 
 Authorize: TypeAlias = Callable[[Request], bool | Response | Awaitable[bool | Response]]
 
@@ -52,13 +52,10 @@ class Access:
 
     async def admit(self, request: Request) -> Response | None:
         """None lets the request in. Otherwise this gives the response to send, or raises."""
-        if request.method == "GET" and _same(request.query_params.get("token"), self._token):
+        token = request.query_params.get("token", "")
+        if request.method == "GET" and any(_same(t, self._token) for t in (token, token.strip())):
             return self._sign_in(request)
-        if (
-            self._allow_anyone
-            or self._has_bearer(request)
-            or _same(request.cookies.get(_cookie(request)), self._session)
-        ):
+        if self._needs_no_asking(request):
             return None
         if self._authorize is None:
             raise HTTPException(
@@ -67,14 +64,37 @@ class Access:
                 " or send the header Authorization: Bearer ...",
                 {"WWW-Authenticate": "Bearer"},
             )
-        answer = await run_in_threadpool(self._authorize, request)
-        if inspect.isawaitable(answer):
-            answer = await answer
+        answer = await self._ask(request)
         if isinstance(answer, Response):
+            if request.method == "POST" and "location" in answer.headers:
+                answer.status_code = 303  # or the browser would post the form to the sign-in page
+                responses.tell(request, answer, "You had to sign in, so nothing was changed.")
             return answer
         if not answer:
             raise HTTPException(403, "You are not allowed to do this.")
         return None
+
+    async def may_change(self, request: Request) -> bool:
+        """Whether to show buttons: `authorize` is asked about the same request as a POST."""
+        if self._read_only or self._needs_no_asking(request):
+            return not self._read_only
+        try:
+            answer = await self._ask(Request({**request.scope, "method": "POST"}, _no_body))
+        except HTTPException:
+            return False
+        return bool(answer) and not isinstance(answer, Response)
+
+    def _needs_no_asking(self, request: Request) -> bool:
+        return (
+            self._allow_anyone
+            or self._has_bearer(request)
+            or _same(request.cookies.get(_cookie(request)), self._session)
+        )
+
+    async def _ask(self, request: Request) -> bool | Response:
+        assert self._authorize
+        answer = await run_in_threadpool(self._authorize, request)
+        return await answer if inspect.isawaitable(answer) else answer
 
     def check_change(self, request: Request) -> None:
         """A browser says where a request comes from, and a page cannot make it lie.
@@ -88,7 +108,7 @@ class Access:
         elif origin := request.headers.get("origin"):
             trusted = origin.partition("://")[2] == request.headers.get("host")
         else:
-            trusted = inputs.is_json(request) or self._has_bearer(request)
+            trusted = requests.is_json(request) or self._has_bearer(request)
         if not trusted:
             raise HTTPException(
                 403,
@@ -105,10 +125,14 @@ class Access:
         rest = urlencode(
             [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
         )
-        target = responses.link(request, responses.path_of(request)) + (rest and f"?{rest}")
+        target = responses.link(request, requests.path_of(request)) + (rest and f"?{rest}")
         response = RedirectResponse(target, 303)
         responses.set_cookie(request, response, _cookie(request), self._session or "")
         return response
+
+
+async def _no_body() -> Message:
+    return {"type": "http.request"}
 
 
 def _same(given: str | None, secret: str | None) -> bool:

@@ -1,20 +1,23 @@
 """What an operator can change."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from queue_runtime import Job, Runtime, State
-from queue_runtime.dashboard.formatting import plural
+from queue_runtime import InvalidInput, Job, Runtime, State
+from queue_runtime.dashboard.formatting import amount, exactly, plural
 from queue_runtime.dashboard.inputs import (
     Bucket,
     Correction,
     Named,
+    Names,
     Nothing,
     Override,
     Selection,
     Tokens,
 )
+from queue_runtime.dashboard.typed import Mistake
 
 
 class Done(NamedTuple):
@@ -32,17 +35,17 @@ class Actions:
         self._runtime = runtime
         jobs, queues, schedules = runtime.jobs, runtime.queues, runtime.schedules
         self.by_path: dict[str, Callable[..., Awaitable[Done]]] = {
-            "/jobs/{id:int}/retry": partial(_rerun, jobs.retry),
-            "/jobs/{id:int}/clone": partial(_rerun, jobs.clone),
+            "/jobs/{id:int}/retry": self._retry,
+            "/jobs/{id:int}/clone": self._clone,
             "/jobs/{id:int}/cancel": partial(_change, jobs.cancel),
             "/jobs/{id:int}/pause": partial(_change, jobs.pause),
             "/jobs/{id:int}/resume": partial(_change, jobs.resume),
             "/jobs/{id:int}/delete": self._delete,
-            "/jobs/retry": partial(_in_bulk, jobs.retry_many, "Retried"),
+            "/jobs/retry": self._retry_many,
             "/jobs/cancel": partial(_in_bulk, jobs.cancel_many, "Cancelled"),
             "/jobs/delete": partial(_in_bulk, jobs.delete_many, "Deleted"),
-            "/queues/pause": partial(_by_name, queues.pause, "Paused queue"),
-            "/queues/resume": partial(_by_name, queues.resume, "Resumed queue"),
+            "/queues/pause": partial(_by_names, queues.pause, "Paused"),
+            "/queues/resume": partial(_by_names, queues.resume, "Resumed"),
             "/schedules/pause": partial(_by_name, schedules.pause, "Paused schedule"),
             "/schedules/resume": partial(_by_name, schedules.resume, "Resumed schedule"),
             "/schedules/delete": partial(_by_name, schedules.delete, "Deleted schedule"),
@@ -53,24 +56,56 @@ class Actions:
             "/workers/resign": self._resign,
         }
 
+    async def _retry(self, id: int, given: Correction) -> Done:
+        knows = given.seen in (None, State.COMPLETED)
+        return _report(await self._runtime.jobs.retry(id, given.args, if_completed=knows))
+
+    async def _clone(self, id: int, given: Correction) -> Done:
+        return _report(await self._runtime.jobs.clone(id, given.args))
+
+    async def _retry_many(self, given: Selection) -> Done:
+        jobs, filter, completed = self._runtime.jobs, given.filter, 0
+        if filter and State.COMPLETED in (given.states or State):
+            completed = len(await jobs.ids(**filter | {"states": [State.COMPLETED]}))
+        done = await _in_bulk(jobs.retry_many, "Retried", given)
+        if not completed:
+            return done
+        message = f"{done.message} {completed:,} had completed already."
+        return Done(message, done.data | {"completed": completed})
+
     async def _delete(self, id: int, given: Nothing) -> Done:
         return Done(f"Deleted job {id}.", {"job": await self._runtime.jobs.delete(id)}, "/jobs")
 
     async def _trigger(self, given: Named) -> Done:
         handle = await self._runtime.schedules.trigger(given.name)
-        message = f"Job {handle.id} holds the unique key." if handle.reason else "Enqueued the job."
-        return Done(message, {"id": handle.id, "outcome": handle.outcome}, f"/jobs/{handle.id}")
+        message = (
+            f"Nothing was enqueued: job {handle.id} holds the unique key."
+            if handle.reason
+            else f"Enqueued job {handle.id} for schedule {given.name}."
+        )
+        return Done(message, {"id": handle.id, "outcome": handle.outcome})
 
     async def _override(self, given: Override) -> Done:
-        limit = await self._runtime.limits.override(
-            given.name, given.limit, per=given.per, burst=given.burst
-        )
+        """A new rate is for the period that applies now, unless another is given."""
+        limits, per = self._runtime.limits, given.per
+        if per is None and given.limit is not None:
+            per = next(
+                (limit.per for limit in await limits.list() if limit.name == given.name), None
+            )
+        number = given.limit if given.limit is None or given.limit % 1 else int(given.limit)
+        with _blaming("per" if per is not None and per <= 0 else "limit"):
+            limit = await limits.override(given.name, number, per=per, burst=given.burst)
+        terms = f"{limit.limit} at once"
+        if limit.rate is not None and limit.per is not None:
+            terms = f"{amount(limit.rate)} per {exactly(limit.per)}"
         verb = "Overrode" if limit.overridden else "Restored"
-        return Done(f"{verb} limit {limit.name}.", {"limit": limit})
+        return Done(f"{verb} limit {limit.name}: {terms}.", {"limit": limit})
 
     async def _add_tokens(self, given: Tokens) -> Done:
-        await self._runtime.limits.add_tokens(given.name, given.tokens, given.key)
-        return Done(f"Added tokens to limit {given.name}.", {})
+        with _blaming("tokens"):
+            await self._runtime.limits.add_tokens(given.name, given.tokens, given.key)
+        where = "each key in use" if given.key is None else f"key {given.key}"
+        return Done(f"Added {amount(given.tokens)} tokens to {where} of limit {given.name}.", {})
 
     async def _reset(self, given: Bucket) -> Done:
         await self._runtime.limits.reset(given.name, given.key)
@@ -83,8 +118,12 @@ class Actions:
         )
 
 
-async def _rerun(call: Callable[..., Awaitable[Job]], id: int, given: Correction) -> Done:
-    return _report(await call(id, given.args))
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise Mistake(field, str(error)) from None
 
 
 async def _change(call: Callable[[int], Awaitable[Job]], id: int, given: Nothing) -> Done:
@@ -100,8 +139,21 @@ def _report(job: Job) -> Done:
 
 
 async def _in_bulk(call: Callable[..., Awaitable[int]], verb: str, given: Selection) -> Done:
-    changed = await call(**given.filter)
-    return Done(f"{verb} {plural(changed, 'job')}.", {"changed": changed})
+    filter = given.filter
+    changed = await call(**filter)
+    message = f"{verb} {plural(changed, 'job')}."
+    if given.only and (left := len(list(filter["ids"] or ())) - changed):
+        message += (
+            f" Left {left:,} that had changed meanwhile, or that another job needs or blocks."
+        )
+    return Done(message, {"changed": changed})
+
+
+async def _by_names(call: Callable[[str], Awaitable[object]], verb: str, given: Names) -> Done:
+    for name in given.name:
+        await call(name)
+    which = f"queue {given.name[0]}" if len(given.name) == 1 else plural(len(given.name), "queue")
+    return Done(f"{verb} {which}.", {})
 
 
 async def _by_name(call: Callable[[str], Awaitable[object]], verb: str, given: Named) -> Done:

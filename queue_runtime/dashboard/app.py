@@ -1,5 +1,6 @@
 """The ASGI app. Each view is both a page and JSON, and each action both a form and a call."""
 
+import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -15,12 +16,24 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from queue_runtime import QueueError, Runtime
-from queue_runtime.dashboard import inputs, responses
+from queue_runtime import (
+    DatabaseUnavailable,
+    InvalidInput,
+    JobStateError,
+    QueueError,
+    Runtime,
+    UniqueConflict,
+)
+from queue_runtime.dashboard import requests, responses
 from queue_runtime.dashboard.access import Access, Authorize, SecurityHeaders
 from queue_runtime.dashboard.actions import Actions, Done
 from queue_runtime.dashboard.cache import Cache
-from queue_runtime.dashboard.views import View, Views
+from queue_runtime.dashboard.inputs import Nothing
+from queue_runtime.dashboard.once import Once
+from queue_runtime.dashboard.views import NO_JOBS, View, Views
+
+SUSPICIOUS = 2.0
+"""Seconds after which a slow page asks whether the database is there at all, and waits for that."""
 
 
 def create_app(
@@ -37,55 +50,114 @@ def create_app(
     `allow_anyone=True`. The app's lifespan holds the runtime open. A mounted app has no
     lifespan, so its host's should do that.
     """
-    access = Access(authorize, token, allow_anyone, read_only)
-    cache = Cache()
-    views, actions = Views(runtime, cache), Actions(runtime)
-
-    async def show(view: Callable[..., Awaitable[View]], request: Request) -> Response:
-        if detour := await access.admit(request):
-            return detour
-        data = await _call(view, request)
-        if responses.wants_json(request):
-            return responses.json(data)
-        now = await runtime.database.now()
-        return responses.page(
-            request, view.__name__, {**data, "now": now, "writable": not read_only}
-        )
-
-    async def change(action: Callable[..., Awaitable[Done]], request: Request) -> Response:
-        if detour := await access.admit(request):
-            return detour
-        access.check_change(request)
-        try:
-            return responses.done(request, await _call(action, request))
-        finally:
-            cache.clear()
+    dashboard = _Dashboard(runtime, Access(authorize, token, allow_anyone, read_only))
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         async with runtime:
             yield
 
-    routes = [
-        Route("/", partial(show, views.overview)),
-        Route("/api/overview", partial(show, views.overview)),
-        Route("/jobs/{id:int}/edit", partial(show, views.edit)),
-    ]
-    for base in ("", "/api"):
-        routes += [Route(base + path, partial(show, view)) for path, view in views.by_path.items()]
-        routes += [
-            Route(base + path, partial(change, action), methods=["POST"])
-            for path, action in actions.by_path.items()
-        ]
+    static = Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     return Starlette(
-        routes=[*routes, Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))],
+        routes=[*dashboard.routes(), static],
         middleware=[Middleware(SecurityHeaders)],
         exception_handlers=dict.fromkeys((QueueError, HTTPException), responses.failure),
         lifespan=lifespan,
     )
 
 
-async def _call(function: Callable[..., Awaitable[Any]], request: Request) -> Any:
+class _Dashboard:
+    def __init__(self, runtime: Runtime[Any], access: Access) -> None:
+        self._runtime = runtime
+        self._access = access
+        self._cache = Cache()
+        self._views = Views(runtime, self._cache)
+        self._actions = Actions(runtime)
+        self._once: Once[Done] = Once()
+
+    def routes(self) -> list[Route]:
+        routes = [
+            Route("/", partial(self._show, self._views.overview)),
+            Route("/api/overview", partial(self._show, self._views.overview)),
+            Route("/jobs/{id:int}/edit", partial(self._show, self._views.edit)),
+        ]
+        for base in ("", "/api"):
+            routes += [
+                Route(base + path, partial(self._show, view))
+                for path, view in self._views.by_path.items()
+            ]
+            routes += [
+                Route(base + path, partial(self._change, action), methods=["POST"])
+                for path, action in self._actions.by_path.items()
+            ]
+        return routes
+
+    async def _show(self, view: Callable[..., Awaitable[View]], request: Request) -> Response:
+        if detour := await self._access.admit(request):
+            return detour
+        try:
+            given = await _given(view, request)
+            data = await self._unless_silent(view(given=given, **request.path_params))
+        except InvalidInput as mistake:
+            if view != self._views.jobs or requests.wants_json(request):
+                raise
+            return await self._page(request, "jobs", NO_JOBS, mistake)
+        if requests.wants_json(request):
+            return responses.json(data)
+        return await self._page(request, view.__name__, data)
+
+    async def _change(self, action: Callable[..., Awaitable[Done]], request: Request) -> Response:
+        if detour := await self._access.admit(request):
+            return detour
+        self._access.check_change(request)
+        try:
+            act = partial(action, given=await _given(action, request), **request.path_params)
+            form = requests.form_of(request)
+            sent = (str(request.url), tuple(form.items()))
+            return responses.done(request, await self._once.run(form.get("once"), sent, act))
+        except (InvalidInput, JobStateError, UniqueConflict) as refusal:
+            if requests.wants_json(request) or not (view := self._view_with_form(request)):
+                raise
+            data = await view(given=Nothing(), **request.path_params)
+            return await self._page(request, view.__name__, data, refusal)
+        finally:
+            self._cache.clear()
+
+    def _view_with_form(self, request: Request) -> Callable[..., Awaitable[View]] | None:
+        """A refusal is shown on the page that the form is on, with what was typed."""
+        if "id" in request.path_params:
+            return self._views.edit if "args" in requests.form_of(request) else self._views.job
+        page = requests.path_of(request).rpartition("/")[0]
+        return None if page == "/jobs" else self._views.by_path.get(page)
+
+    async def _page(
+        self, request: Request, name: str, data: View, refusal: QueueError | None = None
+    ) -> Response:
+        now = await self._unless_silent(self._runtime.database.now())
+        writable = await self._access.may_change(request)
+        return responses.page(request, name, {**data, "now": now, "writable": writable}, refusal)
+
+    async def _unless_silent(self, reading: Awaitable[Any]) -> Any:
+        """A slow query may take its time, but a database that has hung is reported in seconds."""
+        task = asyncio.ensure_future(reading)
+        try:
+            while not (await asyncio.wait([task], timeout=SUSPICIOUS))[0]:
+                if not await self._database_answers() and not task.done():
+                    url = self._runtime.database.url
+                    raise DatabaseUnavailable(f"the database at {url} does not answer")
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _database_answers(self) -> bool:
+        """This has a connection of its own, so it does not wait behind the slow query."""
+        try:
+            await asyncio.wait_for(self._runtime.database.status(), SUSPICIOUS)
+        except TimeoutError:
+            return False
+        return True
+
+
+async def _given(function: Callable[..., Any], request: Request) -> Any:
     """The annotation of the function's `given` says which inputs it takes."""
-    shape = inspect.signature(function).parameters["given"].annotation
-    return await function(given=await inputs.read(request, shape), **request.path_params)
+    return await requests.read(request, inspect.signature(function).parameters["given"].annotation)

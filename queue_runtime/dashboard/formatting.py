@@ -4,8 +4,11 @@ import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
+
+from queue_runtime.dashboard import typed
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 # Control characters, and those that would reorder the text around them.
@@ -31,9 +34,40 @@ def duration(value: float | timedelta) -> str:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     for unit, size in _UNITS:
         if seconds >= size:
-            amount = seconds / size
-            return f"{number(round(amount, 1 if amount < 10 else 0))} {unit}"
+            count = seconds / size
+            return f"{number(round(count, 1 if count < 10 else 0))} {unit}"
     return f"{number(round(seconds * 1000, 1 if seconds < 0.01 else 0))} ms"
+
+
+def exactly(value: float | timedelta) -> str:
+    """For a setting, which must not be rounded: 630 is "10 min 30 s"."""
+    left = round((value.total_seconds() if isinstance(value, timedelta) else value) * 1_000_000)
+    parts = []
+    for unit, size in _UNITS[:-1]:
+        whole, left = divmod(left, size * 1_000_000)
+        parts += [f"{whole} {unit}"] if whole else []
+    if left or not parts:
+        parts.append(f"{left / 1_000_000:f}".rstrip("0").rstrip(".") + " s")
+    return " ".join(parts)
+
+
+def amount(value: float) -> str:
+    """For a setting, or a balance."""
+    return f"{value:,.6f}".rstrip("0").rstrip(".")
+
+
+def calendar(moment: datetime, zone: str = "UTC") -> str:
+    local = moment.astimezone(ZoneInfo(zone))
+    return f"{local:%a} {local.day} {local:%b %Y, %H:%M}{local.strftime(':%S') * bool(local.second)} {local:%Z}"
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}{'' if text.endswith(('.', '?', '…')) else '.'}"
+
+
+def around_ids(text: str) -> list[str]:
+    """Text and the ids of the jobs that it names, in turns."""
+    return re.split(r"(?<=\b[Jj]ob )(?<!Deleted job )(\d{1,18})\b", text)
 
 
 def relative(moment: datetime, now: datetime) -> str:
@@ -55,10 +89,13 @@ def as_json(value: object, indent: int = 0) -> str:
 def query_value(value: object) -> str:
     if isinstance(value, datetime):
         return value.isoformat()
-    return as_json(value) if isinstance(value, dict) else str(value)
+    return as_json(value) if isinstance(value, dict) else typed.quoted(str(value))
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (number, plural, duration, relative, clip, as_json, query_value)
+    for function in (
+        *(number, amount, plural, duration, exactly, relative, calendar),
+        *(sentence, around_ids, clip, as_json, query_value),
+    )
 }

@@ -1,20 +1,17 @@
-"""What a request may say, in its query, a form or a JSON body. An unknown name is refused."""
+"""What a request may say, in its query, a form or a JSON body."""
 
 from datetime import datetime
-from typing import Annotated, Any, TypeVar, cast
-from urllib.parse import parse_qsl
+from typing import Annotated, Any, Literal, cast
 
-import msgspec
 from msgspec import Meta, Struct
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
-from queue_runtime import Filter, InvalidInput, State
+from queue_runtime import Filter, State
+from queue_runtime.dashboard import packing, typed
+from queue_runtime.dashboard.typed import Mistake
 
-MAX_BODY = 16 * 1024 * 1024
-
-_LISTS = {"ids", "states", "kinds", "queues", "priorities", "tags_all", "tags_any"}
-_OBJECTS = {"args", "metadata"}
+Seconds = Annotated[float, Meta(title="duration")]
+Id = Annotated[int, Meta(title="id")]
+Name = Annotated[str, Meta(max_length=128)]
 
 
 class Nothing(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -22,16 +19,20 @@ class Nothing(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Selection(Nothing):
-    ids: list[int] | None = None
+    """A filter. `q` is the search box, and `only` the jobs that a confirmation showed."""
+
+    ids: list[Id] | None = None
     states: list[State] | None = None
-    kinds: list[str] | None = None
-    queues: list[str] | None = None
+    kinds: list[Name] | None = None
+    queues: list[Name] | None = None
     priorities: list[int] | None = None
     group: str | None = None
-    parent_id: int | None = None
+    parent_id: Id | None = None
     tags_all: list[str] | None = None
     tags_any: list[str] | None = None
     metadata: dict[str, Any] | None = None
+    args: dict[str, Any] | None = None
+    search: list[str] | None = None
     error: str | None = None
     created_after: datetime | None = None
     created_before: datetime | None = None
@@ -41,11 +42,29 @@ class Selection(Nothing):
     attempted_before: datetime | None = None
     finalized_after: datetime | None = None
     finalized_before: datetime | None = None
+    q: str | None = None
+    only: str | None = None
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """As they were given, for links."""
+        given = {name: getattr(self, name) for name in Selection.__struct_fields__}
+        return {name: value for name, value in given.items() if value is not None}
 
     @property
     def filter(self) -> Filter:
-        given = {name: getattr(self, name) for name in Selection.__struct_fields__}
-        return cast(Filter, {name: value for name, value in given.items() if value is not None})
+        terms = self.terms
+        ids, args, words = typed.search(terms.pop("q", ""))
+        if clash := args.keys() & (self.args or {}).keys():
+            raise Mistake("q", f"the filter already names the argument {min(clash)}")
+        if args:
+            terms["args"] = (self.args or {}) | args
+        if words:
+            terms["search"] = [*(self.search or ()), *words]
+        only = packing.unpack(terms.pop("only")) if "only" in terms else None
+        if lists := [set(some) for some in (self.ids, ids or None, only) if some is not None]:
+            terms["ids"] = sorted(set.intersection(*lists))
+        return cast(Filter, terms)
 
 
 class Listing(Selection):
@@ -54,22 +73,40 @@ class Listing(Selection):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
 
 
+class Groups(Selection):
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
+
+
+class Proposal(Selection, kw_only=True):
+    """A bulk change that has yet to be confirmed. `again` takes in completed jobs too."""
+
+    verb: Literal["retry", "cancel", "delete"]
+    again: bool = False
+
+
 class Window(Nothing):
-    minutes: int = 60
-    queue: str | None = None
+    minutes: Annotated[int, Meta(ge=1, le=1440)] = 60
+    queue: Name | None = None
 
 
 class Correction(Nothing):
+    """`seen` is the state that the job had on the page, which may be stale."""
+
     args: dict[str, Any] | None = None
+    seen: State | None = None
 
 
 class Named(Nothing):
     name: str
 
 
+class Names(Nothing):
+    name: list[str]
+
+
 class Override(Named):
-    limit: int | float | None = None
-    per: float | None = None
+    limit: float | None = None
+    per: Seconds | None = None
     burst: float | None = None
 
 
@@ -80,54 +117,3 @@ class Bucket(Named):
 class Tokens(Named):
     tokens: float
     key: str | None = None
-
-
-Shape = TypeVar("Shape", bound=Nothing)
-
-
-def is_json(request: Request) -> bool:
-    return request.headers.get("content-type", "").partition(";")[0].strip() == "application/json"
-
-
-async def read(request: Request, shape: type[Shape]) -> Shape:
-    pairs, fields = request.query_params.multi_items(), {}
-    body = await _body(request) if request.method == "POST" else b""
-    if body and is_json(request):
-        fields = _object(body, "the body")
-    elif body:
-        form = parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
-        request.state.typed_args = dict(form).get("args")
-        pairs += form
-    try:
-        return msgspec.convert(_fields(pairs) | fields, shape, strict=False)
-    except msgspec.ValidationError as error:
-        raise InvalidInput(f"the request is not valid: {error}") from None
-
-
-async def _body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise HTTPException(413, f"A request may have at most {MAX_BODY:,} bytes.")
-    return bytes(body)
-
-
-def _fields(pairs: list[tuple[str, str]]) -> dict[str, Any]:
-    """A box that was left empty is no condition, but emptied arguments are a mistake."""
-    fields: dict[str, Any] = {}
-    for name, text in pairs:
-        if not text and name not in ("args", "error"):
-            continue
-        if name in _LISTS:
-            fields.setdefault(name, []).append(text)
-        else:
-            fields[name] = _object(text, name) if name in _OBJECTS else text
-    return fields
-
-
-def _object(text: str | bytes, what: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidInput(f"{what} must be a JSON object: {error}") from None

@@ -1,5 +1,7 @@
 """Pages, JSON, redirects and errors."""
 
+import re
+import secrets
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -14,6 +16,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from queue_runtime import (
     DatabaseError,
     InvalidInput,
+    JobNotFound,
     JobStateError,
     NotFound,
     SchemaError,
@@ -22,6 +25,7 @@ from queue_runtime import (
 )
 from queue_runtime.dashboard import charts, formatting
 from queue_runtime.dashboard.actions import Done
+from queue_runtime.dashboard.requests import form_of, path_of, prefix_of, wants_json
 
 _NOTICE = "queue_runtime_notice"
 _STATUSES = {
@@ -44,19 +48,6 @@ _templates.filters.update(formatting.FILTERS)
 _templates.globals.update(states=list(State), throughput=charts.throughput, waits=charts.waits)
 
 
-def _prefix(request: Request) -> str:
-    return str(request.scope.get("root_path", "")).rstrip("/")
-
-
-def path_of(request: Request) -> str:
-    """The request's path below the prefix that the dashboard is mounted at."""
-    return str(request.scope["path"].removeprefix(_prefix(request)))
-
-
-def wants_json(request: Request) -> bool:
-    return path_of(request).startswith("/api/")
-
-
 def link(request: Request, path: str, /, **query: Any) -> str:
     """It names no host, so it is right behind any proxy."""
     pairs = [
@@ -65,7 +56,7 @@ def link(request: Request, path: str, /, **query: Any) -> str:
         for item in (value if isinstance(value, list) else [value])
         if item is not None
     ]
-    return quote(_prefix(request) + path) + (f"?{urlencode(pairs)}" if pairs else "")
+    return quote(prefix_of(request) + path) + (f"?{urlencode(pairs)}" if pairs else "")
 
 
 def set_cookie(
@@ -79,12 +70,35 @@ def json(data: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(data), status, media_type="application/json")
 
 
-def page(request: Request, name: str, data: dict[str, Any], status: int = 200) -> Response:
-    notice = unquote(request.cookies.get(_NOTICE, ""))
+def tell(request: Request, response: Response, notice: str) -> None:
+    """The next page shows it."""
+    set_cookie(request, response, _NOTICE, quote(formatting.clip(notice, 250)), max_age=300)
+
+
+def _notice(request: Request) -> str:
+    """A page that updates itself leaves it for the page that it was meant for."""
+    return "" if "x-refresh" in request.headers else unquote(request.cookies.get(_NOTICE, ""))
+
+
+def page(
+    request: Request, name: str, data: dict[str, Any], refusal: Exception | None = None
+) -> Response:
+    notice, posted = _notice(request), request.method == "POST"
+    here = link(request, path_of(request)) + (request.url.query and f"?{request.url.query}")
     html = _templates.get_template(f"{name}.html").render(
-        data, page=name, link=partial(link, request), query=request.query_params, notice=notice
+        data,
+        page=name,
+        link=partial(link, request),
+        query=request.query_params,
+        notice=notice,
+        once=secrets.token_urlsafe(12),
+        address=_page_of_form(request) if posted else here,
+        back=_back(request),
+        refusal=refusal and _described(refusal),
+        refused_form=here if posted else None,
+        typed=form_of(request),
     )
-    response = HTMLResponse(html, status)
+    response = HTMLResponse(html, _status(refusal) if refusal else 200)
     if notice:
         set_cookie(request, response, _NOTICE, "", max_age=0)
     return response
@@ -93,37 +107,59 @@ def page(request: Request, name: str, data: dict[str, Any], status: int = 200) -
 def done(request: Request, result: Done) -> Response:
     if wants_json(request):
         return json(result.data)
-    response = RedirectResponse(link(request, result.path) if result.path else _back(request), 303)
-    set_cookie(request, response, _NOTICE, quote(formatting.clip(result.message, 250)), max_age=30)
+    return _redirect(
+        request, link(request, result.path) if result.path else _back(request), result.message
+    )
+
+
+def _redirect(request: Request, target: str, notice: str) -> Response:
+    response = RedirectResponse(target, 303)
+    tell(request, response, notice)
     return response
 
 
 def _back(request: Request) -> str:
-    """The page that the form was on. It is never outside the dashboard."""
+    """The page that the operator came from. It is never outside the dashboard."""
     home = link(request, "/")
+    named = form_of(request).get("back") or request.query_params.get("back")
     try:
-        came_from = urlsplit(request.headers.get("referer", ""))
+        came_from = urlsplit(named or request.headers.get("referer", ""))
     except ValueError:
         return home
     page = came_from.path.removeprefix(home)
-    return f"{home}{page}?{came_from.query}".rstrip("?") if page.isalpha() or not page else home
+    is_page = re.fullmatch(r"[a-z]*|jobs/\d+", page)
+    return f"{home}{page}?{came_from.query}".rstrip("?") if is_page else home
+
+
+def _page_of_form(request: Request) -> str:
+    """An action's path is that of its page, and a verb."""
+    page = path_of(request).rpartition("/")[0] or "/"
+    return link(request, f"{page}/edit" if "args" in form_of(request) else page)
+
+
+def _status(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def _described(error: Exception) -> dict[str, Any]:
+    message = str(error.detail if isinstance(error, HTTPException) else error)
+    return {"message": message, "field": getattr(error, "field", None), "status": _status(error)}
 
 
 async def failure(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        status, message, headers = error.status_code, str(error.detail), error.headers
-    else:
-        status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
-        message, headers = str(error), None
+    status = _status(error)
     if wants_json(request):
-        response = json({"error": message}, status)
+        response = json({"error": _described(error)["message"]}, status)
+    elif status == 405 and request.method == "GET":  # as when a sign-in page sends one back
+        return _redirect(
+            request, _page_of_form(request), _notice(request) or "Nothing was changed."
+        )
+    elif isinstance(error, JobNotFound) and f"ob {error.id} " in (notice := _notice(request)):
+        gone = "It has ended since, and its task does not keep finished jobs."
+        return _redirect(request, link(request, "/jobs"), f"{notice} {gone}")
     else:
-        data = {
-            "title": HTTPStatus(status).phrase,
-            "message": message,
-            "id": request.path_params.get("id"),
-            "typed_args": getattr(request.state, "typed_args", None),
-        }
-        response = page(request, "error", data, status)
-    response.headers.update(headers or {})
+        response = page(request, "error", {"title": HTTPStatus(status).phrase}, error)
+    response.headers.update(getattr(error, "headers", None) or {})
     return response

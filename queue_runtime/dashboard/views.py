@@ -1,15 +1,17 @@
 """What each page shows. The JSON API gives the same values."""
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
-from queue_runtime import Job, JobNotFound, Runtime, State
+from queue_runtime import Job, JobNotFound, Reason, Runtime, State
+from queue_runtime.dashboard import bulk
 from queue_runtime.dashboard.cache import Cache
-from queue_runtime.dashboard.inputs import Listing, Nothing, Selection, Window
+from queue_runtime.dashboard.inputs import Groups, Listing, Nothing, Proposal, Window
 
 View: TypeAlias = dict[str, Any]
 
@@ -17,6 +19,21 @@ MAX_ANCESTORS = 10
 MAX_CHILDREN = 20
 MAX_BRANCHES = 50
 MAX_KEYS = 20
+MAX_HOLDERS = 10
+MAX_GROUPS = 2**31 - 1
+SEARCH_SECONDS = 1.2
+
+NO_JOBS: View = {
+    "jobs": [],
+    "cursor": None,
+    "looked_to": None,
+    "filter": {},
+    "terms": {},
+    "sort": "-id",
+}
+"""The list, while its filter has a mistake."""
+
+_UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
 
 
 @dataclass
@@ -43,11 +60,13 @@ class Views:
         self.by_path: dict[str, Callable[..., Awaitable[View]]] = {
             "/queues": self.queues,
             "/jobs": self.jobs,
+            "/jobs/confirm": self.confirm,
             "/jobs/{id:int}": self.job,
             "/failures": self.failures,
             "/schedules": self.schedules,
             "/limits": self.limits,
             "/workers": self.workers,
+            "/checks": self.checks,
         }
 
     async def overview(self, given: Window) -> View:
@@ -59,36 +78,72 @@ class Views:
             "counts": {state: sum(queue["counts"][state] for queue in chosen) for state in State},
             "activity": activity,
             "queues": chosen,
+            "findings": [
+                finding
+                for finding in await self._cache.get("checks", self._runtime.database.check)
+                if None in (given.queue, finding.queue) or finding.queue == given.queue
+            ],
         }
+
+    async def checks(self, given: Nothing) -> View:
+        return {"findings": await self._cache.get("checks", self._runtime.database.check)}
 
     async def queues(self, given: Nothing) -> View:
         return {"queues": await self._queues()}
 
     async def jobs(self, given: Listing) -> View:
+        """A search can stop and go on only in the order of ids, so the box keeps to that."""
+        filter, sort = given.filter, given.sort
+        if given.q and filter.keys() & {"args", "search"} and sort != "id":
+            sort = "-id"
+        is_slow = filter.keys() & {"args", "search", "error"}
+        within = SEARCH_SECONDS if is_slow and sort in ("id", "-id") else None
         page = await self._runtime.jobs.list(
-            sort=given.sort, after=given.after, limit=given.limit, **given.filter
+            sort=sort, after=given.after, limit=given.limit, within=within, **filter
         )
-        return {"jobs": list(page), "cursor": page.cursor, "filter": given.filter}
+        return {
+            "jobs": list(page),
+            "cursor": page.cursor,
+            "looked_to": page.looked_to,
+            "filter": filter,
+            "terms": given.terms,
+            "sort": sort,
+        }
+
+    async def confirm(self, given: Proposal) -> View:
+        return await bulk.confirmation(self._runtime, given) | {"terms": given.terms}
 
     async def job(self, id: int, given: Nothing) -> View:
         jobs = self._runtime.jobs
-        job = await jobs.get(id)
+        job, explanation = await jobs.get(id), await jobs.explain(id)
         return {
             "job": job,
-            "explanation": await jobs.explain(id),
+            "explanation": explanation,
+            "held_by": await self._holders(job) if explanation.reason == Reason.CHILDREN else [],
             "steps": await jobs.steps(id),
             "ancestors": await self._ancestors(job),
             "tree": await self._tree(job),
         }
 
     async def edit(self, id: int, given: Nothing) -> View:
-        return {"job": await self._runtime.jobs.get(id)}
+        job = await self._runtime.jobs.get(id)
+        return {
+            "job": job,
+            "is_checked": job.kind in self._runtime.kinds,
+            "steps": len(await self._runtime.jobs.steps(id)),
+        }
 
-    async def failures(self, given: Selection) -> View:
+    async def failures(self, given: Groups) -> View:
         filter = given.filter
         filter.setdefault("states", [State.DISCARDED])
-        read = partial(self._runtime.jobs.failures, **filter)
-        return {"failures": await self._cache.get(f"failures {filter}", read), "filter": filter}
+        read = partial(self._runtime.jobs.failures, limit=MAX_GROUPS, **filter)
+        groups = await self._cache.get(f"failures {filter}", read)
+        return {
+            "failures": groups[: given.limit],
+            "total": {"groups": len(groups), "jobs": sum(group.count for group in groups)},
+            "filter": filter,
+            "terms": given.terms | {"states": filter["states"]},
+        }
 
     async def schedules(self, given: Nothing) -> View:
         return {"schedules": await self._runtime.schedules.list()}
@@ -97,7 +152,16 @@ class Views:
         return {"limits": await self._cache.get("limits", self._limits)}
 
     async def workers(self, given: Nothing) -> View:
-        return {"workers": await self._runtime.workers.list()}
+        workers = self._runtime.workers
+        return {"workers": await workers.list(), "lost": await workers.lost()}
+
+    async def _holders(self, parent: Job) -> list[View]:
+        """The first of its unfinished children, and why each is."""
+        jobs, found = self._runtime.jobs, []
+        for child in await jobs.list(parent_id=parent.id, states=_UNFINISHED, limit=MAX_HOLDERS):
+            with contextlib.suppress(JobNotFound):
+                found.append({"job": Branch.of(child), "explanation": await jobs.explain(child.id)})
+        return found
 
     async def _queues(self) -> list[View]:
         queues, counts = await asyncio.gather(

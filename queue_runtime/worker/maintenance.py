@@ -12,8 +12,9 @@ from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
 from queue_runtime.model.values import SECOND
+from queue_runtime.operations.admin import checks
 from queue_runtime.operations.lifecycle import wake_ups
-from queue_runtime.operations.maintenance import deadlocks, prune, repair, rescue, timers
+from queue_runtime.operations.maintenance import deadlocks, losses, prune, repair, rescue, timers
 from queue_runtime.storage.operation import BATCH_SIZE
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.declarations import Declarations
@@ -49,6 +50,7 @@ class Maintenance:
         self._events = events
         self._tidy_due = 0.0
         self._sweep_due = time.monotonic() + SWEEP_POLLS * settings.poll_interval
+        self._slowdowns: list[str] = []
         self.slowdowns: list[str] = []
         self.waking = Loop("waking jobs", self.wake_jobs)
         self.scheduling = Loop("scheduling", self._schedule)
@@ -115,6 +117,8 @@ class Maintenance:
             await emit_with_arguments(
                 self._store, self._events, EventType.JOB_RESCUED, rescued, settings.id
             )
+            if rescued:
+                await self._store.write(partial(losses.count, rescued))
             if len(rescued) == BATCH_SIZE:
                 return 0
         return min(settings.poll_interval, settings.lease / 4)
@@ -134,11 +138,13 @@ class Maintenance:
     async def _inspect(self) -> float:
         settings, store = self._settings, self._store
         slowdowns = await store.backend.driver.slowdowns(store.database)
-        if slowdowns and not self.slowdowns:
+        if slowdowns and not self._slowdowns:
             logger.warning("%s", "; ".join(slowdowns))
-        elif self.slowdowns and not slowdowns:
+        elif self._slowdowns and not slowdowns:
             logger.info("the database is no longer slowed down")
-        self.slowdowns = slowdowns
+        self._slowdowns = slowdowns
+        findings = await store.read(checks.examine(thorough=False))
+        self.slowdowns = [*slowdowns, *(finding.detail for finding in findings)]
         if time.monotonic() >= self._sweep_due:
             await self._end_deadlocks()
             if settings.repair:

@@ -1,90 +1,34 @@
-// Live updates, confirmations and row selection. Every page also works without this file.
-"use strict";
+// Forms: confirmations, ticks, and making sure that a form acts once, on what the page shows.
+import "./live.js";
+import { showLocalTimes } from "./times.js";
 
-const INTERVAL = 2000;
-const PAUSED = "queue-runtime-paused";
-const toggle = document.getElementById("live");
-let pressing = false;
-let leaving = false;
+const DOUBLE_CLICK = 10000;
+const { dataset } = document.body;
 
-function inUse(region) {
-  const selection = getSelection();
-  return (
-    pressing ||
-    leaving ||
-    region.querySelector("input:focus, input:checked, :focus-visible") ||
-    [...region.querySelectorAll("input[type=number]")].some((input) => input.value) ||
-    (!selection.isCollapsed && selection.containsNode(region, true))
-  );
+showLocalTimes(document);
+
+// A refused form is shown at the address of its action, which a reload would post to again.
+if (location.pathname !== dataset.address.split("?")[0]) {
+  history.replaceState(null, "", location.origin + dataset.address);
 }
 
-function update(region, fresh) {
-  for (const details of region.querySelectorAll("details[id]")) {
-    fresh.querySelector(`#${details.id}`)?.toggleAttribute("open", details.open);
-  }
-  if (fresh.isEqualNode(region)) return;
-  const scrollers = (root) => [...root.querySelectorAll(".scroll, pre")];
-  const offsets = scrollers(region).map((box) => [box.scrollLeft, box.scrollTop]);
-  region.replaceWith(fresh);
-  scrollers(fresh).forEach((box, index) => box.scrollTo(...(offsets[index] ?? [0, 0])));
-}
-
-function showStatus(status) {
-  toggle.textContent = status;
-  toggle.dataset.status = status;
-}
-
-async function refresh() {
-  const started = performance.now();
-  if (!document.hidden && !sessionStorage.getItem(PAUSED)) {
-    const page = await fetchPage();
-    if (!sessionStorage.getItem(PAUSED)) {
-      showStatus(page ? "Live" : "Stale");
-      for (const region of document.querySelectorAll("[data-live]")) {
-        const fresh = page?.getElementById(region.id);
-        if (fresh && !inUse(region)) update(region, fresh);
-      }
-    }
-  }
-  // A slow page is asked for less often.
-  setTimeout(refresh, Math.max(INTERVAL, 10 * Math.min(performance.now() - started, 3000)));
-}
-
-async function fetchPage() {
-  try {
-    const options = { redirect: "error", signal: AbortSignal.timeout(30000) };
-    const response = await fetch(location.origin + location.pathname + location.search, options);
-    return response.ok ? new DOMParser().parseFromString(await response.text(), "text/html") : null;
-  } catch {
-    return null;
-  }
-}
-
-if (document.querySelector("[data-live]")) {
-  toggle.hidden = false;
-  showStatus(sessionStorage.getItem(PAUSED) ? "Paused" : "Live");
-  toggle.addEventListener("click", () => {
-    const pause = !sessionStorage.getItem(PAUSED);
-    sessionStorage.setItem(PAUSED, pause ? "yes" : "");
-    showStatus(pause ? "Paused" : "Live");
-  });
-  setTimeout(refresh, INTERVAL);
-}
-
-addEventListener("pointerdown", () => (pressing = true));
-for (const name of ["pointerup", "pointercancel", "contextmenu"]) {
-  addEventListener(name, () => (pressing = false));
-}
-addEventListener("pageshow", () => (leaving = false));
+// Going Back, a browser puts ticks and text into whatever is now at their place.
+addEventListener("pageshow", () => {
+  delete dataset.leaving;
+  for (const form of document.querySelectorAll("form[autocomplete=off]")) form.reset();
+  for (const box of document.querySelectorAll(".tick input")) box.checked = false;
+});
 
 addEventListener("submit", (event) => {
+  const form = event.target;
   const question = event.submitter?.dataset.confirm;
-  const nothingSelected = event.target.id === "selected" && !new FormData(event.target).has("ids");
-  if (nothingSelected || (question && !confirm(question))) event.preventDefault();
-  else leaving = true;
+  const isRepeat = form.method === "post" && Date.now() - dataset.leaving < DOUBLE_CLICK;
+  const isEmpty = form.id === "selected" && !new FormData(form).has("ids");
+  if (isRepeat || isEmpty || (question && !confirm(question))) event.preventDefault();
+  else dataset.leaving = Date.now();
 });
 
 addEventListener("change", ({ target }) => {
   if (target.id !== "select-all") return;
-  for (const box of document.querySelectorAll("input[form=selected]")) box.checked = target.checked;
+  for (const box of document.querySelectorAll("[name=ids]")) box.checked = target.checked;
 });

@@ -9,13 +9,17 @@ from queue_runtime.model.payloads import check_merged_size, merge_metadata, read
 from queue_runtime.model.values import SECOND, moment
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance.prune import WITH_FINAL_JOBS
+from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.storage.effects import Effects, Topic, queue_topic
 from queue_runtime.storage.operation import Operation, query
 
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """`retention` is how long discarded jobs stay. `oldest_wait` is seconds, of available jobs."""
+    """`retention` is how long discarded jobs stay. `oldest_wait` is in seconds.
+
+    It is that of jobs that are due and wait only for a worker, even if none has moved them on.
+    """
 
     name: str
     paused: bool
@@ -53,6 +57,14 @@ def describe(wanted: list[str]) -> Operation[list[Queue]]:
         """,
         names=Batch((("wanted", str),), [wanted]),
     )
+    overdue = yield from query(
+        f"""
+        SELECT queue, {{now}} - min(run_at) FROM {{jobs}}
+        WHERE {IS_DELAYED} AND run_at <= {{now}} AND queue IN :names GROUP BY queue
+        """,
+        names=wanted,
+    )
+    late = {queue: waited for queue, waited in overdue}
     return [
         Queue(
             name=name,
@@ -60,10 +72,14 @@ def describe(wanted: list[str]) -> Operation[list[Queue]]:
             paused_at=moment(paused_at),
             retention=None if retention is None else timedelta(microseconds=retention),
             metadata=read(metadata, dict, {}),
-            oldest_wait=None if waited is None else max(waited, 0) / SECOND,
+            oldest_wait=_longest(waited, late.get(name)),
         )
         for name, paused_at, retention, metadata, waited in sorted(map(tuple, found))
     ]
+
+
+def _longest(*waits: int | None) -> float | None:
+    return max((max(wait, 0) / SECOND for wait in waits if wait is not None), default=None)
 
 
 def describe_all() -> Operation[list[Queue]]:

@@ -8,12 +8,15 @@ import msgspec
 from msgspec import Struct
 
 from queue_runtime.model.row import Row
-from queue_runtime.model.values import moment
+from queue_runtime.model.values import SECOND, moment
 from queue_runtime.storage import rows
 from queue_runtime.storage.migrations import FORMAT
 from queue_runtime.storage.operation import Operation, query
 
 IS_LIVE = "stopped IS NULL AND expires_at > {now}"
+# A lease is renewed each quarter of its length, and at least every 2.5 s. So this is two missed.
+_IS_LATE = f"""expires_at > {{now}}
+    AND ({{now}} - seen_at > {6 * SECOND} OR {{now}} - seen_at > (expires_at - seen_at) / 5 * 3)"""
 
 
 class Profile(Struct, frozen=True):
@@ -38,7 +41,10 @@ _profile = msgspec.json.Decoder(Profile).decode
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
-    """A live worker. `queues` has the concurrency of each, and `running` counts its jobs there."""
+    """A worker. `queues` has the concurrency of each, and `running` counts its jobs there.
+
+    One that `is_late` has missed renewals of its lease. `lost_attempts` were rescued from it.
+    """
 
     id: str
     hostname: str
@@ -52,6 +58,8 @@ class WorkerInfo:
     seen_at: datetime
     processes: int = 0
     """How many child processes it keeps for tasks with `process=True`."""
+    is_late: bool = False
+    lost_attempts: int = 0
 
 
 def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int) -> Operation[None]:
@@ -87,11 +95,15 @@ def held_by(worker: str) -> Operation[list[Row]]:
 
 
 def live() -> Operation[list[WorkerInfo]]:
+    return described(IS_LIVE)
+
+
+def described(which: str) -> Operation[list[WorkerInfo]]:
     found = yield from query(
         f"""
-        SELECT id, profile, started_at, seen_at,
+        SELECT id, profile, started_at, seen_at, {_IS_LATE}, coalesce(lost_attempts, 0),
             id IN (SELECT worker FROM {{leader}} WHERE expires_at > {{now}})
-        FROM {{workers}} WHERE {IS_LIVE} ORDER BY started_at, id
+        FROM {{workers}} WHERE {which} ORDER BY started_at, id
         """
     )
     running = yield from query(
@@ -110,8 +122,10 @@ def live() -> Operation[list[WorkerInfo]]:
             started_at=moment(started_at),
             seen_at=moment(seen_at),
             processes=profile.processes,
+            is_late=bool(is_late),
+            lost_attempts=lost_attempts,
         )
-        for id, text, started_at, seen_at, leads in found
+        for id, text, started_at, seen_at, is_late, lost_attempts, leads in found
         for profile in [_profile(text)]
     ]
 
@@ -141,12 +155,3 @@ def kinds_known() -> Operation[set[str]]:
     """The tasks of all workers that are still listed, live or not."""
     found = yield from query("SELECT profile FROM {workers}")
     return {kind for (text,) in found for kind in _profile(text).kinds}
-
-
-def forget_expired() -> Operation[None]:
-    yield from query(
-        """
-        DELETE FROM {workers}
-        WHERE id IN {SELECT id FROM {workers} WHERE expires_at <= {now} {skip_locked}}
-        """
-    )

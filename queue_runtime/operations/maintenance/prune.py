@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from queue_runtime.model.row import Row
 from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import discard_hooks, workers
-from queue_runtime.operations.maintenance import activity, expired_trees, schedules
+from queue_runtime.operations.lifecycle import discard_hooks
+from queue_runtime.operations.maintenance import activity, expired_trees, losses, schedules
 from queue_runtime.operations.waits import edges, holds
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
@@ -72,7 +72,7 @@ def _put_off(job: Row, now: int) -> Row:
 def tidy() -> Operation[bool]:
     """Everything but jobs. Gives whether there may be more."""
     yield from discard_hooks.forget_removed()
-    yield from workers.forget_expired()
+    yield from losses.forget_old()
     more_schedules = yield from schedules.forget_removed()
     more_holds = yield from holds.forget_ended()
     yield from activity.forget_old()

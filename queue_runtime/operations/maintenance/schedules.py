@@ -211,8 +211,17 @@ def delete(name: str) -> Operation[None]:
         raise _missing(name)
 
 
-def trigger(name: str) -> Operation[tuple[NewJob, int | Receipt]]:
-    plan, *_ = yield from _load(name, lock=False)  # an open transaction must not hold up ticks
+def trigger(name: str, record: bool) -> Operation[tuple[NewJob, int | Receipt]]:
+    """`record` makes it the last run, which locks the row. An open transaction must not do that."""
+    plan, *_ = yield from _load(name, lock=False)
+    if record:
+        yield from query(
+            """
+            UPDATE {schedules} SET last_at = {now}
+            WHERE name IN {SELECT name FROM {schedules} WHERE name = :name {skip_locked}}
+            """,
+            name=name,
+        )
     return plan.new_job, (yield from enqueue.enqueue([plan.new_job]))[0]
 
 

@@ -1,0 +1,47 @@
+"""Changing many jobs: first a confirmation that lists them, then a change of those alone."""
+
+from typing import Any
+
+from queue_runtime import Filter, InvalidInput, Runtime, State
+from queue_runtime.dashboard import packing
+from queue_runtime.dashboard.inputs import Proposal
+
+SHOWN = 10
+
+_FINAL = {State.COMPLETED, State.CANCELLED, State.DISCARDED}
+_APPLIES_TO = {
+    "retry": {State.DISCARDED, State.CANCELLED, State.RETRYABLE, State.SCHEDULED},
+    "cancel": set(State) - _FINAL,
+    "delete": set(State) - {State.RUNNING},
+}
+
+
+async def confirmation(runtime: Runtime[Any], given: Proposal) -> dict[str, Any]:
+    """Posting `form` to the verb's action changes the jobs counted here, if they still match."""
+    jobs, filter = runtime.jobs, given.filter
+    if not any(value not in ({}, []) or name == "ids" for name, value in filter.items()):
+        raise InvalidInput("a bulk change needs a filter, or some ticked jobs")
+    matches = await jobs.ids(**filter)
+    states = set(_APPLIES_TO[given.verb])
+    completed = []
+    if given.verb == "retry":
+        completed = list(await jobs.ids(ids=matches, states=[State.COMPLETED]))
+        if completed and (given.again or State.COMPLETED in (given.states or ())):
+            states.add(State.COMPLETED)
+    chosen = sorted(states.intersection(given.states or State))
+    ids = await jobs.ids(ids=matches, states=chosen)
+    terms = {name: value for name, value in given.terms.items() if name != "ids"}
+    return {
+        "verb": given.verb,
+        "filter": _shown(filter),
+        "count": len(ids),
+        "left_out": len(matches) - len(ids),
+        "completed": len(completed),
+        "reruns": State.COMPLETED in states and given.verb == "retry",
+        "jobs": list(await jobs.list(ids=ids[-SHOWN:], sort="-id")),
+        "form": terms | {"states": chosen, "only": packing.pack(ids)},
+    }
+
+
+def _shown(filter: Filter) -> dict[str, Any]:
+    return {name: value for name, value in filter.items() if value != {}}
