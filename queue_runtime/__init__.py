@@ -37,11 +37,13 @@ from queue_runtime.model.providers import Depends
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
+from queue_runtime.operations.admin.checks import Finding
 from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.operations.admin.graph import GraphNode, JobGraph
 from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.operations.admin.queues import Queue
+from queue_runtime.operations.lifecycle.logs import LogLine
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
 from queue_runtime.operations.maintenance.activity import Activity
 from queue_runtime.operations.maintenance.schedules import Schedule
@@ -75,6 +77,7 @@ __all__ = [
     "Exponential",
     "FailureGroup",
     "Filter",
+    "Finding",
     "GraphNode",
     "Handle",
     "Health",
@@ -90,6 +93,7 @@ __all__ = [
     "LimitInfo",
     "LimitKey",
     "Linear",
+    "LogLine",
     "Middleware",
     "NotFound",
     "ProcessDied",

@@ -143,3 +143,16 @@ CREATE INDEX queue_runtime_jobs_suspects ON {jobs} (crashes, id)
 
 -- How many attempts were rescued from a worker that was lost.
 ALTER TABLE {workers} ADD COLUMN lost_attempts integer;
+
+-- What handlers have logged, when they are asked to keep it.
+CREATE TABLE {logs} (
+    job_id bigint NOT NULL,
+    token bigint NOT NULL,
+    number bigint NOT NULL,
+    attempt integer NOT NULL,
+    logged_at bigint NOT NULL,
+    level text NOT NULL,
+    logger text NOT NULL,
+    message text NOT NULL,
+    PRIMARY KEY (job_id, token, number)
+);

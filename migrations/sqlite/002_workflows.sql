@@ -134,3 +134,16 @@ CREATE INDEX queue_runtime_jobs_suspects ON {jobs} (crashes, id)
 
 -- How many attempts were rescued from a worker that was lost.
 ALTER TABLE {workers} ADD COLUMN lost_attempts integer;
+
+-- What handlers have logged, when they are asked to keep it.
+CREATE TABLE {logs} (
+    job_id integer NOT NULL,
+    token integer NOT NULL,
+    number integer NOT NULL,
+    attempt integer NOT NULL,
+    logged_at integer NOT NULL,
+    level text NOT NULL,
+    logger text NOT NULL,
+    message text NOT NULL,
+    PRIMARY KEY (job_id, token, number)
+);

@@ -124,7 +124,7 @@ class DatabaseAdmin:
     warnings_sync = twin(warnings)
 
     async def check(self, *, thorough: bool = False) -> Sequence[Finding]:
-        """What stops or slows jobs now, problems first. It is cheap enough to ask every few seconds.
+        """What stops or slows jobs now, problems first. It is cheap enough to poll.
 
         `thorough` reads every waiting job instead of a sample, and adds the installation's risks.
         """

@@ -31,7 +31,8 @@ from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter, Where
 from queue_runtime.operations.admin.graph import JobGraph
-from queue_runtime.operations.lifecycle import steps
+from queue_runtime.operations.lifecycle import logs, steps
+from queue_runtime.operations.lifecycle.logs import LogLine
 from queue_runtime.operations.waits import trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
@@ -141,6 +142,12 @@ class Jobs:
         return await self._connections.read(steps.of_job(check_id(id)))
 
     steps_sync = twin(steps)
+
+    async def logs(self, id: int) -> Sequence[LogLine]:
+        """The last 1,000 lines that its handler logged, if its worker has `Runtime(job_logs=)`."""
+        return await self._connections.read(logs.of_job(check_id(id)))
+
+    logs_sync = twin(logs)
 
     async def signals(self, id: int) -> Sequence[Signal]:
         """The signals that the job was sent, oldest first, whether or not it has read them."""

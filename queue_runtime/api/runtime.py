@@ -1,5 +1,6 @@
 """The runtime: an application's tasks, bound to its database."""
 
+import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -38,6 +39,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     Without a `url`, `QUEUE_RUNTIME_URL` is read on opening. `migrate=False` only checks the
     schema, and `notify=False` only polls. `schema` and `listen_url` are for Postgres.
     `max_payload` is in bytes. `pool_size` and `timeout` are for the application's own calls.
+    With a level as `job_logs`, what handlers log is kept with their jobs.
     """
 
     _connections_class = Connections
@@ -54,12 +56,13 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         max_payload: int = DEFAULT_MAX_BYTES,
         pool_size: int = 10,
         timeout: Duration | None = None,
+        job_logs: int | str | None = None,
     ) -> None:
         super().__init__()
         values.check_int(max_payload, "max_payload", 1, 256 * 1024 * 1024)
         values.check_int(pool_size, "pool_size", 1, 10_000)
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
-        self._engine = Engine(self._definitions, max_payload, **hooks_of(middleware))
+        self._engine = Engine(self._definitions, max_payload, _level(job_logs), **hooks_of(middleware))
         url = None if url is None else url_text(url)
         self._connections = self._connections_class(
             url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
@@ -154,3 +157,11 @@ class Runtime(Tasks, Producer, Generic[Deps]):
             yield stream
 
     events_sync = twin(events)
+
+
+def _level(given: object) -> int | None:
+    if isinstance(given, str):
+        given = logging.getLevelNamesMapping().get(given.strip().upper(), given)
+    if given is None or (type(given) is int and given >= 0):
+        return given
+    raise values.refuse("job_logs", "a level such as logging.INFO, or None", given)

@@ -17,6 +17,7 @@ class Engine:
 
     definitions: Mapping[str, Definition]
     max_payload: int
+    job_logs: int | None
     on_enqueue: list[Any]
     around: list[Any]
     in_thread: list[Callable[[], AbstractContextManager[Any]]]
@@ -27,8 +28,6 @@ class Engine:
         self.events = Events()
         self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         """What to call in place of a dependency."""
-        self.thread_wrappers = self.in_thread
-        """Each is entered around every sync handler and sync step, on the thread that runs it."""
 
     def result_codec(self, kind: str) -> Codec | None:
         definition = self.definitions.get(kind)

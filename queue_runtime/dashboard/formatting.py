@@ -58,7 +58,8 @@ def amount(value: float) -> str:
 
 def calendar(moment: datetime, zone: str = "UTC") -> str:
     local = moment.astimezone(ZoneInfo(zone))
-    return f"{local:%a} {local.day} {local:%b %Y, %H:%M}{local.strftime(':%S') * bool(local.second)} {local:%Z}"
+    clock = f"{local:%H:%M:%S}".removesuffix(":00")
+    return f"{local:%a} {local.day} {local:%b %Y}, {clock} {local:%Z}"
 
 
 def sentence(text: str) -> str:

@@ -16,7 +16,7 @@ class Once(Generic[T]):
         self._latest: dict[str, tuple[Hashable, float, asyncio.Future[T]]] = {}
 
     async def run(self, page: str | None, form: Hashable, act: Callable[[], Awaitable[T]]) -> T:
-        """`page` is a value that is new each time a page is drawn. A repeat gets the same answer."""
+        """`page` is new each time a page is drawn. A repeat gets the same answer."""
         if page is None:
             return await act()
         now = time.monotonic()

@@ -67,7 +67,8 @@ def _fields_of(shape: type[Nothing]) -> dict[str, _Field]:
             elif isinstance(info, types.ListType):
                 info, is_list = info.item_type, True
             else:
-                info, title = info.type, (info.extra_json_schema or {}).get("title")
+                title = (info.extra_json_schema or {}).get("title")
+                info = info.type
         fields[field.name] = _Field(field.name, field.type, field.required, is_list, info, title)
     return fields
 

@@ -16,6 +16,7 @@ from queue_runtime.worker.execution.attempt import Attempt, Services
 from queue_runtime.worker.execution.hooks import ErrorHooks
 from queue_runtime.worker.execution.phase import Phase, Stop
 from queue_runtime.worker.execution.runner import RemoteExecutor, Runner
+from queue_runtime.worker.job_logs import JobLogs
 from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.settler import Settler, Unwritten
@@ -50,6 +51,7 @@ class InFlight:
         self._events = engine.events
         self.stuck = Stuck(settings.id, engine.events)
         self.hooks = ErrorHooks(engine.on_error)
+        self._logs = None if engine.job_logs is None else JobLogs(engine.job_logs, writer)
         self._services = Services(
             engine=engine,
             store=shared,
@@ -59,6 +61,7 @@ class InFlight:
             notes_changed=reporter.loop.wake,
             store_notes=reporter.store_notes,
             on_stop=self.stuck.told_to_stop,
+            keep_log=self._logs.keep if self._logs else None,
         )
         self._runner = Runner(self.hooks, self._ended, remote)
         self._timers: dict[Attempt, asyncio.TimerHandle] = {}
@@ -110,6 +113,8 @@ class InFlight:
             timer.cancel()
         if attempt.phase.stopped:
             self.stuck.ended(attempt)
+        if self._logs:
+            self._logs.ended(attempt)
         keep, notes = attempt.definition.keep, attempt.unstored_notes
         self.settler.add(
             [

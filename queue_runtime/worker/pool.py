@@ -28,6 +28,7 @@ from queue_runtime.operations.maintenance import idle, schedules
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
 from queue_runtime.worker import watchdog
+from queue_runtime.worker.execution.log_capture import capturing
 from queue_runtime.worker.fetcher import Fetcher
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
@@ -290,6 +291,8 @@ async def running(
     """`blueprint` gives what a child process needs to make the runtime."""
     shared = session.store
     async with AsyncExitStack() as stack:
+        if engine.job_logs is not None:
+            stack.enter_context(capturing(engine.job_logs))
         own = await shared.another(size=4, timeout=max(settings.lease / 2, 5))
         stack.push_async_callback(own.aclose)
         vital = await shared.another(size=1, timeout=max(settings.renew_interval, 1))

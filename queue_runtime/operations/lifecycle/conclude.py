@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import Row, State
-from queue_runtime.operations.lifecycle import discard_hooks, wake_ups
+from queue_runtime.operations.lifecycle import discard_hooks, logs, wake_ups
 from queue_runtime.operations.waits.reason import Locks
 from queue_runtime.operations.waits.registry import REASONS, effects_of
 from queue_runtime.storage.effects import Effects, Topic, ends
@@ -54,6 +54,7 @@ class Conclusion:
         except StopIteration as done:
             result: T = done.value
         if deleted := self.effects.take_deleted():
+            yield from logs.forget(deleted)
             for reason in REASONS:
                 yield from self.collecting(reason.forget(deleted))
         if changes := self.effects.take_changes():

@@ -1,6 +1,7 @@
 """One call of a handler: its jobs, its phase, and what it has reported."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
@@ -45,6 +46,7 @@ class Services:
     notes_changed: Callable[[], None]
     store_notes: Callable[["Attempt"], Awaitable[None]]
     on_stop: Callable[["Attempt"], None]
+    keep_log: Callable[["Attempt", logging.LogRecord], None] | None = None
 
 
 class Attempt:
@@ -57,6 +59,7 @@ class Attempt:
     """Where the handler runs, if that is on this event loop."""
     on_handler_end: Callable[[Ending], Awaitable[None]] | None = None
     completed_itself = False
+    lines_logged = 0
     notes: Notes | None = None
     stored_notes: Notes | None = None
     _side_work: SideWork | None = None
@@ -125,7 +128,7 @@ class Attempt:
 
     def start_thread(self, fn: Callable[[], Any]) -> asyncio.Future[ThreadResult]:
         """Every piece of the application's sync code runs by way of this."""
-        if wrappers := self.services.engine.thread_wrappers:
+        if wrappers := self.services.engine.in_thread:
             fn = partial(_wrapped, fn, wrappers)
         return start_thread(fn, self.thread_name)
 

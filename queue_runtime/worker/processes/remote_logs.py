@@ -8,18 +8,14 @@ from typing import Any
 
 import msgspec
 
+from queue_runtime.worker.execution.log_capture import loggers
 from queue_runtime.worker.processes.messages import Logged
 
 _FORMATTER = logging.Formatter()
 
 
-def _loggers() -> list[logging.Logger]:
-    named = list(logging.root.manager.loggerDict.values())
-    return [logging.root, *(each for each in named if isinstance(each, logging.Logger))]
-
-
 def levels() -> dict[str, int]:
-    return {logger.name: logger.level for logger in _loggers() if logger.level}
+    return {logger.name: logger.level for logger in loggers() if logger.level}
 
 
 class Forwarder(logging.Handler):
@@ -30,7 +26,7 @@ class Forwarder(logging.Handler):
 
     def take_over(self, levels: dict[str, int]) -> None:
         """Handlers that the application's import has set up would write each record again."""
-        for logger in _loggers():
+        for logger in loggers():
             logger.handlers, logger.propagate = [], True
             logger.setLevel(logging.NOTSET)
         for name, level in levels.items():
