@@ -4,6 +4,7 @@ from queue_runtime.api.finding import JobPage
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import JobTree
 from queue_runtime.api.runtime import Runtime
+from queue_runtime.api.shards import Shards, ShardsWorker
 from queue_runtime.api.task import Task
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.client.events import Event, EventType
@@ -108,6 +109,8 @@ __all__ = [
     "Schedule",
     "SchemaError",
     "SchemaStatus",
+    "Shards",
+    "ShardsWorker",
     "Signal",
     "SignalTimeout",
     "Snooze",

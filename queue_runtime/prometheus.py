@@ -6,7 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 from queue_runtime import Event, EventType, QueueError, Runtime
 from queue_runtime.extras import how_to_install
@@ -26,6 +26,8 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _BUFFER = 200_000
 """Events are read at each turn of the loop, so only one turn's worth has to fit."""
 
+_Readings: TypeAlias = dict[tuple[Gauge, tuple[str, ...]], float]
+
 
 class Metrics:
     """The metrics, registered in `registry`. They move only during `watch`.
@@ -42,7 +44,8 @@ class Metrics:
         self._queues: set[str] = set()
         self._kinds: set[tuple[str, str]] = set()
         self._leading: set[str | None] = set()
-        self._readings: dict[tuple[Gauge, tuple[str, ...]], float] = {}
+        self._readings: dict[Runtime[Any], _Readings] = {}
+        self._down: set[Runtime[Any]] = set()
         common: dict[str, Any] = {"namespace": "queue_runtime", "registry": registry}
 
         def counter(name: str, help: str, *labels: str) -> Counter:
@@ -74,12 +77,13 @@ class Metrics:
     ) -> AsyncIterator[None]:
         """Count the runtime's events, and `refresh` at this interval unless it is None.
 
-        Enter it before the worker, or the worker's election and first jobs are missed.
+        Enter it before the worker, or the worker's election and first jobs are missed. Several
+        runtimes may be watched at once, and queues of one name are then counted together.
         """
         interval = None if every is None else seconds(every, "every", positive=True)
         tasks = []
         try:
-            async with runtime, runtime.events(buffer=_BUFFER) as events:
+            async with runtime.events(buffer=_BUFFER) as events:
                 tasks.append(asyncio.create_task(self._count(events)))
                 if interval is None:
                     yield
@@ -103,9 +107,10 @@ class Metrics:
                 workers = await runtime.workers.list()
         except QueueError as error:
             logger.warning("could not read the queues for metrics: %s", error)
+            self._down.add(runtime)
             self._up.set(0)
             return
-        readings = defaultdict(float, dict.fromkeys(self._readings, 0.0))
+        readings = defaultdict(float, dict.fromkeys(self._readings.get(runtime, ()), 0.0))
         for queue in queues:
             name = self._queue(queue.name)
             for state in ("available", "scheduled", "retryable", "pending", "running"):
@@ -117,10 +122,12 @@ class Metrics:
                 (self._workers, sum(queue.name in worker.queues for worker in workers)),
             ):
                 readings[gauge, (name,)] = max(readings[gauge, (name,)], value)
-        for (gauge, labels), value in readings.items():
-            gauge.labels(*labels).set(value)
-        self._readings = readings
-        self._up.set(1)
+        self._readings[runtime] = readings
+        for gauge, labels in readings:
+            values = [each.get((gauge, labels), 0) for each in self._readings.values()]
+            gauge.labels(*labels).set(sum(values) if gauge is self._depth else max(values))
+        self._down.discard(runtime)
+        self._up.set(not self._down)
 
     async def _keep_fresh(self, runtime: Runtime[Any], interval: float) -> None:
         while True:

@@ -26,6 +26,7 @@ from queue_runtime.model import values
 from queue_runtime.model.payloads import DEFAULT_MAX_BYTES
 from queue_runtime.model.values import Duration
 from queue_runtime.worker import pool, settings
+from queue_runtime.worker.fleet.commons import Commons
 from queue_runtime.worker.middleware import Middleware, hooks_of
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Settings, WorkerOptions
@@ -62,7 +63,9 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         values.check_int(max_payload, "max_payload", 1, 256 * 1024 * 1024)
         values.check_int(pool_size, "pool_size", 1, 10_000)
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
-        self._engine = Engine(self._definitions, max_payload, _level(job_logs), **hooks_of(middleware))
+        self._engine = Engine(
+            self._definitions, max_payload, _level(job_logs), **hooks_of(middleware)
+        )
         url = None if url is None else url_text(url)
         self._connections = self._connections_class(
             url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
@@ -121,17 +124,28 @@ class Runtime(Tasks, Producer, Generic[Deps]):
 
         By default it serves every queue that a registered task names.
         """
-        checked = Settings(self._definitions, self.schedules._plans(), queues, options)
-        async with (
-            self,
-            self._connections.session() as session,
-            pool.running(
-                checked, self._engine, deps, session, partial(blueprint_of, self)
-            ) as worker,
-        ):
+        async with self._worker(queues, deps, options, Commons()) as worker:
             yield worker
 
     worker_sync = twin(worker)
+
+    @asynccontextmanager
+    async def _worker(
+        self,
+        queues: settings.Queues,
+        deps: object,
+        options: WorkerOptions,
+        commons: Commons,
+        shard: str | None = None,
+    ) -> AsyncIterator[Worker]:
+        checked = Settings(self._definitions, self.schedules._plans(), queues, options, shard)
+        blueprint = partial(blueprint_of, self)
+        async with (
+            self,
+            self._connections.session() as session,
+            pool.running(checked, self._engine, deps, session, commons, blueprint) as worker,
+        ):
+            yield worker
 
     async def work(
         self,

@@ -12,6 +12,7 @@ from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.definition import Definition, TaskOptions, allowances_of
 from queue_runtime.model.timetable import Missed, Timetable
 from queue_runtime.model.values import Duration, check_name, refuse
+from queue_runtime.worker.execution.attempt import current_attempt
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -59,7 +60,14 @@ class Tasks:
 
     @property
     def _runtime(self) -> Producer | None:
-        """The latest to include these, as when each test builds its own application."""
+        """Of those that include these, the one whose job is running here, or else the latest.
+
+        So a tenant's job enqueues for that tenant, and each test can build its own application.
+        """
+        if len(self._includers) > 1 and (attempt := current_attempt.get()):
+            for includer in self._includers:
+                if (own := includer._runtime) and own._engine is attempt.services.engine:
+                    return own
         return self._includers[-1]._runtime if self._includers else None
 
     @overload

@@ -5,26 +5,40 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Mapping
 from functools import reduce
 from types import ModuleType
 from typing import Any
 
 import click
 
-from queue_runtime import Runtime
+from queue_runtime import Runtime, Shards
 from queue_runtime.extras import how_to_install
 
 
 def load_runtime(reference: str) -> Runtime[Any]:
-    """`module:attribute` is a runtime, or a function that makes one. It defaults to `runtime`."""
+    if isinstance(found := load_app(reference), Shards):
+        raise click.ClickException(f"{reference} has several runtimes, and this needs just one")
+    return found
+
+
+def load_app(reference: str, url: str | None = None) -> Runtime[Any] | Shards:
+    """A runtime, a mapping of them, or a function that makes either. The default is `runtime`."""
     found = load(reference if ":" in reference else f"{reference}:runtime")
     if callable(found):
         try:
             found = found()
         except Exception as error:
             raise click.ClickException(f"calling {reference} failed: {describe(error)}") from None
-    if not isinstance(found, Runtime):
+    if isinstance(found, Mapping):
+        found = Shards(found)
+    if not isinstance(found, Runtime | Shards):
         raise click.ClickException(f"{reference} is a {type(found).__name__}, not a Runtime")
+    if isinstance(found, Shards) and url:
+        raise click.ClickException(
+            f"each runtime of {reference} has its own database, so leave out --url;"
+            " those that name none read QUEUE_RUNTIME_URL"
+        )
     return found
 
 

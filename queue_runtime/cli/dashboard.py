@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 import click
 
-from queue_runtime.cli.apps import require_extra
-from queue_runtime.cli.commands import Command, app_option, opened
+from queue_runtime import Runtime
+from queue_runtime.cli.apps import load_app, require_extra
+from queue_runtime.cli.commands import Command, app_option, given_url, plain_runtime
 from queue_runtime.cli.output import say
 from queue_runtime.cli.ports import PORT, listen
 
@@ -37,10 +38,13 @@ async def _serve(listener: socket.socket, token: str, read_only: bool, app: str 
 
     from queue_runtime.dashboard import create_app
 
-    async with opened(app) as runtime:
+    served = load_app(app, given_url()) if app else plain_runtime()
+    async with contextlib.AsyncExitStack() as stack:
+        if isinstance(served, Runtime):
+            await stack.enter_async_context(served.open(given_url(), migrate=False))
         # No access log: the sign-in URL has the token in it.
         config = uvicorn.Config(
-            create_app(runtime, token=token, read_only=read_only),
+            create_app(served, token=token, read_only=read_only),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=2,

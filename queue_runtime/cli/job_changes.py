@@ -9,10 +9,10 @@ from queue_runtime import Job, JobNotFound, Runtime, State
 from queue_runtime.cli import parameters
 from queue_runtime.cli.commands import Command, app_option, opened
 from queue_runtime.cli.output import say
-from queue_runtime.cli.parameters import filter_of, filter_options, given, json_object
+from queue_runtime.cli.parameters import filter_of, filter_options, given, job_id, json_object
 from queue_runtime.cli.terminal import counted
 
-_ids = click.argument("ids", type=int, nargs=-1, metavar="[ID]...")
+_ids = click.argument("ids", type=job_id, nargs=-1, metavar="[ID]...")
 _args = click.option("--args", type=json_object, metavar="JSON", help="Replace the arguments.")
 _value = click.argument("value", type=parameters.json_or_text, required=False)
 _key = click.option("--key", help="A job ignores a signal with a key that it has been sent before.")
@@ -134,7 +134,7 @@ def _confirmed(question: str) -> bool:
 
 
 @click.command(cls=Command)
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 @_args
 @app_option
 async def clone(id: int, args: dict[str, Any] | None, app: str | None) -> None:
@@ -145,7 +145,7 @@ async def clone(id: int, args: dict[str, Any] | None, app: str | None) -> None:
 
 
 @click.command(cls=Command)
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 async def pause(id: int) -> None:
     """Keep a job and its descendants from starting."""
     async with opened() as runtime:
@@ -153,7 +153,7 @@ async def pause(id: int) -> None:
 
 
 @click.command(cls=Command)
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 async def resume(id: int) -> None:
     """Let a paused job start."""
     async with opened() as runtime:
@@ -161,7 +161,7 @@ async def resume(id: int) -> None:
 
 
 @click.command(cls=Command)
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 @click.option("--priority", type=int, help="Lower runs first.")
 @click.option("--run-at", type=parameters.time, help="When the job is due.")
 @click.option("--max-attempts", type=int, help="How often it may be tried.")
@@ -176,7 +176,7 @@ async def update(id: int, **changes: Any) -> None:
 
 
 @click.command(cls=Command)
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 @click.argument("name")
 @_value
 @_key

@@ -9,7 +9,7 @@ from queue_runtime import Explanation, Job, JobTree, Signal, Step, StepState
 from queue_runtime.cli import job_changes
 from queue_runtime.cli.commands import Group, opened, wants_json
 from queue_runtime.cli.output import note, say, shorten, show_list
-from queue_runtime.cli.parameters import filter_of, filter_options
+from queue_runtime.cli.parameters import duration, filter_of, filter_options, job_id
 from queue_runtime.cli.terminal import clean, json_of, plain, text_of
 
 
@@ -29,10 +29,15 @@ def jobs() -> None:
 )
 @click.option("--limit", "-n", default=50, show_default=True, help="How many jobs to show.")
 @click.option("--after", metavar="CURSOR", help="Go on from an earlier page.")
-async def list_jobs(sort: str, limit: int, after: str | None, **filter: Any) -> None:
+@click.option("--within", type=duration, help="Show what a search has found in this time.")
+async def list_jobs(
+    sort: str, limit: int, after: str | None, within: float | None, **filter: Any
+) -> None:
     """List jobs, newest first."""
     async with opened() as runtime:
-        page = await runtime.jobs.list(sort=sort, limit=limit, after=after, **filter_of(filter))
+        page = await runtime.jobs.list(
+            sort=sort, limit=limit, after=after, within=within, **filter_of(filter)
+        )
     show_list(
         page,
         lambda job: {
@@ -46,7 +51,9 @@ async def list_jobs(sort: str, limit: int, after: str | None, **filter: Any) -> 
         },
         "No jobs.",
     )
-    if page.cursor:
+    if page.looked_to:
+        note(f"Looked as far as job {page.looked_to}. To go on, add --after {page.cursor}")
+    elif page.cursor:
         note(f"There are more: raise --limit, or add --after {page.cursor}")
 
 
@@ -73,7 +80,7 @@ async def failures(limit: int, **filter: Any) -> None:
 
 
 @jobs.command()
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 async def show(id: int) -> None:
     """Show all that is known about a job."""
     async with opened() as runtime:
@@ -101,7 +108,7 @@ def _details(
         "priority": job.priority,
         "args": job.args,
         "result": job.result,
-        "progress": job.progress and " of ".join(f"{n:g}" for n in job.progress if n is not None),
+        "progress": _progress(job),
         "group": job.group,
         "fair key": job.fair_key,
         "weight": None if job.fair_key is None else job.weight,
@@ -111,6 +118,8 @@ def _details(
         "headers": job.headers or None,
         "created at": job.created_at,
         "run at": job.run_at,
+        "expires at": job.start_by,
+        "crashes": job.crashes or None,
         "attempted at": job.attempted_at,
         "attempted by": ", ".join(job.attempted_by) or None,
         "finalized at": job.finalized_at,
@@ -122,6 +131,10 @@ def _details(
         yield from ("", f"Attempt {error.attempt}, at {text_of(error.at)}: {error.message}")
     if job.errors and (traceback := job.errors[-1].traceback):
         yield from (f"    {line}" for line in traceback.rstrip().split("\n"))
+
+
+def _progress(job: Job) -> str | None:
+    return job.progress and " of ".join(f"{n:g}" for n in job.progress if n is not None)
 
 
 def _step_line(step: Step) -> str:
@@ -145,7 +158,7 @@ def _signal_line(signal: Signal) -> str:
 
 
 @jobs.command()
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
 async def explain(id: int) -> None:
     """Say why a job is not running, or how it ended."""
     async with opened() as runtime:
@@ -154,7 +167,56 @@ async def explain(id: int) -> None:
 
 
 @jobs.command()
-@click.argument("id", type=int)
+@click.argument("id", type=job_id)
+async def watch(id: int) -> None:
+    """Print a line at each change of a job's state, progress or metadata, until it ends."""
+    async with opened() as runtime:
+        async for job in runtime.jobs.watch(id):
+            words = [
+                job.state,
+                _progress(job),
+                shorten(job.metadata, 200) if job.metadata else None,
+            ]
+            say(job, "  ".join(filter(None, words)))
+
+
+@jobs.command()
+@click.argument("id", type=job_id)
+async def logs(id: int) -> None:
+    """Show what a job's handler has logged."""
+    async with opened() as runtime:
+        lines = await runtime.jobs.logs(id)
+    if wants_json() or not lines:
+        say(lines, "No lines. A worker keeps them only with Runtime(job_logs=).")
+        return
+    for line in lines:
+        first, *rest = line.message.split("\n")
+        heading = f"{text_of(line.at)} attempt {line.attempt} {line.level} {line.logger}: {first}"
+        click.echo("\n    ".join(map(clean, [heading, *rest])))
+
+
+@jobs.command()
+@click.argument("id", type=job_id)
+async def graph(id: int) -> None:
+    """List the jobs that dependencies join to a job."""
+    async with opened() as runtime:
+        found = await runtime.jobs.graph(id)
+    show_list(
+        list(found.nodes.values()),
+        lambda job: {
+            "id": job.id,
+            "kind": job.kind,
+            "state": job.state,
+            "after": shorten(", ".join(map(str, job.after))) or None,
+        },
+        "",
+    )
+    if found.truncated:
+        note(f"These are the nearest {len(found.nodes):,}.")
+
+
+@jobs.command()
+@click.argument("id", type=job_id)
 async def tree(id: int) -> None:
     """Show a job and all that is below it."""
     async with opened() as runtime:

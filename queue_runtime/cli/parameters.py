@@ -91,6 +91,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
+def argument(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.strip()):
+        raise ValueError(f"{text!r} is not NAME=VALUE, such as order=4711")
+    return name.strip(), json_or_text(value)
+
+
+def job_id(text: str | int) -> int:
+    """The dashboard prints ids as #1501."""
+    if not re.fullmatch(r"#?-?\d{1,30}", str(text).strip()):
+        raise ValueError(f"{text!r} is not a job's id")
+    return int(str(text).strip().removeprefix("#"))
+
+
 def states(text: str) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
     for name in names:
@@ -106,9 +120,14 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 def filter_of(options: dict[str, Any]) -> dict[str, Any]:
     """`--metadata {}` is left out, or it would pass for a filter while matching every job."""
-    chosen = {name: value for name, value in given(options).items() if value != {}}
+    chosen = {name: value for name, value in given(options).items() if value not in ({}, ("",))}
     if "states" in chosen:
         chosen["states"] = [name for names in chosen["states"] for name in names]
+    if "arguments" in chosen:
+        try:
+            chosen["args"] = _without_repeats(chosen.pop("arguments"))
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--arg") from None
     return chosen
 
 
@@ -127,8 +146,12 @@ def filter_options(command: F) -> F:
         many("--any-tag", "tags_any", metavar="TAG", help="With any of these tags."),
         click.option("--group", help="In this group."),
         click.option("--fair-key", metavar="KEY", help="With this fair key."),
-        click.option("--parent", "parent_id", type=int, metavar="ID", help="Children of this job."),
+        click.option(
+            "--parent", "parent_id", type=job_id, metavar="ID", help="Children of this job."
+        ),
         click.option("--metadata", type=json_object, metavar="JSON", help="With these members."),
+        many("--arg", "arguments", type=argument, metavar="NAME=VALUE", help="With this argument."),
+        many("--search", metavar="TEXT", help="With this in the arguments or the last error."),
         click.option("--error", help="With this last error, as `jobs failures` shows it."),
         *(
             click.option(

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import click
 
-from queue_runtime import Event, Health, ProcessPool, Runtime, Worker
-from queue_runtime.cli.apps import describe, load, load_runtime
+from queue_runtime import Event, Health, ProcessPool, Runtime, Shards, ShardsWorker, Worker
+from queue_runtime.cli.apps import describe, load, load_app, load_runtime
 from queue_runtime.cli.ports import binding
 from queue_runtime.cli.stopping import Stopping, Urgency
 from queue_runtime.model.lifespans import entered
@@ -20,6 +20,8 @@ from queue_runtime.model.lifespans import entered
 logger = logging.getLogger("queue_runtime.cli")
 
 PULSE_INTERVAL = 0.5
+
+_Worker: TypeAlias = Worker | ShardsWorker
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,11 @@ class Orders:
 
 
 def serve(orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]) -> None:
-    runtime = load_runtime(orders.app)
+    app = load_app(orders.app, orders.url)
 
     async def main() -> None:
         try:
-            await _work(runtime, orders, stopping, pulse)
+            await _work(app, orders, stopping, pulse)
         finally:
             stopping.exit_soon()  # asyncio waits for ever for a handler that ignores cancellation
 
@@ -59,21 +61,21 @@ def serve(orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]) -
 
 
 async def _work(
-    runtime: Runtime[Any], orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]
+    app: Runtime[Any] | Shards, orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]
 ) -> None:
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(runtime.open(orders.url))
+        runtimes = list(app.runtimes.values()) if isinstance(app, Shards) else [app]
+        if isinstance(app, Runtime):
+            await stack.enter_async_context(app.open(orders.url))
         deps = await stack.enter_async_context(_deps(orders.deps)) if orders.deps else None
         if orders.metrics_port is not None:
-            await stack.enter_async_context(_metrics(runtime, orders.host, orders.metrics_port))
-        if orders.log_jobs:
+            await stack.enter_async_context(_metrics(runtimes, orders.host, orders.metrics_port))
+        for runtime in runtimes if orders.log_jobs else ():
             await stack.enter_async_context(_logging_jobs(runtime))
         if stopping.urgency:
             return
-        worker = await stack.enter_async_context(
-            runtime.worker(
-                orders.queues, deps=deps, process_pool=orders.process_pool, **orders.options
-            )
+        worker: _Worker = await stack.enter_async_context(
+            app.worker(orders.queues, deps=deps, process_pool=orders.process_pool, **orders.options)
         )
         pulse(worker.health())
         for helper in (_keep_pulsing(worker, pulse), _obey(worker, stopping, orders)):
@@ -82,13 +84,13 @@ async def _work(
         await worker.stop()
 
 
-async def _keep_pulsing(worker: Worker, pulse: Callable[[Health], None]) -> None:
+async def _keep_pulsing(worker: _Worker, pulse: Callable[[Health], None]) -> None:
     while True:
         await asyncio.sleep(PULSE_INTERVAL)
         pulse(worker.health())
 
 
-async def _obey(worker: Worker, stopping: Stopping, orders: Orders) -> None:
+async def _obey(worker: _Worker, stopping: Stopping, orders: Orders) -> None:
     await stopping.reached(Urgency.DRAIN)
     logger.info("draining for up to %g s; signal again to stop now", orders.options["grace"])
     async with asyncio.TaskGroup() as group:
@@ -110,7 +112,7 @@ async def _deps(reference: str) -> AsyncIterator[object]:
 
 
 @contextlib.asynccontextmanager
-async def _metrics(runtime: Runtime[Any], host: str, port: int) -> AsyncIterator[None]:
+async def _metrics(runtimes: list[Runtime[Any]], host: str, port: int) -> AsyncIterator[None]:
     from prometheus_client import start_http_server
 
     from queue_runtime.prometheus import Metrics
@@ -124,7 +126,9 @@ async def _metrics(runtime: Runtime[Any], host: str, port: int) -> AsyncIterator
     with binding(host, port):
         server, _ = start_http_server(port, host)
     logger.info("metrics are on port %d", server.server_port)
-    async with metrics.watch(runtime):
+    async with AsyncExitStack() as stack:
+        for runtime in runtimes:
+            await stack.enter_async_context(metrics.watch(runtime))
         yield
 
 

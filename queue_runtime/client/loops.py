@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 
 from queue_runtime.client.log import logger
@@ -19,6 +20,7 @@ class Loop:
         self._step = step
         self._max_backoff = max_backoff
         self._backoff = 0.0
+        self._ignored_from = math.inf
         self._woken = asyncio.Event()
         self.wake = self._woken.set
 
@@ -32,6 +34,14 @@ class Loop:
                 continue
             self.recovered()
             await self._sleep(delay)
+
+    def pause(self, shortest: float) -> None:
+        """Until `resume`, a step that asks for a delay this long runs only when it is woken."""
+        self._ignored_from = shortest
+
+    def resume(self) -> None:
+        self._ignored_from = math.inf
+        self.wake()
 
     def recovered(self) -> None:
         if self.fault:
@@ -52,7 +62,7 @@ class Loop:
         return self._backoff
 
     async def _sleep(self, delay: float | None) -> None:
-        if delay is None:
+        if delay is None or delay >= self._ignored_from:
             await self._woken.wait()
         elif delay <= 0:
             await asyncio.sleep(0)

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 from queue_runtime import InvalidInput, Job, Runtime, State
 from queue_runtime.dashboard.formatting import amount, exactly, plural
 from queue_runtime.dashboard.inputs import (
+    Broadcast,
     Bucket,
     Correction,
+    Hold,
+    Message,
     Named,
     Names,
     Nothing,
     Override,
+    Rerun,
     Selection,
     Tokens,
 )
@@ -41,6 +45,8 @@ class Actions:
             "/jobs/{id:int}/pause": partial(_change, jobs.pause),
             "/jobs/{id:int}/resume": partial(_change, jobs.resume),
             "/jobs/{id:int}/delete": self._delete,
+            "/jobs/{id:int}/signal": self._signal,
+            "/jobs/signal": self._signal_many,
             "/jobs/retry": self._retry_many,
             "/jobs/cancel": partial(_in_bulk, jobs.cancel_many, "Cancelled"),
             "/jobs/delete": partial(_in_bulk, jobs.delete_many, "Deleted"),
@@ -52,13 +58,27 @@ class Actions:
             "/schedules/trigger": self._trigger,
             "/limits/override": self._override,
             "/limits/add-tokens": self._add_tokens,
+            "/limits/hold": self._hold,
+            "/limits/resume": self._end_hold,
             "/limits/reset": self._reset,
             "/workers/resign": self._resign,
         }
 
-    async def _retry(self, id: int, given: Correction) -> Done:
+    async def _retry(self, id: int, given: Rerun) -> Done:
         knows = given.seen in (None, State.COMPLETED)
-        return _report(await self._runtime.jobs.retry(id, given.args, if_completed=knows))
+        job = await self._runtime.jobs.retry(
+            id, given.args, from_step=given.from_step, restart=given.restart, if_completed=knows
+        )
+        return _report(job)
+
+    async def _signal(self, id: int, given: Message) -> Done:
+        with _blaming("value"):
+            job = await self._runtime.jobs.signal(id, given.name, given.value, key=given.key)
+        return Done(f"Sent the signal {given.name} to job {id}.", {"job": job}, f"/jobs/{id}")
+
+    async def _signal_many(self, given: Broadcast) -> Done:
+        send = partial(self._runtime.jobs.signal_many, given.name, given.value, key=given.key)
+        return await _in_bulk(send, "Signalled", given)
 
     async def _clone(self, id: int, given: Correction) -> Done:
         return _report(await self._runtime.jobs.clone(id, given.args))
@@ -94,12 +114,14 @@ class Actions:
             )
         number = given.limit if given.limit is None or given.limit % 1 else int(given.limit)
         with _blaming("per" if per is not None and per <= 0 else "limit"):
-            limit = await limits.override(given.name, number, per=per, burst=given.burst)
+            limit = await limits.override(
+                given.name, number, per=per, burst=given.burst, key=given.key
+            )
         terms = f"{limit.limit} at once"
         if limit.rate is not None and limit.per is not None:
             terms = f"{amount(limit.rate)} per {exactly(limit.per)}"
         verb = "Overrode" if limit.overridden else "Restored"
-        return Done(f"{verb} limit {limit.name}: {terms}.", {"limit": limit})
+        return Done(f"{verb} {_which(given.name, given.key)}: {terms}.", {"limit": limit})
 
     async def _add_tokens(self, given: Tokens) -> Done:
         with _blaming("tokens"):
@@ -111,11 +133,24 @@ class Actions:
         await self._runtime.limits.reset(given.name, given.key)
         return Done(f"Refilled limit {given.name}.", {})
 
+    async def _hold(self, given: Hold) -> Done:
+        with _blaming("duration"):
+            await self._runtime.limits.hold(given.name, given.duration, given.key)
+        return Done(f"Holding {_which(given.name, given.key)} for {exactly(given.duration)}.", {})
+
+    async def _end_hold(self, given: Bucket) -> Done:
+        await self._runtime.limits.resume(given.name, given.key)
+        return Done(f"Ended the hold on {_which(given.name, given.key)}.", {})
+
     async def _resign(self, given: Nothing) -> Done:
         asked = await self._runtime.workers.request_resign()
         return Done(
             "Asked the leader to resign." if asked else "There is no leader.", {"asked": asked}
         )
+
+
+def _which(limit: str, key: str | None) -> str:
+    return f"limit {limit}" if key is None else f"key {key} of limit {limit}"
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route
+from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from queue_runtime import (
@@ -22,6 +22,7 @@ from queue_runtime import (
     JobStateError,
     QueueError,
     Runtime,
+    Shards,
     UniqueConflict,
 )
 from queue_runtime.dashboard import requests, responses
@@ -30,6 +31,7 @@ from queue_runtime.dashboard.actions import Actions, Done
 from queue_runtime.dashboard.cache import Cache
 from queue_runtime.dashboard.inputs import Nothing
 from queue_runtime.dashboard.once import Once
+from queue_runtime.dashboard.shards import ShardList
 from queue_runtime.dashboard.views import NO_JOBS, View, Views
 
 SUSPICIOUS = 2.0
@@ -37,7 +39,7 @@ SUSPICIOUS = 2.0
 
 
 def create_app(
-    runtime: Runtime[Any],
+    runtime: Runtime[Any] | Shards | Mapping[Any, Runtime[Any]],
     *,
     authorize: Authorize | None = None,
     token: str | None = None,
@@ -48,22 +50,29 @@ def create_app(
 
     A request gets in if `authorize(request)` is true or it has the `token`; with neither, say
     `allow_anyone=True`. The app's lifespan holds the runtime open. A mounted app has no
-    lifespan, so its host's should do that.
+    lifespan, so its host's should do that. Given several runtimes, it lists them.
     """
-    dashboard = _Dashboard(runtime, Access(authorize, token, allow_anyone, read_only))
+    access = Access(authorize, token, allow_anyone, read_only)
+    if isinstance(runtime, Runtime):
+        routes, opened = _Dashboard(runtime, access).routes(), partial(_opened, runtime)
+    else:
+        runtimes = (runtime if isinstance(runtime, Shards) else Shards(runtime)).runtimes
+        apps = {name: _app(_Dashboard(one, access).routes()) for name, one in runtimes.items()}
+        listing = ShardList(runtimes, apps, access)
+        routes, opened = listing.routes(), partial(listing.opened)
+    return _app(routes, middleware=[Middleware(SecurityHeaders)], lifespan=lambda _: opened())
 
-    @asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        async with runtime:
-            yield
 
+def _app(routes: Sequence[BaseRoute], **options: Any) -> Starlette:
     static = Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
-    return Starlette(
-        routes=[*dashboard.routes(), static],
-        middleware=[Middleware(SecurityHeaders)],
-        exception_handlers=dict.fromkeys((QueueError, HTTPException), responses.failure),
-        lifespan=lifespan,
-    )
+    failures = dict.fromkeys((QueueError, HTTPException), responses.failure)
+    return Starlette(routes=[*routes, static], exception_handlers=failures, **options)
+
+
+@asynccontextmanager
+async def _opened(runtime: Runtime[Any]) -> AsyncIterator[None]:
+    async with runtime:
+        yield
 
 
 class _Dashboard:
@@ -75,7 +84,7 @@ class _Dashboard:
         self._actions = Actions(runtime)
         self._once: Once[Done] = Once()
 
-    def routes(self) -> list[Route]:
+    def routes(self) -> Sequence[BaseRoute]:
         routes = [
             Route("/", partial(self._show, self._views.overview)),
             Route("/api/overview", partial(self._show, self._views.overview)),

@@ -27,6 +27,7 @@ class Selection(Nothing):
     queues: list[Name] | None = None
     priorities: list[int] | None = None
     group: str | None = None
+    fair_key: str | None = None
     parent_id: Id | None = None
     tags_all: list[str] | None = None
     tags_any: list[str] | None = None
@@ -96,6 +97,25 @@ class Correction(Nothing):
     seen: State | None = None
 
 
+class Rerun(Correction):
+    from_step: Name | None = None
+    restart: bool = False
+
+
+class Message(Nothing):
+    """A signal."""
+
+    name: Name
+    value: Any = None
+    key: str | None = None
+
+
+class Broadcast(Selection, kw_only=True):
+    name: Name
+    value: Any = None
+    key: str | None = None
+
+
 class Named(Nothing):
     name: str
 
@@ -108,10 +128,15 @@ class Override(Named):
     limit: float | None = None
     per: Seconds | None = None
     burst: float | None = None
+    key: str | None = None
 
 
 class Bucket(Named):
     key: str | None = None
+
+
+class Hold(Bucket, kw_only=True):
+    duration: Seconds
 
 
 class Tokens(Named):

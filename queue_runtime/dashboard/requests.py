@@ -141,6 +141,8 @@ def _parsed(field: _Field, text: str) -> list[Any]:
             return [typed.number(text)]
         case _, types.DictType():
             return [typed.json_object(text, field.name)]
+        case _, types.AnyType():
+            return [typed.json_or_text(text, field.name)]
         case _, types.DateTimeType():
             return [typed.time(text.strip())]
         case _, types.EnumType():

@@ -23,7 +23,7 @@ from queue_runtime import (
     State,
     UniqueConflict,
 )
-from queue_runtime.dashboard import charts, formatting
+from queue_runtime.dashboard import charts, formatting, graph, timeline
 from queue_runtime.dashboard.actions import Done
 from queue_runtime.dashboard.requests import form_of, path_of, prefix_of, wants_json
 
@@ -46,6 +46,7 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(formatting.FILTERS)
 _templates.globals.update(states=list(State), throughput=charts.throughput, waits=charts.waits)
+_templates.globals.update(draw_graph=graph.draw, draw_timeline=timeline.draw)
 
 
 def link(request: Request, path: str, /, **query: Any) -> str:
@@ -97,6 +98,7 @@ def page(
         refusal=refusal and _described(refusal),
         refused_form=here if posted else None,
         typed=form_of(request),
+        shard=getattr(request.state, "shard", None),
     )
     response = HTMLResponse(html, _status(refusal) if refusal else 200)
     if notice:

@@ -95,6 +95,16 @@ def json_object(typed: str | bytes, field: str) -> dict[str, Any]:
     return value
 
 
+def json_or_text(typed: str, field: str) -> Any:
+    """A word needs no quotes, but what begins as JSON must be valid."""
+    if not typed.lstrip().startswith(("{", "[", '"')):
+        return _value(typed.strip())
+    try:
+        return msgspec.json.decode(typed)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Mistake(field, f"{field} is not valid JSON: {_fault(typed, error)}") from None
+
+
 def _fault(typed: str | bytes, error: Exception) -> str:
     if not (at := re.search(r"\(byte (\d+)\)", str(error))):
         return "it is unfinished, or cannot be read"

@@ -121,6 +121,9 @@ class Views:
             "explanation": explanation,
             "held_by": await self._holders(job) if explanation.reason == Reason.CHILDREN else [],
             "steps": await jobs.steps(id),
+            "signals": await jobs.signals(id),
+            "logs": await jobs.logs(id),
+            "graph": await jobs.graph(id),
             "ancestors": await self._ancestors(job),
             "tree": await self._tree(job),
         }

@@ -62,6 +62,7 @@ class Job:
     weight: float = field(default=1.0, repr=False)
     start_by: datetime | None = field(default=None, repr=False)
     """When it expires, if it has not started by then."""
+    is_unique: bool = field(default=False, repr=False)
 
 
 def job_of(row: Row) -> Job:
@@ -96,6 +97,7 @@ def job_of(row: Row) -> Job:
         crashes=row.crashes or 0,
         fair_key=row.fair_key,
         weight=row.weight or 1.0,
+        is_unique=row.unique_key is not None,
     )
 
 

@@ -135,6 +135,11 @@ class Store:
         database = await self.backend.driver.open(size=size, timeout=timeout, create=False)
         return Store(self.backend, database, self.notifier)
 
+    async def reserved(self, timeout: float) -> "Store":
+        """One connection that is there even when the server has no more."""
+        database = await self.backend.driver.open_reserved(timeout=timeout)
+        return Store(self.backend, database, self.notifier)
+
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
             await self.database.close()

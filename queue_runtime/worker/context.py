@@ -117,6 +117,11 @@ class Context(Steps, Generic[Deps]):
         return deps
 
     @property
+    def shard(self) -> str | None:
+        """The name of this job's runtime, if its worker serves several."""
+        return self._attempt.services.shard
+
+    @property
     def cancelled(self) -> bool:
         """Whether the handler should stop. A thread cannot be cancelled, so it must ask."""
         return self._attempt.phase.should_stop()

@@ -16,6 +16,7 @@ from queue_runtime.operations.lifecycle.claim import Bookmark, Claimed, Request
 from queue_runtime.operations.waits import waitlists
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Source, Write
+from queue_runtime.worker.fleet.commons import Commons
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.processes.vacancies import Vacancies
 from queue_runtime.worker.settings import Settings
@@ -61,6 +62,7 @@ class Fetcher(Source):
         store: Store,
         in_flight: InFlight,
         vacancies: Vacancies,
+        commons: Commons,
         may_claim: Callable[[], bool],
     ) -> None:
         self.loop = Loop(f"claiming from queue {queue!r}", self._pass_over_locked_jobs)
@@ -86,10 +88,22 @@ class Fetcher(Source):
         self._pass_over_due = time.monotonic()
         self._must_pass_over = False
         in_flight.on_room[queue] = self._has_room
+        self._share = commons.share(queue, settings.queues[queue], self._has_room)
+        if self._share:
+            in_flight.on_vacancy[queue] = self._share.vacate
 
     @property
     def free_slots(self) -> int:
         return self._settings.queues.get(self._queue, 0) - self._in_flight.busy.get(self._queue, 0)
+
+    @property
+    def has_room(self) -> bool:
+        return self.free_slots > 0 and not (self._share and self._share.is_exhausted)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the queue may have jobs that it has not yet taken."""
+        return self._may_have_work or not self._between_claims.is_set()
 
     def poke(self) -> None:
         self._has_room(may_have_work=True)
@@ -111,7 +125,7 @@ class Fetcher(Source):
         """The job as it was claimed, if there is a slot and its limits admit it."""
         while not self._between_claims.is_set():
             await self._between_claims.wait()
-        if self.free_slots <= 0 or not self._may_claim():
+        if not (self.has_room and self._may_claim()):
             return None
         request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
         number = self._begin()
@@ -126,6 +140,8 @@ class Fetcher(Source):
         slots = min(self.free_slots, MAX_CLAIM)
         held_back = self._suspended or self._in_flight.settler.is_behind
         if slots <= 0 or held_back or not (self._between_claims.is_set() and self._may_claim()):
+            return None
+        if self._share and not (slots := self._share.take(slots)):
             return None
         self._may_have_work = False
         processes = self._vacancies.take(slots)
@@ -169,6 +185,8 @@ class Fetcher(Source):
 
     def _failed(self, sent: "_Sent", error: Exception) -> None:
         self._vacancies.add(sent.request.processes)
+        if self._share:
+            self._share.fill(0)
         self._may_have_work = True
         self._in_flight.claims_in_flight.remove(sent.number)
         pause = 0 if isinstance(error, Contended) else self.loop.failed(error)
@@ -188,12 +206,14 @@ class Fetcher(Source):
             self._has_room()
 
     def _start(self, claimed: Claimed) -> None:
-        if not self._may_claim():
-            self._in_flight.give_back([row for run in claimed.runs for row in run])
-        elif claimed.runs:
+        count = len(claimed.runs) if self._may_claim() else 0
+        if self._share:
+            count = self._share.fill(count)
+        self._in_flight.give_back([row for run in claimed.runs[count:] for row in run])
+        if runs := claimed.runs[:count]:
             if in_process := self._vacancies.kinds:
-                self._vacancies.add(-sum(run[0].kind in in_process for run in claimed.runs))
-            self._in_flight.start(self._queue, claimed.runs)
+                self._vacancies.add(-sum(run[0].kind in in_process for run in runs))
+            self._in_flight.start(self._queue, runs)
 
     async def _pass_over_locked_jobs(self) -> None:
         """Each poll finds such a job available, and so leads here again."""

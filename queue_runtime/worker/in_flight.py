@@ -44,6 +44,9 @@ class InFlight:
         self.claims_in_flight: set[int] = set()
         self.on_room: dict[str, Callable[[bool], None]] = {}
         """What to call when a queue can take a job, with whether one may have become available."""
+        self.on_vacancy: dict[str, Callable[[], None]] = {}
+        """For queues whose slots are shared with other runtimes."""
+        self.started = 0
         self.writer = writer = Writer(own, shared)
         self.reporter = reporter = Reporter(own, writer, self.attempts)
         self.settler = Settler(settings.id, own, writer, engine.events, reporter, self._caught_up)
@@ -57,6 +60,7 @@ class InFlight:
             store=shared,
             writer=writer,
             deps=deps,
+            shard=settings.shard,
             make_context=Context,
             notes_changed=reporter.loop.wake,
             store_notes=reporter.store_notes,
@@ -89,6 +93,7 @@ class InFlight:
             Attempt(run, self._settings.definitions[run[0].kind], self._services) for run in runs
         ]
         self.attempts.update(started)
+        self.started += len(started)
         self.busy[queue] = self.busy.get(queue, 0) + len(started)
         for attempt in started:
             attempt.phase = Phase(self._loop.create_task(self._runner.run(attempt)))
@@ -124,6 +129,8 @@ class InFlight:
         )
         row = attempt.claimed[0]
         self.busy[row.queue] -= 1
+        if self.on_vacancy:
+            self.on_vacancy[row.queue]()
         self.on_room[row.queue](not row.is_plain)  # its end may wake the next of its group
 
     def _caught_up(self) -> None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from queue_runtime.client.log import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
+from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.execution.phase import Stop
@@ -32,7 +33,8 @@ class Lease:
         self._store = store
         self._in_flight = in_flight
         self._on_regained = on_regained
-        self._renewed_at = -math.inf
+        self._renewed_at = self._valid_until = -math.inf
+        self._rest = 0.0
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
         self._outages: deque[tuple[float, float]] = deque(maxlen=100)
@@ -40,7 +42,12 @@ class Lease:
 
     @property
     def is_valid(self) -> bool:
-        return time.monotonic() < self._renewed_at + self._settings.lease * _MARGIN
+        return time.monotonic() < self._valid_until
+
+    def stretch(self, rest: float) -> None:
+        """A worker at rest renews this much less often, for a lease that is longer to match."""
+        self._rest = rest
+        self.loop.wake()
 
     def has_had_time(self, lease: float) -> bool:
         """Whether a live worker with this lease would have renewed it by now.
@@ -52,14 +59,17 @@ class Lease:
 
     async def _step(self) -> float:
         await self.renew()
-        return self._settings.renew_interval
+        return self._settings.renew_interval + self._rest
 
     async def renew(self, store: Store | None = None) -> None:
         settings = self._settings
         names = [plan.name for plan in settings.plans]
-        profile = replace(settings.profile, stuck=self._in_flight.stuck.job_ids)
-        work = partial(workers.renew, settings.id, profile, names, settings.lease_micros)
+        profile = replace(settings.profile, stuck=self._in_flight.stuck.job_ids, rest=self._rest)
+        length = settings.lease + 2 * self._rest
+        work = partial(workers.renew, settings.id, profile, names, round(length * SECOND))
         started = time.monotonic()
+        until = started + length * _MARGIN
+        self._valid_until = min(self._valid_until, until)  # the write may shorten it, unanswered
         try:
             await (store or self._store).write(work, Access.ONE_WRITE)
         except Exception:
@@ -68,10 +78,11 @@ class Lease:
         now, was_valid = time.monotonic(), self.is_valid
         if self._failed or not was_valid or now - started > _SLOW_RENEWAL:
             self._outages.append((now, now - self._renewed_at))
-        self._failed, self._renewed_at = False, max(started, self._renewed_at)
+        self._failed = False
+        if started >= self._renewed_at:
+            self._renewed_at, self._valid_until = started, until
         self.close()
-        left = self._renewed_at + settings.lease * _MARGIN - now
-        self._timer = asyncio.get_running_loop().call_later(left, self._lapsed)
+        self._timer = asyncio.get_running_loop().call_later(self._valid_until - now, self._lapsed)
         if not was_valid:
             self._on_regained()
 

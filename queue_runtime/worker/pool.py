@@ -23,13 +23,15 @@ from queue_runtime.model import values
 from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.model.values import SECOND, Duration
 from queue_runtime.operations.admin import limits
-from queue_runtime.operations.lifecycle import discard_hooks
+from queue_runtime.operations.lifecycle import discard_hooks, peers
 from queue_runtime.operations.maintenance import idle, schedules
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
-from queue_runtime.worker import watchdog
 from queue_runtime.worker.execution.log_capture import capturing
 from queue_runtime.worker.fetcher import Fetcher
+from queue_runtime.worker.fleet.commons import Commons
+from queue_runtime.worker.fleet.rest import Rest
+from queue_runtime.worker.fleet.rota import Rota
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
@@ -70,6 +72,7 @@ class Worker:
         own: Store,
         vital: Store,
         children: Children,
+        commons: Commons,
     ) -> None:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
         self._settings = settings
@@ -85,7 +88,9 @@ class Worker:
         self._leadership = Leadership(settings, own, engine.events)
         self._fetchers: dict[str, Fetcher] = {}
         self._children = children
-        self._trials = Trials(settings, own, self._in_flight, self._fetchers)
+        self._trials = Trials(settings, own, self._in_flight, self._fetchers, commons)
+        self._commons = commons
+        self._rota = Rota(settings, own, self._fetchers)
         self._poller = Poller(
             settings, own, self._in_flight, self._leadership, engine.events, self._trials.loop.wake
         )
@@ -222,33 +227,49 @@ class Worker:
 
     async def _supervise(self, started: asyncio.Event) -> None:
         """One task owns the task group, so that it is never held across the caller's code."""
-        notifier, maintenance, in_flight = self._store.notifier, self._maintenance, self._in_flight
-        with self._subscriptions, watchdog.watching():
+        maintenance, in_flight, rota = self._maintenance, self._in_flight, self._rota
+        with self._subscriptions, self._commons.joined(in_flight, self._fetchers):
             async with anyio.create_task_group() as self._group:
-                for topic, loop in (
-                    (Topic.CONTROL, self._poller.loop),
-                    (Topic.WAKE_UP, maintenance.waking),
-                    (Topic.DUE, maintenance.scheduling),
-                ):
-                    self._subscriptions.enter_context(notifier.subscribed(topic, loop.wake))
+                wake = maintenance.waking.wake
+                self._subscribe(Topic.WAKE_UP, wake, partial(rota.on_duty, wake))
+                self._subscribe(Topic.CONTROL, self._poller.loop.wake)
+                self._subscribe(Topic.DUE, maintenance.scheduling.wake)
+                timed = [self._leadership.loop, self._poller.loop, rota.counting]
+                timed += maintenance.loops
                 for part in (
                     self._lease,
-                    self._leadership,
-                    self._poller,
                     self._poller.upgrade,
                     self._trials,
                     in_flight.settler,
                     in_flight.reporter,
                 ):
                     self._run(part.loop)
-                for loop in maintenance.loops:
+                for loop in (*timed, rota.calling):
                     self._run(loop)
+                if self._commons.runtimes > 1:
+                    self._rest_when_idle(timed)
                 for queue in self._settings.queues:
                     self._open_fetcher(queue)
                 started.set()
                 await self._stopping.wait()
                 await self._shutdown.run()
                 self._group.cancel_scope.cancel()
+
+    def _rest_when_idle(self, timed: list[Loop]) -> None:
+        rest = Rest(
+            self._settings,
+            self._store,
+            self._listener,
+            self._in_flight,
+            self._lease,
+            timed,
+            self._commons.runtimes,
+        )
+        self._subscribe(Topic.ANYTHING, rest.notice)
+        self._run(rest.loop)
+
+    def _subscribe(self, topic: str, *callbacks: Callable[[], None]) -> None:
+        self._subscriptions.enter_context(self._store.notifier.subscribed(topic, *callbacks))
 
     def _run(self, loop: Loop) -> None:
         assert self._group
@@ -266,11 +287,12 @@ class Worker:
                 self._store,
                 self._in_flight,
                 self._children.vacancies,
+                self._commons,
                 self._may_claim,
             )
-            self._subscriptions.enter_context(
-                self._store.notifier.subscribed(queue_topic(queue), fetcher.poke)
-            )
+            in_turn = partial(self._rota.heard_of_work, queue)
+            self._subscribe(queue_topic(queue), fetcher.poke, in_turn)
+            self._subscribe(peers.call_topic(queue), fetcher.poke)
             self._fetchers[queue] = fetcher
             self._run(fetcher.loop)
         self._fetchers[queue].poke()
@@ -286,6 +308,7 @@ async def running(
     engine: Engine,
     deps: object,
     session: Session,
+    commons: Commons,
     blueprint: Callable[[ProcessPool], object],
 ) -> AsyncIterator[Worker]:
     """`blueprint` gives what a child process needs to make the runtime."""
@@ -295,11 +318,13 @@ async def running(
             stack.enter_context(capturing(engine.job_logs))
         own = await shared.another(size=4, timeout=max(settings.lease / 2, 5))
         stack.push_async_callback(own.aclose)
-        vital = await shared.another(size=1, timeout=max(settings.renew_interval, 1))
+        vital = await shared.reserved(timeout=max(settings.renew_interval, 1))
         stack.push_async_callback(vital.aclose)
         children = Children(settings, shared.backend.clock)
         stack.push_async_callback(children.aclose)
-        worker = Worker(settings, engine, deps, session.listener, shared, own, vital, children)
+        worker = Worker(
+            settings, engine, deps, session.listener, shared, own, vital, children, commons
+        )
         stack.callback(worker._lease.close)
         stack.push_async_callback(worker._in_flight.writer.close)
         stack.push_async_callback(worker.stop)

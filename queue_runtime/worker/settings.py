@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, TypedDict
 
-from queue_runtime.model import values
+from queue_runtime.model import keys, values
 from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
@@ -46,10 +46,12 @@ class Settings:
         plans: Sequence[Plan],
         queues: Queues,
         options: WorkerOptions,
+        shard: str | None = None,
     ) -> None:
         check_known(options, [*WorkerOptions.__annotations__, "queues", "deps"])
         self.definitions = dict(definitions)
         self.plans = plans
+        self.shard = shard
         self.discard_hooks: dict[str, Hook] = {
             kind: task.discard_hook for kind, task in definitions.items() if task.discard_hook
         }
@@ -79,10 +81,16 @@ class Settings:
 
         self._hostname = re.sub(r"[^\w.-]", "_", socket.gethostname())
         self.id = f"{self._hostname}:{os.getpid()}:{secrets.token_hex(3)}"
+        if shard is not None:
+            self.id += ":" + re.sub(r"[^\w.-]", "_", shard)
 
     @property
     def served(self) -> Served:
         return Served(list(self.queues), self.definitions)
+
+    @property
+    def role(self) -> str:
+        return keys.digest(repr((sorted(self.queues), sorted(self.definitions))))[:16]
 
     @property
     def allowances(self) -> dict[str, Allowance]:
@@ -99,4 +107,5 @@ class Settings:
             limits=sorted(self.allowances),
             processes=self.processes,
             in_process=self.in_process,
+            role=self.role,
         )

@@ -11,6 +11,7 @@ from queue_runtime.model.row import Row
 from queue_runtime.operations.lifecycle import suspects
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.fetcher import Fetcher
+from queue_runtime.worker.fleet.commons import Commons
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
 
@@ -19,23 +20,30 @@ class Trials:
     """Its loop is woken by a poll that has seen a suspect."""
 
     def __init__(
-        self, settings: Settings, store: Store, in_flight: InFlight, fetchers: Mapping[str, Fetcher]
+        self,
+        settings: Settings,
+        store: Store,
+        in_flight: InFlight,
+        fetchers: Mapping[str, Fetcher],
+        commons: Commons,
     ) -> None:
         self.loop = Loop("running the suspects of crashes", self._step)
         self._settings = settings
         self._store = store
         self._in_flight = in_flight
         self._fetchers = fetchers
+        self._commons = commons
 
     async def _step(self) -> float | None:
         suspect = await self._next()
         if suspect is None or not await self._is_ours(suspect):
             return None
-        try:
-            return 0 if await self._try(suspect) else None
-        finally:
-            for fetcher in self._fetchers.values():
-                fetcher.resume()
+        async with self._commons.trial:
+            try:
+                return 0 if await self._try(suspect) else None
+            finally:
+                for fetcher in self._commons.fetchers:
+                    fetcher.resume()
 
     async def _next(self) -> Row | None:
         settings = self._settings
@@ -49,14 +57,14 @@ class Trials:
 
     def _has_room(self, suspect: Row) -> bool:
         if crashes.is_solitary(suspect):
-            return self._in_flight.is_idle
-        return self._fetchers[suspect.queue].free_slots > 0
+            return self._commons.is_idle
+        return self._fetchers[suspect.queue].has_room
 
     async def _try(self, suspect: Row) -> bool:
         """Gives whether to go on to the next."""
         fetcher, alone = self._fetchers[suspect.queue], crashes.is_solitary(suspect)
         length = crashes.trial(suspect, self._settings.lease)
-        for held in self._fetchers.values() if alone else [fetcher]:
+        for held in self._commons.fetchers if alone else [fetcher]:
             held.suspend()
         # Long jobs are not waited out: a crash beside them is excused, and earns a longer wait.
         patience = time.monotonic() + length

@@ -9,14 +9,10 @@ from msgspec import Struct
 
 from queue_runtime.model.row import Row
 from queue_runtime.model.values import SECOND, moment
+from queue_runtime.operations.waits.served import IS_LIVE
 from queue_runtime.storage import rows
 from queue_runtime.storage.migrations import FORMAT
 from queue_runtime.storage.operation import Operation, query
-
-IS_LIVE = "stopped IS NULL AND expires_at > {now}"
-# A lease is renewed each quarter of its length, and at least every 2.5 s. So this is two missed.
-_IS_LATE = f"""expires_at > {{now}}
-    AND ({{now}} - seen_at > {6 * SECOND} OR {{now}} - seen_at > (expires_at - seen_at) / 5 * 3)"""
 
 
 class Profile(Struct, frozen=True):
@@ -34,6 +30,10 @@ class Profile(Struct, frozen=True):
     processes: int = 0
     in_process: list[str] = msgspec.field(default_factory=list)
     """The kinds that it runs in its child processes."""
+    role: str = ""
+    """It is the same for workers that have the same queues and tasks."""
+    rest: float = 0
+    """The seconds that it adds between renewals, since it has nothing to do."""
 
 
 _profile = msgspec.json.Decoder(Profile).decode
@@ -101,7 +101,7 @@ def live() -> Operation[list[WorkerInfo]]:
 def described(which: str) -> Operation[list[WorkerInfo]]:
     found = yield from query(
         f"""
-        SELECT id, profile, started_at, seen_at, {_IS_LATE}, coalesce(lost_attempts, 0),
+        SELECT id, profile, started_at, seen_at, {{now}}, expires_at, coalesce(lost_attempts, 0),
             id IN (SELECT worker FROM {{leader}} WHERE expires_at > {{now}})
         FROM {{workers}} WHERE {which} ORDER BY started_at, id
         """
@@ -122,12 +122,17 @@ def described(which: str) -> Operation[list[WorkerInfo]]:
             started_at=moment(started_at),
             seen_at=moment(seen_at),
             processes=profile.processes,
-            is_late=bool(is_late),
+            is_late=_is_late(profile, now - seen_at, expires_at - seen_at),
             lost_attempts=lost_attempts,
         )
-        for id, text, started_at, seen_at, is_late, lost_attempts, leads in found
+        for id, text, started_at, seen_at, now, expires_at, lost_attempts, leads in found
         for profile in [_profile(text)]
     ]
+
+
+def _is_late(profile: Profile, silence: int, lease: int) -> bool:
+    """A lease is renewed each quarter of its length, and at least every 2.5 s. Two are missed."""
+    return min((6 + profile.rest) * SECOND, lease * 3 / 5) < silence < lease
 
 
 def profiles() -> Operation[dict[str, Profile]]:

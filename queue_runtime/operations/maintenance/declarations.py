@@ -6,6 +6,7 @@ Every worker can tell from the same rows whether it is that one, so two never un
 from collections.abc import Collection
 
 from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.waits.served import IS_LIVE
 from queue_runtime.storage.operation import Operation, query
 
 _STARTED_LATER = "(started_at, id) > (SELECT started_at, id FROM {workers} WHERE id = :worker)"
@@ -13,17 +14,17 @@ _STARTED_LATER = "(started_at, id) > (SELECT started_at, id FROM {workers} WHERE
 
 def roster() -> Operation[dict[str, bool]]:
     """Whether each worker is live. One that has stopped stays listed for at least its lease."""
-    found = yield from query(f"SELECT id, {workers.IS_LIVE} FROM {{workers}}")
+    found = yield from query(f"SELECT id, {IS_LIVE} FROM {{workers}}")
     return {id: bool(is_live) for id, is_live in found}
 
 
 def live_schedules() -> Operation[set[str]]:
     """The names of the schedules that any live worker declares."""
-    return (yield from _schedules(workers.IS_LIVE))
+    return (yield from _schedules(IS_LIVE))
 
 
 def schedules_won(worker: str, names: Collection[str]) -> Operation[set[str]]:
-    later = yield from _schedules(f"{workers.IS_LIVE} AND {_STARTED_LATER}", worker=worker)
+    later = yield from _schedules(f"{IS_LIVE} AND {_STARTED_LATER}", worker=worker)
     return set(names) - later
 
 

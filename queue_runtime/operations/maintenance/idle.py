@@ -2,7 +2,7 @@
 
 from queue_runtime.operations.lifecycle import wake_ups
 from queue_runtime.operations.lifecycle.present import PRESENT, Served
-from queue_runtime.operations.maintenance import expiry, schedules
+from queue_runtime.operations.maintenance import expiry, schedules, timers
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.waits import gates, upgrade
 from queue_runtime.storage.effects import SOON
@@ -45,3 +45,22 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
         soon=min(horizon, SOON),
     )
     return bool(found)
+
+
+def until_needed(served: Served) -> Operation[int | None]:
+    """How long until the database could need this worker, if nothing is enqueued meanwhile.
+
+    Any worker's running job may come to need a rescue.
+    """
+    ((*times, now),) = yield from query(
+        f"""
+        WITH {PRESENT}
+        SELECT CASE WHEN EXISTS (
+            SELECT 1 FROM present WHERE at_kind IN :kinds
+                AND at_queue NOT IN (SELECT name FROM {{queues}} WHERE paused_at IS NOT NULL)
+        ) OR EXISTS (SELECT 1 FROM {{jobs}} WHERE worker IS NOT NULL) OR {upgrade.RELEASABLE}
+        THEN 0 END, (SELECT min(due_at) FROM {{nudges}}), {timers.NEXT_TIMES}, {{now}}
+        """,
+        **served.params,
+    )
+    return min((time - now for time in times if time is not None), default=None)

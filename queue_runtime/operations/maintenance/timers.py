@@ -15,19 +15,19 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
 IS_DELAYED = "state IN ('scheduled', 'retryable')"
+NEXT_TIMES = f"""
+    (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}),
+    (SELECT min(start_by) FROM {{jobs}} WHERE {expiry.CAN_EXPIRE}),
+    (SELECT min(wait_until) FROM {{jobs}} WHERE wait_until IS NOT NULL),
+    (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES})
+"""
 
 
 def next_due() -> Operation[tuple[int | None, int | None]]:
     """How long until a delayed job is due, or one wakes or expires, and until a schedule ticks."""
-    ((*waits, tick),) = yield from query(
-        f"""
-        SELECT (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}) - {{now}},
-            (SELECT min(start_by) FROM {{jobs}} WHERE {expiry.CAN_EXPIRE}) - {{now}},
-            (SELECT min(wait_until) FROM {{jobs}} WHERE wait_until IS NOT NULL) - {{now}},
-            (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES}) - {{now}}
-        """
-    )
-    return min((wait for wait in waits if wait is not None), default=None), tick
+    ((*times, tick, now),) = yield from query(f"SELECT {NEXT_TIMES}, {{now}}")
+    waits = [time - now for time in times if time is not None]
+    return min(waits, default=None), None if tick is None else tick - now
 
 
 def promote() -> Operation[tuple[int, list[int]]]:

@@ -47,6 +47,7 @@ class Services:
     store_notes: Callable[["Attempt"], Awaitable[None]]
     on_stop: Callable[["Attempt"], None]
     keep_log: Callable[["Attempt", logging.LogRecord], None] | None = None
+    shard: str | None = None
 
 
 class Attempt:
