@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo dashboard test lint format bench chaos soak model-check fuzz django-load surroundings clean
+.PHONY: help demo dashboard test lint format bench chaos soak model-check fuzz firefox django-load surroundings clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -52,6 +52,9 @@ fuzz: $(VENV)/.dev ## The parsers, on many more inputs than the test suite gives
 
 django-load: $(VENV)/.dev ## 10,000 jobs on Django's connections: kept, pooled and across a restart
 	QUEUE_RUNTIME_TEST_DJANGO_JOBS=10000 $(BIN)/pytest tests/django/test_connections.py -s --timeout=900 $(ARGS)
+
+firefox: $(VENV)/.dev ## The dashboard's Back button in Firefox; needs geckodriver
+	$(BIN)/pytest tests/dashboard/in_firefox.py $(ARGS)
 
 surroundings: $(VENV)/.dev ## The suite on PgBouncer, uvloop and other versions of everything
 	$(BIN)/python -m tests.surroundings $(ARGS)

@@ -6,16 +6,20 @@
     curl localhost:8000/orders --json '{"id": 1, "email": "ada@example.com"}'
     curl localhost:8000/orders/1
 
+Open localhost:8000/export in a browser to watch a job's progress bar.
+
 With QUEUE_RUNTIME_URL=postgresql://user@host/db the same code runs on Postgres.
 """
 
 import asyncio
+import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-from fastapi import Depends, FastAPI, HTTPException, Path
+from fastapi import Depends, FastAPI, HTTPException, Path, Query
+from fastapi.responses import HTMLResponse, StreamingResponse
 from pydantic import BaseModel, Field
 from sqlalchemy import make_url, update
 from sqlalchemy.exc import IntegrityError
@@ -57,6 +61,13 @@ async def send_receipt(ctx: Context, order_id: int) -> None:
     async with sessions.begin() as session:
         await session.execute(update(Order).where(Order.id == order_id).values(receipt_sent=True))
         await ctx.complete(tx=session)
+
+
+@runtime.task(context=True)
+async def export_orders(ctx: Context, pages: int) -> None:
+    for page in range(pages):
+        await asyncio.sleep(0.2)  # stands in for writing a page
+        await ctx.progress(page + 1, pages)
 
 
 @asynccontextmanager
@@ -112,3 +123,46 @@ async def order_status(id: Annotated[int, Path(gt=0, lt=2**31)], session: Sessio
     except JobNotFound as pruned:
         explanation = str(pruned)
     return OrderStatus(receipt_sent=order.receipt_sent, receipt_job=explanation)
+
+
+EXPORT_PAGE = """<!doctype html>
+<title>Export</title>
+<button>Export the orders</button> <progress value="0"></progress> <output></output>
+<script>
+  const [button, bar, output] = document.querySelectorAll("button, progress, output");
+  button.onclick = async () => {
+    const id = await (await fetch("/exports", { method: "POST" })).json();
+    const events = new EventSource(`/exports/${id}`);
+    events.onmessage = ({ data }) => {
+      const job = JSON.parse(data);
+      [bar.value, output.value] = [job.share, job.state];
+      if (job.ended) events.close();
+    };
+  };
+</script>
+"""
+
+
+@app.get("/export")
+async def export_page() -> HTMLResponse:
+    return HTMLResponse(EXPORT_PAGE)
+
+
+@app.post("/exports")
+async def start_export(pages: Annotated[int, Query(ge=1, le=100)] = 20) -> int:
+    return (await export_orders.enqueue(pages)).id
+
+
+@app.get("/exports/{id}")
+async def follow_export(id: Annotated[int, Path(gt=0, lt=2**31)]) -> StreamingResponse:
+    """Server-sent events. The job may be running in any process."""
+    if not await runtime.jobs.count(ids=[id], kinds=[export_orders.name]):
+        raise HTTPException(404, f"there is no export {id}")
+
+    async def events() -> AsyncIterator[str]:
+        async for job in export_orders.handle(id).watch():
+            done, total = job.progress or (0, 1)
+            update = {"state": job.state, "share": done / total, "ended": bool(job.finalized_at)}
+            yield f"data: {json.dumps(update)}\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")

@@ -3,7 +3,7 @@ from starlette.responses import Response
 
 from queue_runtime import Call, ConfigurationError, Runtime
 from queue_runtime.dashboard import create_app
-from tests.dashboard.reading import links_of, text_of
+from tests.dashboard.reading import text_of
 
 
 @pytest.fixture
@@ -122,9 +122,9 @@ async def test_read_only_offers_no_change_and_accepts_none(t, connect, export):
     await t.runtime.schedules.put("ping", Call("a", {}), every=60)
     client = await connect(t.runtime, allow_anyone=True, read_only=True)
     for path in routes("GET"):
-        page = await client.get(path)
+        page = await client.get(f"{path}?verb=cancel&kinds=a" if "confirm" in path else path)
         assert page.status_code == 200
-        assert set(links_of(page, "action|formaction")) <= {"/admin/queue/jobs"}, path
+        assert 'method="post"' not in page.text, path
     for path in routes("POST"):
         assert "This dashboard is read-only" in text_of(await client.post(path), 403)
     assert (await job.job()).state == "available"

@@ -1,5 +1,5 @@
 from queue_runtime import Call, Unique
-from tests.dashboard.reading import get, links_of, post, text_of
+from tests.dashboard.reading import follow, get, links_of, post, press, text_of
 from tests.support.waiting import eventually
 
 
@@ -31,16 +31,15 @@ async def test_a_bad_edit_changes_nothing_and_keeps_what_was_typed(t, client, se
     for typed, cause in [('{"to": ', "JSON object"), ("", "JSON object"), ('{"to": 5}', "str")]:
         text = text_of(await client.post(f"/jobs/{job.id}/retry", data={"args": typed}), 400)
         assert cause in text
-        assert f"as a JSON object {typed}".strip() + " Save and retry" in text
+        assert f"as a JSON object {typed}".strip() in text
     assert (await job.job()).state == "discarded"
 
 
 async def test_retry_all_retries_one_group_of_failures_alone(t, client, send):
     await t.runtime.enqueue_many(send.call(to) for to in ["x &=+", "x &=+", "y"])
     await t.drain(raise_errors=False)
-    page = await client.get("/failures")
-    retry_all = links_of(page, "action")[0]
-    page = await client.post(f"http://test{retry_all}", headers={"Referer": str(page.url)})
+    page = await follow(client, await client.get("/failures"), "Retry all")
+    page = await press(client, page, "Retry 2 jobs")
     assert page.url.path == "/admin/queue/failures"
     assert "Retried 2 jobs." in text_of(page)
     assert [job.args["to"] for job in await t.enqueued()] == ["x &=+"] * 2

@@ -1,16 +1,18 @@
-"""The dashboard under uvicorn, in real Chromium."""
+"""The dashboard in real Chromium."""
 
 import asyncio
-import contextlib
 import os
 import shutil
-import socket
+import subprocess
 
 import pytest
-import uvicorn
 from playwright.async_api import async_playwright, expect
 
+from queue_runtime import Call, Runtime
 from queue_runtime.dashboard import create_app
+from tests.dashboard.browsing import serving
+from tests.support.cluster import free_port
+from tests.support.proxy import Proxy
 from tests.support.waiting import PATIENCE, eventually
 
 FLAGS = [
@@ -20,46 +22,58 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+NGINX = """
+    daemon off; master_process off; pid nginx.pid; events {{}}
+    http {{
+        access_log off;
+        client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
+        uwsgi_temp_path .; scgi_temp_path .;
+        server {{
+            listen 127.0.0.1:{port} ssl;
+            ssl_certificate cert.pem; ssl_certificate_key key.pem;
+            location /ops/queue/ {{
+                proxy_pass {upstream}/;
+                proxy_set_header Host $http_host;
+                proxy_set_header X-Forwarded-Proto $scheme;
+            }}
+        }}
+    }}
+"""
 expect.set_options(timeout=PATIENCE * 1000)
-
-
-@contextlib.asynccontextmanager
-async def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        running = asyncio.create_task(server.serve([listener]))
-        try:
-            await eventually(lambda: server.started)
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            await running
+on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
 async def page(missing):
+    """Its timers can be wound on. A script's error fails the test."""
     names = [os.environ.get("QUEUE_RUNTIME_TEST_CHROMIUM", "chromium"), "chromium-browser"]
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         missing("Chromium was not found: install it, or set QUEUE_RUNTIME_TEST_CHROMIUM")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
-        yield await browser.new_page()
+        page = await browser.new_page(ignore_https_errors=True, timezone_id="Europe/Oslo")
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
+        await page.clock.install()
+        yield page
         await browser.close()
+    assert problems == []
 
 
-async def test_an_operator_finds_failures_and_mends_them(t, send, page):
+async def refreshed(page):
+    async with page.expect_response(lambda response: "x-refresh" in response.request.headers):
+        await page.clock.run_for(2000)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def test_an_operator_finds_failures_and_acts_on_just_those(t, send, page):
     markup = "<img src=x onerror=alert(1)>"
     jobs = await t.runtime.enqueue_many(send.call(to) for to in ["x", "x", markup])
     await t.drain(raise_errors=False)
-    problems, questions, answers = [], [], [False, True, True]
-
-    async def answer(dialog):
-        questions.append(dialog.message)
-        await (dialog.accept() if answers.pop(0) else dialog.dismiss())
-
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("dialog", answer)
     notice = page.get_by_role("status")
 
     async with serving(create_app(t.runtime, token="secret")) as url:
@@ -68,45 +82,158 @@ async def test_an_operator_finds_failures_and_mends_them(t, send, page):
         await page.get_by_role("link", name="Failures").click()
         await expect(page.locator(".failure").last).to_contain_text(markup)
 
-        await page.get_by_role("button", name="Delete all").first.click()
-        await page.get_by_role("button", name="Retry all").first.click()
-        await expect(notice).to_have_text("Retried 2 jobs.")
+        await page.get_by_role("link", name="Delete all").first.click()
+        await expect(page.locator("h1")).to_have_text("Delete 2 jobs?")
+        late = await send.enqueue("x")
+        await t.drain(raise_errors=False)
+        await button(page, "Delete 2 jobs").click()
+        await expect(notice).to_have_text("Deleted 2 jobs.")
+        assert await t.runtime.jobs.ids() == [jobs[2].id, late.id]
 
-        await page.get_by_role("link", name="Edit latest").click()
+        await page.goto(f"{url}/jobs/{jobs[2].id}/edit")
         await page.get_by_label("Arguments").fill('{"to": "a@b"}')
-        await page.get_by_role("button", name="Save and retry").click()
+        await button(page, "Save and retry").click()
         await expect(notice).to_have_text(f"Job {jobs[2].id} is now available.")
 
-        await page.get_by_role("link", name="Jobs", exact=True).click()
-        await page.get_by_label("Kind").fill("send")
-        await page.get_by_role("button", name="Filter").click()
-        await page.wait_for_url("**/jobs?kinds=send*")
-        await page.get_by_label("Select all").check()
-        await page.get_by_label(f"Select job {jobs[2].id}").uncheck()
-        await page.locator("#selected").get_by_role("button", name="Cancel").click()
-        await expect(notice).to_have_text("Cancelled 2 jobs.")
-        assert "kinds=send" in page.url
+        await page.goto(f"{url}/jobs/{late.id}")
+        await button(page, "Clone").dblclick()
+        await expect(notice).to_contain_text("is now available")
+        assert await t.runtime.jobs.count() == 3
 
-        await t.drain()
-        await expect(page.locator("tbody .badge").first).to_have_text("completed")
-        assert questions == ["Delete 2 jobs?", "Retry 2 jobs?", "Cancel the selected jobs?"]
-        assert problems == []
+        await page.goto(f"{url}/jobs")
+        await page.get_by_label("Search").fill("to=a@b ")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("tbody tr")).to_have_count(1)
+        await t.drain(raise_errors=False)
+        await refreshed(page)
+        await expect(page.locator("tbody .badge")).to_have_text("completed")
 
 
-@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
-async def test_pages_fit_a_phone_and_say_when_they_are_stale(t, send, export, page):
+async def test_ticks_and_filters_mean_what_is_shown_while_the_list_grows(t, page):
+    async def more():
+        return await t.runtime.enqueue_many([Call("a"), Call("b"), Call("c")])
+
+    first, second, _ = await more()
+    async with serving(create_app(t.runtime, allow_anyone=True)) as url:
+        await page.goto(f"{url}/jobs")
+        await page.locator("tbody tr").first.hover()
+        await more()
+        await refreshed(page)
+        await expect(page.locator("#condition")).to_contain_text("the pointer is on it")
+        await expect(page.locator("tbody tr")).to_have_count(3)
+
+        await page.get_by_label(f"Select job {first.id}").check()
+        await page.get_by_label("Kind").fill("never applied")
+        await page.get_by_role("link", name=f"b #{second.id}").click()
+        await page.wait_for_url(f"**/jobs/{second.id}")
+        await more()
+        await page.go_back()
+        await expect(page.locator("input:checked")).to_have_count(0)
+        await expect(page.get_by_label("Kind")).to_have_value("")
+
+        for job in (first, second):
+            await page.get_by_label(f"Select job {job.id}").check()
+        await more()
+        await refreshed(page)
+        await button(page, "Cancel").click()
+        await button(page, "Cancel 2 jobs").click()
+        await expect(page.get_by_role("status")).to_have_text("Cancelled 2 jobs.")
+        assert await t.runtime.jobs.ids(states=["cancelled"]) == [first.id, second.id]
+
+
+@on_sqlite
+async def test_pages_fit_a_phone_and_say_when_they_are_paused_or_stale(t, send, export, page):
     job = await send.using(queue="long" * 30).enqueue("wide" * 100)
-    await t.runtime.schedules.put("ping", send.call("a@b"), every=60)
+    await t.runtime.schedules.put("ping", send.call("a@b"), cron="0 9 * * *", tz="Asia/Tokyo")
     await t.drain(raise_errors=False)
     await page.set_viewport_size({"width": 360, "height": 700})
+    live = page.locator("#live")
     async with t.runtime.worker(), serving(create_app(t.runtime, allow_anyone=True)) as url:
-        for path in f"queues jobs jobs/{job.id} failures schedules limits workers ".split(" "):
+        for path in f"queues jobs jobs/{job.id} failures limits workers  schedules".split(" "):
             assert (await page.goto(f"{url}/{path}")).ok
             assert await page.evaluate("() => document.documentElement.scrollWidth") == 360, path
-        await expect(page.locator("#live")).to_have_text("Live")
-    await expect(page.locator("#live")).to_have_text("Stale")
-    await page.locator("#live").click()
-    await expect(page.locator("#live")).to_have_text("Paused")
+        await expect(page.get_by_text("09:00 JST")).to_be_visible()
+        await expect(page.get_by_text("here")).to_be_visible()
+        await expect(live).to_have_text("Live")
+        await page.locator("tbody code").first.select_text()
+        await expect(live).to_have_text("Paused")
+        await expect(page.locator("#condition")).to_contain_text("text is selected")
+    await page.clock.run_for(2000)
+    await expect(live).to_have_text("Stale")
+    await live.click()
+    await expect(live).to_have_text("Paused")
+
+
+@pytest.mark.direct
+async def test_an_outage_is_named_and_pages_recover_by_themselves(postgres, page, monkeypatch):
+    monkeypatch.setattr("queue_runtime.dashboard.app.SUSPICIOUS", 0.5)
+    with postgres.connect() as connection:
+        port = connection.info.port
+    condition = page.locator("#condition")
+
+    async def until(check):
+        async def wound_on():
+            await page.clock.run_for(2000)
+            return await check()
+
+        await eventually(wound_on)
+
+    async def says(words):
+        return await condition.is_visible() and words in await condition.inner_text()
+
+    async with Proxy(port) as proxy:
+        runtime = Runtime(postgres.url_through(proxy.url))
+        async with serving(create_app(runtime, allow_anyone=True)) as url:
+            await page.goto(url)
+            proxy.silence()
+            await until(lambda: says("does not answer"))
+            await expect(condition).to_contain_text("The data is")
+            proxy.resume()
+            await until(condition.is_hidden)
+            with proxy.refusing():
+                await page.goto(f"{url}/jobs")
+                await expect(page.locator("h1")).to_have_text("The database cannot be read")
+            await page.clock.run_for(2000)
+            await expect(page.locator("h1")).to_have_text("Jobs")
+
+
+@on_sqlite
+async def test_it_works_by_keyboard_behind_nginx_with_https_and_a_prefix(
+    t, page, tmp_path, missing
+):
+    if not (nginx := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")):
+        missing("nginx was not found: install it")
+    job, port = await t.runtime.enqueue(Call("a")), free_port()
+    certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -keyout key.pem -out cert.pem"
+    subprocess.run(certify.split(), cwd=tmp_path, check=True, capture_output=True)
+
+    async def tab_to(words):
+        for _ in range(40):
+            await page.keyboard.press("Tab")
+            if await page.evaluate("() => document.activeElement.innerText") == words:
+                return await page.keyboard.press("Enter")
+        raise AssertionError(f"the keyboard never reached {words!r}")
+
+    async with serving(create_app(t.runtime, token="secret"), root_path="/ops/queue") as upstream:
+        (tmp_path / "nginx.conf").write_text(NGINX.format(port=port, upstream=upstream))
+        server = await asyncio.create_subprocess_exec(
+            nginx, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"
+        )
+        try:
+            await eventually((tmp_path / "nginx.pid").exists)
+            await page.goto(address := f"https://127.0.0.1:{port}/ops/queue/jobs")
+            await page.get_by_label("Token").fill("secret")
+            await page.keyboard.press("Enter")
+            await expect(page.locator("h1")).to_have_text("Jobs")
+            (cookie,) = await page.context.cookies()
+            assert (page.url, cookie["secure"], cookie["path"]) == (address, True, "/ops/queue/")
+            await tab_to(f"a #{job.id}")
+            await page.wait_for_url(f"{address}/{job.id}")
+            await tab_to("Pause")
+            await expect(page.get_by_role("status")).to_have_text(f"Job {job.id} is now paused.")
+        finally:
+            server.terminate()
+            await server.wait()
 
 
 async def test_served_alone_it_opens_the_runtime_at_startup(sqlite):

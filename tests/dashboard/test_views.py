@@ -31,7 +31,7 @@ async def test_the_overview_counts_jobs_and_charts_their_attempts(t, client, sen
     assert "Completed 3 Cancelled 0 Discarded 1" in text_of(page)
     assert "3 completed and 1 failed per minute" in text_of(page)
     assert "waited 30 s on average" in text_of(page)
-    assert "No live worker serves idle , which has 1 available job." in text_of(page)
+    assert "No worker serves queue 'idle' (1 job)." in text_of(page)
     assert re.findall(r'class="bar (\w+)"[^>]* height="([\d.]+)%"', page.text) == [
         ("completed", "75.0"),
         ("discarded", "25.0"),
@@ -104,7 +104,7 @@ async def test_a_running_job_shows_its_progress_steps_and_worker(t, client):
         await reported.wait()
         text = text_of(await client.get(f"/jobs/{job.id}"))
         assert "Progress 3 of 8" in text
-        assert "count rows 4242" in text
+        assert re.search("step count rows .*4242", text)
         assert "3 of 8" in text_of(await client.get("/jobs"))
         assert "default 1 of 4 slots Tasks slow" in text_of(await client.get("/workers"))
         assert (await get(client, "/workers"))["workers"][0]["running"] == {"default": 1}
@@ -124,7 +124,7 @@ async def test_a_huge_tree_is_cut_and_links_to_the_rest(t, client):
     branches = [Call("branch", {}).with_children([Call("leaf", {})] * 5) for _ in range(30)]
     root = await t.runtime.enqueue(Call("root", {}).with_children(branches))
     page = await client.get(f"/jobs/{root.id}")
-    assert len(re.findall(r"(?:branch|leaf) #", text_of(page))) == 50
+    assert len(re.findall(r"(?:branch|leaf) #", text_of(page).partition(" Tree ")[2])) == 50
     assert f"/admin/queue/jobs?parent_id={root.id}&sort=id" in links_of(page)
 
 
@@ -216,7 +216,7 @@ async def test_bad_input_is_refused_with_its_cause(client):
         ("/jobs/404", 404, "job 404 does not exist"),
         ("/nowhere", 404, "Not Found"),
     ]:
-        assert cause in text_of(await client.get(path), status)
+        assert cause.lower() in text_of(await client.get(path), status).lower()
         response = await client.get(f"/api{path}")
         assert response.status_code == status
         assert cause in response.json()["error"]

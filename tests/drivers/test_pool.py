@@ -72,3 +72,24 @@ async def test_the_next_host_is_tried_when_the_first_is_full(postgres, server, c
         assert await Runtime(url, schema=postgres.schema).jobs.count() == 1
     finally:
         postgres.sql(f"DROP ROLE {server.schema}")
+
+
+async def test_on_a_full_server_a_worker_waits_for_a_connection_and_keeps_its_lease(server):
+    await server.runtime().database.migrate()
+    runtime, go = Runtime(limited(server, 2), migrate=False), asyncio.Event()
+    job = await runtime.task(go.wait, name="wait").enqueue()
+
+    def renewed_at():
+        return server.sql("SELECT seen_at FROM queue_runtime_workers")[0][0]
+
+    async with runtime.worker(lease=2):
+        await eventually(lambda: runtime.jobs.count(states=["running"]))
+        with closing(server.connect()) as application:
+            application.execute("LOCK queue_runtime_queues")
+            stuck = asyncio.create_task(runtime.queues.list())
+            await eventually(lambda: someone_waits(server))
+            before = renewed_at()
+            await eventually(lambda: renewed_at() > before + 1_000_000)
+        go.set()
+        await soon(asyncio.gather(stuck, job.result()))
+    assert (await job.job()).attempt == 1

@@ -73,6 +73,11 @@ async def test_receipts_commit_with_their_orders_and_sigterm_releases_the_runnin
 
             return await eventually(check)
 
+        export = (await client.post("/exports?pages=2")).json()
+        updates = (await client.get(f"/exports/{export}")).text.split("\n\n")
+        assert updates[-2] == 'data: {"state": "completed", "share": 1.0, "ended": true}'
+        await runtime.jobs.delete(export)
+
         answers = [await client.post("/orders", json=ORDER | {"id": id}) for id in (1, 1, 2)]
         assert [answer.status_code for answer in answers] == [201, 409, 201]
         await status_once(1, "completed")  # this answer may have read the order a moment earlier

@@ -121,6 +121,7 @@ function report() {
   say(age, `The data is ${old} old.`);
   document.body.dataset.status = label;
   condition.hidden = !text;
+  signIn.href = document.body.dataset.address;
   signIn.hidden = !fault?.signedOut;
 }
 

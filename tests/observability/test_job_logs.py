@@ -1,0 +1,117 @@
+import asyncio
+import logging
+
+import pytest
+
+from queue_runtime import Constant, Context, InvalidInput, JobNotFound, ProcessPool, Runtime
+from queue_runtime.testing import harness
+from tests.processes import handlers
+from tests.support.processes import output_of
+from tests.support.waiting import eventually, soon
+
+log = logging.getLogger("shop")
+on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+
+
+@pytest.fixture
+async def t(db):
+    async with harness(db.runtime(job_logs=logging.INFO), db.url) as t:
+        yield t
+
+
+async def test_each_job_keeps_its_own_lines_over_its_attempts(t, caplog):
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def talk(ctx: Context, name: str) -> None:
+        log.debug("too fine")
+        log.info("%s is here \0", name)
+        await ctx.step("in a thread", log.warning, "so is a thread")
+        if ctx.job.attempt == 1:
+            raise KeyError
+
+    first, _ = await t.runtime.enqueue_many([talk.call("Zoë"), talk.call("other")])
+    await t.drain(raise_errors=False)
+    lines = await t.runtime.jobs.logs(first.id)
+    assert [(line.attempt, line.level, line.logger, line.message) for line in lines] == [
+        (1, "INFO", "shop", "Zoë is here \\x00"),
+        (1, "WARNING", "shop", "so is a thread"),
+        (2, "INFO", "shop", "Zoë is here \\x00"),
+    ]
+    assert {record.levelname for record in caplog.records if record.name == "shop"} == {"WARNING"}
+    assert logging.root.level == logging.WARNING
+
+
+async def test_lines_show_while_a_job_runs_are_bounded_and_go_with_it(db, t):
+    go = asyncio.Event()
+
+    @t.runtime.task(keep=60)
+    async def chatter() -> None:
+        log.info("x" * 100_000)
+        await go.wait()
+        for n in range(1500):
+            log.info("line %d", n)
+
+    @t.runtime.task(keep=0)
+    async def brief() -> None:
+        log.info("soon gone")
+
+    job, _ = await chatter.enqueue(), await brief.enqueue()
+    async with t.runtime.worker(poll_interval=0.01):
+        (long,) = await eventually(lambda: t.runtime.jobs.logs(job.id))
+        assert len(long.message) < 4100
+        go.set()
+        await soon(job.result())
+        lines = await t.runtime.jobs.logs(job.id)
+        assert [line.message for line in lines] == [f"line {n}" for n in range(500, 1500)]
+        await t.advance(61)
+        await eventually(lambda: not db.sql("SELECT 1 FROM queue_runtime_logs"))
+    with pytest.raises(JobNotFound):
+        await t.runtime.jobs.logs(job.id)
+
+
+async def test_lines_that_older_code_left_behind_are_swept(db, t):
+    db.sql("INSERT INTO queue_runtime_logs VALUES (99, 1, 1, 1, 0, 'INFO', 'shop', 'orphan')")
+    async with t.runtime.worker(poll_interval=0.001):
+        await eventually(lambda: not db.sql("SELECT 1 FROM queue_runtime_logs"))
+
+
+@on_sqlite
+async def test_a_child_process_and_a_batch_keep_their_lines_too(t):
+    chatty = t.runtime.task(handlers.chatty, process=True)
+
+    @t.runtime.batch()
+    def together(items: list[int]) -> None:
+        log.info("%d at once", len(items))
+
+    jobs = await t.runtime.enqueue_many([chatty.call(7), together.call(1), together.call(2)])
+    await t.drain(process_pool=ProcessPool(1))
+    (child,), (one,), (two,) = [await t.runtime.jobs.logs(job.id) for job in jobs]
+    assert child.message.startswith("page 7 is odd\nTraceback")
+    assert one.message == two.message == "2 at once"
+
+
+@on_sqlite
+async def test_a_program_with_no_logging_set_up_still_prints_just_its_warnings(processes):
+    program = await processes.script("""
+        import logging
+        sys.stderr = sys.stdout
+        runtime = Runtime(job_logs="info")
+
+        @runtime.task
+        def talk():
+            logging.getLogger("shop").info("quiet")
+            logging.getLogger("shop").warning("loud")
+
+        job = talk.enqueue_sync()
+        runtime.work_sync(until_idle=True)
+        say(len(runtime.jobs.logs_sync(job.id)))
+    """)
+    assert await output_of(program) == "loud\n2\n"
+
+
+async def test_nothing_is_kept_unless_asked_for(runtime):
+    job = await runtime.task(lambda: log.warning("unkept"), name="talk").enqueue()
+    await runtime.work(until_idle=True)
+    assert await runtime.jobs.logs(job.id) == []
+    for level in (True, "loud", -1):
+        with pytest.raises(InvalidInput, match="job_logs"):
+            Runtime(job_logs=level)
