@@ -24,11 +24,12 @@ class PlannedFailure(Exception):
 class Application:
     """A process's one argument is its settings, as JSON."""
 
-    def __init__(self):
+    def __init__(self, worker_pid=None):
         logging.basicConfig(level="WARNING", format="%(created).3f %(levelname)s %(message)s")
         self.settings = SimpleNamespace(**json.loads(sys.argv[1]))
-        self.ledger = Ledger(self.settings.folder)
-        self.runtime = Runtime(self.settings.url, timeout=5)
+        self.ledger = Ledger(self.settings.folder, worker_pid)
+        logs = {} if IS_RELEASE else {"job_logs": "INFO"}
+        self.runtime = Runtime(self.settings.url, timeout=5, **logs)
         options = {
             "context": True,
             "keep": self.settings.keep,
@@ -82,6 +83,27 @@ class Application:
         async def mourn(ctx, job: Job):
             return await work(ctx, job.args["name"])
 
+        self.fair = task(name="fair", fair_by="key", **options)(work)
+        self.apart = task(name="apart", process=True, **options)(threaded)
+
+        @task(**options)
+        def flow(ctx, name: str, timeout: float | None):
+            with self._recorded(ctx.job):
+                logging.getLogger("flow").info("%s is running", name)
+                with closing(self.connect()) as tx:
+                    insert = f"INSERT INTO effects VALUES ({ctx.job.id})"
+                    ctx.using(tx=tx).step_sync("effect", lambda: tx.execute(insert) and None)
+                    tx.commit()
+                try:
+                    path = ctx.wait_sync("go", str, timeout=timeout)
+                except TimeoutError:
+                    path = "timed out"
+                self.ledger.write("path", ctx.job.id, path)
+                ctx.sleep_sync("rest", 0.05)
+            return _claim(ctx.job)
+
+        self.flow = flow
+
     def connect(self):
         """A connection of the application's own."""
         if self.settings.url.startswith("sqlite"):
@@ -104,10 +126,15 @@ class Application:
             ending = "planned"
             raise
         except BaseException as error:
-            ending = "interrupted" if isinstance(error, asyncio.CancelledError) else "raised"
+            endings = {"CancelledError": "interrupted", "Suspension": "planned"}
+            ending = endings.get(type(error).__name__, "raised")
             raise
         finally:
             self.ledger.write("ended", job.id, _claim(job), ending)
+
+
+def runtime_of_child(worker_pid):
+    return Application(worker_pid).runtime
 
 
 def _claim(job):

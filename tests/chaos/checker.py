@@ -68,7 +68,7 @@ def outcome(evidence):
 
 
 def effect(evidence):
-    for job in (job for job in evidence.jobs.values() if job.kind == "effect"):
+    for job in (job for job in evidence.jobs.values() if job.kind in ("effect", "flow")):
         if evidence.effects[job.id] != (job.state == "completed"):
             yield f"job {job.id} is {job.state}, with {evidence.effects[job.id]} effects"
 
@@ -193,6 +193,15 @@ def hook(evidence):
             yield f"job {job.id} is {job.state}, with{'' if job.id in mourned else 'out'} a hook"
 
 
+def path(evidence):
+    """Every replay is given what the first run was: its own signal, or else the timeout."""
+    for id, paths in evidence.paths.items():
+        job = evidence.jobs[id]
+        allowed = {job.name, "timed out"} if job.args["timeout"] else {job.name}
+        if len(paths) > 1 or not paths <= allowed:
+            yield f"the wait of job {id} gave {sorted(paths)}"
+
+
 RULES = [
     lost,
     stuck,
@@ -206,4 +215,5 @@ RULES = [
     tree,
     dependency,
     hook,
+    path,
 ]

@@ -88,6 +88,8 @@ class Evidence:
     children: dict = field(default_factory=dict)
     after: dict = field(default_factory=dict)
     """By a job's name: the names of its dependencies, and its `after_failure`."""
+    paths: dict = field(default_factory=lambda: defaultdict(set))
+    """By job: all that its wait has given, over its replays."""
     rolled_back: set = field(default_factory=set)
     cancelling: set = field(default_factory=set)
     cancelled: set = field(default_factory=set)
@@ -132,6 +134,8 @@ def _read_ledger(evidence, folder):
                 evidence.children[job] = count
             case "after", [name, *dependencies]:
                 evidence.after[name] = dependencies
+            case "path", [job, path]:
+                evidence.paths[job].add(path)
             case "rolled back", [name]:
                 evidence.rolled_back.add(name)
             case "cancelling" | "cancelled", [job]:

@@ -8,10 +8,10 @@ import time
 class Ledger:
     """Each entry is one unbuffered append, so it survives a SIGKILL of its writer."""
 
-    def __init__(self, folder):
-        self._file = os.open(
-            f"{folder}/{os.getpid()}.ledger", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
-        )
+    def __init__(self, folder, pid=None):
+        """A worker's child process writes under the worker's `pid`."""
+        path = f"{folder}/{pid or os.getpid()}.ledger"
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
     def write(self, event, *details):
         os.write(self._file, f"{json.dumps([event, time.time(), *details])}\n".encode())

@@ -7,7 +7,7 @@ import random
 import sqlite3
 import time
 
-from queue_runtime import DatabaseUnavailable, JobNotFound, State, Unique
+from queue_runtime import DatabaseUnavailable, JobNotFound, JobStateError, State, Unique
 from tests.chaos.application import IS_RELEASE, Application, told_to_stop
 
 MIX = {
@@ -29,7 +29,7 @@ MIX = {
     "transactional": 5,
 }
 if not IS_RELEASE:
-    MIX |= {"graph": 15, "expiring": 10, "hopeless": 10}
+    MIX |= {"graph": 15, "expiring": 10, "hopeless": 10, "fair": 60, "apart": 15, "flow": 8}
 ROUND = 0.2
 KEYS = 8
 
@@ -112,6 +112,10 @@ class Producer:
                 return app.threaded.call(name, brief)
             case "hopeless":
                 return app.hopeless.call(name, brief, "fail")
+            case "fair":
+                return app.fair.call(name, brief, sometimes_failing, key)
+            case "apart":
+                return app.apart.call(name, brief / 10)
             case "effect":
                 return app.effect.call(name, 10 * brief)
         raise ValueError(sort)
@@ -151,6 +155,21 @@ class Producer:
         self.app.ledger.write("after", bottom, [left, right], "cancel")
         calls = [*sides, work.using(after=sides).call(bottom)]
         await self.enqueue(list(zip(names, calls, strict=True)))
+
+    async def enqueue_flow(self, name):
+        """Its signal races with its timeout, or is all that can end its wait."""
+        timeout = self.random.choice([None, self.random.uniform(0.01, 0.1)])
+        call = self.app.flow.using(unique=Unique(key=name, states=list(State))).call(name, timeout)
+        (handle,) = await self.insisting(lambda: self.enqueue([(name, call)]))
+        await asyncio.sleep(self.random.uniform(0, 0.1))
+        with contextlib.suppress(JobStateError):
+            await self.insisting(lambda: handle.signal("go", name, key="once"))
+
+    async def insisting(self, action):
+        while True:
+            with contextlib.suppress(*self.outages):
+                return await action()
+            await asyncio.sleep(0.1)
 
     async def enqueue_expiring(self, name):
         """A paused job must expire. For any other, the deadline races with the claim."""

@@ -147,7 +147,7 @@ def _figures(found, injected, seconds):
         "Repeats explained by a fault": len(repeats) - repeats.count(None),
         "Repeats not explained": repeats.count(None),
         "Jobs lost or stuck": len([*checker.lost(found), *checker.stuck(found)]),
-        "`ctx.complete` effects": found.effects.total(),
+        "Effects in transactions": found.effects.total(),
         "Seconds": round(seconds),
         "Faults": injected.total(),
         **{f"Fault: {kind.replace('_', ' ')}": count for kind, count in sorted(injected.items())},

@@ -4,9 +4,16 @@ import asyncio
 import logging
 import os
 from contextlib import AsyncExitStack
+from functools import partial
 
 from queue_runtime import DatabaseUnavailable
-from tests.chaos.application import Application, PlannedFailure, told_to_stop
+from tests.chaos.application import (
+    IS_RELEASE,
+    Application,
+    PlannedFailure,
+    runtime_of_child,
+    told_to_stop,
+)
 
 
 def is_unplanned(record):
@@ -18,14 +25,17 @@ async def main():
     app = Application()
     logging.root.handlers[0].addFilter(is_unplanned)
     queues = {"default": 40, "gated": 20, f"probe-{os.getpid()}": 1}
+    options = dict(app.settings.worker)
+    if not IS_RELEASE:
+        from queue_runtime import ProcessPool
+
+        options["process_pool"] = ProcessPool(1, runtime=partial(runtime_of_child, os.getpid()))
     stop = asyncio.create_task(told_to_stop())
     async with AsyncExitStack() as stack:
         worker = None
         while not (worker or stop.done()):
             try:
-                worker = await stack.enter_async_context(
-                    app.runtime.worker(queues, **app.settings.worker)
-                )
+                worker = await stack.enter_async_context(app.runtime.worker(queues, **options))
             except DatabaseUnavailable as error:
                 logging.warning("could not start: %s", error)
                 await asyncio.sleep(0.2)

@@ -171,25 +171,17 @@ async def test_an_outage_is_named_and_pages_recover_by_themselves(postgres, page
         port = connection.info.port
     condition = page.locator("#condition")
 
-    async def until(check):
-        async def wound_on():
-            await page.clock.run_for(2000)
-            return await check()
-
-        await eventually(wound_on)
-
-    async def says(words):
-        return await condition.is_visible() and words in await condition.inner_text()
-
     async with Proxy(port) as proxy:
         runtime = Runtime(postgres.url_through(proxy.url))
         async with serving(create_app(runtime, allow_anyone=True)) as url:
             await page.goto(url)
             proxy.silence()
-            await until(lambda: says("does not answer"))
+            await page.clock.run_for(2000)
+            await expect(condition).to_contain_text("does not answer")
             await expect(condition).to_contain_text("The data is")
             proxy.resume()
-            await until(condition.is_hidden)
+            await page.clock.run_for(2000)
+            await expect(condition).to_be_hidden()
             with proxy.refusing():
                 await page.goto(f"{url}/jobs")
                 await expect(page.locator("h1")).to_have_text("The database cannot be read")

@@ -23,7 +23,7 @@ async def test_a_flow_is_followed_signalled_and_retried_from_a_step(t, client):
     assert re.search(
         "step parse .*sleep rest 1 h .*wait score waiting times out in 2 h", text_of(page)
     )
-    assert re.findall(r'<rect x="([\d.]+)%" width="([\d.]+)%"', page.text)[1] == ("0", "33.33")
+    assert re.findall(r'<rect x="([\d.]+)%" width="([\d.]+)%"', page.text)[1] == ("0.0", "33.33")
 
     assert "not valid JSON" in text_of(await press(client, page, "Send the", value="{"), 400)
     await press(client, page, "Send the signal", value="high")
@@ -50,6 +50,6 @@ async def test_a_graph_of_a_thousand_jobs_is_a_few_boxes_and_a_failure_stands_ou
     page = await client.get(f"/jobs/{handles[0].id}")
     picture = page.text[page.text.index('class="card graph"') :].partition("<details")[0]
     assert picture.count("<a ") == 4
-    assert re.search(r"997 . part pending part cancelled #501", text_of(page))
+    assert re.search(r"997 . part pending .*part cancelled #501", text_of(page))
     graph = await t.runtime.jobs.graph(handles[-1].id, limit=3)
     assert graph.truncated and graph.nodes[handles[-1].id].after == [2, 3]

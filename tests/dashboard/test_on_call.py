@@ -34,9 +34,8 @@ async def test_a_long_search_says_how_far_it_looked_and_goes_on(t, client, monke
     await t.runtime.enqueue_many(Call("a", {"n": n}) for n in range(6000))
     page = await client.get("/jobs?q=n=0")
     assert "Looked as far as job" in text_of(page)
-    while "Keep looking" in page.text:
+    while 'a #1 {"n": 0}' not in text_of(page):
         page = await follow(client, page, "Keep looking")
-    assert 'a #1 {"n": 0}' in text_of(page)
 
 
 async def test_failures_of_one_cause_are_one_group_and_the_page_says_what_it_omits(t, client):
@@ -60,11 +59,13 @@ async def test_a_stuck_parent_links_to_the_children_that_hold_it(t, client):
 
 
 async def test_the_overview_names_what_stops_jobs(t, client, send):
-    @t.runtime.task(limits=[RateLimit("dear", 10, per=60, cost=5)])
+    @t.runtime.task(limits=[RateLimit("dear", 10, per=60)])
     async def costly() -> None: ...
 
     await t.runtime.limits.override("dear", 1, burst=1)
-    await t.runtime.enqueue_many([costly.call(), Call("unknown"), send.using(delay=5).call("a@b")])
+    await t.runtime.enqueue_many(
+        [costly.using(cost=5).call(), Call("unknown"), send.using(delay=5).call("a@b")]
+    )
     await t.drain()
     async with t.runtime.worker(poll_interval=0.01) as worker:
         text = text_of(await client.get("/"))
@@ -79,7 +80,7 @@ async def test_the_overview_names_what_stops_jobs(t, client, send):
 
 
 async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, client, send):
-    await t.runtime.enqueue_many([send.call("a@b")] * 2)
+    await t.runtime.enqueue_many(send.using(max_attempts=n).call("a@b") for n in (1, 2))
     now = round(t.now.timestamp() * 1e6)
     profile = '{"hostname": "h", "pid": 1, "queues": {"mail": 2}, "kinds": [], "can_lead": true}'
     db.sql(
@@ -101,7 +102,8 @@ async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, cl
     async with t.runtime.worker(lease=0.5):
         await eventually(counted)
     text = text_of(await client.get("/"))
-    assert "Worker gone was lost" in text and "2 failed attempts" in text
+    assert "Worker gone was lost" in text
+    assert "2 failed attempts" in text
 
 
 async def test_a_wal_that_cannot_be_emptied_is_a_warning(sqlite, monkeypatch):

@@ -80,7 +80,7 @@ class Ledger:
     def _check_claim(self, request, row, before, now):
         was = before.jobs[row.id]
         assert row.kind in request.definitions and row.queue == request.queue
-        assert was.state in ("available", "pending") and not was.paused and was.run_at <= now, was
+        assert was.state in ("available", "pending") and not was.paused and was.due <= now, was
         assert (row.attempt, row.args) == (was.attempt + 1, was.args)
         assert (row.id, row.token) not in self._issued, f"a token was used twice: {row}"
         children = [job for job in before.jobs.values() if job.parent_id == row.id]
@@ -105,9 +105,9 @@ class Ledger:
     def follow(self, before, after, now):
         """Note what a step did, and check that exactly the jobs that are held are running."""
         for job in after.jobs.values():
-            if job.id not in before.jobs and not job.paused and job.run_at <= now:
+            if job.id not in before.jobs and not job.paused and job.due <= now:
                 self.in_order.add(job.id)
-            if job.paused or job.run_at > now or job.state in FINAL or job.id in after.edges:
+            if job.paused or job.due > now or job.state in FINAL or job.id in after.edges:
                 self.in_order.discard(job.id)
             if job.state in FINAL:
                 self.begun.discard(job.id)

@@ -20,6 +20,7 @@ from tests.properties import workload
 
 START = 1_800_000_000_000_000
 _TABLES = ("jobs", "steps", "nudges", "gates", "limits", "queues", "workers", "activity", "edges")
+_TABLES += ("signals",)
 _FIRST_ID = {
     "sqlite": "UPDATE sqlite_sequence SET seq = 0",
     "postgres": "SELECT setval(pg_get_serial_sequence('{jobs}', 'id'), 1, false)",
@@ -34,6 +35,9 @@ class Snapshot(NamedTuple):
     wake_ups: set[tuple[str, str, int]]
     """Subject, target and due time."""
     edges: dict[int, list[int]]
+    awaited: set[tuple[int, str]]
+    """Each job that waits for a signal, with its name."""
+    unread: set[tuple[int, str]]
 
 
 class Refused(NamedTuple):
@@ -46,6 +50,8 @@ def _snapshot():
     found = yield from query(
         """
         SELECT 'step', name, '', job_id, 0 FROM {steps}
+        UNION ALL SELECT 'awaited', signal, '', job_id, 0 FROM {steps} WHERE signal IS NOT NULL
+        UNION ALL SELECT 'unread', name, '', job_id, 0 FROM {signals} WHERE taken_by IS NULL
         UNION ALL SELECT 'gate', name, '', 0, used FROM {gates}
         UNION ALL SELECT 'wake_up', target, subject, due_at, -freed FROM {nudges}
         """
@@ -64,6 +70,8 @@ def _snapshot():
         {name: count for name, count in slots.items() if count},
         {(subject, target, due) for tag, target, subject, due, _ in found if tag == "wake_up"},
         edges,
+        {(id, name) for tag, name, _, id, _ in found if tag == "awaited"},
+        {(id, name) for tag, name, _, id, _ in found if tag == "unread"},
     )
 
 

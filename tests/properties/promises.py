@@ -47,7 +47,7 @@ def rows_are_consistent(state, now):
         if job.cancel_requested:
             assert job.state in ("running", "cancelled"), f"a cancel was lost: {job}"
         if job.state == "available":
-            assert job.run_at <= now and not job.paused, f"offered too soon: {job}"
+            assert job.due <= now and not job.paused, f"offered too soon: {job}"
     assert {id for id, _ in state.steps} <= state.jobs.keys(), "steps outlived their job"
 
 
@@ -87,8 +87,27 @@ def every_wait_has_a_cause(state, in_use, allowed):
             assert ahead or looked_at, f"nobody has the group's turn: {job}"
         elif job.waits == "limit":
             _limit_is_the_cause(job, jobs, due, in_use, allowed)
+        elif job.waits == "signal":
+            assert job.id not in signalled(state) or ("signal", str(job.id)) in due, f"deaf: {job}"
+        elif job.waits == "sleep":
+            assert job.wait_until is not None, f"it sleeps for ever: {job}"
+        elif job.waits == "fair":
+            assert ("fair", job.queue) in due, f"nobody will give it a turn: {job}"
         else:
             assert job.waits in ("twin", "dependencies"), f"it waits for nothing: {job}"
+
+
+def signalled(state):
+    return {id for id, _ in state.awaited & state.unread}
+
+
+def only_a_signal_or_its_time_ends_a_wait(before, after, now):
+    for old in (job for job in before.jobs.values() if job.waits in ("signal", "sleep")):
+        new = after.jobs.get(old.id)
+        if new and new.state not in FINAL and new.waits not in (old.waits, "children"):
+            is_due = old.wait_until is not None and old.wait_until <= now
+            assert is_due or old.id in signalled(after), f"nothing woke {old}"
+    assert {id for id, _ in before.unread - after.unread}.isdisjoint(after.jobs), "a signal is lost"
 
 
 def _limit_is_the_cause(job, jobs, due, in_use, allowed):

@@ -1,5 +1,6 @@
 """Single steps of producers, workers and the leader, each checked as it is taken."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -11,7 +12,7 @@ from queue_runtime.model import outcomes
 from queue_runtime.model.flows.records import Record
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Settlement
-from queue_runtime.model.row import Failure
+from queue_runtime.model.row import Failure, Wait
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import (
     claim,
@@ -68,6 +69,7 @@ class System:
         promises.the_dead_leave_no_orphans(before, after)
         promises.slots_are_counted_exactly(after, ledger.in_use())
         promises.every_wait_has_a_cause(after, ledger.in_use(), ledger.allowed)
+        promises.only_a_signal_or_its_time_ends_a_wait(before, after, self.db.now)
         graphs.check(before, after, self.db.now, deleting)
         return before
 
@@ -186,7 +188,21 @@ class System:
             return
         self.db.read(edges.check_gather, row.id, named)
         name = f"round {row.token}"
-        self.settle([(run, row, outcomes.Suspended((Record(name, "gather"),), {name: new_jobs}))])
+        how = outcomes.Suspended((Record(name, "gather"),), {name: new_jobs}, outdated=("wait",))
+        self.settle([(run, row, how)])
+
+    def wait(self, run, signal, seconds):
+        """With no signal it is a sleep."""
+        (row,), now = run.claimed, self.db.now
+        due = seconds and now + seconds * SECOND
+        kind, waits = ("wait", Wait.SIGNAL) if signal else ("sleep", Wait.SLEEP)
+        record = Record("wait", kind, "waiting", signal=signal, started_at=now, due_at=due)
+        self.settle([(run, row, outcomes.Suspended((record,), {}, waits, due, ("wait",)))])
+
+    def signal(self, id, name, in_transaction=False):
+        self.db.call(lambda runtime, tx: runtime.jobs.signal(id, name, tx=tx), in_transaction)
+        self.check()
+        assert (id, name) in self.state.unread or self.jobs[id].is_final
 
     def renew(self, worker):
         self.db.write(workers.renew, worker, workers.Profile("", 0, {}, [], True), (), LEASE)
@@ -207,6 +223,7 @@ class System:
         self.check()
         for job in self.jobs.values():
             assert job.state not in DELAYED or job.run_at > self.db.now or job.id in self.locked
+            assert (job.wait_until or math.inf) > self.db.now or job.id in self.locked
             if job.start_by and job.state not in (*FINAL, "running"):
                 assert job.start_by > self.db.now or job.id in self.locked
 
@@ -226,7 +243,7 @@ class System:
 
     def work(self, worker, slots):
         """The three steps that start a job, which chance alone would seldom put in a row."""
-        if any(job.state in DELAYED and job.run_at <= self.db.now for job in self.jobs.values()):
+        if any(time <= self.db.now for time in self._timers()):
             self.promote()
         if any(due <= self.db.now for _, _, due in self.state.wake_ups):
             self.consume()
@@ -252,10 +269,18 @@ class System:
             self.work("last", 10)
             if self.state == before and not self.end_a_deadlock():
                 timers = [due for _, _, due in self.state.wake_ups]
-                timers += [job.run_at for job in left if job.state in DELAYED]
+                timers += self._timers()
+                if not timers and (waiting := [job.id for job in left if job.waits == "signal"]):
+                    self.signal(waiting[0], dict(self.state.awaited)[waiting[0]])
+                    continue
                 assert timers and min(timers) > self.db.now, f"stuck for ever: {left}"
                 self.db.now = min(timers)
-                assert self.db.now < max(job.run_at for job in left) + 86400 * SECOND, left
+                assert self.db.now < max(job.due for job in left) + 86400 * SECOND, left
+
+    def _timers(self):
+        jobs = self.jobs.values()
+        delays = [job.run_at for job in jobs if job.state in DELAYED]
+        return delays + [job.wait_until for job in jobs if job.wait_until]
 
     def end_a_deadlock(self):
         """Groups nest in one order here, so only a dependency can close a circle."""

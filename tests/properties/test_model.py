@@ -22,6 +22,7 @@ MAX_JOBS = 25
 workers = st.sampled_from(("first", "second"))
 durations = st.sampled_from(workload.DURATIONS)
 outcomes = st.sampled_from(("succeed", *OUTCOMES))
+signals = st.sampled_from(("go", "go", "stop"))
 picks = st.integers(0, 11)
 rarely = st.sampled_from((False, False, True))
 
@@ -107,6 +108,20 @@ class History(RuleBasedStateMachine):
         run = _pick(self.system.ledger.live, run)
         if not workload.is_batch(run.claimed[0].kind):
             self.system.gather(run, data.draw(st.lists(self.members, max_size=2)))
+
+    @precondition(lambda self: self.system.ledger.live)
+    @rule(run=picks, signal=st.none() | signals, seconds=st.none() | durations)
+    def wait(self, run, signal, seconds):
+        run = _pick(self.system.ledger.live, run)
+        if not workload.is_batch(run.claimed[0].kind):
+            self.system.wait(run, signal, seconds if signal else seconds or 1)
+
+    @precondition(lambda self: self.system.jobs)
+    @rule(job=picks, name=signals, in_transaction=rarely)
+    def signal(self, job, name, in_transaction):
+        self.before_waiting_for_locks()
+        waiting = sorted(id for id, _ in self.system.state.awaited)
+        self.system.signal(_pick([*self.system.jobs, *waiting * 3], job), name, in_transaction)
 
     @precondition(lambda self: self.system.jobs)
     @rule(

@@ -136,6 +136,8 @@ _OPTIONS = (
     {"delay": 7, "max_attempts": 2},
     {"paused": True},
     {"expires": 7},
+    {"fair_key": "big"},
+    {"fair_key": "small", "weight": 2},
     {"after_failure": "run"},
 )
 _AFTER = ((), (0,), (0,), (1,), (0, 1), (3, 0, 2))

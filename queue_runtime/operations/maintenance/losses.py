@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from queue_runtime.model.row import Row
+from queue_runtime.model.row import Row, State
 from queue_runtime.model.values import SECOND
 from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.lifecycle.workers import WorkerInfo
@@ -32,8 +32,9 @@ def count(rescued: Sequence[Row]) -> Operation[None]:
             worker=worker,
             attempts=attempts,
         )
-    queues = Counter(job.queue for job in rescued)
-    yield from activity.record({queue: activity.Tally(failed=n) for queue, n in queues.items()})
+    # A discard has been counted already, as every discard is.
+    if queues := Counter(job.queue for job in rescued if job.state != State.DISCARDED):
+        yield from activity.record({name: activity.Tally(failed=n) for name, n in queues.items()})
 
 
 def forget_old() -> Operation[None]:

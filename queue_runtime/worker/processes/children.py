@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from queue_runtime.client.loops import Loop
-from queue_runtime.errors import ConfigurationError
+from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.worker.processes import importing, remote_logs
 from queue_runtime.worker.processes.child import Child
@@ -121,8 +121,9 @@ class Children:
         if type(reply) is Ready:
             return child
         child.kill()
-        reason = reply.reason if type(reply) is Refused else reply
-        raise ConfigurationError(f"a child process could not start: {reason}")
+        reason, is_outage = reply if type(reply) is Refused else (reply, False)
+        error = DatabaseUnavailable if is_outage else ConfigurationError
+        raise error(f"a child process could not start: {reason}")
 
     def _forget(self, child: Child, _: object) -> None:
         self._alive.remove(child)

@@ -17,7 +17,7 @@ import psutil
 
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
-from queue_runtime.errors import QueueError
+from queue_runtime.errors import DatabaseUnavailable, QueueError
 from queue_runtime.model.lifespans import entered
 from queue_runtime.model.outcomes import Notes, Outcome
 from queue_runtime.model.row import Row
@@ -199,4 +199,5 @@ def main(link_descriptor: int, lifeline: int) -> None:
         forwarder.take_over(orders.log_levels)
         asyncio.run(Server(link, orders).serve(engine, connections, url, make_deps))
     except Exception as error:
-        link.send(Refused(str(error) if isinstance(error, QueueError) else describe(error)))
+        reason = str(error) if isinstance(error, QueueError) else describe(error)
+        link.send(Refused(reason, isinstance(error, DatabaseUnavailable)))

@@ -39,6 +39,7 @@ class Refused(NamedTuple):
     """The child could not start."""
 
     reason: str
+    is_outage: bool
 
 
 class Run(NamedTuple):
