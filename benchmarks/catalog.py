@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks.contenders import CEILING, OURS, PEERS
-from benchmarks.scenarios import crowding, draining, enqueueing, graphs, trees, waiting
+from benchmarks.scenarios import (
+    crowding,
+    draining,
+    enqueueing,
+    fleets,
+    flows,
+    graphs,
+    moving,
+    trees,
+    waiting,
+)
 
 ALL_PEERS = (*PEERS["postgres"], *PEERS["sqlite"])
 MILLION = 1_000_000
@@ -42,7 +52,8 @@ def everyday():
     def drain(name, jobs, measure=draining.drain, **settings):
         return Case(f"everyday:{name}", partial(measure, jobs=jobs), settings, rounds=3)
 
-    yield drain("steps", 4_000, draining.steps, workload="steps")
+    steps = partial(flows.steps, jobs=4_000)
+    yield Case("everyday:steps", steps, {"workload": "steps"}, (OURS, "dbos"), rounds=3)
     yield drain("threads", 10_000, workload="threads")
     yield drain("progress", 10_000, workload="progress")
     yield drain("unique", 10_000, workload="unique")
@@ -103,6 +114,41 @@ def in_service():
             yield Case(f"{name}:{edges}", partial(graphs.graph, shape=shape, edges=edges))
 
 
+def workflows():
+    settings = {"workload": "step_wait_step"}
+    yield Case("flows:wait", flows.step_wait_step, settings, (OURS, "dbos"), rounds=3)
+    latency = partial(flows.signal_latency, jobs=100)
+    yield Case("flows:signal", latency, {"workload": "signalled"}, rounds=3)
+    sleepers = partial(flows.sleepers, rows=MILLION)
+    yield Case("flows:sleepers", sleepers, {"workload": "beside_sleepers"})
+    for count in (30, 300):
+        yield Case(f"rounds:{count}", partial(flows.rounds, count=count), {"workload": "rounds"})
+
+
+def isolation():
+    no_op, settings = partial(draining.drain, jobs=5_000), {"workload": "in_child"}
+    yield Case("child:no-op", no_op, settings, (OURS, "celery"), rounds=3)
+    for count in (1, 2):
+        busy = settings | {"busy": True, "children": count}
+        yield Case(f"child:cpu-{count}", partial(draining.loop_lag, jobs=60 * count), busy)
+    yield Case("fair:1000", draining.drain, {"workload": "fair", "tenants": 1_000}, rounds=3)
+    crowded = partial(crowding.backlog, rows=MILLION, jobs=50_000, tenants=100_000)
+    yield Case("fair:100000", crowded, {"workload": "fair", "tenants": 100_000})
+
+
+def operating():
+    on_postgres = partial(Case, databases=("postgres",))
+    yield Case("search", partial(crowding.search, rows=MILLION))
+    yield Case("migration", partial(moving.migration, rows=MILLION, held=30))
+    for target in ("postgres", "sqlite"):
+        yield on_postgres(f"copy:{target}", partial(moving.copy, rows=MILLION, to=target))
+    for count in (1, 10, 40):
+        yield on_postgres(f"fleet:{count}", partial(fleets.herd, count=count, jobs=200))
+    yield on_postgres("fleet:connections", partial(fleets.connections, count=40, jobs=50_000))
+    for count in (1, 100):
+        yield on_postgres(f"shards:{count}", partial(fleets.idle_shards, count=count, seconds=30))
+
+
 SETTINGS = Case("settings", draining.drain, contenders=ALL_PEERS, rounds=3)
 """The drain once for each of a peer's candidate settings. It runs only when it is named."""
 
@@ -114,6 +160,9 @@ CASES = {
         *order_and_limits(),
         *large_tables(),
         *in_service(),
+        *workflows(),
+        *isolation(),
+        *operating(),
         SETTINGS,
     )
 }

@@ -47,7 +47,7 @@ async def live_and_die(options):
     async def run_and_prune(producing):
         async with runtime.worker():
             await producing
-            while (await runtime.jobs.list(limit=1)).jobs:
+            while await runtime.jobs.list(limit=1):
                 await asyncio.sleep(0.25)
         if not options.url.startswith("sqlite"):
             await vacuum(options.url, options.schema)

@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks import ROOT
 from benchmarks.catalog import ALL_PEERS
+from benchmarks.contenders import GUESTS
 from tests.support.cluster import find_binaries
 
 
@@ -36,7 +37,7 @@ def describe():
     versions = {"Python": platform.python_version(), "SQLite": sqlite3.sqlite_version}
     if binaries := find_binaries():
         versions["Postgres"] = output_of(binaries / "postgres", "--version").split()[2]
-    for package in (*ALL_PEERS, "asyncpg", "psycopg", "uvloop"):
+    for package in (*ALL_PEERS, *GUESTS, "asyncpg", "psycopg", "uvloop"):
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     memory = psutil.virtual_memory().total / 2**30

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import ROOT, contenders, machine
 from benchmarks.catalog import SETTINGS
-from benchmarks.contenders import CEILING, OURS, PEERS
+from benchmarks.contenders import CEILING, GUESTS, OURS, PEERS
 from benchmarks.environment import OBAN_NEEDS
 from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
 
@@ -22,7 +23,6 @@ SERVER_SETTINGS = {
     "synchronous_commit": "on",
     "shared_buffers": "512MB",
     "max_wal_size": "4GB",
-    "max_connections": 200,
 }
 
 
@@ -49,9 +49,12 @@ def plan(cases, databases, names, rounds=None):
     if "oban" in names and sys.version_info < OBAN_NEEDS:
         print("Skipping Oban, which needs Python 3.12 or later: name one with --python")
         names = [name for name in names if name != "oban"]
+    if "celery" in names and not shutil.which("redis-server"):
+        print("Skipping Celery, which needs redis-server")
+        names = [name for name in names if name != "celery"]
     for case in cases:
         for database in (database for database in case.databases if database in databases):
-            able = (OURS, *PEERS[database], CEILING)
+            able = (OURS, *PEERS[database], *GUESTS, CEILING)
             for name in (name for name in case.contenders if name in names and name in able):
                 candidates = contenders.load(name, database).candidates
                 for index, settings in enumerate(

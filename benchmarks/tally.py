@@ -14,6 +14,7 @@ SPARE = SLOTS - 1  # the number of jobs that are not part of the measurement
 
 class Tally:
     def attach(self, path):
+        self.path = path
         with open(path, "a+b") as file:
             file.truncate(SLOTS * 9)
             self.memory = mmap.mmap(file.fileno(), 0)
@@ -30,6 +31,10 @@ class Tally:
         while (missing := self.memory.find(b"\0", missing, numbers.stop)) >= 0:
             await asyncio.sleep(0.003)
 
+    async def wait_for_any(self, count):
+        while SLOTS - self.memory[:SLOTS].count(0) < count:
+            await asyncio.sleep(0.05)
+
     def first_start(self, numbers):
         return min(self.started[numbers.start : numbers.stop])
 
@@ -43,3 +48,8 @@ class Tally:
 
 
 tally = Tally()
+
+
+def attach(path):
+    """For a child process, which can be sent a function but not a method of `tally`."""
+    tally.attach(path)

@@ -6,6 +6,8 @@ CONCURRENCY = 100
 OURS = "ours"
 CEILING = "bare"
 PEERS = {"postgres": ("pgqueuer", "oban", "chancy", "procrastinate"), "sqlite": ("huey",)}
+GUESTS = ("dbos", "celery")
+"""Peers for one feature only: workflows, and child processes."""
 LABELS = {
     OURS: "queue-runtime",
     "pgqueuer": "PgQueuer",
@@ -13,6 +15,8 @@ LABELS = {
     "chancy": "Chancy",
     "procrastinate": "Procrastinate",
     "huey": "Huey",
+    "dbos": "DBOS",
+    "celery": "Celery",
     CEILING: "Bare loop",
 }
 
@@ -27,6 +31,8 @@ class Contender:
 
     drain_jobs = 20_000
     """Slower queues get fewer, so that every drain takes a few seconds."""
+
+    flows = 300
 
     candidates = ({},)
     """The settings that the scenario `settings` compares. All other scenarios use the first.

@@ -1,10 +1,15 @@
 """queue-runtime at its defaults. The setting `workload` picks the tasks that it registers."""
 
+from contextlib import asynccontextmanager
+from functools import partial
+
+from benchmarks import tally
 from benchmarks.contenders import CONCURRENCY, Contender, workloads
-from queue_runtime import Call, Runtime
+from queue_runtime import Call, ProcessPool, Runtime
 
 
 class Entry(Contender):
+    flows = 3_000
     count_waiting = "SELECT count(*) FROM queue_runtime_jobs WHERE state = 'available'"
 
     def __init__(self, url, settings):
@@ -13,6 +18,7 @@ class Entry(Contender):
         options = dict(settings)
         self.slots = options.pop("slots", CONCURRENCY)
         self.end_state = options.pop("end_state", "completed")
+        self.children = options.pop("children", None)
         options.pop("uvloop", None)
         register = getattr(workloads, options.pop("workload", "plain"))
         self.task, self.call = register(self.runtime, **options)
@@ -31,7 +37,22 @@ class Entry(Contender):
         await self.runtime.enqueue(Call("known_to_no_worker", {"number": number}))
 
     def working(self):
-        return self.runtime.worker(concurrency=self.slots)
+        pool = ProcessPool(self.children, deps=partial(tally.attach, tally.tally.path))
+        return self.runtime.worker(concurrency=self.slots, process_pool=pool)
+
+    @asynccontextmanager
+    async def serving_flows(self, arrived):
+        async def start(number):
+            handle = await self.enqueue(number)
+
+            async def finish():
+                await handle.signal("go", number)
+                return await handle.result()
+
+            return finish
+
+        async with self.runtime.worker(deps=arrived):
+            yield start
 
     async def completed(self, database, enqueued):
         if self.end_state == "deleted":

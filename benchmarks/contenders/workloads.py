@@ -66,10 +66,11 @@ def progress(runtime):
     return report, report.call
 
 
-def steps(runtime):
-    async def same(value: int) -> int:
-        return value
+async def same(value: int) -> int:
+    return value
 
+
+def steps(runtime):
     @runtime.task(context=True)
     async def flow(ctx: Context, number: int) -> None:
         tally.mark(number)
@@ -77,6 +78,58 @@ def steps(runtime):
             await ctx.step(f"s{step}", same, step)
 
     return flow, flow.call
+
+
+def step_wait_step(runtime):
+    @runtime.task(context=True)
+    async def flow(ctx: Context, number: int) -> int:
+        await ctx.step("before", same, number)
+        ctx.deps(number)
+        return await ctx.step("after", same, await ctx.wait("go", int))
+
+    return flow, flow.call
+
+
+def signalled(runtime):
+    @runtime.task(context=True)
+    async def flow(ctx: Context, number: int) -> None:
+        await ctx.wait("go", timeout=86_400)
+        tally.mark(number)
+
+    return flow, flow.call
+
+
+def beside_sleepers(runtime):
+    return signalled(runtime)[0], plain(runtime)[1]
+
+
+def rounds(runtime):
+    child = runtime.task(same)
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context, count: int) -> int:
+        total = 0
+        for n in range(count):
+            children = await ctx.gather(f"round {n}", (child.call(1) for _ in range(20)))
+            total += sum(each.value for each in children)
+        return total
+
+    return flow, flow.call
+
+
+def fair(runtime, tenants):
+    task = runtime.task(noop)
+    return task, lambda number: task.using(fair_key=number % tenants).call(number)
+
+
+def burn(number: int) -> None:
+    tally.mark(number)
+    sum(n * n for n in range(600_000))
+
+
+def in_child(runtime, busy=False):
+    task = runtime.task(burn if busy else noop, process=True)
+    return task, task.call
 
 
 def registered(runtime, count, queues=1):

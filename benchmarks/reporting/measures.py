@@ -158,14 +158,80 @@ def footprint():
     )
 
 
+def workflows():
+    for title, case, unit, least in (
+        ("Steps, beside DBOS", "everyday:steps", "steps/s", 40),
+        ("Flows of step, wait, step", "flows:wait", "flows/s", 10),
+    ):
+        yield replace(share(title, case, least, Reference((case,), "rate", ("dbos",))), unit=unit)
+    start = Reference(("latency",), "median_ms", label="enqueue to start")
+    title = "Signal to resumed handler, median"
+    yield Measure(title, "flows:signal", "median_ms", "ms", start, ("at most", 2))
+    title, case = "beside 1,000,000 waiting flows", "flows:sleepers"
+    yield share(f"Drain {title}", case, 0.8)
+    yield Measure(f"Worker memory {title}", case, "peak_mb", "MB", target=("under", 60))
+    yield Measure(f"Idle CPU {title}", case, "cpu_percent", "% of a core", target=("at most", 1))
+    fewer = Reference(("rounds:30",), "round_ms", label="30 rounds")
+    title = "A round of `gather`, in 300 rounds"
+    yield Measure(title, "rounds:300", "round_ms", "ms", fewer, ("at most", 1.5))
+
+
+def isolation():
+    celery = Reference(("child:no-op",), "rate", ("celery",))
+    yield share("No-op jobs in child processes", "child:no-op", 1, celery)
+    one = Reference(("child:cpu-1",), "rate", label="one child")
+    yield share("CPU-bound jobs in two children", "child:cpu-2", 1.8, one)
+    title = "Event loop lag meanwhile, p99"
+    yield Measure(title, "child:cpu-2", "p99_ms", "ms", target=("under", 20))
+    yield share("Fair share among 1,000 tenants", "fair:1000", 0.6)
+    fewer = Reference(("fair:1000",), "rate", label="1,000 tenants")
+    yield share("Fair share among 100,000 tenants, 1,000,000 jobs", "fair:100000", 0.8, fewer)
+
+
+def operating():
+    def most(title, case, field, unit, bound=None):
+        return Measure(
+            title, case, field, unit, target=None if bound is None else ("at most", bound)
+        )
+
+    yield most("Search of 1,000,000 jobs, first page", "search", "first_page_seconds", "s", 2)
+    yield most("Search of 1,000,000 jobs, to the end", "search", "seconds", "s")
+    title = "Migrating 1,000,000 jobs under load"
+    yield most(title, "migration", "seconds", "s")
+    yield most(f"{title}, slowest enqueue", "migration", "longest_wait", "s", 1)
+    yield most(f"{title}, jobs lost", "migration", "lost", "jobs", 0)
+    for case, way in (("copy:postgres", "from"), ("copy:sqlite", "to")):
+        yield most(f"Copying 1,000,000 jobs {way} SQLite", case, "seconds", "s", 60)
+        yield most(f"Copying 1,000,000 jobs {way} SQLite, memory", case, "peak_mb", "MB", 150)
+    for count in (1, 10, 40):
+        title = f"Statements for a lone job, {count} worker{'s' * (count > 1)}"
+        yield most(title, f"fleet:{count}", "statements", "statements")
+    yield most("Connections of 40 workers, draining", "fleet:connections", "peak", "connections")
+    yield most("Connections of 40 workers, idle", "fleet:connections", "idle", "connections", 80)
+    for cost, field, unit in (
+        ("statements", "queries", "a second"),
+        ("CPU", "cpu_percent", "% of a core"),
+        ("connections", "connections", "connections"),
+    ):
+        one = Reference(("shards:1",), field, label="one")
+        yield Measure(f"100 idle shards, {cost}", "shards:100", field, unit, one)
+
+
+def sections(database):
+    return {
+        "Beside other queues": against_peers(database),
+        "Everyday work": everyday(),
+        "Workflows": workflows(),
+        "Child processes and fair share": isolation(),
+        "Groups, limits and graphs": order_and_limits(),
+        "Large tables and many workers": under_load(database),
+        "A worker's footprint": footprint(),
+        "Searching, upgrading and spreading": operating(),
+    }
+
+
 def measures(database):
-    return [
-        *against_peers(database),
-        *everyday(),
-        *under_load(database),
-        *order_and_limits(),
-        *footprint(),
-    ]
+    return [measure for section in sections(database).values() for measure in section]
 
 
 def resolve(reference, results, database):

@@ -10,12 +10,10 @@ DEFAULT_PATH = ROOT / "docs" / "performance.md"
 
 def setup(results):
     versions = ", ".join(f"{name} {version}" for name, version in results.setup["versions"].items())
-    commits = sorted({f"`{run['commit']}` ({run['date']})" for run in results.records.values()})
     return (
         f"- Hardware: {results.setup['hardware']}. A write with fsync takes"
         f" {results.setup['fsync_ms']} ms.\n"
-        f"- Versions: {versions}.\n"
-        f"- Measured at: {', '.join(commits)}."
+        f"- Versions: {versions}."
     )
 
 
@@ -23,7 +21,7 @@ def write(results, path):
     picture = path.with_suffix(".svg")
     parts = {
         "chart": f"![No-op jobs drained a second, by queue and database]({picture.name})",
-        "targets": tables.targets(results),
+        "figures": tables.figures(results),
         "side-by-side": tables.side_by_side(results),
         "peer-settings": tables.peer_settings(results),
         "setup": setup(results),

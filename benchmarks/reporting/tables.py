@@ -1,7 +1,7 @@
 """The figures as Markdown tables."""
 
-from benchmarks.contenders import CEILING, LABELS, OURS, PEERS
-from benchmarks.reporting.measures import DATABASES, TESTS, measures, resolve
+from benchmarks.contenders import CEILING, GUESTS, LABELS, OURS, PEERS
+from benchmarks.reporting.measures import DATABASES, TESTS, measures, resolve, sections
 from benchmarks.results import NotMeasured, TrialFailed
 
 SIDE_BY_SIDE = {
@@ -14,6 +14,9 @@ SIDE_BY_SIDE = {
     "Start, median ms": ("latency", "median_ms"),
     "Start, p99 ms": ("latency", "p99_ms"),
 }
+
+
+_OF_TARGETS = ("met", "**missed**")
 
 
 def number(value):
@@ -55,20 +58,38 @@ def judge(measure, results, database):
         compared = f"{number(judged)}x {label} ({number(value)})"
     if measure.target:
         verdicts.append("met" if TESTS[words](judged, bound) else "**missed**")
-    if reference and set(measure.reference.contenders) <= set(PEERS[database]):
+    if reference and set(measure.reference.contenders) <= {*PEERS[database], *GUESTS}:
         winner = measure.reference.best(figure.median, value)
         if winner != figure.median:
             verdicts.append(f"**{label} wins**")
     return [*cells, compared, target, ", ".join(verdicts)]
 
 
-def targets(results, only=None):
-    """One row a measure and database. `only` limits it to the records with those keys."""
+def figures(results):
+    """For the manual: a table for each section, with a column for each database."""
+    cells = {}
+    for column, database in enumerate(DATABASES):
+        for heading, section in sections(database).items():
+            for measure in section:
+                if f"{measure.case}/{database}/{OURS}" in results.records:
+                    figure, _, compared, _, verdict = judge(measure, results, database)
+                    notes = [part for part in verdict.split(", ") if part not in _OF_TARGETS]
+                    row = cells.setdefault(heading, {}).setdefault(measure.title, ["", ""])
+                    row[column] = "; ".join(filter(None, [figure, compared, *notes]))
+    header = ["Measure", *DATABASES.values()]
+    return "\n\n".join(
+        f"### {heading}\n\n{markdown(header, [[title, *row] for title, row in rows.items()])}"
+        for heading, rows in cells.items()
+    )
+
+
+def targets(results, only):
+    """For the terminal: one row a measure and database, of the records with the keys `only`."""
     rows = [
         [measure.title, label, *judge(measure, results, database)]
         for database, label in DATABASES.items()
         for measure in measures(database)
-        if f"{measure.case}/{database}/{OURS}" in (results.records if only is None else only)
+        if f"{measure.case}/{database}/{OURS}" in only
     ]
     header = ["Measure", "Database", "Median", "Spread", "Compared with", "Target", "Result"]
     return markdown(header, rows) if rows else ""
@@ -100,16 +121,10 @@ def side_by_side(results):
 
 
 def peer_settings(results):
-    """What each peer ran with, and what else the scenario `settings` tried."""
-    rows = []
-    for database, peers in PEERS.items():
-        for name in peers:
-            for key, record in results.records.items():
-                case, _, rest = key.partition("/")
-                if rest == f"{database}/{name}" and case.partition(":")[0] in ("drain", "settings"):
-                    settings = ", ".join(f"`{k}={v}`" for k, v in record["settings"].items())
-                    role = "used" if case == "drain" else "tried"
-                    rows.append(
-                        [LABELS[name], role, settings, cell(results, case, database, name, "rate")]
-                    )
-    return markdown(["Peer", "Role", "Settings", "Drain, jobs/s"], rows)
+    rows = [
+        [LABELS[name], ", ".join(f"`{k}={v}`" for k, v in record["settings"].items())]
+        for database, peers in PEERS.items()
+        for name in peers
+        if (record := results.records.get(f"drain/{database}/{name}"))
+    ]
+    return markdown(["Peer", "Settings"], rows)

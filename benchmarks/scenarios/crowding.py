@@ -1,6 +1,7 @@
 """queue-runtime's drain when the table is large, or the planner is misled."""
 
 import time
+from functools import partial
 
 from benchmarks.scenarios.draining import drain
 from benchmarks.scenarios.waiting import start_delays
@@ -42,21 +43,37 @@ async def crowd(trial, rows, of):
     return figures
 
 
-async def backlog(trial, rows, jobs):
+async def backlog(trial, rows, jobs, tenants=None):
     """The first jobs of a long queue, and the worker's memory by then."""
     numbers = range(trial.scaled(jobs))
     await trial.contender.enqueue(0)
     await multiply(trial.database, trial.scaled(rows), renumber=True)
+    if tenants:
+        await trial.database.execute(f"UPDATE {TABLE} SET fair_key = CAST(id % {tenants} AS text)")
     await trial.database.rest()
     async with trial.workers() as [worker]:
         await worker.start()
-        await tally.wait(numbers)
+        await (tally.wait_for_any(len(numbers)) if tenants else tally.wait(numbers))
         asked_at = time.monotonic()
         stored = await trial.contender.completed(trial.database, trial.scaled(rows))
         peak = (await worker.readings())["peak_mb"]
-    tally.check(numbers)
-    rate = stored / (asked_at - tally.first_start(numbers))
+    tally.check(() if tenants else numbers)
+    rate = stored / (asked_at - min(filter(None, tally.started)))
     return {"jobs": stored, "rate": rate, "peak_mb": peak}
+
+
+async def search(trial, rows):
+    """For the oldest job of all, newest first, as the dashboard asks."""
+    await trial.contender.enqueue(0)
+    await multiply(trial.database, trial.scaled(rows), renumber=True)
+    await trial.database.rest()
+    find = partial(trial.contender.runtime.jobs.list, args={"number": 0}, sort="-id", within=1.2)
+    start = time.monotonic()
+    page = await find()
+    first_page = time.monotonic() - start
+    while not page:
+        page = await find(after=page.cursor)
+    return {"first_page_seconds": first_page, "seconds": time.monotonic() - start}
 
 
 async def no_analyze(trial, jobs):

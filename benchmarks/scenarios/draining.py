@@ -13,6 +13,7 @@ async def drain(trial, jobs=None, errors_allowed=False):
         server_before = trial.database.cpu_seconds() if on_postgres else 0
         await worker.start()
         figures = {"jobs": len(numbers), "rate": await trial.drain_rate(numbers)}
+        figures["peak_mb"] = (await worker.readings())["peak_mb"]
         if on_postgres:
             server_seconds = trial.database.cpu_seconds() - server_before
             figures["server_cpu_us"] = server_seconds / len(numbers) * 1e6

@@ -19,7 +19,7 @@ _WAL = {"max_wal_size": "16MB", "min_wal_size": "4MB"}
 """In segments of 1 MB, so that a short run goes through many checkpoints."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     """A worker or a producer. With a `release`, it runs that code."""
 

@@ -152,3 +152,12 @@ def test_a_discard_has_one_hook(history, hooks, broken):
         history.job((3, 4), kind="mourn").args["job"] = {"id": 1}
         history.acknowledged.pop()
     assert history.broken == broken
+
+
+@pytest.mark.parametrize(
+    ("paths", "broken"),
+    [({"job-1"}, set()), ({"job-1", "timed out"}, {"path"}), ({"job-2"}, {"path"})],
+)
+def test_a_wait_gives_the_same_in_every_replay(history, paths, broken):
+    history.jobs[1].args["timeout"], history.paths[1] = 1, paths
+    assert history.broken == broken
