@@ -5,6 +5,7 @@ to its call.
 """
 
 import asyncio
+import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -49,6 +50,8 @@ def unkept(runtime):
 
 
 def failing(runtime):
+    logging.getLogger("queue_runtime").disabled = True  # a log's cost is that of its formatter
+
     @runtime.task(max_attempts=1)
     async def fail(number: int) -> None:
         tally.mark(number)

@@ -77,7 +77,8 @@ async def sleepers(trial, rows):
     await ours.runtime.enqueue(ours.task.call(SPARE))
     await ours.runtime.work(until_idle=True)
     await crowding.multiply(database, trial.scaled(rows))
-    columns = ", ".join(n for n in await database.columns("queue_runtime_steps") if n != "job_id")
+    names = await database.columns("queue_runtime_steps")
+    columns = ", ".join(name for name in names if name not in ("job_id", "position"))
     await database.execute(f"""
         INSERT INTO queue_runtime_steps (job_id, {columns}) SELECT job, {columns} FROM (
             SELECT id AS job FROM {crowding.TABLE} WHERE id > 1

@@ -162,10 +162,10 @@ class Jobs:
 
         Raises `JobStateError` if the job is final, or has too many unread signals.
         """
-        message = signals.message(name, value, key, self._engine.max_payload)
-        return job_of(
-            await self._connections.write(partial(signals.send, check_id(id), message), tx)
-        )
+        id, message = check_id(id), signals.message(name, value, key, self._engine.max_payload)
+        if (tx := self._connections.joined(tx)) is not None:
+            return job_of(await self._connections.write(partial(signals.send, id, message), tx))
+        return job_of(await self._connections.briefly(lambda s: s.enqueuer.signal(id, message)))
 
     signal_sync = twin(signal)
 

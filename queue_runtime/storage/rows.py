@@ -24,6 +24,10 @@ _TYPES = {n: (typing.get_args(t) or [t])[0] for n, t in typing.get_type_hints(Ro
 COLUMNS = ", ".join(_NAMES)
 WITHOUT_ARGS = COLUMNS.replace(" args,", " '',")
 """Arguments can be large, and the state machine never reads them."""
+_OPTIONAL = _NAMES.index("finalized_at")
+BARE = ", ".join(_NAMES[:_OPTIONAL])
+"""All that most jobs have until they end. Reading only these makes a claim much cheaper."""
+HAS_MORE = f"({' OR '.join(f'{name} IS NOT NULL' for name in _NAMES[_OPTIONAL:])})"
 
 _STATEMENT_ROWS = 5000
 _STATEMENT_BYTES = 32 * 1024 * 1024
@@ -151,14 +155,14 @@ def insert(rows: Sequence[Row], announce: Collection[str] = ()) -> Operation[lis
     """
     ids: list[int] = []
     for chunk in statement_sized(rows):
-        values = dict(zip(_NAMES, zip(*map(astuple, chunk), strict=True), strict=True))
-        names = tuple(
-            name
-            for name, column in values.items()
-            if column.count(None if name != "id" else 0) < len(chunk)
-        )
-        sql, columns = _insert(names)
-        batch = Batch(columns, [values[name] for name in names])
+        unset, transposed = (None,) * len(chunk), zip(*map(astuple, chunk), strict=True)
+        values = {
+            n: column for n, column in zip(_NAMES, transposed, strict=True) if column != unset
+        }
+        if not any(values["id"]):
+            del values["id"]
+        sql, columns = _insert(tuple(values))
+        batch = Batch(columns, list(values.values()))
         ids += [id for (id,) in (yield Statement(sql, {"rows": batch}, announce))]
     return sorted(ids)
 

@@ -56,7 +56,10 @@ _Writes: TypeAlias = list[tuple[Source, Write]]
 
 
 class Writer:
-    """What cannot share a commit waits on the connections of `fallback`, holding up no other."""
+    """What cannot share a commit waits on the connections of `fallback`, holding up no other.
+
+    One that is given only reads gathers them in the same way.
+    """
 
     def __init__(self, store: Store, fallback: Store, *, reconcile: bool = True) -> None:
         self._store = store
@@ -131,7 +134,9 @@ class Writer:
 
     async def _write(self, writes: _Writes) -> None:
         shared, apart = writes, []
-        if self._locks_rows:
+        if all(write.access is Access.READ for _, write in writes):
+            shared, apart = [], writes
+        elif self._locks_rows:
             # A claim that needs a transaction locks gates, which must not follow other gates.
             apart = [w for w in writes if w[0].claims and w[1].access is Access.TRANSACTION]
             shared = [w for w in writes if w not in apart]

@@ -83,6 +83,7 @@ class Fetcher(Source):
             {kind: task for kind, task in tasks.items() if kind not in vacancies.kinds}, frozenset()
         )
         self._admitting = False
+        self._expect_bare = False
         self._found_only_processes = False
         self._limited = [kind for kind, task in tasks.items() if task.limits]
         self._pass_over_due = time.monotonic()
@@ -154,7 +155,10 @@ class Fetcher(Source):
             slots = processes  # to pick more would only lock jobs that cannot start
         admits = not kinds.plain or (self._admitting and bool(kinds.special))
         request = self._request(kinds.all if admits else kinds.plain, slots)._replace(
-            after=self._position.after(), in_process=self._vacancies.kinds, processes=processes
+            after=self._position.after(),
+            in_process=self._vacancies.kinds,
+            processes=processes,
+            expect_bare=self._expect_bare,
         )
         sent = _Sent(self._begin(), time.monotonic(), request, kinds, admits)
         if admits:
@@ -169,6 +173,8 @@ class Fetcher(Source):
         self._start(claimed)
         self._vacancies.add(request.processes)
         self._position.moved(request, claimed, time.monotonic() - sent.at)
+        if claimed.runs:
+            self._expect_bare = claimed.were_bare
         more = claimed.more or request.after is not None  # or else the front has not been seen
         if sent.admits:
             found = {run[0].kind for run in claimed.runs}

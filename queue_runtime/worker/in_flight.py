@@ -48,6 +48,7 @@ class InFlight:
         """For queues whose slots are shared with other runtimes."""
         self.started = 0
         self.writer = writer = Writer(own, shared)
+        self.reads = Writer(shared, shared)
         self.reporter = reporter = Reporter(own, writer, self.attempts)
         self.settler = Settler(settings.id, own, writer, engine.events, reporter, self._caught_up)
         self._settings = settings
@@ -59,6 +60,7 @@ class InFlight:
             engine=engine,
             store=shared,
             writer=writer,
+            reads=self.reads,
             deps=deps,
             shard=settings.shard,
             make_context=Context,
@@ -121,13 +123,10 @@ class InFlight:
         if self._logs:
             self._logs.ended(attempt)
         keep, notes = attempt.definition.keep, attempt.unstored_notes
-        self.settler.add(
-            [
-                Unwritten(row, outcome, keep, notes, duration, attempt.completed_itself)
-                for row, outcome in zip(attempt.claimed, outcomes, strict=True)
-            ]
-        )
-        row = attempt.claimed[0]
+        for index, row in enumerate(attempt.claimed):
+            self.settler.add(
+                Unwritten(row, outcomes[index], keep, notes, duration, attempt.completed_itself)
+            )
         self.busy[row.queue] -= 1
         if self.on_vacancy:
             self.on_vacancy[row.queue]()
@@ -165,4 +164,4 @@ class InFlight:
         """Release jobs whose handlers never started, or are beyond waiting for."""
         for row in (row for row in jobs if row.id not in self.left_running):
             keep = self._settings.definitions[row.kind].keep
-            self.settler.add([Unwritten(row, Released(), keep)])
+            self.settler.add(Unwritten(row, Released(), keep))

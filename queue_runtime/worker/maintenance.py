@@ -34,6 +34,7 @@ _LOCKED = 0.1
 PRUNE_POLLS = 2
 TIDY_POLLS = 10
 INSPECT_POLLS = 5
+CHECK_POLLS = 30
 SWEEP_POLLS = 300
 
 
@@ -51,7 +52,7 @@ class Maintenance:
         self._tidy_due = 0.0
         self._sweep_due = time.monotonic() + SWEEP_POLLS * settings.poll_interval
         self._slowdowns: list[str] = []
-        self.slowdowns: list[str] = []
+        self._findings: list[str] = []
         self.waking = Loop("waking jobs", self.wake_jobs)
         self.scheduling = Loop("scheduling", self._schedule)
         declarations = Declarations(settings, store, self._schedules_here)
@@ -62,9 +63,14 @@ class Maintenance:
             Loop("watching fair share", partial(self._as_leader, overtaking.step)),
             Loop("pruning", partial(self._as_leader, self._prune)),
             Loop("inspecting the database", partial(self._as_leader, self._inspect), 30),
+            Loop("checking the queues", partial(self._as_leader, self._check), 30),
         ]
         leadership.duties = [self.scheduling, declarations.loop, *duties]
         self.loops = [self.waking, self.scheduling, self._ticker.loop, declarations.loop, *duties]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self._slowdowns, *self._findings]
 
     async def _as_leader(self, duty: Callable[[], Awaitable[float]]) -> float | None:
         return await duty() if self._leadership.is_leader else None
@@ -143,14 +149,17 @@ class Maintenance:
         elif self._slowdowns and not slowdowns:
             logger.info("the database is no longer slowed down")
         self._slowdowns = slowdowns
-        findings = await store.read(checks.examine(thorough=False))
-        self.slowdowns = [*slowdowns, *(finding.detail for finding in findings)]
         if time.monotonic() >= self._sweep_due:
             await self._end_deadlocks()
             if settings.repair:
                 await self._repair()
             self._sweep_due = time.monotonic() + SWEEP_POLLS * settings.poll_interval
         return INSPECT_POLLS * settings.poll_interval
+
+    async def _check(self) -> float:
+        findings = await self._store.read(checks.examine(thorough=False))
+        self._findings = [finding.detail for finding in findings]
+        return CHECK_POLLS * self._settings.poll_interval
 
     async def _end_deadlocks(self) -> None:
         while circle := await self._store.read(deadlocks.find()):

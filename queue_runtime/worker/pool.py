@@ -120,7 +120,7 @@ class Worker:
             faults.append("the lease has lapsed")
         stuck = self._in_flight.stuck
         faults += stuck.faults(self._settings.queues)
-        warnings = [*stuck.warnings, *(self._maintenance.slowdowns if self.is_leader else ())]
+        warnings = [*stuck.warnings, *(self._maintenance.warnings if self.is_leader else ())]
         if fault := self._listener.loop.fault:
             warnings.append(f"{self._listener.loop.name}: {fault}")
         running = dict.fromkeys(self._settings.queues, 0) | self._in_flight.busy
@@ -327,6 +327,7 @@ async def running(
         )
         stack.callback(worker._lease.close)
         stack.push_async_callback(worker._in_flight.writer.close)
+        stack.push_async_callback(worker._in_flight.reads.close)
         stack.push_async_callback(worker.stop)
         await worker._start(partial(children.start, blueprint, deps))
         yield worker

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -101,7 +101,7 @@ class Settler(Source):
         """A claim commits with every other outcome, so only these can pile up."""
         return len(self._held_up) >= MAX_HELD_UP
 
-    def add(self, outcomes: Sequence[Unwritten]) -> None:
+    def add(self, *outcomes: Unwritten) -> None:
         if outcomes and not self._waiting:
             self._writer.wake(self)
         self._waiting += outcomes
@@ -147,10 +147,10 @@ class Settler(Source):
         if written.settled is None:
             for item in left:
                 item.is_plain = False
-            self.add(left)
+            self.add(*left)
         elif left := [item for item in left if not self._note_settled(item, written)]:
             self._held_up.update(left)
-            asyncio.get_running_loop().call_later(RETRY_INTERVAL, self.add, left)
+            asyncio.get_running_loop().call_later(RETRY_INTERVAL, self.add, *left)
         done = set(batch).difference(left) if left else batch
         self.unwritten.difference_update(done)
         self._store.notifier.publish([Topic.FINISHED])

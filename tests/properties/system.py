@@ -108,7 +108,7 @@ class System:
         special = [kind for kind in served if served[kind].needs_admission]
         runs = []
         if plain := {kind: served[kind] for kind in served if kind not in special}:
-            simple = request._replace(definitions=plain)
+            simple = request._replace(definitions=plain, expect_bare=slots % 2 == 0)
             runs = self.db.write(claim.claim, simple, special, access=Access.ONE_WRITE).runs
         if special and not runs:
             runs = self.db.write(claim.claim_and_admit, request).runs

@@ -17,6 +17,7 @@ from queue_runtime.storage.operation import Operation, query
 
 MAX_UNREAD = 1_000
 """Of all names together, for one job."""
+_COLUMNS = (("job", int), ("signal", str), ("payload", str), ("once", str))
 
 
 class Message(NamedTuple):
@@ -36,7 +37,7 @@ def message(name: object, value: object, key: object, max_payload: int) -> Messa
 
 def send(id: int, message: Message) -> Operation[Row]:
     """The job is not locked, so the sender's open transaction holds nothing up."""
-    sent = yield from _insert([id], message)
+    sent = yield from _insert([(id, message)])
     if not (found := (yield from rows.fetch([id]))):
         raise JobNotFound(id)
     job = found[0]
@@ -52,23 +53,30 @@ def send(id: int, message: Message) -> Operation[Row]:
     raise JobStateError(f"job {id} {problem}", job_of(job))
 
 
+def send_together(sends: Sequence[tuple[int, Message]]) -> Operation[list[Row | None]]:
+    """For each, the job if it was sent. The others, and a job's second, are left for `send`."""
+    first = {id: index for index, (id, _) in reversed(list(enumerate(sends)))}
+    sent = yield from _insert([sends[index] for index in sorted(first.values())])
+    jobs = {first[job.id]: job for job in (yield from rows.fetch(sent))}
+    return [jobs.get(index) for index in range(len(sends))]
+
+
 def broadcast(message: Message, jobs: list[Row], now: int) -> Operation[list[int]]:
     """A bulk action. It skips the jobs that `send` would refuse or ignore."""
-    return (yield from _insert([job.id for job in jobs], message)) if jobs else []
+    return (yield from _insert([(job.id, message) for job in jobs])) if jobs else []
 
 
-def _insert(ids: Sequence[int], message: Message) -> Operation[list[int]]:
+def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[list[int]]:
     found = yield from query(
         f"""
         INSERT INTO {{signals}} (job_id, name, value, key, sent_at)
-        SELECT job, :name, :value, :key, {{now}} FROM :ids AS ids CROSS JOIN {{jobs}}
+        SELECT job, signal, payload, once, {{now}} FROM :sends AS sends CROSS JOIN {{jobs}}
         WHERE id = job AND finalized_at IS NULL AND (
             SELECT count(*) FROM {{signals}} WHERE job_id = job AND taken_by IS NULL
         ) < {MAX_UNREAD}
         ON CONFLICT (job_id, key) DO NOTHING RETURNING job_id
         """,
-        ids=Batch((("job", int),), [ids]),
-        **message._asdict(),
+        sends=Batch.of_rows(_COLUMNS, [(id, *message) for id, message in sends]),
     )
     yield Effects(*(wake_up(id) for (id,) in found))
     return [id for (id,) in found]

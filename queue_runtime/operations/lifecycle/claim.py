@@ -46,6 +46,8 @@ class Request(NamedTuple):
     in_process: frozenset[str] = frozenset()
     processes: int = 0
     suspect: int | None = None
+    expect_bare: bool = False
+    """A guess that the jobs have only `rows.BARE`. If it is wrong, the rest costs a second read."""
 
 
 class Claimed(NamedTuple):
@@ -54,6 +56,7 @@ class Claimed(NamedTuple):
     runs: list[list[Row]]
     more: bool
     bookmark: Bookmark | None
+    were_bare: bool = False
 
 
 def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
@@ -68,10 +71,24 @@ def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
             SELECT 1 FROM {{jobs}} WHERE state = 'available' AND queue = :queue AND kind IN :unless
                 AND {suspects.UNSUSPECTED}
         )"""
-    sql = f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {rows.COLUMNS}"
-    started = _in_order((yield Statement(sql, params)))
+    columns = f"{rows.BARE if request.expect_bare else rows.COLUMNS}, {rows.HAS_MORE}"
+    found = yield Statement(
+        f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {columns}", params
+    )
+    started = sorted([Row(*values[:-1]) for values in found], key=claim_order)
+    others = [values[0] for values in found if values[-1]]
+    if others and request.expect_bare:
+        started = yield from _whole(started, others)
     bookmark = claim_order(started[-1]) if started else None
-    return Claimed([[row] for row in started], len(started) == request.slots, bookmark)
+    return Claimed([[row] for row in started], len(found) == request.slots, bookmark, not others)
+
+
+def _whole(started: list[Row], partial: list[int]) -> Operation[list[Row]]:
+    """The claim may have committed, so a job can have been taken from this worker since."""
+    reread = {(row.id, row.token, row.worker): row for row in (yield from rows.fetch(partial))}
+    lacking = set(partial)
+    found = (reread.get((r.id, r.token, r.worker)) if r.id in lacking else r for r in started)
+    return [row for row in found if row]
 
 
 def claim_and_admit(request: Request) -> Operation[Claimed]:

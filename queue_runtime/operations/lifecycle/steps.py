@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from itertools import starmap
+from operator import itemgetter
 from typing import NamedTuple
 
 from queue_runtime.driver import Access, Batch
@@ -63,20 +64,26 @@ class StepWrite(NamedTuple):
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
     """By name, in the order in which they were stored."""
+    return (yield from load_together([job_id]))[0]
+
+
+def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
     found = yield from query(
         """
         SELECT name, coalesce(kind, CASE WHEN result IS NULL THEN 'gather' ELSE 'step' END),
             coalesce(state, 'completed'), result, error, attempts, signal, started_at, due_at,
-            finished_at, position
-        FROM {steps} WHERE job_id = :id
+            finished_at, position, job_id
+        FROM {steps} WHERE job_id IN :ids
         """,
-        id=job_id,
+        ids=list(ids),
     )
-    records = sorted([Record(*values) for values in found], key=lambda record: record.position)
-    for record in records:
+    by_job: dict[int, dict[str, Record]] = {id: {} for id in ids}
+    for *values, job_id in sorted(found, key=itemgetter(-2)):
+        record = Record(*values)
         if record.state in PLAIN_FAILURES:
             record.name = record.name.removeprefix(_FAILURE)
-    return {record.name: record for record in records}
+        by_job[job_id][record.name] = record
+    return [dict(by_job[id]) for id in ids]
 
 
 def of_job(job_id: int) -> Operation[list[Step]]:

@@ -5,6 +5,7 @@ holds the claim, so a signal and a timeout cannot both win.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
@@ -88,20 +89,36 @@ def wake_due() -> Operation[int]:
     return len(jobs)
 
 
-def outlook(job_id: int, names: Collection[str], rounds: Collection[str]) -> Operation[Outlook]:
+class Ask(NamedTuple):
+    """The signals and the rounds of children that a running job waits for."""
+
+    job: int
+    names: Collection[str]
+    rounds: Collection[str]
+
+
+def outlooks(asks: Sequence[Ask]) -> Operation[list[Outlook]]:
     """One statement reads the time and the signals, so no timeout passes over a stored signal."""
+    wanted = [(n, ask.job, name) for n, ask in enumerate(asks) for name in ask.names or [""]]
     found = yield from query(
         """
-        SELECT {now}, wanted, id, sent_at, value FROM :names AS names LEFT JOIN {signals} ON id = (
-            SELECT id FROM {signals} WHERE job_id = :job AND name = wanted AND taken_by IS NULL
+        SELECT {now}, asker, wanted, id, sent_at, value FROM :names AS names LEFT JOIN {signals}
+        ON id = (
+            SELECT id FROM {signals} WHERE job_id = job AND name = wanted AND taken_by IS NULL
             ORDER BY id LIMIT 1
         )
         """,
-        job=job_id,
-        names=Batch((("wanted", str),), [list(names) or [""]]),
+        names=Batch.of_rows((("asker", int), ("job", int), ("wanted", str)), wanted),
     )
-    signals = {name: Unread(id, sent_at, value) for _, name, id, sent_at, value in found if id}
-    return Outlook(found[0][0], signals, (yield from _ends_of_rounds(job_id, rounds)))
+    unread: list[dict[str, Unread]] = [{} for _ in asks]
+    for _, asker, name, id, sent_at, value in found:
+        if id:
+            unread[asker][name] = Unread(id, sent_at, value)
+    answers = []
+    for ask, signals in zip(asks, unread, strict=True):
+        rounds = yield from _ends_of_rounds(ask.job, ask.rounds)
+        answers.append(Outlook(found[0][0], signals, rounds))
+    return answers
 
 
 def _ends_of_rounds(job_id: int, rounds: Collection[str]) -> Operation[dict[str, int | None]]:

@@ -41,6 +41,7 @@ class Services:
     engine: Engine
     store: Store
     writer: Writer
+    reads: Writer
     deps: Any
     make_context: Callable[["Attempt"], Any]
     notes_changed: Callable[[], None]

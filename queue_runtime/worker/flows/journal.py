@@ -15,6 +15,7 @@ from queue_runtime.storage.writer import Joint
 from queue_runtime.worker.execution.attempt import Attempt
 
 _OUTAGE_PAUSE = 0.25
+_LOADS = Joint(steps.load_together, lambda _: Access.READ)
 _STEPS = Joint(steps.store_together, steps.access_for)
 
 
@@ -38,7 +39,7 @@ class Journal:
         self._storing_noted = asyncio.Lock()
 
     async def load(self) -> None:
-        self.records = await self._store.read(steps.load(self._row.id))
+        self.records = await self._attempt.services.reads.submit(_LOADS, self._row.id)
         self._have_rows = set(self.records)
 
     def note(self, record: Record) -> None:

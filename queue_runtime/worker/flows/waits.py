@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime.client.log import logger
+from queue_runtime.driver import Access
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.flows import records
 from queue_runtime.model.flows.records import ROUNDS, Record, StepKind, StepState
@@ -16,9 +17,12 @@ from queue_runtime.model.outcomes import NewJob, Suspended
 from queue_runtime.model.row import Wait
 from queue_runtime.model.values import storable
 from queue_runtime.operations.waits import signals
+from queue_runtime.storage.writer import Joint
 from queue_runtime.worker.execution.attempt import Attempt
 from queue_runtime.worker.execution.endings import Suspension
 from queue_runtime.worker.flows.journal import Journal
+
+_OUTLOOKS = Joint(signals.outlooks, lambda _: Access.READ)
 
 
 @dataclass(eq=False)
@@ -73,7 +77,8 @@ class Waits:
             return False
         names = {parked.record.signal for parked in stored if parked.record.signal}
         rounds = [parked.record.name for parked in stored if parked.record.kind in ROUNDS]
-        outlook = await self._store.read(signals.outlook(self._row.id, names, rounds))
+        ask = signals.Ask(self._row.id, names, rounds)
+        outlook = await self._attempt.services.reads.submit(_OUTLOOKS, ask)
         ripe = []
         for parked in pending:
             parked.record = records.started(parked.record, parked.delay, outlook.now)

@@ -112,12 +112,14 @@ class Server:
         async with AsyncExitStack() as stack:
             session = await connections.hold(url, migrate=False)
             stack.push_async_callback(connections.let_go)
-            writer = Writer(session.store, session.store)
+            writer, reads = (Writer(session.store, session.store) for _ in range(2))
+            stack.push_async_callback(reads.close)
             stack.push_async_callback(writer.close)
             self._services = Services(
                 engine=engine,
                 store=session.store,
                 writer=writer,
+                reads=reads,
                 deps=await entered(make_deps, stack),
                 make_context=Context,
                 notes_changed=self._relay_soon,
