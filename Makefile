@@ -9,12 +9,12 @@ export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo dashboard test lint format bench chaos soak model-check fuzz firefox django-load surroundings clean
+.PHONY: help demo dashboard test test-long docs lint format bench chaos soak model-check fuzz firefox django-load surroundings clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
 
-demo: $(VENV)/.runtime ## Watch jobs succeed, retry and be cancelled, on SQLite
+demo: $(VENV)/.runtime ## Watch jobs succeed, retry, wait and be cancelled, on SQLite
 	@$(BIN)/python examples/demo.py $(if $(DASHBOARD),--dashboard)
 
 dashboard: ## The demo, with the dashboard and live data
@@ -22,6 +22,9 @@ dashboard: ## The demo, with the dashboard and live data
 
 test: lint ## Lint, types and the test suite, on SQLite and Postgres
 	$(BIN)/pytest -n 3 $(ARGS)
+
+test-long: $(VENV)/.dev ## The tests that take ten seconds or more each: loads, deploys and sabotage
+	$(BIN)/pytest -n 3 -m long $(ARGS)
 
 lint: $(VENV)/.dev ## Style, types and the layers' import rules
 	$(BIN)/ruff check .
@@ -34,6 +37,9 @@ lint: $(VENV)/.dev ## Style, types and the layers' import rules
 format: $(VENV)/.dev ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.docs ## The manual as a searchable site, in build/site; fails on a broken link
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.dev ## Measure against other queues; ARGS=drain is the short run
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -51,7 +57,7 @@ fuzz: $(VENV)/.dev ## The parsers, on many more inputs than the test suite gives
 	$(BIN)/pytest tests/fuzz -n 2 --hypothesis-profile=long --timeout=0 $(ARGS)
 
 django-load: $(VENV)/.dev ## 10,000 jobs on Django's connections: kept, pooled and across a restart
-	QUEUE_RUNTIME_TEST_DJANGO_JOBS=10000 $(BIN)/pytest tests/django/test_connections.py -s --timeout=900 $(ARGS)
+	QUEUE_RUNTIME_TEST_DJANGO_JOBS=10000 $(BIN)/pytest tests/django/test_connections.py -m '' -s --timeout=900 $(ARGS)
 
 firefox: $(VENV)/.dev ## The dashboard's Back button in Firefox; needs geckodriver
 	$(BIN)/pytest tests/dashboard/in_firefox.py $(ARGS)
@@ -72,4 +78,8 @@ $(VENV)/.dev: $(VENV)/.runtime
 	@echo "Installing the development tools..."
 	@$(call install,--upgrade "pip>=25.1")
 	@$(call install,--editable "$(EXTRAS)" --group dev)
+	@touch $@
+
+$(VENV)/.docs: $(VENV)/.dev
+	@$(call install,--group docs)
 	@touch $@

@@ -1,4 +1,4 @@
-"""Watch jobs succeed, retry and be cancelled, on a temporary SQLite database.
+"""Watch jobs succeed, retry, wait and be cancelled, on a temporary SQLite database.
 
 python examples/demo.py               # a few seconds
 python examples/demo.py --dashboard   # the dashboard with a live load, until Ctrl-C
@@ -54,6 +54,14 @@ async def reindex() -> None:
     await asyncio.sleep(3600)
 
 
+@runtime.task(context=True)
+async def publish(ctx: Context, title: str) -> str:
+    words = await ctx.step("count words", lambda: len(title.split()))
+    editor = await ctx.wait("approval", str, timeout=3 * 86400)
+    await ctx.sleep("cool off", 0.5)
+    return f"{words} words, approved by {editor}"
+
+
 async def tour() -> None:
     async with runtime.events() as events, runtime.worker():
 
@@ -85,6 +93,15 @@ async def tour() -> None:
             await date.result()
         except JobFailed as error:
             print(f"  result() raises JobFailed: {error}")
+
+        print("\nA workflow waits for an approval, and holds no worker meanwhile")
+        article = await publish.enqueue("Jobs that wait")
+        await narrate(until="suspended")
+        print(f"  {await runtime.jobs.explain(article.id)}")
+        print("  The approval is sent. The job runs again, sleeps a moment, and ends.")
+        await article.signal("approval", "the editor")
+        await narrate(until="completed")
+        print(f"  result: {await article.result()}")
 
         print("\nA running job is cancelled")
         endless = await reindex.enqueue()
@@ -157,6 +174,7 @@ async def shop() -> None:
     """Orders come in waves, so the charts have a shape."""
     await yearly_report.enqueue("south")
     await send_receipt.enqueue(1000, "customer.example.com")
+    await publish.enqueue("Send me a signal from my page")
     await reindex.using(paused=True).enqueue()
     for order in range(1001, 1_000_000):
         tenant = random.choice(TENANTS)

@@ -1,6 +1,8 @@
 """Every test that takes `db` or `runtime` runs once on SQLite and once on Postgres."""
 
+import gc
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +12,7 @@ from tests.support import databases, release
 from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
 from tests.support.databases import LISTEN_URL, POOLER_URL, POSTGRES_URL
 from tests.support.processes import Processes
+from tests.support.ready_made import ReadyMade
 
 NO_POSTGRES = f"Postgres was not found, so its tests were SKIPPED: {HOW_TO_GET_POSTGRES}"
 
@@ -22,12 +25,28 @@ def pytest_configure(config):
     """With several test processes, the first starts the server and the others inherit its URL."""
     config.addinivalue_line("markers", "direct: needs its own backends, which a pooler shares")
     config.addinivalue_line("markers", "listens: needs notifications, which no pooler passes on")
+    config.addinivalue_line("markers", "migrated: its database may already have the tables")
+    config.addinivalue_line("markers", "long: is left to `make test-long`")
     settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
     os.environ.pop("QUEUE_RUNTIME_URL", None)
     if not os.environ.get(POSTGRES_URL) and find_binaries():
         cluster = Cluster(fsync="off", max_connections=300).__enter__()
         config.add_cleanup(cluster.__exit__)
         os.environ[POSTGRES_URL] = cluster.url
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk thousands of test items
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log lone surrogates, which cannot be sent from one test process to another."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
 
 
 def pytest_runtest_setup(item):
@@ -63,18 +82,35 @@ def released(missing):
         missing(str(error))
 
 
-@pytest.fixture
-def sqlite(tmp_path):
-    return databases.SQLite(tmp_path)
+@pytest.fixture(scope="session")
+def ready_made(tmp_path_factory):
+    with closing(ReadyMade(tmp_path_factory.mktemp("ready-made"))) as ready_made:
+        yield ready_made
 
 
 @pytest.fixture
-def postgres(missing):
+def needs_tables(request):
+    """Whether the test would begin by making the queue's tables."""
+    return not {"runtime", "t"}.isdisjoint(request.fixturenames) or bool(
+        request.node.get_closest_marker("migrated")
+    )
+
+
+@pytest.fixture
+def sqlite(tmp_path, ready_made, needs_tables):
+    return ready_made.sqlite(tmp_path) if needs_tables else databases.SQLite(tmp_path)
+
+
+@pytest.fixture
+def postgres(missing, ready_made, needs_tables):
     if not os.environ.get(POSTGRES_URL):
         missing(NO_POSTGRES)
-    database = databases.Postgres()
-    yield database
-    database.drop()
+    if needs_tables:
+        with ready_made.postgres() as database:
+            yield database
+    else:
+        yield (database := databases.Postgres())
+        database.drop()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -10,6 +10,8 @@ from queue_runtime.cli.commands import Command, plain_runtime
 from queue_runtime.cli.output import show_list
 from queue_runtime.cli.terminal import span, text_of
 
+NOTIFICATION_PATIENCE = 5
+
 
 class Line(NamedTuple):
     check: str
@@ -56,7 +58,7 @@ async def _examine(runtime: Runtime[Any]) -> AsyncIterator[Line]:
 
 
 async def _notifications(runtime: Runtime[Any]) -> Line:
-    delay = await runtime.database.notification_delay(5)
+    delay = await runtime.database.notification_delay(NOTIFICATION_PATIENCE)
     if delay is not None:
         return Line("notifications", "ok", f"one arrived in {text_of(span(delay))}")
     silence = (

@@ -38,7 +38,11 @@ _Lines = list[tuple[int, str]]
 @click.option("--expires", type=duration, help="Cancel it if it is this long overdue to start.")
 @click.option("--job-timeout", type=duration, help="How long each attempt may take.")
 @click.option(
-    "--after", type=int, multiple=True, metavar="ID", help="A job to wait for; may be repeated."
+    "--after",
+    type=parameters.job_id,
+    multiple=True,
+    metavar="ID",
+    help="A job to wait for; may be repeated.",
 )
 @click.option(
     "--after-failure",

@@ -116,6 +116,7 @@ def most_at_once(diary, keys_of):
     return most
 
 
+@pytest.mark.long
 async def test_four_processes_never_run_two_jobs_under_a_limit_of_one(runtime, crew):
     await crew.start(4)
     await runtime.enqueue_many(Call("alone", queue=q) for q in ["default", "other"] * 25)

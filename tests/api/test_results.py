@@ -43,6 +43,7 @@ async def test_a_job_that_is_deleted_meanwhile_is_not_found(runtime):
         await soon(waiting)
 
 
+@pytest.mark.long
 async def test_ten_thousand_waiters_share_their_queries(sqlite):
     runtime = sqlite.runtime()
 

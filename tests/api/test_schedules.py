@@ -1,5 +1,6 @@
 """Schedules, on a clock that the test sets."""
 
+import dataclasses
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -164,7 +165,7 @@ async def test_trigger_enqueues_now_even_when_paused_and_moves_no_tick(db):
         before = await t.runtime.schedules.pause("s")
         first, second = [await t.runtime.schedules.trigger("s") for _ in range(2)]
         assert ((await first.job()).state, second.outcome) == ("available", "duplicate")
-        assert await t.runtime.schedules.list() == [before]
+        assert await t.runtime.schedules.list() == [dataclasses.replace(before, last_run_at=t.now)]
 
 
 async def test_a_unique_call_skips_ticks_while_its_last_job_is_unfinished(db, caplog):

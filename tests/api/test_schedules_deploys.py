@@ -45,24 +45,19 @@ def several_checks(monkeypatch):
     async def several_checks():
         transactions.clear()
         await eventually(lambda: len(containing(transactions, "SELECT id, stopped")) > 12)
+        return containing(transactions, "INSERT INTO", "queue_runtime_limits")
 
     return several_checks
-
-
-def revision(db):
-    return db.sql("SELECT revision FROM queue_runtime_limits")[0][0]
 
 
 async def test_a_canary_wins_while_it_lives_and_no_longer(db, stored, several_checks):
     async with version(db, 1), version(db, 2), version(db, 3, declares=False):
         async with version(db, 4):
-            await several_checks()
+            assert not await several_checks(), "the limit was rewritten"
             assert await stored(4)
-            assert revision(db) == 3
         await eventually(lambda: stored(2))
         await several_checks()
         assert await stored(2)
-        assert revision(db) == 4
 
 
 async def test_a_pause_and_an_override_outlast_a_canary(db, runtime, stored):

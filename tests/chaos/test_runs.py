@@ -29,12 +29,14 @@ async def test_every_promise_survives_each_kind_of_fault(database, tmp_path):
 
 
 @pytest.mark.usefixtures("released")
+@pytest.mark.long
 async def test_every_promise_survives_a_deploy_over_the_release(database, tmp_path):
     plan = Plan(database, jobs=400, faults=2, seed=1, only=("kill_worker",), released=True)
     assert (await run(plan, tmp_path)).problems == []
 
 
 @pytest.mark.parametrize("database", ["postgres"], indirect=True)
+@pytest.mark.long
 async def test_the_checker_catches_a_broken_fence(database, monkeypatch, tmp_path):
     """On SQLite the frozen worker might hold the write lock, and then loses no job."""
     load = {"jobs": 150, "mix": {"slow": 1}, "faults": 2, "only": ("freeze_worker",), "lease": 1}
@@ -42,6 +44,7 @@ async def test_the_checker_catches_a_broken_fence(database, monkeypatch, tmp_pat
     assert "outcome" in broken_rules(result)
 
 
+@pytest.mark.long
 async def test_the_checker_catches_a_dropped_wake(monkeypatch, tmp_path):
     load = {"jobs": 400, "mix": {"grouped": 1}, "faults": 1, "only": ("kill_worker",)}
     result = await sabotaged(monkeypatch, tmp_path, "wake", "sqlite", patience=1, **load)

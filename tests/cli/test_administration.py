@@ -1,5 +1,6 @@
 """queues, schedules, limits, workers, stats, migrate, doctor and dashboard."""
 
+import asyncio
 import json
 import re
 import signal
@@ -98,7 +99,7 @@ async def test_added_tokens_go_only_when_dropped_by_name(cli):
 
 async def test_workers_are_listed_and_the_leader_resigns(cli, app):
     async with app.worker({"mail": 4}) as worker, app.events() as events:
-        assert re.search(rf"{worker.id} +yes +mail 0/4", await cli("workers"))
+        assert re.search(rf"{worker.id} +yes +no +mail 0/4", await cli("workers"))
         assert [info["id"] for info in await cli.json("workers", "list")] == [worker.id]
         assert await cli.json("workers", "resign") == {"asked": True}
         assert (await anext(events)).type == "leader_resigned"
@@ -203,9 +204,14 @@ async def test_doctor_fails_on_warnings_only_if_strict(cli, app):
     await cli.error("doctor", "--strict")
 
 
-async def test_doctor_notices_that_notifications_do_not_arrive(offline, postgres):
+async def test_doctor_notices_that_notifications_do_not_arrive(offline, postgres, monkeypatch):
+    async def deaf(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("queue_runtime_drivers.postgres.listen", deaf)
+    monkeypatch.setattr("queue_runtime.cli.doctor.NOTIFICATION_PATIENCE", 0.1)
     await offline("migrate", "--url", postgres.url)
-    findings = await offline.json("doctor", "--url", f"{postgres.url}&pgbouncer=true")
+    findings = await offline.json("doctor", "--url", postgres.url)
     assert "did not arrive" in faults(findings, "notifications")[0][1]
 
 

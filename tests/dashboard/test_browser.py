@@ -41,6 +41,9 @@ NGINX = """
 """
 expect.set_options(timeout=PATIENCE * 1000)
 on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+long_on_postgres = pytest.mark.parametrize(
+    "db", ["sqlite", pytest.param("postgres", marks=pytest.mark.long)], indirect=True
+)
 
 
 @pytest.fixture
@@ -70,6 +73,7 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+@long_on_postgres
 async def test_an_operator_finds_failures_and_acts_on_just_those(t, send, page):
     markup = "<img src=x onerror=alert(1)>"
     jobs = await t.runtime.enqueue_many(send.call(to) for to in ["x", "x", markup])
@@ -109,6 +113,7 @@ async def test_an_operator_finds_failures_and_acts_on_just_those(t, send, page):
         await expect(page.locator("tbody .badge")).to_have_text("completed")
 
 
+@long_on_postgres
 async def test_ticks_and_filters_mean_what_is_shown_while_the_list_grows(t, page):
     async def more():
         return await t.runtime.enqueue_many([Call("a"), Call("b"), Call("c")])

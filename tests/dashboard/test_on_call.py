@@ -71,10 +71,11 @@ async def test_the_overview_names_what_stops_jobs(t, client, send):
         text = text_of(await client.get("/"))
         assert "No worker on queue 'default' has the task 'unknown' (1 job)" in text
         assert "will never have the 5 tokens" in text
-        await t.runtime.limits.override("dear", 0)
+        await post(client, "/limits/override", name="dear", limit=0)
         assert "Limit 'dear' is halted" in text_of(await client.get("/"))
         await eventually(lambda: "limit 'dear' is halted" in worker.health().warnings)
     await t.advance(65)
+    await post(client, "/limits/reset", name="dear")  # so that no shared answer is kept
     assert "No worker serves queue 'mail' (1 job)" in text_of(await client.get("/"))
     assert (await get(client, "/overview", queue="mail"))["queues"][0]["oldest_wait"] == 60
 

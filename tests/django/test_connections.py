@@ -35,6 +35,7 @@ def run(entry, restart=None):
     return report
 
 
+@pytest.mark.long
 def test_by_default_each_job_closes_its_connection(site):
     report = run(site.entry)
     assert (report["opened"], report["failed_attempts"]) == (JOBS, 0)
@@ -47,12 +48,14 @@ def test_with_conn_max_age_jobs_pass_their_connections_on(site):
 
 
 @pytest.mark.parametrize("db", ["postgres"], indirect=True)
+@pytest.mark.long
 def test_a_pool_of_four_serves_twenty_jobs_at_once(site):
     report = run(site.entry | POOL)
     assert (report["opened"], report["failed_attempts"]) == (4, 0)
 
 
 @pytest.mark.parametrize("settings", [KEPT, POOL], ids=["kept", "pool"])
+@pytest.mark.long
 def test_connections_are_renewed_after_a_restart(missing, settings):
     if not find_binaries():
         missing("Postgres's own programs were not found")

@@ -36,7 +36,7 @@ def test_views_enqueue_and_the_dashboard_changes_jobs(browser):
 
     origin = {"Origin": str(browser.base_url).rstrip("/")}
     page = browser.post(f"/admin/queue/jobs/{kept}/cancel", headers=origin, follow_redirects=True)
-    assert f"Job {kept} is" in page.text
+    assert f">{kept}</a> is" in page.text
     assert browser.get(f"/admin/queue/api/jobs/{kept}").json()["job"]["state"] == "cancelled"
     style = browser.get("/admin/queue/static/dashboard.css")
     assert style.headers["content-type"].startswith("text/css") and len(style.text) > 1000

@@ -32,6 +32,8 @@ async def test_the_demo_shows_success_retry_and_cancellation(processes, folder, 
         "fetch_rates, attempt 2: failed  ConnectionError",
         "fetch_rates, attempt 3: completed",
         "parse_date, attempt 2: discarded",
+        "waits for the signal 'approval'",
+        "result: 3 words, approved by the editor",
         "reindex, attempt 1: cancelled",
     ]:
         assert line in output

@@ -99,6 +99,24 @@ async def test_a_whole_tree_is_one_trace_and_suspending_is_no_error(t, traces):
     assert {span.status.status_code for span in traces.named()} == {StatusCode.UNSET}
 
 
+async def test_one_trace_spans_a_flows_waits(t, traces):
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        await ctx.sleep("rest", 86400)
+        await ctx.wait("go")
+
+    handle = await flow.enqueue()
+    await t.drain()
+    await t.advance(86400)
+    await t.drain()
+    with traces.span("the approver's request"):
+        await handle.signal("go")
+    await t.drain()
+    spans = [*traces.named("create"), *traces.named("process")]
+    assert len(spans) == 4 and len({span.context.trace_id for span in spans}) == 1
+    assert all(span.status.is_ok for span in spans)
+
+
 async def test_errors_and_timeouts_are_recorded_but_a_snooze_is_not_one(t, traces):
     @t.runtime.task(queue="a")
     async def fails():

@@ -14,6 +14,8 @@ POSTGRES_URL = "QUEUE_RUNTIME_TEST_POSTGRES_URL"
 POOLER_URL = "QUEUE_RUNTIME_TEST_POOLER_URL"
 """If this is set, runtimes reach Postgres through it. The application's connections never do."""
 LISTEN_URL = "QUEUE_RUNTIME_TEST_LISTEN_URL"
+CITUS_URL = "QUEUE_RUNTIME_TEST_CITUS_URL"
+"""A coordinator with two nodes, on which `citus.enable_schema_based_sharding` is on."""
 
 
 class _Database:

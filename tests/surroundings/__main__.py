@@ -1,8 +1,10 @@
 """python -m tests.surroundings [NAME ...] [-- PYTEST ARGUMENT ...]"""
 
 import argparse
+import os
 import sys
 
+from tests.support.databases import CITUS_URL
 from tests.surroundings import runner
 from tests.surroundings.catalog import BEHAVIOUR, RUNS
 from tests.surroundings.installs import ROOT, Missing
@@ -28,6 +30,9 @@ def main(argv):
         pytest_args += BEHAVIOUR
 
     chosen = {name: RUNS[name] for name in options.names or RUNS}
+    if "citus" in chosen and CITUS_URL not in os.environ:
+        del chosen["citus"]
+        print(f"NOT RUN: citus needs a coordinator's URL in {CITUS_URL}")
     reports = {}
     try:
         for wanted in chosen.values():
@@ -46,7 +51,7 @@ def main(argv):
 def _summarise(reports):
     table = [("run", *_SEEN, *_COUNTED, "seconds")]
     for name, (seen, tests, seconds, _) in reports.items():
-        shown = seen | {"sqlite": "-"} if RUNS[name].pooler else seen
+        shown = seen | {"sqlite": "-"} if RUNS[name].pooler or RUNS[name].citus else seen
         counts = (str(tests[verdict]) for verdict in _COUNTED)
         table.append((name, *(shown.get(part, "-") for part in _SEEN), *counts, f"{seconds:.0f}"))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

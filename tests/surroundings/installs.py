@@ -13,9 +13,9 @@ class Missing(Exception):
     """Something that a run needs cannot be had here."""
 
 
-def environment(version):
+def environment(version, lowest=False):
     """The interpreter of a virtual environment with the project and its test dependencies."""
-    folder = ROOT / f".venv-python-{version}"
+    folder = ROOT / f".venv-python-{version}{'-lowest' * lowest}"
     python, stamp = folder / "bin/python", folder / "installed.toml"
     project = (ROOT / "pyproject.toml").read_text()
     if not python.exists():
@@ -25,6 +25,9 @@ def environment(version):
         install = (python, "-m", "pip", "install", "--quiet", "--no-compile")
         _run(*install, "pip>=25.1")
         _run(*install, "--editable", ".[dashboard,otel,prometheus,reload]", "--group", "dev")
+        if lowest:
+            declared = tomllib.loads(project)["project"]["dependencies"]
+            _run(*install, *(requirement.replace(">=", "==") for requirement in declared))
         stamp.write_text(project)
     return python
 

@@ -39,7 +39,7 @@ def prepare(wanted):
     binaries = wanted.postgres and installs.postgres_binaries(wanted.postgres)
     if binaries:
         env["QUEUE_RUNTIME_TEST_POSTGRES_BIN"] = str(binaries)
-    return installs.environment(wanted.python), binaries, env
+    return installs.environment(wanted.python, wanted.lowest), binaries, env
 
 
 def run(wanted, pytest_args):
@@ -47,13 +47,17 @@ def run(wanted, pytest_args):
     started = time.monotonic()
     with ExitStack() as stack:
         results = Path(stack.enter_context(tempfile.TemporaryDirectory()), "results.xml")
-        cluster = Cluster(fsync="off", max_connections=400)
-        cluster.binaries = binaries or cluster.binaries
-        env[databases.POSTGRES_URL] = stack.enter_context(cluster).url
+        if wanted.citus:
+            env[databases.POSTGRES_URL] = os.environ[databases.CITUS_URL]
+        else:
+            cluster = Cluster(fsync="off", max_connections=400)
+            cluster.binaries = binaries or cluster.binaries
+            env[databases.POSTGRES_URL] = stack.enter_context(cluster).url
         command = [python, "-m", "pytest", "-q", "-n", "3", f"--junitxml={results}"]
         command += ["-o", "junit_family=xunit1", HERE / "witness.py"]
         if wanted.pooler:
             env[databases.POOLER_URL] = stack.enter_context(pgbouncer(cluster))
+        if wanted.pooler or wanted.citus:
             command += ["-p", "tests.surroundings.only_postgres"]
         if wanted.listen_url:
             env[databases.LISTEN_URL] = cluster.url

@@ -163,7 +163,9 @@ async def test_a_feature_in_a_transaction_that_rolls_back_leaves_the_way_back_op
 async def test_a_worker_stops_claiming_once_the_database_needs_newer_code(db, new):
     async with new.worker(poll_interval=0.05) as worker:
         db.sql("INSERT INTO queue_runtime_migrations VALUES (900, '900_breaking', 900)")
-        await eventually(lambda: any(REFUSED in fault for fault in worker.health().faults))
+        await eventually(
+            lambda: any("claims no more jobs" in fault for fault in worker.health().faults)
+        )
         handle = await new.enqueue(Call("echo"))
         await asyncio.sleep(0.2)  # some polls, each of which finds the job
         assert (await handle.job()).attempt == 0

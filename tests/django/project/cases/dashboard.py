@@ -60,7 +60,7 @@ class Dashboard(TestCase):
         self.assertEqual(self.job.job_sync().state, "available")
         form = "application/x-www-form-urlencoded"
         done = self.client.post(self.cancel, "", form, headers=OWN_PAGE, follow=True)
-        self.assertContains(done, f"Job {self.job.id} is")
+        self.assertContains(done, f">{self.job.id}</a> is")
         self.assertEqual(self.job.job_sync().state, "cancelled")
 
     def test_json_with_a_query_and_a_body_inside_a_harness(self):

@@ -1,0 +1,47 @@
+"""What only a Citus cluster can show. Run `make surroundings ARGS=citus`."""
+
+import asyncio
+import os
+from collections import Counter
+
+import pytest
+
+from queue_runtime import Context
+from tests.support.databases import CITUS_URL, POSTGRES_URL
+from tests.support.waiting import eventually, soon
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get(CITUS_URL, "") != os.environ.get(POSTGRES_URL), reason=f"needs {CITUS_URL}"
+)
+
+PLACE = """
+    SELECT shardid, nodename, nodeport FROM citus_shards
+    WHERE table_name = CAST('queue_runtime_jobs' AS regclass)
+"""
+OTHER_NODE = "SELECT nodename, nodeport FROM pg_dist_node WHERE groupid > 0 AND nodeport <> ?"
+
+
+async def test_a_schema_moves_between_nodes_under_load_and_loses_nothing(postgres):
+    runtime, steps, handles = postgres.runtime(), Counter(), []
+
+    @runtime.task(context=True)
+    async def work(ctx: Context, n: int) -> int:
+        await ctx.step("count", steps.update, [n])
+        return n
+
+    def move():
+        ((shard, host, port),) = postgres.sql(PLACE)
+        (target,) = postgres.sql(OTHER_NODE, port)
+        sql = "SELECT citus_move_shard_placement(?, ?, ?, ?, ?, 'force_logical')"
+        postgres.sql(sql, shard, host, port, *target)
+        assert postgres.sql(PLACE) == [(shard, *target)]
+
+    async with runtime.worker():
+        for _ in range(2):
+            moving = asyncio.create_task(asyncio.to_thread(move))
+            while not moving.done():
+                handles.append(await work.using(group=f"g{len(handles) % 9}").enqueue(len(handles)))
+            await moving
+        await eventually(lambda: len(steps) == len(handles))
+        assert [await soon(handle.result()) for handle in handles] == list(range(len(handles)))
+    assert len(handles) > 20 and await runtime.jobs.count() == len(handles)
