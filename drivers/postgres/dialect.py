@@ -109,6 +109,10 @@ class PostgresDialect(Dialect):
     def in_subquery(self, sql: str) -> str:
         return f"= ANY(ARRAY({sql}))"
 
+    def lookup(self, key: str, value: str) -> str:
+        """With a plain `=`, a table that was all dead rows when analyzed is walked whole."""
+        return f"{key} = ANY(ARRAY[{value}])"
+
     def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
         arrays = ", ".join(
             f"CAST({bind(_array(index))} AS {TYPES[cls]}[])"

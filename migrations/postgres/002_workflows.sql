@@ -35,11 +35,19 @@ CREATE OR REPLACE FUNCTION {refuse_old_worker}() RETURNS trigger LANGUAGE plpgsq
         RETURN NEW;
     END $$;
 
-CREATE TRIGGER queue_runtime_refuse_old_worker BEFORE INSERT ON {workers}
-    FOR EACH ROW EXECUTE FUNCTION {refuse_old_worker}();
-
-CREATE TRIGGER queue_runtime_refuse_old_leader BEFORE UPDATE OF worker ON {leader}
-    FOR EACH ROW WHEN (NEW.worker IS NOT NULL) EXECUTE FUNCTION {refuse_old_worker}();
+-- Citus allows no triggers in a distributed schema, where version 1 cannot run anyway.
+DO $$
+    BEGIN
+        IF EXISTS (SELECT FROM pg_extension WHERE extname = 'citus') THEN
+            IF CAST('{workers}' AS regclass) IN (SELECT logicalrelid FROM pg_dist_partition) THEN
+                RETURN;
+            END IF;
+        END IF;
+        CREATE TRIGGER queue_runtime_refuse_old_worker BEFORE INSERT ON {workers}
+            FOR EACH ROW EXECUTE FUNCTION {refuse_old_worker}();
+        CREATE TRIGGER queue_runtime_refuse_old_leader BEFORE UPDATE OF worker ON {leader}
+            FOR EACH ROW WHEN (NEW.worker IS NOT NULL) EXECUTE FUNCTION {refuse_old_worker}();
+    END $$;
 
 -- `declared` is 2 for a schedule that fell due with no live worker to declare it.
 CREATE INDEX queue_runtime_schedules_awake ON {schedules} (next_at)

@@ -9,6 +9,7 @@ Statements are plain SQL with these additions:
 - `:name` is a parameter: a number, a string, None or a `Batch`.
 - `IN :name` takes a list.
 - `IN {SELECT ...}` runs its subquery first, and then finds the rows by index.
+- `{id = job}` joins a table to a batch, and finds each row by index.
 """
 
 import re
@@ -172,6 +173,10 @@ class Dialect(ABC):
     def in_subquery(self, sql: str) -> str:
         return f"IN ({sql})"
 
+    def lookup(self, key: str, value: str) -> str:
+        """Renders `{key = value}`: a join that finds each row by its key, and never scans."""
+        return f"{key} = {value}"
+
     @abstractmethod
     def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
         """A row source for a batch's `varying` columns, and an expression for each."""
@@ -204,6 +209,7 @@ class Dialect(ABC):
         for name, clause in _LOCKS.items():
             sql = sql.replace(name, clause if self.locks_rows else "")
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)
+        sql = re.sub(r"\{([\w.]+) = (\w+)\}", lambda match: self.lookup(*match.groups()), sql)
         sql = re.sub(r"\bIN \{([^{}]*)\}", lambda match: self.in_subquery(match[1]), sql)
         sql = _PARAMETER.sub(parameter, sql)
         if placeholder is Placeholder.DOLLAR:

@@ -121,7 +121,7 @@ def _update(names: tuple[str, ...]) -> tuple[str, tuple[tuple[str, type], ...]]:
     if "args" in values:
         values["args"] = "coalesce(nullif(new_args, ''), args)"
     assignments = ", ".join(f"{name} = {value}" for name, value in values.items())
-    sql = f"UPDATE {{jobs}} SET {assignments} FROM :rows AS changed WHERE id = new_id"
+    sql = f"UPDATE {{jobs}} SET {assignments} FROM :rows AS changed WHERE {{id = new_id}}"
     return sql, tuple((f"new_{name}", _TYPES[name]) for name in ("id", *names))
 
 
@@ -138,7 +138,7 @@ def wake(seen: Collection[tuple[int, int]], waits: Wait) -> Operation[set[int]]:
             WHEN {Standing.WAITING:d} THEN {Standing.OFFERED:d} ELSE standing END
         WHERE id IN {{
             SELECT id FROM :seen AS seen CROSS JOIN {{jobs}}
-            WHERE id = job AND waits = :waits AND coalesce(place, 0) = at_place {{skip_locked}}
+            WHERE {{id = job}} AND waits = :waits AND coalesce(place, 0) = at_place {{skip_locked}}
         }} RETURNING id, queue
         """,
         seen=Batch.of_rows((("job", int), ("at_place", int)), seen),

@@ -97,10 +97,12 @@ async def postgres_scans(db, statements):
     return found
 
 
-@pytest.mark.parametrize("analyzed", ["never", "at one row", "when full"])
+@pytest.mark.parametrize("analyzed", ["never", "at one row", "when emptied", "when full"])
 async def test_no_statement_of_a_worker_reads_the_whole_table(db, runtime, sent, analyzed):
     await runtime.enqueue(Call("foreign"))
-    if analyzed == "at one row":
+    if analyzed == "when emptied":
+        db.sql(f"DELETE FROM {JOBS}")
+    if analyzed in ("at one row", "when emptied"):
         db.sql(f"ANALYZE {JOBS}")
     await runtime.enqueue_many([Call("foreign"), Call("later", delay=3600)] * 2500)
     if analyzed == "when full":

@@ -135,9 +135,9 @@ def _available_kinds(most: int) -> Operation[list[tuple[str, str]]]:
             SELECT ({first % "queue > ''"}) UNION ALL SELECT coalesce(
                 ({first % "queue = last.queue AND kind > last.kind"}),
                 ({first % "queue > last.queue"})
-            ) FROM hops CROSS JOIN {{jobs}} AS last WHERE last.id = head
+            ) FROM hops CROSS JOIN {{jobs}} AS last WHERE {{last.id = head}}
         )
-        SELECT queue, kind FROM hops CROSS JOIN {{jobs}} WHERE id = head LIMIT {most}
+        SELECT queue, kind FROM hops CROSS JOIN {{jobs}} WHERE {{id = head}} LIMIT {most}
         """
     )
     return [(queue, kind) for queue, kind in found]

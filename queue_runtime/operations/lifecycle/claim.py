@@ -110,7 +110,7 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     taken = [(id, encode_slots(slots.get(id))) for id in before]
     found = yield from query(
         f"""
-        UPDATE {{jobs}} SET {_START}, slots = taken FROM :taken AS admitted WHERE id = job
+        UPDATE {{jobs}} SET {_START}, slots = taken FROM :taken AS admitted WHERE {{id = job}}
         RETURNING {rows.WITHOUT_ARGS}
         """,
         worker=request.worker,

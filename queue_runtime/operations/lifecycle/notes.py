@@ -34,8 +34,8 @@ def _set_progress(report: Report) -> Operation[set[int]]:
         """
         UPDATE {jobs} SET progress = coalesce(reported, progress) FROM (
             SELECT job, reported FROM :reported AS reports CROSS JOIN {jobs}
-            WHERE id = job AND token = claim AND state = 'running' {skip_locked}
-        ) AS held WHERE id = job RETURNING id
+            WHERE {id = job} AND token = claim AND state = 'running' {skip_locked}
+        ) AS held WHERE {id = job} RETURNING id
         """,
         reported=Batch.of_rows(_COLUMNS, reported),
     )

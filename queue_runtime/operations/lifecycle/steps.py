@@ -44,7 +44,7 @@ _INSERT = """
 """
 _HELD = """
     SELECT id, token FROM :claims AS claims CROSS JOIN {jobs}
-    WHERE id = job AND token = claim AND state = 'running'
+    WHERE {id = job} AND token = claim AND state = 'running'
 """
 
 
@@ -104,7 +104,7 @@ def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
     records = [(write, record) for write in writes for record in write.records]
     source = """(
         SELECT new.* FROM :records AS new CROSS JOIN {jobs} AS held
-        WHERE id = job AND token = claim AND held.state = 'running' {skip_locked}
+        WHERE {id = job} AND token = claim AND held.state = 'running' {skip_locked}
     )"""
     added = yield from query(
         f"{_INSERT.replace(':records', source)} RETURNING job_id, token", records=_batch(records)

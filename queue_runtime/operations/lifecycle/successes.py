@@ -18,7 +18,7 @@ from queue_runtime.storage.operation import Operation
 
 _HELD = """
     FROM :done AS done CROSS JOIN {jobs}
-    WHERE id = job AND token = claim AND state = 'running' AND cancel_requested IS NULL
+    WHERE {id = job} AND token = claim AND state = 'running' AND cancel_requested IS NULL
         AND awaited IS NULL
 """
 _COMPLETE = f"""
@@ -29,7 +29,7 @@ _COMPLETE = f"""
     FROM (SELECT {{now}} AS moment) AS clock, (
         SELECT job, value, retention, reported {_HELD} {{skip_locked}}
     ) AS held
-    WHERE id = job RETURNING id, token
+    WHERE {{id = job}} RETURNING id, token
 """
 _DELETE = f"DELETE FROM {{jobs}} WHERE id IN {{SELECT id {_HELD}}} RETURNING id, token"
 _CLAIMS = (("job", int), ("claim", int))

@@ -71,10 +71,10 @@ def _places(waiting: Waiting, after: Place) -> Operation[list[Place]]:
             UNION ALL SELECT {front_after(f"previous.{column}, previous.queue, previous.priority")},
                 number + 1
             FROM fronts CROSS JOIN {{jobs}} AS previous
-            WHERE previous.id = job AND number < {_PLACES_AT_ONCE}
+            WHERE {{previous.id = job}} AND number < {_PLACES_AT_ONCE}
         )
         SELECT {column}, queue, priority
-        FROM fronts CROSS JOIN {{jobs}} WHERE id = job ORDER BY number
+        FROM fronts CROSS JOIN {{jobs}} WHERE {{id = job}} ORDER BY number
         """,
         **after._asdict(),
     )
@@ -126,8 +126,8 @@ def bring_forward(ids: list[int]) -> Operation[None]:
         """
         UPDATE {jobs} SET run_at = {now} + rank FROM (
             SELECT job, rank FROM :ranks AS ranks CROSS JOIN {jobs}
-            WHERE id = job AND run_at = turn AND state IN ('available', 'pending') {skip_locked}
-        ) AS waiting WHERE id = job
+            WHERE {id = job} AND run_at = turn AND state IN ('available', 'pending') {skip_locked}
+        ) AS waiting WHERE {id = job}
         """,
         ranks=Batch((("job", int), ("rank", int)), [ids, range(len(ids))]),
     )

@@ -149,7 +149,7 @@ def _waiting_on(id: int) -> Operation[set[int]]:
                 UNION SELECT dependant FROM waiting CROSS JOIN {{edges}}
                 WHERE dependency = job AND {_DEPENDANT_IS_UNFINISHED}
             )
-            SELECT id, parent_id FROM waiting CROSS JOIN {{jobs}} WHERE id = job
+            SELECT id, parent_id FROM waiting CROSS JOIN {{jobs}} WHERE {{id = job}}
             """,
             ids=list(frontier),
         )

@@ -177,7 +177,7 @@ def _store(turns: Collection[tuple[int, int, str]]) -> Operation[None]:
         UPDATE {jobs} SET due_at = run_at, run_at = new_turn, turn = new_turn, rota = new_rota,
             state = CASE WHEN gate IS NULL THEN 'available' ELSE state END,
             waits = CASE WHEN gate IS NOT NULL THEN 'limit' END
-        FROM :turns AS turns WHERE id = job
+        FROM :turns AS turns WHERE {id = job}
         """,
         turns=Batch.of_rows((("job", int), ("new_turn", int), ("new_rota", str)), turns),
     )
