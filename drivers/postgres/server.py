@@ -29,6 +29,8 @@ _CITUS_SETTINGS = """
 """
 # Citus cannot route a statement without its arguments, so there it is planned each time.
 PLANNER_SETTINGS = f"{_CITUS_SETTINGS} SET plan_cache_mode = force_generic_plan;"
+# asyncpg looks these up on their first use, which under those settings takes seconds on Citus.
+_ARRAY_TYPES = "SELECT CAST(NULL AS bigint[]), CAST(NULL AS double precision[])"
 
 # Any role may ask this. The time of the server's start tells it from every other server, even from
 # one that was restored from its backup. A standby gives none: a proxy may send reads there.
@@ -97,6 +99,8 @@ class Server:
                     self._counted(crowded)
                     self.identity = Identity(*identity)
                 if not self.behind_pooler:  # there, settings would leak to other clients
+                    if self.is_citus:
+                        await connection.fetch(_ARRAY_TYPES)
                     planning = _CITUS_SETTINGS if self.is_citus else PLANNER_SETTINGS
                     await connection.execute(f"{planning} {self.limits(timeout)}")
                     self._timeouts[connection] = timeout

@@ -1,6 +1,5 @@
 """Databases that already have the queue's tables, since making those is most of a short test."""
 
-import os
 import shutil
 from contextlib import closing, contextmanager
 
@@ -37,7 +36,7 @@ class ReadyMade:
         try:
             yield schema.database
         finally:
-            if schema.is_as_made() and databases.CITUS_URL not in os.environ:
+            if schema.is_as_made():
                 schema.empty()
                 self._schema = schema
             else:

@@ -26,8 +26,8 @@ def expired() -> Operation[tuple[int, list[int]]]:
     """Some jobs that have expired, after the latest of their expiry times."""
     found = yield from query(
         f"""
-        WITH RECURSIVE {WITH_FINAL_JOBS}, cutoffs (in_queue, ending, cutoff) AS (
-            SELECT name, 'completed', {{now}} FROM with_final_jobs
+        WITH RECURSIVE {WITH_FINAL_JOBS}, cutoffs AS (
+            SELECT name AS in_queue, 'completed' AS ending, {{now}} AS cutoff FROM with_final_jobs
             UNION ALL SELECT name, 'cancelled', {{now}} FROM with_final_jobs
             UNION ALL SELECT name, 'discarded', {{now}} - retention FROM {{queues}}
             WHERE retention IS NOT NULL
