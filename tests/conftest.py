@@ -25,7 +25,6 @@ def pytest_configure(config):
     """With several test processes, the first starts the server and the others inherit its URL."""
     config.addinivalue_line("markers", "direct: needs its own backends, which a pooler shares")
     config.addinivalue_line("markers", "listens: needs notifications, which no pooler passes on")
-    config.addinivalue_line("markers", "migrated: its database may already have the tables")
     config.addinivalue_line("markers", "long: is left to `make test-long`")
     settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
     os.environ.pop("QUEUE_RUNTIME_URL", None)
@@ -91,9 +90,7 @@ def ready_made(tmp_path_factory):
 @pytest.fixture
 def needs_tables(request):
     """Whether the test would begin by making the queue's tables."""
-    return not {"runtime", "t"}.isdisjoint(request.fixturenames) or bool(
-        request.node.get_closest_marker("migrated")
-    )
+    return not {"runtime", "t"}.isdisjoint(request.fixturenames)
 
 
 @pytest.fixture

@@ -83,8 +83,9 @@ class Child:
                 last_words = asyncio.create_task(self._last_words())
                 while not last_words.done() and self._warden.poll() is None:
                     await asyncio.wait([last_words], timeout=1)
-                with contextlib.suppress(OSError):
-                    os.killpg(self._warden.pid, signal.SIGKILL)
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):
+                        os.killpg(self._warden.pid, signal.SIGKILL)
                 report = await last_words
                 while self._warden.poll() is None:
                     await asyncio.sleep(0.001)

@@ -38,6 +38,9 @@ class Children:
         self._idle: list[Child] = []
         self._arrived = asyncio.Event()
         self._keepers: list[asyncio.Task[None]] = []
+        self._cwd: str
+        self._blueprint: bytes
+        self._make_deps: bytes
 
     async def start(self, blueprint: Callable[[ProcessPool], object], deps: object) -> None:
         """Returns when every child has imported the tasks, and raises if one could not."""

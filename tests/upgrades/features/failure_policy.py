@@ -35,7 +35,10 @@ async def use(runtime):
 
     yield [*others, discarded]
 
-    assert not (await reaches(stale, "cancelled")).attempted_by
+    expired = await reaches(
+        stale, "cancelled"
+    )  # by the leader, or by a worker that claimed it
+    assert expired.attempt == 0 and expired.errors[-1].message.startswith("expired")
     for handle in others:
         await soon(handle.result())
     (hook,) = await eventually(lambda: runtime.jobs.list(kinds=[mourn.name]))
