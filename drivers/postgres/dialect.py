@@ -13,6 +13,8 @@ from .server import Server
 
 TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
 _CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+# Citus sends a write to its node whole only if the clock is stable, and is not in a subquery.
+_CITUS_CLOCK = _CLOCK.replace("clock_timestamp", "statement_timestamp")
 
 
 class PostgresDialect(Dialect):
@@ -20,8 +22,6 @@ class PostgresDialect(Dialect):
     placeholder = Placeholder.DOLLAR
     locks_rows = True
 
-    # As a subquery it is read once per statement, and can bound an index scan.
-    now = f"(SELECT {_CLOCK})"
     next_ids = """
         SELECT nextval((SELECT CAST(pg_get_serial_sequence('{jobs}', 'id') AS regclass)))
         FROM generate_series(1, :count)
@@ -66,9 +66,10 @@ class PostgresDialect(Dialect):
             )
         return statements
 
-    def now_in(self, sql: str) -> str:
-        """Citus allows no subquery among the values of an insert."""
-        return _CLOCK if re.search(r"\)\s+VALUES\b", sql) else self.now
+    @property
+    def now(self) -> str:  # type: ignore[override]
+        """As a subquery it is read once per statement, and can bound an index scan."""
+        return _CITUS_CLOCK if self._server.is_citus else f"(SELECT {_CLOCK})"
 
     def announcing(self, sql: str) -> str | None:
         """Citus would send all of it to the schema's node, where nobody listens."""

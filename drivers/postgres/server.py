@@ -22,15 +22,18 @@ OLDEST_VERSION = 14
 
 # A queue goes from empty to full all the time, so statistics mislead the planner. Every hot
 # statement has one right plan, an index scan: these settings leave no other.
-_CITUS_SETTINGS = """
+_INDEXES_ONLY = """
     SET jit = off; SET enable_seqscan = off; SET enable_bitmapscan = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET default_transaction_isolation = 'read committed';
 """
-# Citus cannot route a statement without its arguments, so there it is planned each time.
-PLANNER_SETTINGS = f"{_CITUS_SETTINGS} SET plan_cache_mode = force_generic_plan;"
-# asyncpg looks these up on their first use, which under those settings takes seconds on Citus.
-_ARRAY_TYPES = "SELECT CAST(NULL AS bigint[]), CAST(NULL AS double precision[])"
+PLANNER_SETTINGS = f"{_INDEXES_ONLY} SET plan_cache_mode = force_generic_plan;"
+# Citus cannot route a statement without its arguments. Its hiding of shards from the catalog, of
+# which a coordinator has none, makes asyncpg's look-up of array types take seconds.
+_CITUS_SETTINGS = f"""
+    {_INDEXES_ONLY} SET plan_cache_mode = force_custom_plan;
+    SET citus.override_table_visibility = off;
+"""
 
 # Any role may ask this. The time of the server's start tells it from every other server, even from
 # one that was restored from its backup. A standby gives none: a proxy may send reads there.
@@ -99,8 +102,6 @@ class Server:
                     self._counted(crowded)
                     self.identity = Identity(*identity)
                 if not self.behind_pooler:  # there, settings would leak to other clients
-                    if self.is_citus:
-                        await connection.fetch(_ARRAY_TYPES)
                     planning = _CITUS_SETTINGS if self.is_citus else PLANNER_SETTINGS
                     await connection.execute(f"{planning} {self.limits(timeout)}")
                     self._timeouts[connection] = timeout

@@ -3,6 +3,7 @@
 Statements are plain SQL with these additions:
 
 - `{jobs}` and the like are tables. `{now}` is the database's clock in microseconds.
+  In a write, keep it out of `CASE` and `coalesce`, or Citus cannot send the statement to its node.
 - `{for_update}` and `{skip_locked}` are lock clauses.
 - `{pin}` keeps rows from being deleted, but not from being locked or changed. `{skip_pinned}`
   locks rows for deleting, and skips those that are pinned or locked.
@@ -126,10 +127,6 @@ class Dialect(ABC):
     def table(self, name: str) -> str:
         return TABLE_PREFIX + name
 
-    def now_in(self, sql: str) -> str:
-        """The form of `now` that this statement can take."""
-        return self.now
-
     def before_migrating(self) -> list[str]:
         """Statements that keep other migrators out until this transaction ends."""
         return []
@@ -186,11 +183,17 @@ class Dialect(ABC):
     ) -> Query:
         """A parameter `now` stands in for the database's clock."""
         shapes = tuple(map(_shape, params.values()))
-        text, getters = self._compile(sql, tuple(params), shapes, placeholder or self.placeholder)
+        placeholder = placeholder or self.placeholder
+        text, getters = self._compile(sql, tuple(params), shapes, placeholder, self.now)
         return Query(text, [get(params[name]) for name, get in getters])
 
     def _compile_uncached(
-        self, sql: str, names: tuple[str, ...], shapes: tuple[Any, ...], placeholder: Placeholder
+        self,
+        sql: str,
+        names: tuple[str, ...],
+        shapes: tuple[Any, ...],
+        placeholder: Placeholder,
+        now: str,
     ) -> tuple[str, list[tuple[str, Getter]]]:
         shape_of = dict(zip(names, shapes, strict=True))
         getters: list[tuple[str, Getter]] = []
@@ -205,7 +208,7 @@ class Dialect(ABC):
                 rendered[match[0]] = self._parameter(shape_of[match[2]], bind)
             return rendered[match[0]]
 
-        sql = sql.replace("{now}", ":now" if "now" in names else self.now_in(sql))
+        sql = sql.replace("{now}", ":now" if "now" in names else now)
         for name, clause in _LOCKS.items():
             sql = sql.replace(name, clause if self.locks_rows else "")
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)

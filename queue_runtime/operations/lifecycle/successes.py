@@ -23,7 +23,7 @@ _HELD = """
 """
 _COMPLETE = f"""
     UPDATE {{jobs}} SET state = 'completed', result = value, keep = retention,
-        finalized_at = moment, expires_at = CASE WHEN parent_id IS NULL THEN moment + retention END,
+        finalized_at = moment, expires_at = moment + CASE WHEN parent_id IS NULL THEN retention END,
         progress = coalesce(reported, progress), held_key = NULL,
         worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL, start_by = NULL
     FROM (SELECT {{now}} AS moment) AS clock, (

@@ -96,7 +96,8 @@ def free(slots: Mapping[str, int]) -> Operation[list[str]]:
     found = yield from query(
         """
         UPDATE {gates} SET used = CASE WHEN used > freed THEN used - freed ELSE 0 END,
-            idle_at = CASE WHEN used <= freed AND lines IS NULL AND tokens IS NULL THEN {now} END
+            idle_at = {now} + CASE WHEN used <= freed AND lines IS NULL AND tokens IS NULL
+                THEN 0 END
         FROM (
             SELECT wanted, freed FROM :slots AS slots CROSS JOIN {gates} WHERE name = wanted
             ORDER BY name {for_update}
