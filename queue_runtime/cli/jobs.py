@@ -140,7 +140,8 @@ def _progress(job: Job) -> str | None:
 def _step_line(step: Step) -> str:
     what, at = f"{step.kind.capitalize()} {step.name}", text_of(step.finished_at)
     if step.state == StepState.COMPLETED:
-        return f"{what}, at {at}: {shorten(step.result, 200)}"
+        result = "" if step.result is None else f": {shorten(json_of(step.result), 200)}"
+        return f"{what}, at {at}{result}"
     if step.state == StepState.WAITING:
         when = f"until {text_of(step.due_at)}" if step.due_at else f"since {at}"
     else:

@@ -114,6 +114,12 @@ class Definition:
             raise ConfigurationError(f"{hook.name!r} must take one parameter: the discarded Job")
         if hook.options.unique:
             raise ConfigurationError(f"{hook.name!r} cannot be unique: a discard would go unheard")
+        if options.get("expires") is not None:
+            raise ConfigurationError(f"{hook.name!r} cannot expire: a discard would go unheard")
+        if hook.fair_by:
+            raise ConfigurationError(
+                f"{hook.name!r} cannot have fair_by: it is given the discarded job's fair key"
+            )
         hook.signature.impose(Job)
         return hook
 

@@ -31,6 +31,10 @@ def check_weight(value: object) -> float:
     raise values.refuse("weight", f"a number from {MIN_WEIGHT} to {MAX_WEIGHT:,}", value)
 
 
+def keyed(row: Row, key: str, weight: float | None) -> Row:
+    return replace(row, fair_key=key, weight=weight, format=FORMAT)
+
+
 def rota_of(gate: str | None) -> str:
     """Jobs behind a limit move at its pace, so each limit has a rota, and "" is for the rest."""
     return gate.partition("\n")[0] if gate else ""

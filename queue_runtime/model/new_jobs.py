@@ -116,7 +116,7 @@ def _with_share(row: Row, call: Call[Any], parent: Row | None) -> Row:
         return row
     if weight is None and parent and parent.fair_key == key:
         weight = parent.weight
-    return transitions.route(replace(row, fair_key=key, weight=weight, format=fair_share.FORMAT), 0)
+    return transitions.route(fair_share.keyed(row, key, weight), 0)
 
 
 def first_gate(definition: Definition, row: Row) -> str:

@@ -179,7 +179,7 @@ async def test_a_debounced_job_may_not_gather(t):
         await ctx.gather("parts", [Call("part")])
 
     await parent.enqueue()
-    with pytest.raises(InvalidInput, match="a debounced job cannot gather"):
+    with pytest.raises(InvalidInput, match=r"a debounced job cannot use ctx\.gather"):
         await t.drain()
 
 

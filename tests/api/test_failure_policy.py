@@ -251,6 +251,30 @@ async def test_a_hook_takes_task_options_and_never_triggers_itself(t, told):
         alert.on_discard(lambda: None)
     with pytest.raises(ConfigurationError, match="cannot be unique"):
         alert.on_discard(unique=Unique())(lambda job: None)
+    with pytest.raises(ConfigurationError, match="cannot expire"):
+        alert.on_discard(expires=60)(lambda job: None)
+    with pytest.raises(ConfigurationError, match="cannot have fair_by"):
+        alert.on_discard(fair_by="job.kind")(lambda job: None)
+
+
+async def test_a_tenants_hooks_take_that_tenants_turns(t):
+    order = []
+
+    @t.runtime.task(fair_by="tenant")
+    async def parse(tenant: str) -> None:
+        raise Discard
+
+    @parse.on_discard(queue="alerts")
+    async def alert(job: Job) -> None:
+        order.append(job.args["tenant"])
+
+    await t.runtime.queues.pause("alerts")
+    for tenants in (["large"] * 10, ["small"]):
+        await t.runtime.enqueue_many(map(parse.call, tenants))
+        await t.drain(raise_errors=False)
+    await t.runtime.queues.resume("alerts")
+    await t.runtime.work({"alerts": 1}, until_idle=True)
+    assert len(order) == 11 and order.index("small") < 2
 
 
 async def test_a_hook_that_has_left_the_code_is_forgotten_with_its_last_worker(db, runtime, told):

@@ -1,10 +1,19 @@
 """A step's record commits with the application's writes."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from queue_runtime import ClaimLost, Constant, Context, InvalidInput, StepFailed
+from queue_runtime import (
+    ClaimLost,
+    Constant,
+    Context,
+    Depends,
+    InvalidInput,
+    SignalTimeout,
+    StepFailed,
+)
 from tests.support.transactions import KINDS, application
 from tests.support.waiting import reaches, soon
 
@@ -128,3 +137,47 @@ async def test_a_connection_with_no_transaction_is_refused_before_the_step_runs(
     with pytest.raises(InvalidInput, match="no transaction open"):
         await t.drain()
     assert done == []
+
+
+@pytest.mark.parametrize("pause", ["signal", "timeout", "sleep"])
+async def test_a_wait_that_is_already_over_follows_a_step_in_a_provided_transaction(db, t, pause):
+    async def session():
+        async with application(db) as app:
+            yield app.tx
+            await app.commit()
+
+    @t.runtime.task(context=True, max_attempts=1)
+    async def pay(ctx: Context, tx=Depends(session)):
+        await ctx.using(tx=tx).step("pay", int)
+        with suppress(SignalTimeout):
+            await (ctx.sleep("rest", 0) if pause == "sleep" else ctx.wait(pause, timeout=0))
+
+    handle = await pay.enqueue()
+    await handle.signal("signal")
+    await soon(t.drain())
+    assert (await handle.job()).state == "completed"
+    steps = await t.runtime.jobs.steps(handle.id)
+    assert steps[-1].state == ("timed_out" if pause == "timeout" else "completed")
+
+
+@pytest.mark.parametrize("how", ["plain step", "wait"])
+async def test_a_handler_that_holds_sqlites_lock_fails_and_stalls_nobody_for_long(sqlite, how):
+    runtime = sqlite.runtime(timeout=0.2)
+    sqlite.sql("CREATE TABLE ledger (entry text)")
+
+    async def session():
+        async with application(sqlite) as app:
+            yield app
+
+    @runtime.task(context=True, max_attempts=1)
+    async def pay(ctx: Context, app=Depends(session)):
+        if how == "plain step":
+            await ctx.step("pay", entering(sqlite, app, "pay"))
+        await ctx.using(tx=app.tx).step("book", entering(sqlite, app, "book"))
+        await ctx.sleep("rest", 0)
+
+    async with runtime:
+        handle = await pay.enqueue()
+        await soon(runtime.work(until_idle=True))
+        assert "commit that first" in (await handle.job()).errors[-1].message
+    assert sqlite.sql("SELECT * FROM ledger") == []

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from queue_runtime.driver import Batch
+from queue_runtime.model import fair_share, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.policy import Hook
@@ -62,7 +63,10 @@ def _job_for(discarded: Row, hook: Hook) -> NewJob:
     except RecursionError:  # arguments that only just decode; the discard must not fail for that
         args = msgspec.json.encode({hook.parameter: job_of(replace(discarded, args=""))})
     queue = discarded.queue if hook.follows_queue else hook.row.queue
-    return NewJob(replace(hook.row, args=args.decode(), queue=queue, headers=discarded.headers))
+    row = replace(hook.row, args=args.decode(), queue=queue, headers=discarded.headers)
+    if discarded.fair_key is not None:
+        row = transitions.route(fair_share.keyed(row, discarded.fair_key, discarded.weight), 0)
+    return NewJob(row)
 
 
 def forget_removed() -> Operation[None]:

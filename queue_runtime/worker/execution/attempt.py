@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -60,6 +60,8 @@ class Attempt:
     handler_task: asyncio.Task[Any] | None = None
     """Where the handler runs, if that is on this event loop."""
     on_handler_end: Callable[[Ending], Awaitable[None]] | None = None
+    provided: Collection[object] = ()
+    """What `Depends` gave the handler."""
     completed_itself = False
     lines_logged = 0
     notes: Notes | None = None

@@ -55,6 +55,7 @@ async def _handle(
     kwargs: Mapping[str, Any],
 ) -> Any:
     values = await supply.values(supply.providers.provided)
+    attempt.provided = values.values()
     if attempt.phase.should_stop():  # the stop came while a provider had the thread
         raise asyncio.CancelledError
     call = attempt.definition.signature.with_provided(args, kwargs, values)

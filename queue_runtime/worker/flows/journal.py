@@ -19,6 +19,10 @@ _LOADS = Joint(steps.load_together, lambda _: Access.READ)
 _STEPS = Joint(steps.store_together, steps.access_for)
 
 
+class WriteLockHeld(DatabaseUnavailable):
+    """Trying again would not help, since it may be the handler that holds SQLite's write lock."""
+
+
 class Journal:
     """A result is stored at once. A failure or a deadline is noted, and goes with the next write.
 
@@ -35,7 +39,10 @@ class Journal:
         self._noted: dict[str, Record] = {}
         self._in_doubt: dict[str, Record] = {}
         """Noted records that went into a transaction which the application may roll back."""
-        self._may_block_itself = False
+        self._has_one_writer = not self._store.backend.driver.dialect.locks_rows
+        self._may_block_itself = self._has_one_writer and bool(attempt.provided)
+        self.awaits_provider = False
+        """Whether nothing more can be stored until a provider commits, as it does on suspending."""
         self._storing_noted = asyncio.Lock()
 
     async def load(self) -> None:
@@ -82,9 +89,13 @@ class Journal:
         while (write.records or write.forgotten) and not self._attempt.phase.is_over:
             try:
                 held = await self._commit(write)
-            except DatabaseUnavailable:
+            except DatabaseUnavailable as error:
                 if self._may_block_itself:
-                    raise
+                    raise WriteLockHeld(
+                        f"job {self._row.id} could not store a step. If its handler has a"
+                        " transaction open, commit that first, or give it to the step with"
+                        f" ctx.using(tx=...): {error}"
+                    ) from error
                 await asyncio.sleep(_OUTAGE_PAUSE)
             else:
                 if not held:
@@ -97,10 +108,11 @@ class Journal:
             return True
         return bool(await self._store.write(partial(steps.store, [write], wait=True)))
 
-    async def store_in(self, tx: AsyncTransaction, record: Record) -> None:
+    async def store_in(self, tx: AsyncTransaction, record: Record, is_provided: bool) -> None:
         """With what is noted, since the transaction may hold the lock that a flush would need."""
         backend = self._store.backend
-        self._may_block_itself = not backend.driver.dialect.locks_rows
+        self._may_block_itself = self._has_one_writer
+        self.awaits_provider |= self._has_one_writer and is_provided
         self._noted.pop(record.name, None)
         noted, self._noted = self._noted, {}
         self._in_doubt |= noted

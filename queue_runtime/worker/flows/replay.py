@@ -142,7 +142,9 @@ class Replay:
         self, name: str, kind: StepKind, calls: Iterable[Call[Any]]
     ) -> list[Child[Any]]:
         if self._row.unique_rule and rule_of(self._row).replace:
-            raise InvalidInput(f"a debounced job cannot {kind}: a newer call would replace it")
+            raise InvalidInput(
+                f"a debounced job cannot use ctx.{kind}: a newer call would replace it"
+            )
         with self._turns.call():
             record = await self._begin(name, kind)
             if record.state not in OPEN and name not in self._rounds.unfinished:
@@ -168,6 +170,7 @@ class Replay:
 
     async def _park(self, parked: Parked) -> Record:
         parked.record = replace(parked.record, state=StepState.WAITING)
+        parked.must_suspend = self._journal.awaits_provider and parked.record.kind not in ROUNDS
         return await self._turns.park(parked)
 
     async def _begin(self, name: str, kind: StepKind) -> Record:

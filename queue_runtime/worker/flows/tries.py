@@ -97,7 +97,10 @@ class Tries:
             nonlocal has_returned
             has_returned = True
             record = tried(state=StepState.COMPLETED, result=text)
-            await (self._journal.store_in(tx, record) if tx else self._journal.store(record))
+            if tx is None:
+                return await self._journal.store(record)
+            is_provided = any(self._policy.tx is value for value in self.attempt.provided)
+            return await self._journal.store_in(tx, record, is_provided)
 
         inside, self.is_running = _inside.set(self), True
         try:

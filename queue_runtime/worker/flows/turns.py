@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.model.flows.records import Record
 from queue_runtime.worker.execution.attempt import Attempt
+from queue_runtime.worker.flows.journal import WriteLockHeld
 from queue_runtime.worker.flows.stalls import is_stalled
 from queue_runtime.worker.flows.waits import Parked, Waits
 
@@ -116,6 +117,8 @@ class Turns:
     async def _look(self) -> bool:
         try:
             return await self._waits.end_one()
+        except WriteLockHeld as error:
+            self._waits.fail_all(error)
         except DatabaseUnavailable:
             await asyncio.sleep(_POLL)
         except Exception as error:

@@ -35,9 +35,7 @@ async def use(runtime):
 
     yield [*others, discarded]
 
-    expired = await reaches(
-        stale, "cancelled"
-    )  # by the leader, or by a worker that claimed it
+    expired = await reaches(stale, "cancelled")  # by the leader, or by a worker that claimed it
     assert expired.attempt == 0 and expired.errors[-1].message.startswith("expired")
     for handle in others:
         await soon(handle.result())
