@@ -25,6 +25,7 @@ def pytest_configure(config):
     """With several test processes, the first starts the server and the others inherit its URL."""
     config.addinivalue_line("markers", "direct: needs its own backends, which a pooler shares")
     config.addinivalue_line("markers", "listens: needs notifications, which no pooler passes on")
+    config.addinivalue_line("markers", "one_server: reads plans, which on Citus the nodes make")
     config.addinivalue_line("markers", "long: is left to `make test-long`")
     settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
     os.environ.pop("QUEUE_RUNTIME_URL", None)
@@ -49,6 +50,8 @@ def pytest_runtest_makereport():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("one_server") and databases.on_citus():
+        pytest.skip("on Citus")
     if POOLER_URL in os.environ:
         if item.get_closest_marker("direct"):
             pytest.skip("behind a pooler")

@@ -1,9 +1,8 @@
 """`runtime.jobs`: finding jobs and changing them."""
 
-import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -11,13 +10,13 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from queue_runtime.api import finding
+from queue_runtime.api import bulk, finding
 from queue_runtime.api.finding import JobPage
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
-from queue_runtime.client.twins import call_back, twin
-from queue_runtime.errors import Contended, InvalidInput
+from queue_runtime.client.twins import twin
+from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
 from queue_runtime.model.flows.views import Signal, Step
@@ -25,7 +24,7 @@ from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import columns_of
 from queue_runtime.model.row import Row, State
-from queue_runtime.model.values import Duration, check_id, check_int, refuse, seconds
+from queue_runtime.model.values import Duration, check_id, check_int, seconds
 from queue_runtime.operations.admin import control, explain, graph, rewind, search, signals
 from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.failures import FailureGroup
@@ -180,7 +179,7 @@ class Jobs:
     ) -> int:
         """Gives how many jobs were sent it. Skips those that `signal` would refuse or ignore."""
         message = signals.message(name, value, key, self._engine.max_payload)
-        return await self._many(filter, partial(signals.broadcast, message), tx)
+        return await bulk.change(self._connections, filter, partial(signals.broadcast, message), tx)
 
     signal_many_sync = twin(signal_many)
 
@@ -302,19 +301,19 @@ class Jobs:
 
     async def cancel_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Gives how many jobs were changed, as the other bulk calls do."""
-        return await self._many(filter, control.cancel, tx)
+        return await bulk.change(self._connections, filter, control.cancel, tx)
 
     cancel_many_sync = twin(cancel_many)
 
     async def retry_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Skips jobs whose unique key is taken."""
-        return await self._many(filter, partial(control.retry, False, None), tx)
+        return await bulk.change(self._connections, filter, partial(control.retry, False, None), tx)
 
     retry_many_sync = twin(retry_many)
 
     async def delete_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Skips running jobs, and finished children whose parent is unfinished."""
-        return await self._many(filter, control.delete_unneeded, tx)
+        return await bulk.change(self._connections, filter, control.delete_unneeded, tx)
 
     delete_many_sync = twin(delete_many)
 
@@ -336,8 +335,8 @@ class Jobs:
             while page := await self.list(
                 kinds=[kind], states=idle, after=cursor, limit=BATCH_SIZE
             ):
-                gone = await _gone(page, exists)
-                deleted += await self._many({"ids": gone}, control.reap, tx)
+                gone = await bulk.gone(page, exists)
+                deleted += await bulk.change(self._connections, {"ids": gone}, control.reap, tx)
                 if (cursor := page.cursor) is None:
                     break
         return deleted
@@ -352,30 +351,6 @@ class Jobs:
     async def _one(self, id: int, action: Action, tx: object) -> Job:
         row, _ = await self._connections.write(partial(control.on_one, check_id(id), action), tx)
         return job_of(row)
-
-    async def _many(self, filter: Mapping[str, Any], action: Action, tx: object) -> int:
-        where = Where(filter)
-        if where.is_everything:
-            raise InvalidInput("a bulk change needs a filter; states=list(State) names every job")
-        if (tx := self._connections.joined(tx)) is not None:
-            return await self._connections.write(partial(control.on_all, where, action), tx)
-        async with self._connections.session() as session:
-            store, changed = session.store, 0
-            async for ids in finding.batches(store, where):
-                # A batch never waits for a lock, since it would hold up all of its jobs meanwhile.
-                try:
-                    done, busy = await store.write(
-                        partial(control.on_many, ids, where, action), patient=False
-                    )
-                except Contended:
-                    done, busy = 0, set(ids)
-                for id in sorted(busy):
-                    done += (
-                        await store.write(partial(control.on_many, [id], where, action, wait=True))
-                    )[0]
-                changed += done
-                await asyncio.sleep(0.002)  # other writers' turn
-        return changed
 
     def _correction(self, args: Mapping[str, Any] | None) -> Correction | None:
         if args is None:
@@ -392,18 +367,3 @@ class Jobs:
             return row
 
         return correct
-
-
-async def _gone(jobs: Sequence[Job], exists: Callable[[Sequence[Job]], Any]) -> list[int]:
-    """Strict, because a misread answer would delete the wrong jobs."""
-
-    def listed(answers: object) -> object:
-        """A lazy answer may query a connection that belongs to the callback's thread."""
-        if isinstance(answers, Iterable) and not isinstance(answers, Set | Awaitable):
-            return list(answers)
-        return answers
-
-    flags = listed(await call_back(lambda: listed(exists(list(jobs)))))
-    if not isinstance(flags, list) or [type(flag) for flag in flags] != [bool] * len(jobs):
-        raise refuse("the answer of reap's callback", "True or False for each job, in order", flags)
-    return [job.id for job, flag in zip(jobs, flags, strict=True) if not flag]

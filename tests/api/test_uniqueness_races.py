@@ -166,7 +166,8 @@ async def test_a_rescued_job_never_lets_go_of_its_key(db, t, failed):
 async def test_above_read_committed_a_holder_newer_than_the_snapshot_fails_to_serialize(postgres):
     call = Call("work", unique=Unique())
     async with postgres.runtime() as runtime, application(postgres) as app:
-        await app.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        await app.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        await app.execute(f'SELECT count(*) FROM "{postgres.schema}".queue_runtime_jobs')
         await runtime.enqueue(call)
         with pytest.raises(asyncpg.SerializationError):
             await runtime.enqueue(call, app.tx)

@@ -98,6 +98,7 @@ async def postgres_scans(db, statements):
 
 
 @pytest.mark.parametrize("analyzed", ["never", "at one row", "when emptied", "when full"])
+@pytest.mark.one_server
 async def test_no_statement_of_a_worker_reads_the_whole_table(db, runtime, sent, analyzed):
     await runtime.enqueue(Call("foreign"))
     if analyzed == "when emptied":
@@ -117,6 +118,7 @@ async def test_no_statement_of_a_worker_reads_the_whole_table(db, runtime, sent,
         assert all(f"{JOBS}_{index}" in indexes for indexes in used), (pattern, used)
 
 
+@pytest.mark.one_server
 async def test_with_stale_statistics_one_slot_claims_exactly_one_job(db, runtime):
     @runtime.task
     async def count_running() -> int:

@@ -1,18 +1,16 @@
 """What only a Citus cluster can show. Run `make surroundings ARGS=citus`."""
 
 import asyncio
-import os
 from collections import Counter
 
+import psycopg
 import pytest
 
 from queue_runtime import Context
-from tests.support.databases import CITUS_URL, POSTGRES_URL
+from tests.support.databases import CITUS_URL, on_citus
 from tests.support.waiting import eventually, soon
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get(CITUS_URL, "") != os.environ.get(POSTGRES_URL), reason=f"needs {CITUS_URL}"
-)
+pytestmark = pytest.mark.skipif(not on_citus(), reason=f"needs {CITUS_URL}")
 
 PLACE = """
     SELECT shardid, nodename, nodeport FROM citus_shards
@@ -29,6 +27,12 @@ async def test_a_schema_moves_between_nodes_under_load_and_loses_nothing(postgre
         await ctx.step("count", steps.update, [n])
         return n
 
+    def is_cleaned_up():
+        """A schema cannot move back while its last move's leftovers are there."""
+        with psycopg.connect(postgres.dsn, autocommit=True) as connection:
+            connection.execute("CALL citus_cleanup_orphaned_resources()")
+        return not postgres.sql("SELECT 1 FROM pg_dist_cleanup")
+
     def move():
         ((shard, host, port),) = postgres.sql(PLACE)
         (target,) = postgres.sql(OTHER_NODE, port)
@@ -38,6 +42,7 @@ async def test_a_schema_moves_between_nodes_under_load_and_loses_nothing(postgre
 
     async with runtime.worker():
         for _ in range(2):
+            await eventually(is_cleaned_up)
             moving = asyncio.create_task(asyncio.to_thread(move))
             while not moving.done():
                 handles.append(await work.using(group=f"g{len(handles) % 9}").enqueue(len(handles)))

@@ -64,7 +64,8 @@ async def test_shards_share_their_slots_and_each_job_stays_in_its_own(runtimes, 
     for runtime in runtimes.values():
         await runtime.enqueue_many(map(first.call, range(10)))
     async with Shards(runtimes).worker(concurrency=4) as worker:
-        await eventually(lambda: worker.health().running == {"default": 4})
+        await eventually(lambda: len(running) == 4)
+        assert worker.health().running == {"default": 4}
         watchdogs = [t for t in threading.enumerate() if t.name == "queue-runtime-watchdog"]
         assert len(watchdogs) < len(runtimes)
         go.set()

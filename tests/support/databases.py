@@ -18,6 +18,10 @@ CITUS_URL = "QUEUE_RUNTIME_TEST_CITUS_URL"
 """A coordinator with two nodes, on which `citus.enable_schema_based_sharding` is on."""
 
 
+def on_citus():
+    return os.environ.get(CITUS_URL, "") == os.environ.get(POSTGRES_URL)
+
+
 class _Database:
     url: str
     """What a user would give to `Runtime`."""

@@ -14,6 +14,8 @@ import sqlalchemy
 from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 
+from tests.support.databases import on_citus
+
 
 class Application:
     """An application's connection. `tx` is what it would pass, and nothing has run on it yet."""
@@ -207,6 +209,8 @@ KINDS = {
 
 def someone_waits(db):
     """Whether one of the runtime's Postgres connections is waiting for a lock."""
+    if on_citus():  # the wait is on the schema's node
+        return db.sql("SELECT 1 FROM citus_lock_waits WHERE blocked_statement ~ ?", db.schema)
     return db.sql(
         "SELECT 1 FROM pg_stat_activity WHERE application_name = ? AND wait_event_type = 'Lock'",
         db.schema,

@@ -42,10 +42,12 @@ _INSERT = """
     FROM (SELECT {now} AS moment) AS clock CROSS JOIN :records AS new WHERE true
     ON CONFLICT (job_id, name) DO NOTHING
 """
-_HELD = """
-    SELECT id, token FROM :claims AS claims CROSS JOIN {jobs}
-    WHERE {id = job} AND token = claim AND state = 'running'
-"""
+_IS_HELD = "{id = job} AND token = claim AND state = 'running'"
+_HELD = f"SELECT id, token FROM :claims AS claims CROSS JOIN {{jobs}} WHERE {_IS_HELD} "
+# With the lock in a join instead, Citus would run this in parts, and fail.
+_INSERT_IF_HELD = _INSERT.replace(
+    "WHERE true", f"WHERE EXISTS (SELECT 1 FROM {{jobs}} WHERE {_IS_HELD} {{skip_locked}})"
+)
 
 
 class StepWrite(NamedTuple):
@@ -102,13 +104,7 @@ def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
         held = yield from store(writes, wait=False)
         return [(write.job, write.token) in held for write in writes]
     records = [(write, record) for write in writes for record in write.records]
-    source = """(
-        SELECT new.* FROM :records AS new CROSS JOIN {jobs} AS held
-        WHERE {id = job} AND token = claim AND held.state = 'running' {skip_locked}
-    )"""
-    added = yield from query(
-        f"{_INSERT.replace(':records', source)} RETURNING job_id, token", records=_batch(records)
-    )
+    added = yield from query(f"{_INSERT_IF_HELD} RETURNING job_id, token", records=_batch(records))
     written = set(map(tuple, added))
     return [(write.job, write.token) in written for write in writes]
 
