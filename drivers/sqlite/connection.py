@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import methodcaller
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from queue_runtime.driver import Queries, Rows, drive
+
+from . import statistics
 
 T = TypeVar("T")
 
@@ -51,6 +54,7 @@ class Connection(sqlite3.Connection):
         self._file_id = _id_of(self._path)
         self._wal_id: tuple[int, int] | None = None
         self._ready_to_write = False
+        self._tidy_at = 0.0
         self._checkpointer: sqlite3.Connection | None = None
 
     def fetch(self, sql: str, args: Sequence[Any] = ()) -> Rows:
@@ -61,6 +65,9 @@ class Connection(sqlite3.Connection):
             self._prepare_to_write()
         self.execute("BEGIN IMMEDIATE")
         try:
+            if self._tidy_at <= (now := time.monotonic()):
+                self._tidy_at = now + statistics.INTERVAL
+                statistics.forget(self)
             result = drive(queries, self.fetch)
             self.execute("COMMIT")
         except sqlite3.OperationalError as error:

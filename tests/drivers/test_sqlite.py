@@ -65,3 +65,11 @@ async def test_text_that_is_not_utf8_spoils_only_its_own_job(sqlite):
         connection.execute("UPDATE queue_runtime_jobs SET args = CAST(x'ff' AS text) WHERE id = 1")
     await runtime.work(until_idle=True)
     assert ((await damaged.job()).state, await fine.result()) == ("discarded", "pong")
+
+
+async def test_only_the_queues_own_statistics_are_removed(sqlite):
+    await sqlite.runtime().enqueue(Call("a"))
+    sqlite.sql("CREATE TABLE orders AS SELECT 1 AS id")
+    sqlite.sql("ANALYZE")
+    await sqlite.runtime().enqueue(Call("a"))
+    assert sqlite.sql("SELECT tbl FROM sqlite_stat1") == [("orders",)]

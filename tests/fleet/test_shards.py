@@ -115,7 +115,9 @@ async def test_what_shards_cannot_do_is_refused(runtimes, places, tasks):
 
 
 @on_sqlite
-async def test_the_worker_command_takes_a_mapping(runtimes, places, processes, tmp_path):
+async def test_the_worker_command_takes_a_mapping(
+    runtimes, places, processes, tmp_path, monkeypatch
+):
     urls = {name: place.url for name, place in places.items()}
     (tmp_path / "tenants.py").write_text(
         "from queue_runtime import Runtime\n"
@@ -125,7 +127,8 @@ async def test_the_worker_command_takes_a_mapping(runtimes, places, processes, t
     )
     jobs = [await runtime.enqueue(Call("a")) for runtime in runtimes.values()]
     command = "-m queue_runtime worker tenants:shards --until-idle --metrics-port 0 --log-jobs"
-    await output_of(await processes.python(*command.split(), PYTHONPATH=str(tmp_path)))
+    monkeypatch.chdir(tmp_path)
+    await output_of(await processes.python(*command.split()))
     assert [(await job.job()).state for job in jobs] == ["completed"] * 3
 
 

@@ -24,10 +24,9 @@ def environment(version, lowest=False):
         print(f"Installing into {folder.name}...", flush=True)
         install = (python, "-m", "pip", "install", "--quiet", "--no-compile")
         _run(*install, "pip>=25.1")
-        _run(*install, "--editable", ".[dashboard,otel,prometheus,reload]", "--group", "dev")
-        if lowest:
-            declared = tomllib.loads(project)["project"]["dependencies"]
-            _run(*install, *(requirement.replace(">=", "==") for requirement in declared))
+        declared = tomllib.loads(project)["project"]["dependencies"] if lowest else []
+        pinned = [requirement.replace(">=", "==") for requirement in declared]
+        _run(*install, "-e", ".[dashboard,otel,prometheus,reload]", "--group", "dev", *pinned)
         stamp.write_text(project)
     return python
 
