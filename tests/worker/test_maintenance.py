@@ -1,3 +1,4 @@
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -65,11 +66,11 @@ async def test_a_failing_loop_is_reported_and_recovers(db, runtime, caplog):
     ping = runtime.task(lambda: "pong", name="ping")
     async with runtime.worker(poll_interval=0.02) as worker:
         assert worker.health().ok
-        db.sql("ALTER TABLE queue_runtime_queues RENAME TO hidden")
+        await asyncio.to_thread(db.sql, "ALTER TABLE queue_runtime_queues RENAME TO hidden")
         handle = await ping.enqueue()
         await eventually(lambda: any("claiming" in fault for fault in worker.health().faults))
         assert not worker.health().ok
-        db.sql("ALTER TABLE hidden RENAME TO queue_runtime_queues")
+        await asyncio.to_thread(db.sql, "ALTER TABLE hidden RENAME TO queue_runtime_queues")
         await reaches(handle, "completed")
         await eventually(lambda: worker.health().ok)
     assert "will retry" in caplog.text
