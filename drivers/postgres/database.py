@@ -18,14 +18,13 @@ from .encodings import escaping_async
 from .failures import FAILURES
 from .pool import CLOSED, Pool
 from .reserve import Reserve
-from .server import Connection, Server
+from .server import COUNT_INTERVAL, Connection, Server
 
 T = TypeVar("T")
 
 _PLAN_LIFETIME = 60.0
 _SLOW = 0.03
 _REPLAN_INTERVAL = 0.5
-_BUSY_COUNT_INTERVAL = 1.0
 _IDLE_COUNT_INTERVAL = 30.0
 # A lock timeout that a transaction sets must reach the node that has the locks.
 _PASS_SETTINGS_ON = "SET LOCAL citus.propagate_set_commands = 'local'"
@@ -84,7 +83,7 @@ class PostgresDatabase(Database):
         if self._own_server.identity is None:
             self._own_server.learn_from(server)
         age = time.monotonic() - server.counted_at
-        stale = age > _BUSY_COUNT_INTERVAL and (age > _IDLE_COUNT_INTERVAL or self._pool.is_busy)
+        stale = age > COUNT_INTERVAL and (age > _IDLE_COUNT_INTERVAL or self._pool.is_busy)
         if stale and not server.behind_pooler:
             await server.count_connections(connection, self._timeout)
 

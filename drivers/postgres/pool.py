@@ -22,8 +22,10 @@ IDLE_LIFETIME = 10.0
 """Seconds after which an unused connection is closed, unless it is the only one."""
 PATIENCE = 0.05
 """Another is opened when callers have lately waited for this long, all together."""
-CROWDED_PATIENCE = 1.0
+CROWDED_PATIENCE = 2.0
 """On a server that is nearly full, one caller must have waited for this long."""
+UNCOUNTED_PATIENCE = 0.3
+"""And for this long on one that may have filled since its connections were last counted."""
 _TICK = 0.005
 _CANCEL_TIME = 1.0
 _ASK_AGAIN = 1.0
@@ -88,13 +90,14 @@ class Pool:
 
     def give_back(self, connection: Connection) -> None:
         usable = not (self._closed or connection.is_closed() or connection.is_in_transaction())
-        if usable and self._turns:
+        is_spare = self.server.is_crowded and len(self._idle) + len(self._taken) > 1
+        if usable and self._turns and (not is_spare or self._needs_another(time.monotonic())):
             turn, now = self._turns.popleft(), time.monotonic()
             self._waited = (self._lately_waited() + now - turn.since, now)
             turn.future.set_result(connection)
             return
         self._taken.remove(connection)
-        if not usable or (self.server.is_crowded and (self._idle or self._taken)):
+        if not usable or is_spare:
             connection.terminate()
             return
         self._idle.append(_Idle(connection, time.monotonic() + IDLE_LIFETIME))
@@ -150,8 +153,9 @@ class Pool:
 
     def _needs_another(self, now: float) -> bool:
         first = self._turns[0]
-        if self.server.is_crowded:
-            return now - first.since > min(CROWDED_PATIENCE, first.timeout / 4)
+        if self.server.is_crowded or self.server.may_have_filled:
+            patience = CROWDED_PATIENCE if self.server.is_crowded else UNCOUNTED_PATIENCE
+            return now - first.since > min(patience, first.timeout / 4)
         return self._lately_waited() + sum(now - turn.since for turn in self._turns) > PATIENCE
 
     def _lately_waited(self) -> float:

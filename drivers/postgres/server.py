@@ -19,6 +19,8 @@ from .failures import FAILURES, Misconfigured, cause_of, class_of, class_on_conn
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
 OLDEST_VERSION = 14
+COUNT_INTERVAL = 0.25
+"""How often a busy pool counts the server's connections."""
 
 # A queue goes from empty to full all the time, so statistics mislead the planner. Every hot
 # statement has one right plan, an index scan: these settings leave no other.
@@ -84,6 +86,10 @@ class Server:
     @property
     def is_citus(self) -> bool:
         return bool(self.identity and self.identity.is_citus)
+
+    @property
+    def may_have_filled(self) -> bool:
+        return not self.behind_pooler and time.monotonic() - self.counted_at > 2 * COUNT_INTERVAL
 
     async def connect(self, timeout: float, *, identify: bool = False) -> Connection:
         """A connection whose statements each give up after `timeout`."""
