@@ -83,7 +83,7 @@ class Fetcher(Source):
             {kind: task for kind, task in tasks.items() if kind not in vacancies.kinds}, frozenset()
         )
         self._admitting = False
-        self._expect_bare = False
+        self._expect_bare = self._expect_most_kinds = False
         self._found_only_processes = False
         self._limited = [kind for kind, task in tasks.items() if task.limits]
         self._pass_over_due = time.monotonic()
@@ -159,6 +159,7 @@ class Fetcher(Source):
             in_process=self._vacancies.kinds,
             processes=processes,
             expect_bare=self._expect_bare,
+            expect_most_kinds=self._expect_most_kinds,
         )
         sent = _Sent(self._begin(), time.monotonic(), request, kinds, admits)
         if admits:
@@ -176,8 +177,9 @@ class Fetcher(Source):
         if claimed.runs:
             self._expect_bare = claimed.were_bare
         more = claimed.more or request.after is not None  # or else the front has not been seen
+        found = {run[0].kind for run in claimed.runs}
+        self._expect_most_kinds = claimed.more and 4 * len(found) >= len(request.definitions)
         if sent.admits:
-            found = {run[0].kind for run in claimed.runs}
             self._admitting = not found.isdisjoint(special)
             self._found_only_processes = bool(found) and found <= request.in_process
         elif special and not claimed.runs:  # a job that needs admitting may be in the way

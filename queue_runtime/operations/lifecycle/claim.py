@@ -48,6 +48,8 @@ class Request(NamedTuple):
     suspect: int | None = None
     expect_bare: bool = False
     """A guess that the jobs have only `rows.BARE`. If it is wrong, the rest costs a second read."""
+    expect_most_kinds: bool = False
+    """A guess that most kinds have jobs, so that asking which do would save nothing."""
 
 
 class Claimed(NamedTuple):
@@ -152,7 +154,7 @@ def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
 
 def _kinds(request: Request) -> Operation[list[str]]:
     """The statement has a branch for each kind, so of many it names only those that have jobs."""
-    if len(request.definitions) <= _FEW_KINDS:
+    if len(request.definitions) <= _FEW_KINDS or request.expect_most_kinds:
         return list(request.definitions)
     kinds = yield from present.kinds(request.queue, request.definitions)
     size = 1 << max(len(kinds) - 1, 0).bit_length()  # few sizes, so few statements to prepare
