@@ -101,9 +101,10 @@ def signalled(state):
     return {id for id, _ in state.awaited & state.unread}
 
 
-def only_a_signal_or_its_time_ends_a_wait(before, after, now):
+def only_a_signal_or_its_time_ends_a_wait(before, after, now, may_restart):
+    """A debounced job that is replaced starts afresh, so its wait does not end but is forgotten."""
     for old in (job for job in before.jobs.values() if job.waits in ("signal", "sleep")):
-        new = after.jobs.get(old.id)
+        new = None if old.id in may_restart else after.jobs.get(old.id)
         if new and new.state not in FINAL and new.waits not in (old.waits, "children"):
             is_due = old.wait_until is not None and old.wait_until <= now
             assert is_due or old.id in signalled(after), f"nothing woke {old}"

@@ -69,7 +69,7 @@ class System:
         promises.the_dead_leave_no_orphans(before, after)
         promises.slots_are_counted_exactly(after, ledger.in_use())
         promises.every_wait_has_a_cause(after, ledger.in_use(), ledger.allowed)
-        promises.only_a_signal_or_its_time_ends_a_wait(before, after, self.db.now)
+        promises.only_a_signal_or_its_time_ends_a_wait(before, after, self.db.now, may_restart)
         graphs.check(before, after, self.db.now, deleting)
         return before
 
