@@ -53,6 +53,8 @@ def jsonable(value: Any) -> Any:
             return convert(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, deque):
+        return list(value)
     if hasattr(value, "__get_pydantic_core_schema__") and (adapter := class_adapter(type(value))):
         return _dumped(adapter.dump_python, value)
     raise TypeError(f"{type(value).__name__} has no JSON form")
