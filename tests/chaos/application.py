@@ -112,9 +112,7 @@ class Application:
             return connection
         import psycopg
 
-        return psycopg.connect(
-            self.settings.url, target_session_attrs="read-write", options="-c search_path=public"
-        )
+        return psycopg.connect(self.settings.url, target_session_attrs="read-write")
 
     @contextmanager
     def _recorded(self, job):
