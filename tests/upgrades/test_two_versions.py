@@ -135,6 +135,7 @@ async def test_a_frozen_released_worker_claims_nothing_when_it_thaws(old, new):
         """
         global worker
         worker = await stack.enter_async_context(runtime.worker(lease=1, poll_interval=0.05))
+        await worker.wait(until_idle=True)  # or its first claim might be frozen on its way out
         """
     )
     old.process.send_signal(signal.SIGSTOP)
