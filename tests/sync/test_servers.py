@@ -34,6 +34,7 @@ async def test_under_gunicorn(runtime, tmp_path, db, flags):
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "gunicorn", "web", *flags.split()),
             *("--bind", f"fd://{listening.fileno()}", "--env", f"QUEUE_RUNTIME_URL={db.url}"),
+            "--no-control-socket",  # so that any thread at the fork is ours, and not gunicorn's
             pass_fds=[listening.fileno()],
             cwd=tmp_path,
             env={"HOME": str(tmp_path)},
