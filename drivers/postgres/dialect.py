@@ -13,8 +13,10 @@ from .server import Server
 
 TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
 _CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+# As a subquery it is read once per statement, and can bound an index scan.
+_NOW = f"(SELECT {_CLOCK})"
 # Citus sends a write to its node whole only if the clock is stable, and is not in a subquery.
-_CITUS_CLOCK = _CLOCK.replace("clock_timestamp", "statement_timestamp")
+_CITUS_NOW = _CLOCK.replace("clock_timestamp", "statement_timestamp")
 
 
 class PostgresDialect(Dialect):
@@ -68,8 +70,7 @@ class PostgresDialect(Dialect):
 
     @property
     def now(self) -> str:  # type: ignore[override]
-        """As a subquery it is read once per statement, and can bound an index scan."""
-        return _CITUS_CLOCK if self._server.is_citus else f"(SELECT {_CLOCK})"
+        return _CITUS_NOW if self._server.is_citus else _NOW
 
     def announcing(self, sql: str) -> str | None:
         """Citus would send all of it to the schema's node, where nobody listens."""

@@ -57,9 +57,13 @@ class Pool:
         self._shrinking: asyncio.TimerHandle | None = None
 
     @property
+    def _has_several(self) -> bool:
+        return len(self._idle) + len(self._taken) > 1
+
+    @property
     def is_busy(self) -> bool:
         """Whether it has more than one connection, or may soon want more."""
-        return len(self._idle) + len(self._taken) > 1 or self._lately_waited() > PATIENCE / 2
+        return self._has_several or self._lately_waited() > PATIENCE / 2
 
     async def take(self, timeout: float) -> Connection:
         """An idle connection, or else the next that is given back or opened."""
@@ -90,7 +94,7 @@ class Pool:
 
     def give_back(self, connection: Connection) -> None:
         usable = not (self._closed or connection.is_closed() or connection.is_in_transaction())
-        is_spare = self.server.is_crowded and len(self._idle) + len(self._taken) > 1
+        is_spare = self.server.is_crowded and self._has_several
         if usable and self._turns and (not is_spare or self._needs_another(time.monotonic())):
             turn, now = self._turns.popleft(), time.monotonic()
             self._waited = (self._lately_waited() + now - turn.since, now)
@@ -171,7 +175,7 @@ class Pool:
 
     def _shrink(self) -> None:
         self._shrinking = None
-        while self._idle and len(self._idle) + len(self._taken) > 1:
+        while self._idle and self._has_several:
             if (left := self._idle[0].until - time.monotonic()) > 0:
                 self._shrinking = asyncio.get_running_loop().call_later(
                     left, self._shrink, context=contextvars.Context()
