@@ -126,6 +126,8 @@ class Application:
         except BaseException as error:
             endings = {"CancelledError": "interrupted", "Suspension": "planned"}
             ending = endings.get(type(error).__name__, "raised")
+            if "an earlier attempt has just committed" in str(error):
+                ending = "overtaken"
             raise
         finally:
             self.ledger.write("ended", job.id, _claim(job), ending)

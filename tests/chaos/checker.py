@@ -82,12 +82,17 @@ def repeated(evidence):
 
 
 def repeats(evidence):
-    """Each execution that was followed by another without asking for it, and the fault to blame."""
+    """Each execution that was followed by another without asking for it, and the fault to blame.
+
+    One is overtaken when an execution that lost the job to a fault commits their step first.
+    """
     for executions in evidence.executions.values():
+        cause = None
         for first, second in pairwise(executions):
             if first.ending != "planned" or first.claim == second.claim:
                 blamed = (f for f in evidence.faults if _explains(f, first, second, evidence.lease))
-                yield first, second, next(blamed, None)
+                cause = next(blamed, cause if first.ending == "overtaken" else None)
+                yield first, second, cause
 
 
 def _explains(fault, first, second, lease):

@@ -96,6 +96,15 @@ def test_a_repeat_needs_a_fault_that_hit_its_holder(history, fault, broken):
     assert history.broken == broken
 
 
+@pytest.mark.parametrize(("ending", "broken"), [("overtaken", set()), ("raised", {"repeated"})])
+def test_a_cut_off_worker_may_commit_a_step_before_its_successor(history, ending, broken):
+    job = history.job((10, 15), (13, 14.5), (16, 17))
+    successor = history.executions[job.id][1]
+    successor.pid, successor.ending = PID + 1, ending
+    history.faults.append(Fault("its link was silent", 10.5, 14.4, isolated=PID))
+    assert history.broken == broken
+
+
 def test_a_third_job_in_two_slots_is_caught(history):
     history.job((3, 6), kind="limited")
     history.job((4, 6), kind="limited")
