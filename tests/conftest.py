@@ -37,6 +37,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk thousands of test items
+    gc.set_threshold(20_000)  # and young objects are mostly gone by then
 
 
 @pytest.hookimpl(wrapper=True)
