@@ -188,6 +188,24 @@ async def test_a_step_whose_thread_outlives_its_cancelled_handler_is_still_store
     assert done == ["charge"]
 
 
+async def test_a_step_that_is_cancelled_after_its_function_returned_is_still_stored(t):
+    async def charge() -> int:
+        asyncio.current_task().cancel()  # it takes effect when the write is awaited
+        return 7
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context) -> bool:
+        step = asyncio.create_task(ctx.step("charge", charge))
+        await asyncio.wait([step])
+        return step.cancelled()
+
+    handle = await flow.enqueue()
+    await t.drain()
+
+    assert await handle.result() is True
+    assert [(s.name, s.result) for s in await t.runtime.jobs.steps(handle.id)] == [("charge", 7)]
+
+
 async def test_a_stale_worker_can_neither_store_a_step_nor_start_the_next(db, t, done):
     async def lose_the_claim():
         db.sql("UPDATE queue_runtime_jobs SET token = token + 1, worker = 'another'")

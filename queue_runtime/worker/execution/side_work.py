@@ -17,9 +17,24 @@ class SideWork:
         return self.held.union(self._steps)
 
     async def hold(self, work: asyncio.Future[Any]) -> Any:
+        """The work's result. If the caller is cancelled, the work goes on."""
+        await self.keep(work)
+        return work.result()
+
+    def keep(self, work: asyncio.Future[Any]) -> asyncio.Future[None]:
+        """Gives a future that is done when the work is, which costs less than a shield."""
+        ended: asyncio.Future[None] = work.get_loop().create_future()
+
+        def end(work: asyncio.Future[Any]) -> None:
+            self.held.discard(work)
+            if not work.cancelled():
+                work.exception()  # or asyncio would log one that nobody is left to hear of
+            if not ended.done():
+                ended.set_result(None)
+
         self.held.add(work)
-        work.add_done_callback(self.held.discard)
-        return await asyncio.shield(work)
+        work.add_done_callback(end)
+        return ended
 
     @contextmanager
     def step_in(self, task: asyncio.Task[Any]) -> Iterator[None]:

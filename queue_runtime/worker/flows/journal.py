@@ -65,19 +65,28 @@ class Journal:
         """What the records tell of has happened, so this outlasts a cancelled handler."""
         await self._attempt.side_work.hold(asyncio.create_task(self._save(records)))
 
+    async def store_step(self, record: Record) -> None:
+        """The same for a step, which the attempt waits for anyway. A task would double its cost."""
+        if self._noted or self._storing_noted.locked():
+            return await self.store(record)
+        self.records[record.name] = record
+        write = self._write_of([record])
+        try:
+            return await self._write(write)
+        except asyncio.CancelledError:
+            self._attempt.side_work.keep(asyncio.create_task(self._write(write)))
+            raise
+
     async def _save(self, records: Sequence[Record]) -> None:
         for record in records:
             self._noted.pop(record.name, None)
             self.records[record.name] = record
-        if not (self._noted or self._storing_noted.locked()):
-            return await self._write(self._write_of(records))
         async with self._storing_noted:  # a step may not begin while another stores these
             noted = list(self._noted.values())
             await self._write(self._write_of([*noted, *records]))
             for record in noted:
                 if self._noted.get(record.name) is record:
                     del self._noted[record.name]
-        return None
 
     def _write_of(self, records: Sequence[Record], forgotten: Collection[str] = ()) -> StepWrite:
         names = [record.name for record in records]

@@ -98,7 +98,7 @@ class Tries:
             has_returned = True
             record = tried(state=StepState.COMPLETED, result=text)
             if tx is None:
-                return await self._journal.store(record)
+                return await self._journal.store_step(record)
             is_provided = any(self._policy.tx is value for value in self.attempt.provided)
             return await self._journal.store_in(tx, record, is_provided)
 
