@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -102,6 +104,22 @@ async def test_a_stale_holder_cannot_report(db, runtime):
         handle = await stale.enqueue()
         await eventually(reported.is_set)
     assert (await handle.job()).progress is None
+
+
+async def test_a_finished_attempt_is_freed_without_the_garbage_collector(runtime, request):
+    attempts = weakref.WeakSet()
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        attempts.add(ctx._attempt)
+        await ctx.step("only", asyncio.sleep, 0)
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    async with runtime.worker():
+        for _ in range(20):
+            await soon((await flow.enqueue()).result())
+        assert len(attempts) < 5
 
 
 def test_a_context_parameter_and_the_option_go_together(sqlite):

@@ -95,6 +95,9 @@ class Runner:
                 raise
         else:
             self._on_end(attempt, outcomes, duration)
+            # Both refer back to the attempt, which would stay in memory until a collection.
+            current_attempt.set(None)
+            attempt.on_handler_end = None
 
 
 def _arguments(
