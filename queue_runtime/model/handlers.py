@@ -41,6 +41,8 @@ def _layers(fn: Any) -> Iterator[Any]:
 
 
 def innermost(fn: Callable[..., Any]) -> Any:
+    if type(fn) is types.FunctionType and not hasattr(fn, "__wrapped__"):  # as for most steps
+        return fn
     *_, last = _layers(fn)
     return last
 

@@ -17,11 +17,14 @@ from queue_runtime.model.payloads.text import write
 from queue_runtime.model.values import refuse
 
 _msgspec_alone = msgspec.json.Encoder()
+_canonical_json = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":"), sort_keys=True
+)
 
 
 def canonical(value: Any) -> str:
     """JSON text that is the same for equal values."""
-    return json.dumps(_normal(value), ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+    return _canonical_json.encode(_normal(value))
 
 
 def digest(text: str) -> str:
@@ -74,6 +77,10 @@ def _model_field(model: Any, name: str, value: Any) -> Any:
 
 
 def _normal(value: Any, in_model: bool = False) -> Any:
+    if type(value) in (str, int):
+        return value
+    if type(value) is dict:
+        return _normal_fields(value, in_model)
     if isinstance(value, Enum):
         return _normal(value.value, in_model)
     if value is None or isinstance(value, str | int):
@@ -90,13 +97,17 @@ def _normal(value: Any, in_model: bool = False) -> Any:
     if isinstance(value, set | frozenset):
         return sorted((_normal(item, in_model) for item in value), key=canonical)
     if (fields := _fields(value)) is not None:
-        given = {name: item for name, item in fields.items() if item is not msgspec.UNSET}
-        if in_model:
-            _normal(list(given), in_model)  # the names may be of types that the model writes
-        return {key_text(name): _normal(item, in_model) for name, item in given.items()}
+        return _normal_fields(fields, in_model)
     if in_model:
         return json.loads(write(value, "an argument in a key", _msgspec_alone))
     return json.loads(write(value, "an argument in a key"))
+
+
+def _normal_fields(fields: Mapping[Any, Any], in_model: bool) -> dict[str, Any]:
+    given = {name: item for name, item in fields.items() if item is not msgspec.UNSET}
+    if in_model:
+        _normal(list(given), in_model)  # the names may be of types that the model writes
+    return {key_text(name): _normal(item, in_model) for name, item in given.items()}
 
 
 def _decimal(value: Decimal) -> str:

@@ -43,7 +43,7 @@ def check_key(value: object, what: str) -> str:
         raise refuse(what, "a non-empty string", value)
     if len(value) > MAX_KEY_BYTES or len(value.encode(errors="replace")) > MAX_KEY_BYTES:
         raise refuse(what, f"at most {MAX_KEY_BYTES:,} bytes long", value)
-    if storable(value) != value:
+    if not value.isprintable() and storable(value) != value:
         raise refuse(what, "free of NUL characters and lone surrogates", value)
     return str.__str__(value)
 
