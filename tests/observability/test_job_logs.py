@@ -108,6 +108,28 @@ async def test_a_program_with_no_logging_set_up_still_prints_just_its_warnings(p
     assert await output_of(program) == "loud\n2\n"
 
 
+@on_sqlite
+async def test_a_logger_that_does_not_propagate_is_kept_once_and_prints_as_before(processes):
+    program = await processes.script("""
+        import logging
+        sys.stderr = sys.stdout
+        logging.basicConfig(format="root: %(message)s")
+        logging.getLogger("shop").propagate = False
+        runtime = Runtime(job_logs="info")
+
+        @runtime.task
+        def talk():
+            logging.getLogger("shop.orders").info("quiet")
+            logging.getLogger("shop.orders").warning("loud")
+
+        job = talk.enqueue_sync()
+        runtime.work_sync(until_idle=True)
+        say(*(line.message for line in runtime.jobs.logs_sync(job.id)))
+        say(logging.getLogger("shop").handlers)
+    """)
+    assert await output_of(program) == "loud\nquiet loud\n[]\n"
+
+
 async def test_nothing_is_kept_unless_asked_for(runtime):
     job = await runtime.task(lambda: log.warning("unkept"), name="talk").enqueue()
     await runtime.work(until_idle=True)

@@ -30,8 +30,9 @@ def _set_levels(add: list[int], remove: list[int]) -> None:
             _levels.remove(level)
         if _levels:
             _installed.enter_context(_letting_through(min(_levels)))
-            logging.root.addHandler(_HANDLER)
-            _installed.callback(logging.root.removeHandler, _HANDLER)
+            for logger in filter(_is_last, loggers()):
+                logger.addHandler(_HANDLER)
+                _installed.callback(logger.removeHandler, _HANDLER)
 
 
 @contextmanager
@@ -71,6 +72,20 @@ def _lineage(name: str) -> Iterator[logging.Logger]:
         logger = logger.parent
 
 
+def _is_last(logger: logging.Logger) -> bool:
+    """Whether a record goes no further up. Each reaches exactly one such logger."""
+    return not (logger.parent and logger.propagate)
+
+
+def _has_other_handlers(name: str) -> bool:
+    for logger in _lineage(name):
+        if any(handler is not _HANDLER for handler in logger.handlers):
+            return True
+        if _is_last(logger):
+            break
+    return False
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         attempt = current_attempt.get()
@@ -82,10 +97,8 @@ class _Handler(logging.Handler):
                 self.handleError(record)
         # With no handler, Python prints warnings. This one must not put an end to that.
         fallback = logging.lastResort
-        if fallback and record.levelno >= fallback.level:
-            others = [h for one in _lineage(record.name) for h in one.handlers if h is not self]
-            if not others:
-                fallback.handle(record)
+        if fallback and record.levelno >= fallback.level and not _has_other_handlers(record.name):
+            fallback.handle(record)
 
 
 _HANDLER = _Handler()
