@@ -50,8 +50,8 @@ SERVER = """
 """
 
 
-async def test_a_document_survives_a_kill_in_each_stage(url, tmp_path):
-    processes, port, ids = Processes(tmp_path, url), free_port(), {}
+async def test_a_document_survives_a_kill_in_each_stage(whole_db_url, tmp_path):
+    processes, port, ids = Processes(tmp_path, whole_db_url), free_port(), {}
     client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30)
 
     async def start(which):
