@@ -92,12 +92,14 @@ class Stage:
         )
         fewest, progressed_at = None, time.monotonic()
         while time.monotonic() < progressed_at + patience:
+            asked_at = time.monotonic()
             ((left,),) = await asyncio.to_thread(self.site.sql, sql)
             if not left:
                 return
             if fewest is None or left < fewest:
                 fewest, progressed_at = left, time.monotonic()
-            await asyncio.sleep(0.2)
+            # Counting a million rows would otherwise take the CPU from the workers.
+            await asyncio.sleep(min(0.2 + 10 * (time.monotonic() - asked_at), patience / 4))
 
     async def unrecovered(self, patience):
         """Each worker must run a job that only it can take, and call itself healthy."""
