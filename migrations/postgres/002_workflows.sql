@@ -54,6 +54,7 @@ CREATE INDEX queue_runtime_schedules_awake ON {schedules} (next_at)
     WHERE paused IS NULL AND coalesce(declared, 1) = 1;
 
 -- Fair share: the jobs that need a turn, each key's last turn, and the next turn to be served.
+-- `fair_key IS NOT NULL` keeps a statement that names no key from reading that whole index.
 ALTER TABLE {jobs} ADD COLUMN fair_key text COLLATE "C";
 ALTER TABLE {jobs} ADD COLUMN weight double precision;
 ALTER TABLE {jobs} ADD COLUMN turn bigint;
@@ -62,7 +63,7 @@ ALTER TABLE {jobs} ADD COLUMN rota text COLLATE "C";
 CREATE INDEX queue_runtime_jobs_fair ON {jobs} (queue, fair_key, priority, run_at, id)
     WHERE waits = 'fair';
 CREATE INDEX queue_runtime_jobs_turn_of_key ON {jobs} (fair_key, queue, priority, rota, turn)
-    WHERE turn IS NOT NULL AND (state = 'available' OR waits = 'limit');
+    WHERE fair_key IS NOT NULL AND turn IS NOT NULL AND (state = 'available' OR waits = 'limit');
 CREATE INDEX queue_runtime_jobs_turn_available ON {jobs} (rota, queue, priority, turn)
     WHERE turn IS NOT NULL AND state = 'available';
 CREATE INDEX queue_runtime_jobs_turn_parked ON {jobs} (gate, queue, priority, turn)

@@ -45,7 +45,7 @@ ALTER TABLE {jobs} ADD COLUMN rota text;
 CREATE INDEX queue_runtime_jobs_fair ON {jobs} (queue, fair_key, priority, run_at, id)
     WHERE waits = 'fair';
 CREATE INDEX queue_runtime_jobs_turn_of_key ON {jobs} (fair_key, queue, priority, rota, turn)
-    WHERE turn IS NOT NULL AND (state = 'available' OR waits = 'limit');
+    WHERE fair_key IS NOT NULL AND turn IS NOT NULL AND (state = 'available' OR waits = 'limit');
 CREATE INDEX queue_runtime_jobs_turn_available ON {jobs} (rota, queue, priority, turn)
     WHERE turn IS NOT NULL AND state = 'available';
 CREATE INDEX queue_runtime_jobs_turn_parked ON {jobs} (gate, queue, priority, turn)

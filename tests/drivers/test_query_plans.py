@@ -1,5 +1,6 @@
 """Every statement that a busy worker sends reaches the jobs table through the right index."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -7,10 +8,10 @@ import re
 import asyncpg
 import pytest
 
-from queue_runtime import Call, ConcurrencyLimit, Constant, Context, Unique
+from queue_runtime import Call, ConcurrencyLimit, Constant, Context, RateLimit, Unique
 from queue_runtime.driver import Dialect
 from queue_runtime_drivers.postgres.server import PLANNER_SETTINGS
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
 
 JOBS = "queue_runtime_jobs"
 INDEX_FOR = {
@@ -23,6 +24,10 @@ INDEX_FOR = {
     "ORDER BY expires_at": "final",
     "AS holder": "running",
 }
+LEADING_COLUMNS = """
+    SELECT CAST(relname AS text), pg_get_indexdef(indexrelid, 1, true)
+    FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = to_regclass($1)
+"""
 
 
 @pytest.fixture
@@ -48,12 +53,31 @@ async def work_with_every_feature(runtime, sent):
     @runtime.task(limits=[ConcurrencyLimit("two", 2)], unique=Unique(), keep=0.01)
     async def limited(n: int): ...
 
+    @runtime.batch(limits=[RateLimit("rate", 100, burst=1)], fair_by="tenant", expires=3600)
+    async def together(items: list[dict]): ...
+
+    @runtime.task(context=True, keep=0, unique=Unique(replace=True), max_attempts=1)
+    async def flow(ctx: Context):
+        await ctx.step("step", asyncio.sleep, 0)
+        await ctx.sleep("sleep", 0.01)
+        await ctx.wait("go", timeout=3600)
+        raise ValueError
+
+    @flow.on_discard
+    async def mourn(job): ...
+
+    waiting = await flow.enqueue()
+    fair = await runtime.enqueue_many(together.call({"tenant": n % 2}) for n in range(4))
+    last = await flaky.using(after=[waiting, *fair], after_failure="run").enqueue(9)
     grouped = [flaky.using(group=f"g{n % 2}").call(n) for n in range(4)]
     root = await runtime.enqueue(flaky.call(0).with_children(grouped))
     await runtime.enqueue_many(map(limited.call, range(5)))
     await limited.enqueue(0)
     async with runtime.worker(poll_interval=0.02):
         await root.result()
+        await reaches(waiting, "pending")
+        await waiting.signal("go")
+        await last.result()
         await eventually(lambda: any(sql.startswith("DELETE") for sql in sent))
 
 
@@ -72,9 +96,16 @@ def nodes(plan):
         yield from nodes(child)
 
 
+def seeks(scan, leading):
+    """A condition on an index's later columns alone is tested against all of its entries."""
+    column = leading.get(scan.get("Index Name"))
+    return column and re.search(rf"\b{column}\b", scan.get("Index Cond", ""))
+
+
 async def postgres_scans(db, statements):
     connection = await asyncpg.connect(db.dsn)
     await connection.execute(PLANNER_SETTINGS)
+    leading = dict(await connection.fetch(LEADING_COLUMNS, f"{db.schema}.{JOBS}"))
     found = []
     for sql, args in statements.items():
         await connection.execute(f"DEALLOCATE ALL; PREPARE tried AS {sql}")
@@ -91,8 +122,8 @@ async def postgres_scans(db, statements):
         # With no condition, only the front of a partial index may be read.
         partial = ("running", "delayed", "final", "start_by", "suspects", "wait")
         small = [f"{JOBS}_{name}" for name in partial]
-        whole = [s for s in scans if "Index Cond" not in s and s.get("Index Name") not in small]
-        found.append((sql, indexes, whole))
+        whole = [s for s in scans if not (s.get("Index Name") in small or seeks(s, leading))]
+        found.append((sql, indexes, [(s.get("Index Name"), s.get("Index Cond")) for s in whole]))
     await connection.close()
     return found
 

@@ -101,7 +101,8 @@ def _rivals(
                 LIMIT {BATCH_SIZE}
             ) AS rivals
         ) FROM :places AS places CROSS JOIN {{jobs}} AS front
-        WHERE id = (SELECT id {_in_turn(waiting, "name", "its_priority")} LIMIT 1) AND run_at = turn
+        WHERE id IN {{SELECT id {_in_turn(waiting, "name", "its_priority")} LIMIT 1}}
+            AND run_at = turn
         """,
         places=Batch.of_rows((("name", str), ("its_priority", int)), places),
         queue=queue,

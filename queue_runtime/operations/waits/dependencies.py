@@ -208,7 +208,8 @@ def _survey(ids: list[int]) -> Operation[dict[int, tuple[int | None, int | None]
         """
         SELECT dependant, max(CASE WHEN finalized_at IS NULL THEN id END),
             min(CASE WHEN state = 'completed' THEN NULL ELSE dependency END)
-        FROM {edges} LEFT JOIN {jobs} ON id = dependency WHERE dependant IN :ids GROUP BY dependant
+        FROM {edges} LEFT JOIN {jobs} ON {id = dependency}
+        WHERE dependant IN :ids GROUP BY dependant
         """,
         ids=ids,
     )

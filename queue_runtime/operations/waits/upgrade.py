@@ -213,7 +213,7 @@ def warnings() -> Operation[list[str]]:
         f"""
         SELECT (
             SELECT count(*) FROM {{held}} CROSS JOIN {{jobs}}
-            WHERE id = job_id AND finalized_at IS NULL
+            WHERE {{id = job_id}} AND finalized_at IS NULL
         ), (SELECT count(*) FROM {{nudges}} WHERE due_at >= {HELD}),
         (SELECT count(*) FROM {{schedules}} WHERE next_at >= {HELD})
         """

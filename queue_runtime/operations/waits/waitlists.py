@@ -57,15 +57,15 @@ def reconcile_locked(
 
 def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
     """Wake waitlists whose awake job cannot be claimed, since another transaction has locked it."""
-    awake = yield from query(
+    available = yield from query(
         """
         SELECT id, gate, kind FROM {jobs}
-        WHERE state = 'available' AND queue = :queue AND kind IN :kinds AND gate IS NOT NULL
-        LIMIT 100
-        """,
+        WHERE state = 'available' AND queue = :queue AND kind IN :kinds LIMIT 100
+        """,  # with a condition on `gate`, the planner would read the index of every parked job
         queue=queue,
         kinds=kinds,
     )
+    awake = [(id, gate, kind) for id, gate, kind in available if gate]
     _, free, busy = yield from rows.lock([id for id, _, _ in awake])
     if free:  # a claim may have skipped them meanwhile
         yield Effects(topics=(queue_topic(queue),))
@@ -139,7 +139,7 @@ def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Waitlist]]]:
             ORDER BY waits DESC, priority DESC, run_at DESC, id DESC LIMIT 1
         ), true)
         FROM :waitlists AS waitlist LEFT JOIN {{jobs}} AS parked
-            ON parked.id = (SELECT id {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1)
+            ON parked.id IN {{SELECT id {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1}}
         """,
         waitlists=_batch(waitlists),
     )
