@@ -128,7 +128,9 @@ CREATE TABLE {edges} (
     PRIMARY KEY (dependant, dependency, position)
 );
 
-CREATE INDEX queue_runtime_edges_dependency ON {edges} (dependency, dependant);
+-- The predicate keeps a statement that names only dependants from reading this whole index.
+CREATE INDEX queue_runtime_edges_dependency ON {edges} (dependency, dependant)
+    WHERE dependency IS NOT NULL;
 
 -- Failure policy: the options that few jobs have, and the time at which a job expires unstarted.
 ALTER TABLE {jobs} ADD COLUMN policy text;

@@ -13,7 +13,7 @@ from queue_runtime.driver import Dialect
 from queue_runtime_drivers.postgres.server import PLANNER_SETTINGS
 from tests.support.waiting import eventually, reaches
 
-JOBS = "queue_runtime_jobs"
+JOBS, EDGES = "queue_runtime_jobs", "queue_runtime_edges"
 INDEX_FOR = {
     "SET state = 'running'.*ORDER BY priority": "available",
     "ORDER BY run_at LIMIT": "delayed",
@@ -26,7 +26,7 @@ INDEX_FOR = {
 }
 LEADING_COLUMNS = """
     SELECT CAST(relname AS text), pg_get_indexdef(indexrelid, 1, true)
-    FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = to_regclass($1)
+    FROM pg_index JOIN pg_class ON oid = indexrelid WHERE relnamespace = to_regnamespace($1)
 """
 
 
@@ -105,7 +105,7 @@ def seeks(scan, leading):
 async def postgres_scans(db, statements):
     connection = await asyncpg.connect(db.dsn)
     await connection.execute(PLANNER_SETTINGS)
-    leading = dict(await connection.fetch(LEADING_COLUMNS, f"{db.schema}.{JOBS}"))
+    leading = dict(await connection.fetch(LEADING_COLUMNS, db.schema))
     found = []
     for sql, args in statements.items():
         await connection.execute(f"DEALLOCATE ALL; PREPARE tried AS {sql}")
@@ -116,7 +116,7 @@ async def postgres_scans(db, statements):
         scans = [
             node
             for node in nodes(json.loads(explained)[0]["Plan"])
-            if node.get("Relation Name") == JOBS and "Scan" in node["Node Type"]
+            if node.get("Relation Name") in (JOBS, EDGES) and "Scan" in node["Node Type"]
         ]
         indexes = " ".join(scan.get("Index Name", "") for scan in scans)
         # With no condition, only the front of a partial index may be read.
@@ -136,6 +136,7 @@ async def test_no_statement_of_a_worker_reads_the_whole_table(db, runtime, sent,
         db.sql(f"DELETE FROM {JOBS}")
     if analyzed in ("at one row", "when emptied"):
         db.sql(f"ANALYZE {JOBS}")
+        db.sql(f"ANALYZE {EDGES}")
     await runtime.enqueue_many([Call("foreign"), Call("later", delay=3600)] * 2500)
     if analyzed == "when full":
         db.sql(f"ANALYZE {JOBS}")
