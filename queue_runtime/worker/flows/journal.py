@@ -66,7 +66,7 @@ class Journal:
         await self._attempt.side_work.hold(asyncio.create_task(self._save(records)))
 
     async def store_step(self, record: Record) -> None:
-        """The same for a step, which the attempt waits for anyway. A task would double its cost."""
+        """The same, without the cost of a task, since the attempt waits for its steps anyway."""
         if self._noted or self._storing_noted.locked():
             return await self.store(record)
         self.records[record.name] = record
