@@ -4,6 +4,8 @@ Statements are plain SQL with these additions:
 
 - `{jobs}` and the like are tables. `{now}` is the database's clock in microseconds.
   In a write, keep it out of `CASE` and `coalesce`, or Citus cannot send the statement to its node.
+- `{in_sequence}` is a true condition, for an `INSERT ... SELECT` that joins a table. It makes the
+  new rows' numbers come from the same counter as those of every other insert.
 - `{for_update}` and `{skip_locked}` are lock clauses.
 - `{pin}` keeps rows from being deleted, but not from being locked or changed. `{skip_pinned}`
   locks rows for deleting, and skips those that are pinned or locked.
@@ -104,6 +106,9 @@ class Dialect(ABC):
     """False if a writer locks the whole database."""
 
     now: ClassVar[str]
+    in_sequence: ClassVar[str] = "true"
+    has_nodes: ClassVar[bool] = False
+    """Whether a statement may be sent on to a node, which numbers new rows in its own range."""
     table_exists: str
     """Gives a row if the table `:name` exists."""
     next_ids: ClassVar[str]
@@ -209,6 +214,7 @@ class Dialect(ABC):
             return rendered[match[0]]
 
         sql = sql.replace("{now}", ":now" if "now" in names else now)
+        sql = sql.replace("{in_sequence}", self.in_sequence)
         for name, clause in _LOCKS.items():
             sql = sql.replace(name, clause if self.locks_rows else "")
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)

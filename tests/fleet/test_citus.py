@@ -50,3 +50,20 @@ async def test_a_schema_moves_between_nodes_under_load_and_loses_nothing(postgre
         await eventually(lambda: len(steps) == len(handles))
         assert [await soon(handle.result()) for handle in handles] == list(range(len(handles)))
     assert len(handles) > 20 and await runtime.jobs.count() == len(handles)
+
+
+async def test_steps_and_signals_are_numbered_by_the_coordinator_alone(postgres):
+    """A node's numbers start at 2**48 or more, so their order would not survive a move."""
+    runtime = postgres.runtime()
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        await ctx.step("step", lambda: 1)
+        await ctx.wait("go")
+
+    async with runtime.worker():
+        handle = await flow.enqueue()
+        await handle.signal("go")
+        await soon(handle.result())
+    assert postgres.sql("SELECT max(position) FROM queue_runtime_steps")[0][0] < 100
+    assert postgres.sql("SELECT id FROM queue_runtime_signals") == [(1,)]

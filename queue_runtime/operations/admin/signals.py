@@ -71,7 +71,7 @@ def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[list[int]]:
         f"""
         INSERT INTO {{signals}} (job_id, name, value, key, sent_at)
         SELECT job, signal, payload, once, {{now}} FROM :sends AS sends CROSS JOIN {{jobs}}
-        WHERE {{id = job}} AND finalized_at IS NULL AND (
+        WHERE {{in_sequence}} AND {{id = job}} AND finalized_at IS NULL AND (
             SELECT count(*) FROM {{signals}} WHERE job_id = job AND taken_by IS NULL
         ) < {MAX_UNREAD}
         ON CONFLICT (job_id, key) DO NOTHING RETURNING job_id

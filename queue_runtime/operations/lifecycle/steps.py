@@ -101,12 +101,17 @@ def access_for(writes: Sequence[StepWrite]) -> Access:
 def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
     """Whether each was written. One that was not may be locked: give it to `store` to find out."""
     if access_for(writes) is Access.TRANSACTION:
-        held = yield from store(writes, wait=False)
-        return [(write.job, write.token) in held for write in writes]
+        return (yield from lock_and_store(writes))
     records = [(write, record) for write in writes for record in write.records]
     added = yield from query(f"{_INSERT_IF_HELD} RETURNING job_id, token", records=_batch(records))
     written = set(map(tuple, added))
     return [(write.job, write.token) in written for write in writes]
+
+
+def lock_and_store(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
+    """The same in a transaction. No insert reads a job, so no node numbers a `position` itself."""
+    held = yield from store(writes, wait=False)
+    return [(write.job, write.token) in held for write in writes]
 
 
 def store(writes: Sequence[StepWrite], *, wait: bool) -> Operation[set[tuple[int, int]]]:

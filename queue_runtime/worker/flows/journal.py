@@ -17,6 +17,7 @@ from queue_runtime.worker.execution.attempt import Attempt
 _OUTAGE_PAUSE = 0.25
 _LOADS = Joint(steps.load_together, lambda _: Access.READ)
 _STEPS = Joint(steps.store_together, steps.access_for)
+_STEPS_ON_NODES = Joint(steps.lock_and_store)
 
 
 class WriteLockHeld(DatabaseUnavailable):
@@ -39,7 +40,9 @@ class Journal:
         self._noted: dict[str, Record] = {}
         self._in_doubt: dict[str, Record] = {}
         """Noted records that went into a transaction which the application may roll back."""
-        self._has_one_writer = not self._store.backend.driver.dialect.locks_rows
+        dialect = self._store.backend.driver.dialect
+        self._joint = _STEPS_ON_NODES if dialect.has_nodes else _STEPS
+        self._has_one_writer = not dialect.locks_rows
         self._may_block_itself = self._has_one_writer and bool(attempt.provided)
         self.awaits_provider = False
         """Whether nothing more can be stored until a provider commits, as it does on suspending."""
@@ -113,7 +116,8 @@ class Journal:
 
     async def _commit(self, write: StepWrite) -> bool:
         """With the worker's next commit, or alone if it must wait for a lock."""
-        if not self._may_block_itself and await self._attempt.services.writer.submit(_STEPS, write):
+        writer = self._attempt.services.writer
+        if not self._may_block_itself and await writer.submit(self._joint, write):
             return True
         return bool(await self._store.write(partial(steps.store, [write], wait=True)))
 
