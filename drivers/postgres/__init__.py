@@ -14,12 +14,11 @@ from queue_runtime.driver import (
 
 from . import transactions
 from .address import Address
-from .bulk import PostgresBulk
 from .database import PostgresDatabase, ReservedDatabase
-from .dialect import PostgresDialect
+from .dialect import PostgresBulk, PostgresDialect
 from .listening import listen
-from .same_database import SameDatabase
 from .server import Server
+from .transactions import SameDatabase
 
 DEFAULT_TIMEOUT = 60.0
 OLD_SNAPSHOT = 1000

@@ -9,16 +9,12 @@ from weakref import WeakKeyDictionary
 
 import asyncpg
 
-from queue_runtime.driver import Access, Database, Queries, drive_async
-from queue_runtime.driver.protocol import DatabaseFull
+from queue_runtime.driver import Access, Database, DatabaseFull, Queries, drive_async
 from queue_runtime.errors import DatabaseUnavailable, QueueError
 
-from . import sharing
 from .encodings import escaping_async
-from .failures import FAILURES
-from .pool import CLOSED, Pool
-from .reserve import Reserve
-from .server import COUNT_INTERVAL, Connection, Server
+from .pool import CLOSED, Pool, Reserve, join, leave
+from .server import COUNT_INTERVAL, FAILURES, Connection, Server
 
 T = TypeVar("T")
 
@@ -37,7 +33,7 @@ class PostgresDatabase(Database):
 
     def __init__(self, server: Server, size: int, timeout: float) -> None:
         self._own_server = server
-        self._shared = sharing.join(server)
+        self._shared = join(server)
         self._pool = self._shared.pool
         self._server = self._pool.server
         self._timeout = timeout
@@ -73,7 +69,7 @@ class PostgresDatabase(Database):
     async def close(self) -> None:
         if not self._closed:
             self._closed = True
-            await sharing.leave(self._shared)
+            await leave(self._shared)
 
     async def _take(self) -> tuple[Connection, Pool | Reserve]:
         return await self._pool.take(self._timeout), self._pool

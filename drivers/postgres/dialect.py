@@ -2,13 +2,12 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from queue_runtime.driver.dialect import Batch, Bind, Columns, Dialect, Placeholder
+from queue_runtime.driver import Batch, Bind, Bulk, Columns, Ddl, Dialect, Placeholder, Query
 from queue_runtime.errors import ConfigurationError
 
-from .ddl import PostgresDdl
 from .server import Server
 
 TYPES: dict[type, str] = {int: "bigint", float: "double precision", str: "text"}
@@ -17,6 +16,64 @@ _CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 _NOW = f"(SELECT {_CLOCK})"
 # Citus sends a write to its node whole only if the clock is stable, and is not in a subquery.
 _CITUS_NOW = _CLOCK.replace("clock_timestamp", "statement_timestamp")
+
+
+# Autovacuum has no user. It is left out because it gives way to whoever waits for it.
+_LOCKS = """
+    pg_locks AS held JOIN pg_stat_activity AS backend USING (pid)
+    WHERE relation = to_regclass(:table) AND datid = database AND datname = current_database()
+        AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
+"""
+# The query's text is left out, since it can hold the application's data.
+_BACKEND = """
+    'backend ' || backend.pid || ' (' || concat_ws(', ',
+        'user ' || backend.usename, 'application ' || nullif(backend.application_name, ''),
+        backend.state, 'since ' || to_char(backend.xact_start AT TIME ZONE 'UTC', 'HH24:MI:SS UTC')
+    ) || ')'
+"""
+
+
+class PostgresDdl(Ddl):
+    """Nothing here needs a session, so a migration can pass through a pooler."""
+
+    indexes = """
+        SELECT CAST(relname AS text), indisvalid
+        FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
+        WHERE indrelid = to_regclass(:table)
+    """
+    users = f"SELECT DISTINCT virtualtransaction, {_BACKEND} FROM {_LOCKS} AND granted"
+    builders = f"""
+        SELECT 'backend ' || pid || coalesce((
+            SELECT ' is ' || phase || CASE WHEN current_locker_pid <> 0 THEN coalesce((
+                SELECT ': the transaction of ' || {_BACKEND}
+                FROM pg_stat_activity AS backend WHERE backend.pid = current_locker_pid
+            ), '') ELSE coalesce(' (' || 100 * blocks_done / nullif(blocks_total, 0) || '%)', '')
+            END FROM pg_stat_progress_create_index WHERE pid = held.pid
+        ), ' is at work on the table')
+        FROM {_LOCKS} AND mode = 'ShareUpdateExclusiveLock'
+    """
+
+    def lock(self, tables: Sequence[str]) -> list[str]:
+        """All who come for a table queue behind a request for its exclusive lock, so that is brief.
+
+        The weaker lock comes first. It holds nobody up, and so can wait out the second after
+        which Postgres cancels an autovacuum.
+        """
+        if not tables:
+            return []
+        return [
+            "SET LOCAL lock_timeout = 3000",
+            f"LOCK TABLE {', '.join(tables)} IN SHARE UPDATE EXCLUSIVE MODE",
+            "SET LOCAL lock_timeout = 300",
+            f"LOCK TABLE {tables[0]} IN ACCESS EXCLUSIVE MODE",
+            "SET LOCAL lock_timeout = 50",
+        ]
+
+    def build(self, name: str, definition: str) -> str:
+        return f"CREATE INDEX CONCURRENTLY IF NOT EXISTS {name} {definition}"
+
+    def drop(self, index: str) -> list[str]:
+        return [f"DROP INDEX CONCURRENTLY IF EXISTS {index}"]
 
 
 class PostgresDialect(Dialect):
@@ -135,3 +192,55 @@ class PostgresDialect(Dialect):
 
 def _array(index: int) -> Callable[[Batch], list[Any]]:
     return lambda batch: list(batch.varying[index])
+
+
+class PostgresBulk(Bulk):
+    columns = """
+        SELECT CAST(attname AS text), format_type(atttypid, NULL), coalesce((
+            SELECT array_position(conkey, attnum) FROM pg_constraint
+            WHERE conrelid = attrelid AND contype = 'p'
+        ), 0), attidentity <> ''
+        FROM pg_attribute WHERE attrelid = to_regclass(:table) AND attnum > 0 AND NOT attisdropped
+        ORDER BY attnum
+    """
+    identity = """
+        SELECT pg_postmaster_start_time(), current_database(), CAST(to_regclass(:table) AS oid)
+    """
+    length = "octet_length"
+
+    def insert(
+        self, table: str, columns: Columns, values: Sequence[Sequence[Any]]
+    ) -> Iterator[Query]:
+        arrays: list[list[Any]] = []
+        selected = []
+        for (_, cls), column in zip(columns, values, strict=True):
+            if column.count(None) == len(column):
+                selected.append("NULL")
+            else:
+                arrays.append(list(column))
+                selected.append(f"unnest(CAST(${len(arrays)} AS {TYPES[cls]}[]))")
+        names = ", ".join(name for name, _ in columns)
+        yield Query(
+            f"INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {', '.join(selected)}",
+            arrays,
+        )
+
+    def clear(self, table: str) -> str:
+        return f"TRUNCATE {table}"
+
+    def last_id(self, table: str, column: str) -> str:
+        return f"SELECT pg_sequence_last_value({_sequence(table, column)})"
+
+    def set_last_id(self, table: str, column: str) -> str:
+        return f"SELECT setval({_sequence(table, column)}, :last)"
+
+    def stamp(self, table: str) -> str:
+        """Each version of a row has the number of the transaction that wrote it."""
+        return f"SELECT count(*), sum(CAST(CAST(xmin AS text) AS bigint)) FROM {table}"
+
+    def filled(self, table: str) -> list[str]:
+        return [f"ANALYZE {table}"]
+
+
+def _sequence(table: str, column: str) -> str:
+    return f"CAST(pg_get_serial_sequence('{table}', '{column}') AS regclass)"

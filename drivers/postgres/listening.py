@@ -9,11 +9,8 @@ from typing import NoReturn
 
 from queue_runtime.errors import DatabaseError
 
-from . import sharing
-from .failures import FAILURES
-from .reserve import Reserve
-from .server import Connection, Server
-from .sharing import Shared
+from .pool import Reserve, Shared, joined
+from .server import FAILURES, Connection, Server
 
 PING_INTERVAL = 5.0
 _TRY_AGAIN = 600.0
@@ -23,7 +20,7 @@ _ROUNDS = 8
 
 async def listen(server: Server, channel: str, deliver: Callable[[str | None], None]) -> NoReturn:
     """Waits for as long as a pooler is in the way."""
-    async with sharing.joined(server) as shared:
+    async with joined(server) as shared:
         while True:
             await asyncio.sleep(max(shared.listening_failed_at + _TRY_AGAIN - time.monotonic(), 0))
             with shared.reserve.needed(), server.translating():

@@ -9,14 +9,15 @@ import contextvars
 import math
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
-from queue_runtime.driver.protocol import DatabaseFull
+from queue_runtime.driver import DatabaseFull
 from queue_runtime.errors import DatabaseUnavailable
 
-from .failures import FAILURES
-from .server import Connection, Server
+from .server import FAILURES, Connection, Server
 
 IDLE_LIFETIME = 10.0
 """Seconds after which an unused connection is closed, unless it is the only one."""
@@ -29,6 +30,7 @@ UNCOUNTED_PATIENCE = 0.3
 _TICK = 0.005
 _CANCEL_TIME = 1.0
 _ASK_AGAIN = 1.0
+CLOSED = "the runtime was closed during this call"
 
 
 class _Idle(NamedTuple):
@@ -184,9 +186,6 @@ class Pool:
             self._idle.popleft().connection.terminate()
 
 
-CLOSED = "the runtime was closed during this call"
-
-
 async def _cancel_and_close(connection: Connection) -> None:
     """A backend that waits for a lock does not notice that its client has gone.
 
@@ -195,3 +194,105 @@ async def _cancel_and_close(connection: Connection) -> None:
     with suppress(*FAILURES):
         async with asyncio.timeout(_CANCEL_TIME):
             await connection.close()
+
+
+class Reserve:
+    """The one connection that is kept out of the pool. It listens, and leases can always have it.
+
+    It is opened when it is first taken, and closed when nobody needs it any more.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.answered_at = 0.0
+        self._pool = pool
+        self._connection: Connection | None = None
+        self._turn = asyncio.Lock()
+        self._needs = 0
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._connection is None or self._connection.is_closed())
+
+    @property
+    def is_taken(self) -> bool:
+        return self._turn.locked()
+
+    @property
+    def is_shared(self) -> bool:
+        return self._needs > 1
+
+    @contextmanager
+    def needed(self) -> Iterator[None]:
+        self._needs += 1
+        try:
+            yield
+        finally:
+            self._needs -= 1
+            if self._connection and not (self._needs or self.is_taken):
+                self._connection.terminate()
+
+    async def take(self, timeout: float) -> Connection:
+        await self._turn.acquire()
+        try:
+            if self._connection is None or self._connection.is_closed():
+                self._connection = await self._pool.server.connect(timeout)
+        except BaseException:
+            self._turn.release()
+            raise
+        return self._connection
+
+    def give_back(self, connection: Connection) -> None:
+        if not self._needs or connection.is_closed() or connection.is_in_transaction():
+            connection.terminate()
+        self.answered_at = time.monotonic()
+        self._turn.release()
+
+    def abandon(self, connection: Connection) -> None:
+        self._connection = None
+        self._pool.abandon(connection)
+        self._turn.release()
+
+
+class Shared:
+    """The connections of all that use a database on one event loop, in whichever schema."""
+
+    def __init__(self, server: Server) -> None:
+        self.pool = Pool(server)
+        self.reserve = Reserve(self.pool)
+        self.users = 0
+        self.listens_through: Connection | None = None
+        """A connection to a pooler that has been seen to pass notifications on."""
+        self.listening_failed_at = -math.inf
+
+
+_open: WeakValueDictionary[object, Shared] = WeakValueDictionary()
+
+
+def join(server: Server) -> Shared:
+    key = _key(server)
+    if (shared := _open.get(key)) is None:
+        shared = _open[key] = Shared(server)
+    shared.users += 1
+    return shared
+
+
+async def leave(shared: Shared) -> None:
+    shared.users -= 1
+    if not shared.users:
+        _open.pop(_key(shared.pool.server), None)
+        await shared.pool.close()
+
+
+@asynccontextmanager
+async def joined(server: Server) -> AsyncIterator[Shared]:
+    shared = join(server)
+    try:
+        yield shared
+    finally:
+        await leave(shared)
+
+
+def _key(server: Server) -> object:
+    address = server.address
+    settings = (address.hosts, address.pooled, address.connect_timeout)
+    return asyncio.get_running_loop(), settings, frozenset(address.options.items())

@@ -1,14 +1,23 @@
-"""The application's own Postgres connections, as `tx=`."""
+"""The application's own Postgres connections, as `tx=`, and the check of where they lead."""
 
+import asyncio
+import math
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from queue_runtime.driver import Adopted, AsyncTransaction, Placeholder, Rows, SyncTransaction
+from queue_runtime.errors import DatabaseError, InvalidInput
 
 from ..frameworks import adopt_framework, is_a
+from .encodings import escaping, escaping_async
+from .server import IDENTITY, Identity, Server
 
 
 def adopt(tx: object) -> Adopted:
@@ -87,3 +96,82 @@ def _psycopg2(connection: Any) -> SyncTransaction:
         # Even in autocommit mode, `with connection:` begins a transaction at its first statement.
         execute("SELECT 1", ())
     return SyncTransaction(execute, Placeholder.FORMAT, _autocommits(connection), connection)
+
+
+_ASK_AGAIN = 60.0
+
+
+class SameDatabase:
+    """Each of the application's connections is asked once. What it said is remembered."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._encodings: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+        self._unreachable_at = -math.inf
+
+    def checked(self, tx: Adopted) -> Adopted:
+        if not isinstance(tx, SyncTransaction):
+            return partial(self._checked_async, tx)
+        if tx.connection not in self._encodings:
+            theirs = Identity(*tx.execute(f"SELECT {IDENTITY}", ())[0])
+            if self._in_doubt(theirs):
+                _run_apart(self._ask_server())
+            self._accept(tx.connection, theirs)
+        return replace(tx, execute=escaping(tx.execute, self._encodings[tx.connection]))
+
+    async def _checked_async(
+        self, adopting: Callable[[], Awaitable[AsyncTransaction]]
+    ) -> AsyncTransaction:
+        tx = await adopting()
+        if tx.connection not in self._encodings:
+            theirs = Identity(*(await tx.execute(f"SELECT {IDENTITY}", ()))[0])
+            if self._in_doubt(theirs):
+                await self._ask_server()
+            self._accept(tx.connection, theirs)
+        return replace(tx, execute=escaping_async(tx.execute, self._encodings[tx.connection]))
+
+    def _in_doubt(self, theirs: Identity) -> bool:
+        """What is known of our own server may be from before a restart or a failover."""
+        return theirs != self._server.identity and not self._is_unreachable()
+
+    def _is_unreachable(self) -> bool:
+        return time.monotonic() < self._unreachable_at + _ASK_AGAIN
+
+    async def _ask_server(self) -> None:
+        try:
+            connection = await self._server.connect(
+                self._server.address.connect_timeout, identify=True
+            )
+        except DatabaseError:
+            self._unreachable_at = time.monotonic()
+        else:
+            connection.terminate()
+
+    def _accept(self, connection: object, theirs: Identity) -> None:
+        """The write needs no connection of ours, so without one only the name is checked."""
+        ours, address = self._server.identity, self._server.address
+        # Through a pooler, the name in the URL can be an alias.
+        name = ours.database if ours else not address.pooled and address.options.get("dbname")
+        if name and name != theirs.database:
+            raise self._refusal(f"the database {theirs.database!r}")
+        comparable = ours and ours.started and theirs.started and not self._is_unreachable()
+        if comparable and ours != theirs:
+            raise self._refusal(f"a database {theirs.database!r} on another server")
+        self._encodings[connection] = theirs.encoding
+
+    def _refusal(self, found: str) -> InvalidInput:
+        return InvalidInput(
+            f"tx= is a connection to {found}, but the runtime uses {self._server.address.shown};"
+            " jobs and your data must share one database"
+        )
+
+
+def _run_apart(coroutine: Coroutine[object, object, None]) -> None:
+    """The caller may be on an event loop, or be what the runtime's loop is waiting for."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        # Its threads are greenlets, which cannot each have an event loop. These are real.
+        sys.modules["gevent"].get_hub().threadpool.apply(asyncio.run, (coroutine,))
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, coroutine).result()

@@ -15,11 +15,11 @@ from urllib.parse import parse_qsl
 from queue_runtime.driver import Adopted, Database, Driver
 from queue_runtime.errors import ConfigurationError, DatabaseMissing
 
-from . import transactions, watcher
-from .bulk import SQLiteBulk
+from . import transactions
 from .connection import CHECKPOINT_BYTES, Settings, has_wal_reset_bug
 from .database import SQLiteDatabase
-from .dialect import SQLiteDialect
+from .dialect import SQLiteBulk, SQLiteDialect
+from .listening import listen
 
 OLDEST_VERSION = (3, 35)
 DEFAULT_TIMEOUT = 10.0
@@ -74,7 +74,7 @@ class SQLiteDriver(Driver):
         return SQLiteDatabase(Settings(self.path, self._synchronous, timeout or self._timeout))
 
     async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
-        await watcher.watch(self.path, deliver)
+        await listen(self.path, deliver)
 
     def adopt(self, tx: object) -> Adopted:
         return transactions.adopt(tx, self.path)

@@ -10,13 +10,12 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
-from queue_runtime.driver import Queries, Rows, drive
-
-from . import statistics
+from queue_runtime.driver import TABLE_PREFIX, Queries, Rows, drive
 
 T = TypeVar("T")
 
 CHECKPOINT_BYTES = 8 * 1024 * 1024
+_STATISTICS_INTERVAL = 60.0
 
 
 def has_wal_reset_bug(version: tuple[int, int, int] = sqlite3.sqlite_version_info) -> bool:
@@ -66,8 +65,8 @@ class Connection(sqlite3.Connection):
         self.execute("BEGIN IMMEDIATE")
         try:
             if self._tidy_at <= (now := time.monotonic()):
-                self._tidy_at = now + statistics.INTERVAL
-                statistics.forget(self)
+                self._tidy_at = now + _STATISTICS_INTERVAL
+                _forget_statistics(self)
             result = drive(queries, self.fetch)
             self.execute("COMMIT")
         except sqlite3.OperationalError as error:
@@ -146,3 +145,19 @@ def _id_of(path: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def _forget_statistics(connection: sqlite3.Connection) -> None:
+    """In a write transaction, remove what the application's `ANALYZE` recorded about our tables.
+
+    A queue goes from empty to full all the time. Given statistics from when a table was nearly
+    empty, SQLite scans it even for a list of ids. With none, it uses the indexes.
+    """
+    tables = connection.execute("SELECT name FROM sqlite_master WHERE name GLOB 'sqlite_stat[14]'")
+    deleted = sum(
+        connection.execute(f"DELETE FROM {table} WHERE tbl GLOB '{TABLE_PREFIX}*'").rowcount
+        for (table,) in tables.fetchall()
+    )
+    if deleted:  # connections read the statistics again only when the schema has changed
+        connection.execute(f"CREATE VIEW {TABLE_PREFIX}reload AS SELECT 1")
+        connection.execute(f"DROP VIEW {TABLE_PREFIX}reload")

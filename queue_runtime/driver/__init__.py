@@ -1,11 +1,23 @@
 """What a driver provides. This protocol is provisional: see docs/drivers.md."""
 
-from queue_runtime.driver.dialect import Batch, Dialect, Placeholder, Query, Statement
+from queue_runtime.driver.dialect import (
+    TABLE_PREFIX,
+    Batch,
+    Bind,
+    Columns,
+    Ddl,
+    Dialect,
+    Placeholder,
+    Query,
+    Statement,
+)
 from queue_runtime.driver.protocol import (
     Access,
     Adopted,
     AsyncTransaction,
+    Bulk,
     Database,
+    DatabaseFull,
     Driver,
     Queries,
     Rows,
@@ -16,11 +28,17 @@ from queue_runtime.driver.protocol import (
 from queue_runtime.driver.urls import load_driver, redact, url_text
 
 __all__ = [
+    "TABLE_PREFIX",
     "Access",
     "Adopted",
     "AsyncTransaction",
     "Batch",
+    "Bind",
+    "Bulk",
+    "Columns",
     "Database",
+    "DatabaseFull",
+    "Ddl",
     "Dialect",
     "Driver",
     "Placeholder",

@@ -1,13 +1,12 @@
 """The objects that a driver implements. They run SQL and know nothing of jobs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
-from queue_runtime.driver.bulk import Bulk
-from queue_runtime.driver.dialect import Dialect, Placeholder, Query
+from queue_runtime.driver.dialect import Columns, Dialect, Placeholder, Query
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 
 T = TypeVar("T")
@@ -92,6 +91,47 @@ class Database(ABC):
         It is asked before connections that were kept between calls are used again.
         """
         return False
+
+
+class Bulk(ABC):
+    """How tables are described and filled, when a whole queue is copied.
+
+    A `table`, or `:table`, is a name as `Dialect.table` gives it.
+    """
+
+    columns: ClassVar[str]
+    """Gives each column of `:table`: its name, its type, its place in the primary key or 0, and
+    whether the database numbers it and never uses a number again."""
+    identity: ClassVar[str]
+    """Gives a row that is the same for `:table` by any URL, and differs for any other table."""
+    length: ClassVar[str]
+    """The function that gives the size of a text."""
+
+    @abstractmethod
+    def insert(
+        self, table: str, columns: Columns, values: Sequence[Sequence[Any]]
+    ) -> Iterator[Query]:
+        """Store rows exactly, with their ids. `values` has a sequence for each column."""
+
+    @abstractmethod
+    def clear(self, table: str) -> str:
+        """A statement that deletes every row."""
+
+    @abstractmethod
+    def last_id(self, table: str, column: str) -> str:
+        """A query for the highest number that the column has been given."""
+
+    @abstractmethod
+    def set_last_id(self, table: str, column: str) -> str:
+        """A statement after which the column is given numbers above `:last`."""
+
+    @abstractmethod
+    def stamp(self, table: str) -> str:
+        """A query whose answer changes when the table is written to, and may at other times."""
+
+    def filled(self, table: str) -> list[str]:
+        """Statements to run once a table has all of its rows."""
+        return []
 
 
 class Driver(ABC):
