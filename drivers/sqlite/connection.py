@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Connection(sqlite3.Connection):
     """It never waits for a lock: a call that finds one taken raises, and can be made again."""
 
     def __init__(self, settings: Settings) -> None:
+        _create_privately(settings.path)
         super().__init__(
             settings.path,
             timeout=0,
@@ -137,6 +139,21 @@ class Connection(sqlite3.Connection):
 
 _GUARDED = has_wal_reset_bug()
 _lenient_text = methodcaller("decode", "utf-8", "replace")  # one damaged row must not fail a batch
+
+
+def _create_privately(path: Path) -> None:
+    """SQLite would let every user read a new file. Its log takes the file's permissions.
+
+    The file is made under another name, since closing it would drop another thread's locks on it.
+    """
+    if not path.exists():
+        with contextlib.suppress(OSError):  # it exists by now, or SQLite says what is wrong
+            handle, draft = tempfile.mkstemp(prefix=f"{path.name}-", dir=path.parent)
+            os.close(handle)
+            try:
+                os.link(draft, path)
+            finally:
+                os.remove(draft)
 
 
 def _id_of(path: str) -> tuple[int, int] | None:
