@@ -1,7 +1,8 @@
 """Connections that are opened as they are needed, and closed when they no longer are.
 
-asyncpg's own pool tries to clean a connection that it is given back, which hangs on a silent
-link. Here a connection in any doubt is dropped, and the server rolls back.
+asyncpg's own pool opens a connection for each caller that finds none idle, and fails that caller
+if the server is full. Here callers share the open ones until they have waited long enough to need
+another, so a fleet of workers leaves the server's connections to the application.
 """
 
 import asyncio

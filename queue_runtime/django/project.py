@@ -1,27 +1,77 @@
-"""The project's one runtime."""
+"""The project's one runtime, and the `QUEUE_RUNTIME` setting that it is made from."""
 
+import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Sequence
+import inspect
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Unpack
 
 import django
 from django.apps import apps
 from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS
+from django.utils.module_loading import import_string
 
 from queue_runtime.api.runtime import Runtime
+from queue_runtime.client import background
 from queue_runtime.client.twins import twin
-from queue_runtime.django.database.connections import DjangoConnections
+from queue_runtime.django.database.connections import NOT_THE_TESTS, DjangoConnections
+from queue_runtime.django.database.in_tests import SharedConnection
 from queue_runtime.django.database.orm import OrmConnections
-from queue_runtime.django.options import Options
 from queue_runtime.errors import ConfigurationError, QueueError
+from queue_runtime.model.options import check_known
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.process_pool import ProcessPool
+from queue_runtime.model.values import refuse
 from queue_runtime.operations.lifecycle.unique import Receipt
 from queue_runtime.worker.middleware import hooks_of
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Queues, WorkerOptions
+
+_OF_RUNTIME = [name.upper() for name in inspect.signature(Runtime).parameters if name != "url"]
+
+
+@dataclass(frozen=True)
+class Options:
+    alias: str = DEFAULT_DB_ALIAS
+    middleware: Iterable[Any] = ()
+    for_runtime: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_settings(cls) -> "Options":
+        """A name may be in capitals, as in Django's settings, or as `Runtime` spells it."""
+        written = getattr(settings, "QUEUE_RUNTIME", {})
+        if not isinstance(written, Mapping):
+            raise refuse("the setting", "a dict", type(written))
+        given = {str(name).upper(): value for name, value in written.items()}
+        if "URL" in given:
+            raise ConfigurationError("it takes no URL; give an alias from DATABASES as 'DATABASE'")
+        check_known(given, ["DATABASE", *_OF_RUNTIME])
+        alias = given.pop("DATABASE", DEFAULT_DB_ALIAS)
+        if alias not in list(settings.DATABASES):
+            # The value is not shown, since it may be a URL with its password.
+            aliases = ", ".join(map(repr, settings.DATABASES)) or "none"
+            raise ConfigurationError(
+                f"'DATABASE' must be an alias in DATABASES, which has {aliases}"
+            )
+        middleware = given.pop("MIDDLEWARE", ())
+        if not isinstance(middleware, list | tuple):
+            raise refuse("'MIDDLEWARE'", "a list", middleware)
+        return cls(alias, middleware, {name.lower(): value for name, value in given.items()})
+
+    def load_middleware(self) -> list[Any]:
+        """An entry is a middleware, its class, or the dotted path of either."""
+        try:
+            found = [import_string(m) if isinstance(m, str) else m for m in self.middleware]
+        except ImportError as error:
+            raise ConfigurationError(
+                f"an entry of 'MIDDLEWARE' cannot be imported: {error}"
+            ) from error
+        return [one() if isinstance(one, type) else one for one in found]
 
 
 class DjangoRuntime(Runtime[Any]):
@@ -108,3 +158,29 @@ def with_every_task() -> DjangoRuntime:
     if urls := getattr(settings, "ROOT_URLCONF", None):
         import_module(urls)
     return runtime
+
+
+_one_at_a_time = threading.RLock()  # a live server's requests each have a thread
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[str]:
+    """Put the queue and its handlers on a test's own connection, and give the database's URL.
+
+    Enter and leave it on the test's thread.
+    """
+    connections = set_up()._connections
+    if not connections.is_test_database:
+        raise ConfigurationError(f"the harness cannot open: {NOT_THE_TESTS}")
+    with _one_at_a_time:
+        if connections.shared:
+            raise ConfigurationError("a harness is open already; a test needs only one")
+        with contextlib.closing(SharedConnection(connections.alias)) as shared:
+            connections.share(shared)
+            runtime._orm.shared = shared.turn
+            try:
+                yield connections.configured_url()
+            finally:
+                background.run(background.give_back(connections))
+                connections.share(None)
+                runtime._orm.shared = None

@@ -9,7 +9,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.operations.base import Operation as MigrationOperation
 
 from queue_runtime.django.database.addresses import IN_MEMORY
-from queue_runtime.django.database.drivers import transaction_of
+from queue_runtime.django.database.in_tests import transaction_of
 from queue_runtime.django.project import runtime
 from queue_runtime.driver import drive
 from queue_runtime.storage import migrations

@@ -8,8 +8,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from queue_runtime import testing
-from queue_runtime.django.project import runtime
-from queue_runtime.django.sharing import sharing
+from queue_runtime.django.project import runtime, sharing
 
 __all__ = ["harness"]
 

@@ -19,8 +19,7 @@ from django.views.decorators.csrf import csrf_exempt
 
 from queue_runtime.client import background
 from queue_runtime.dashboard import create_app
-from queue_runtime.django.project import runtime
-from queue_runtime.django.sharing import sharing
+from queue_runtime.django.project import runtime, sharing
 
 _VIEW, _CHANGE = "queue_runtime.view_queue", "queue_runtime.change_queue"
 

@@ -21,8 +21,7 @@ from queue_runtime.client.connections import Connections
 from queue_runtime.client.session import Session
 from queue_runtime.client.threads import on_event_loop
 from queue_runtime.django.database.addresses import IN_MEMORY, url_of
-from queue_runtime.django.database.drivers import BorrowingDriver, SharingDriver
-from queue_runtime.django.database.shared_connection import SharedConnection
+from queue_runtime.django.database.in_tests import BorrowingDriver, SharedConnection, SharingDriver
 from queue_runtime.driver import Access, Driver
 from queue_runtime.errors import (
     ConfigurationError,

@@ -16,29 +16,33 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from asgiref.sync import ThreadSensitiveContext
 from django.db import Error, connections
 
 from queue_runtime.client.threads import start_thread
-from queue_runtime.django.database.lending import Wrappers, is_lent, lent
-from queue_runtime.django.database.shared_connection import SharedConnection
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.middleware import Middleware
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Wrappers: TypeAlias = dict[str, Any]
+"""Django's connection objects by alias. Each must have had `inc_thread_sharing()`."""
+Borrow: TypeAlias = Callable[[object], AbstractContextManager[None]]
+"""Lends a test's connections to this thread, for the given job."""
+
 logger = logging.getLogger("queue_runtime")
 
 _current: ContextVar["_JobConnections"] = ContextVar("queue_runtime_django_job")
+_thread = threading.local()
 
 
 class OrmConnections(Middleware):
     def __init__(self) -> None:
         self._spares = _Spares()
-        self.shared: SharedConnection | None = None
+        self.shared: Borrow | None = None
         """While a harness is open, all jobs use the test's connections."""
 
     async def around(self, ctx: Context[Any], call_next: Callable[..., Awaitable[Any]]) -> Any:
@@ -114,7 +118,7 @@ class _JobConnections(Executor):
     no other job. They keep their connections to the job's end, as `aiterator` needs.
     """
 
-    def __init__(self, spares: _Spares, shared: SharedConnection | None) -> None:
+    def __init__(self, spares: _Spares, shared: Borrow | None) -> None:
         self._spares = spares
         self._shared = shared
         self._kept: Wrappers | None = None
@@ -136,7 +140,7 @@ class _JobConnections(Executor):
         """Give this thread the job's connections."""
         if is_lent():
             return contextlib.nullcontext()
-        return self._shared.turn(self) if self._shared else self._lend(keep)
+        return self._shared(self) if self._shared else self._lend(keep)
 
     @contextlib.contextmanager
     def _lend(self, keep: bool) -> Iterator[None]:
@@ -182,3 +186,21 @@ def _adopt_new(wrappers: Wrappers) -> None:
         if wrappers.get(wrapper.alias) is not wrapper:
             wrapper.inc_thread_sharing()
             wrappers[wrapper.alias] = wrapper
+
+
+def is_lent() -> bool:
+    return getattr(_thread, "is_lent", False)
+
+
+@contextlib.contextmanager
+def lent(wrappers: Wrappers) -> Iterator[None]:
+    """Make Django use these on this thread. Afterwards it has none, so it leaves none open."""
+    for alias, wrapper in wrappers.items():
+        connections[alias] = wrapper
+    _thread.is_lent = True
+    try:
+        yield
+    finally:
+        _thread.is_lent = False
+        for wrapper in connections.all(initialized_only=True):
+            del connections[wrapper.alias]

@@ -1,21 +1,36 @@
-"""A test's connection, which the harness shares between the queue and the handlers.
+"""The queue in Django's tests, where connections of its own would see too little or too much.
 
-Only that connection can see the test's uncommitted rows. Its users take turns, since a savepoint
-that one of them rolls back would undo whatever another had written meanwhile.
+Only the test's connection can see the test's uncommitted rows, so the harness shares it between
+the queue and the handlers. They use it one at a time, since a savepoint that one of them rolls back
+would undo whatever another had written meanwhile.
 """
 
+import asyncio
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from django.db import Error, connections
 
 from queue_runtime.client.blocking import this_thread
-from queue_runtime.django.database.lending import lent
-from queue_runtime.driver import Access, Queries, Rows, drive
-from queue_runtime.errors import DatabaseError
+from queue_runtime.django.database.addresses import IN_MEMORY
+from queue_runtime.django.database.orm import lent
+from queue_runtime.driver import (
+    Access,
+    Adopted,
+    Database,
+    Driver,
+    Placeholder,
+    Queries,
+    Rows,
+    SyncTransaction,
+    drive,
+)
+from queue_runtime.errors import ConfigurationError, DatabaseError
 
 T = TypeVar("T")
 
@@ -169,3 +184,74 @@ class _Mark:
         except Error:
             wrapper.needs_rollback = False
             wrapper.savepoint_rollback(self._savepoint)
+
+
+def transaction_of(connection: Any) -> SyncTransaction:
+    """Django's connection, which is known to lead to the queue's database."""
+
+    def execute(sql: str, args: Sequence[Any]) -> Rows:
+        with connection.cursor() as cursor:
+            cursor.execute(sql, args)
+            return cursor.fetchall() if cursor.description else []
+
+    alone = connection.get_autocommit() and not connection.in_atomic_block
+    return SyncTransaction(execute, Placeholder.FORMAT, alone, connection.connection)
+
+
+class BorrowingDriver(Driver):
+    """It works only through Django's connection. `reason` says why it opens none of its own."""
+
+    def __init__(self, real: Driver, alias: str, reason: str = "") -> None:
+        super().__init__(real.url, schema=real.schema)
+        self.dialect = real.dialect
+        self._real, self._alias, self._reason = real, alias, reason
+
+    async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
+        raise ConfigurationError(f"this call needs a connection of its own, but {self._reason}")
+
+    async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
+        raise NotImplementedError("it is never open")
+
+    def adopt(self, tx: object) -> Adopted:
+        if self.url == IN_MEMORY and getattr(tx, "alias", None) == self._alias:
+            return transaction_of(tx)  # the real driver tells databases apart by their files
+        return self._real.adopt(tx)
+
+
+class SharingDriver(BorrowingDriver):
+    """Each connection that it opens is the test's."""
+
+    def __init__(self, real: Driver, shared: SharedConnection) -> None:
+        super().__init__(real, shared.wrapper.alias)
+        self._shared = shared
+        self.dialect = copy.copy(real.dialect)
+        vars(self.dialect)["placeholder"] = Placeholder.FORMAT
+
+    async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
+        return _SharedDatabase(self._shared)
+
+    async def listen(self, deliver: Callable[[str | None], None]) -> NoReturn:
+        """Nothing commits in a test, so the database itself announces nothing."""
+        listener = partial(asyncio.get_running_loop().call_soon_threadsafe, deliver, None)
+        self._shared.listeners.append(listener)
+        try:
+            deliver(None)
+            while True:
+                await asyncio.Event().wait()
+        finally:
+            self._shared.listeners.remove(listener)
+
+
+class _SharedDatabase(Database):
+    def __init__(self, shared: SharedConnection) -> None:
+        self._shared = shared
+        self._thread = ThreadPoolExecutor(1, "queue-runtime-test")
+
+    async def run(self, queries: Queries[T], access: Access) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._shared.run, queries, access))
+
+    async def close(self) -> None:
+        """It waits for what is under way, which must not reach into the next test."""
+        ended = self._thread.submit(lambda: None)
+        self._thread.shutdown(wait=False)
+        await asyncio.wrap_future(ended)
