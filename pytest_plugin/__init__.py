@@ -50,7 +50,7 @@ def queue_harness(
     queue_app: Runtime[Any], queue_harness_options: dict[str, Any]
 ) -> Iterator[Harness]:
     """The runtime on an empty database, with a stopped clock. It suits any async test plugin."""
-    from queue_runtime.client.twins import Entered
+    from queue_runtime.sync.forms import Entered
     from queue_runtime.testing import harness
 
     with Entered(harness(queue_app, **queue_harness_options)) as test:

@@ -1,12 +1,13 @@
 """A job queue for async Python that lives in your SQLite or Postgres database."""
 
-from queue_runtime.api.finding import JobPage
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import JobTree
+from queue_runtime.api.matching import JobPage
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.shards import Shards, ShardsWorker
 from queue_runtime.api.task import Task
 from queue_runtime.api.tasks import Tasks
+from queue_runtime.arguments.providers import Depends
 from queue_runtime.client.events import Event, EventType
 from queue_runtime.errors import (
     ClaimLost,
@@ -26,34 +27,33 @@ from queue_runtime.errors import (
     StepFailed,
     UniqueConflict,
 )
-from queue_runtime.model.backoff import Constant, Exponential, Linear
 from queue_runtime.model.call import Call
+from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.explanation import Explanation, Reason
-from queue_runtime.model.flows.records import StepKind, StepState
-from queue_runtime.model.flows.views import Signal, Step
 from queue_runtime.model.job import AttemptError, Job, Progress
 from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
+from queue_runtime.model.policy import Constant, Exponential, Linear
 from queue_runtime.model.process_pool import ProcessPool
-from queue_runtime.model.providers import Depends
 from queue_runtime.model.row import State
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
-from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
+from queue_runtime.model.workflows.records import StepKind, StepState
+from queue_runtime.model.workflows.views import Signal, Step
 from queue_runtime.operations.admin.checks import Finding
-from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.operations.admin.graph import GraphNode, JobGraph
-from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
 from queue_runtime.operations.admin.queues import Queue
-from queue_runtime.operations.lifecycle.logs import LogLine
-from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.maintenance.activity import Activity
-from queue_runtime.operations.maintenance.schedules import Schedule
+from queue_runtime.operations.admin.search import FailureGroup
+from queue_runtime.operations.jobs.logs import LogLine
+from queue_runtime.operations.limits.control import LimitInfo, LimitKey
+from queue_runtime.operations.schedules.stored import Schedule
+from queue_runtime.operations.workers.activity import Activity
+from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.storage.migrations import SchemaStatus
+from queue_runtime.worker.attempt.attempt import current_job
 from queue_runtime.worker.context import Context
-from queue_runtime.worker.execution.attempt import current_job
-from queue_runtime.worker.flows.children import Child
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
+from queue_runtime.worker.workflows.children import Child
 
 __all__ = [
     "Activity",

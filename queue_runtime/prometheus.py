@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from queue_runtime import Event, EventType, QueueError, Runtime
 from queue_runtime.extras import how_to_install
-from queue_runtime.model.values import check_int, seconds
+from queue_runtime.values import check_int, seconds
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram

@@ -8,23 +8,23 @@ from datetime import datetime
 from functools import partial
 
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.log import logger
-from queue_runtime.client.twins import to_loop, twin
+from queue_runtime.client.events import logger
 from queue_runtime.driver import Access, Statement, load_driver, redact, url_text
 from queue_runtime.errors import DatabaseMissing, SchemaError
-from queue_runtime.model.values import Duration, check_int, check_queue, moment, seconds
+from queue_runtime.operations import upgrade
 from queue_runtime.operations.admin import checks
 from queue_runtime.operations.admin.checks import Finding
-from queue_runtime.operations.lifecycle.conclude import concluded
-from queue_runtime.operations.maintenance import activity
-from queue_runtime.operations.maintenance.activity import Activity
-from queue_runtime.operations.waits import upgrade
+from queue_runtime.operations.jobs.before_commit import with_effects
+from queue_runtime.operations.workers import activity
+from queue_runtime.operations.workers.activity import Activity
 from queue_runtime.storage import copier, migrations
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.storage.migrator import Migrator
 from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock
-from queue_runtime.storage.store import Backend, Store
+from queue_runtime.storage.store import BoundDriver, Store
+from queue_runtime.sync.forms import sync_form, to_loop
+from queue_runtime.values import Duration, check_int, check_queue, moment, seconds
 
 
 class DatabaseAdmin:
@@ -34,7 +34,7 @@ class DatabaseAdmin:
     @property
     def url(self) -> str:
         """The URL in use, without its password."""
-        return redact(self._connections.backend().driver.url)
+        return redact(self._connections.bind().driver.url)
 
     async def status(self) -> SchemaStatus:
         """The schema's version. This never creates or changes anything."""
@@ -42,9 +42,9 @@ class DatabaseAdmin:
             async with self._unchecked(create=False) as store:
                 return await store.read(migrations.full_status())
         except DatabaseMissing:
-            return migrations.status_at(self._connections.backend().driver.dialect, 0)
+            return migrations.status_at(self._connections.bind().driver.dialect, 0)
 
-    status_sync = twin(status)
+    status_sync = sync_form(status)
 
     async def migrate(
         self, *, to: int | None = None, progress: Callable[[str], object] | None = None
@@ -54,7 +54,7 @@ class DatabaseAdmin:
         It stops at version `to`, and returns once the indexes are built. `progress` is given a
         sentence for each step and each wait, which otherwise go to the log.
         """
-        target = migrations.target(self._connections.backend().driver.dialect, to)
+        target = migrations.target(self._connections.bind().driver.dialect, to)
         async with self._unchecked(create=True) as store:
             before = await store.read(migrations.full_status())
             if to is not None and to < before.version:
@@ -67,7 +67,7 @@ class DatabaseAdmin:
             await migrator.build_indexes()
             return before
 
-    migrate_sync = twin(migrate)
+    migrate_sync = sync_form(migrate)
 
     async def copy_to(
         self, url: str, *, progress: Callable[[str], object] | None = None
@@ -77,14 +77,14 @@ class DatabaseAdmin:
         This database is only read, and must have no live workers. Nothing can open the other one
         until the copy has been verified. After any failure, call this again.
         """
-        target = Backend(load_driver(url_text(url)), concluded, notify=False)
+        target = BoundDriver(load_driver(url_text(url)), with_effects, notify=False)
         async with (
             self._unchecked(create=False, timeout=copier.TIMEOUT) as ours,
             _store_on(target, create=True, timeout=copier.TIMEOUT) as theirs,
         ):
             return await copier.Copier(ours, theirs, progress or partial(logger.info, "%s")).run()
 
-    copy_to_sync = twin(copy_to)
+    copy_to_sync = sync_form(copy_to)
 
     def migration_sql(
         self, after: int = 0, *, to: int | None = None, online: bool = False
@@ -94,7 +94,7 @@ class DatabaseAdmin:
         They run in one transaction, which stops the queue while it builds indexes. The `online`
         form does not stop it. That has its own BEGIN and COMMIT, so run it outside a transaction.
         """
-        dialect = self._connections.backend().driver.dialect
+        dialect = self._connections.bind().driver.dialect
         form = migrations.online_script if online else migrations.script
         statements = form(dialect, check_int(after, "after", 0), migrations.target(dialect, to))
         return [dialect.render(sql, {}).sql for sql in statements]
@@ -103,7 +103,7 @@ class DatabaseAdmin:
         """The database's clock, which decides what is due."""
         return moment(await self._connections.read(clock()))
 
-    now_sync = twin(now)
+    now_sync = sync_form(now)
 
     async def activity(self, minutes: int = 60, *, queue: str | None = None) -> Sequence[Activity]:
         """Attempts per minute, oldest first, for up to a day."""
@@ -112,16 +112,16 @@ class DatabaseAdmin:
             activity.recent(check_int(minutes, "minutes", 1, 1440), queue)
         )
 
-    activity_sync = twin(activity)
+    activity_sync = sync_form(activity)
 
     async def warnings(self) -> Sequence[str]:
         """Known risks of this installation, and what is slowing it down now."""
         async with self._unchecked(create=False) as store:
-            driver = store.backend.driver
+            driver = store.bound.driver
             slowdowns = await driver.slowdowns(store.database)
             return [*driver.risks(), *slowdowns, *await store.read(_unfinished_upgrade())]
 
-    warnings_sync = twin(warnings)
+    warnings_sync = sync_form(warnings)
 
     async def check(self, *, thorough: bool = False) -> Sequence[Finding]:
         """What stops or slows jobs now, problems first. It is cheap enough to poll.
@@ -129,7 +129,7 @@ class DatabaseAdmin:
         `thorough` reads every waiting job instead of a sample, and adds the installation's risks.
         """
         async with self._connections.session() as session:
-            store, driver = session.store, session.backend.driver
+            store, driver = session.store, session.bound.driver
             warnings = [
                 *(driver.risks() if thorough else ()),
                 *await driver.slowdowns(store.database),
@@ -139,7 +139,7 @@ class DatabaseAdmin:
             findings += await store.read(checks.examine(thorough))
         return sorted(findings, key=lambda finding: finding.state != "problem")
 
-    check_sync = twin(check)
+    check_sync = sync_form(check)
 
     async def notification_delay(self, timeout: Duration = 2) -> float | None:
         """The seconds that a notification takes to arrive. None means that workers must poll."""
@@ -149,7 +149,7 @@ class DatabaseAdmin:
             yield Statement("", announce=[topic])
 
         async with self._connections.session() as session:
-            outsider = Store(session.backend, session.store.database, Notifier())
+            outsider = Store(session.bound, session.store.database, Notifier())
             loop = asyncio.get_running_loop()
             session.listener.start()
             with contextlib.suppress(TimeoutError):
@@ -162,20 +162,22 @@ class DatabaseAdmin:
                     return loop.time() - sent
         return None
 
-    notification_delay_sync = twin(notification_delay)
+    notification_delay_sync = sync_form(notification_delay)
 
     def _unchecked(
         self, create: bool, timeout: float | None = None
     ) -> contextlib.AbstractAsyncContextManager[Store]:
-        return _store_on(self._connections.backend(), create, timeout or self._connections.timeout)
+        return _store_on(self._connections.bind(), create, timeout or self._connections.timeout)
 
 
 @contextlib.asynccontextmanager
-async def _store_on(backend: Backend, create: bool, timeout: float | None) -> AsyncIterator[Store]:
+async def _store_on(
+    bound: BoundDriver, create: bool, timeout: float | None
+) -> AsyncIterator[Store]:
     """A connection that does not mind which schema it finds."""
     await to_loop()
-    database = await backend.driver.open(size=1, timeout=timeout, create=create)
-    async with contextlib.aclosing(Store(backend, database, Notifier())) as store:
+    database = await bound.driver.open(size=1, timeout=timeout, create=create)
+    async with contextlib.aclosing(Store(bound, database, Notifier())) as store:
         yield store
 
 

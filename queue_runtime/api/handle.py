@@ -6,10 +6,10 @@ from typing import Any, Generic, Protocol
 from typing_extensions import TypeVar
 
 from queue_runtime.api.jobs import Jobs
-from queue_runtime.client.twins import twin
 from queue_runtime.model.job import Job
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome
-from queue_runtime.model.values import Duration
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import Duration
 
 R = TypeVar("R", default=Any, covariant=True)
 
@@ -45,12 +45,12 @@ class Handle(Generic[R]):
         value: R = await self._jobs._result(self.id, timeout)
         return value
 
-    result_sync = twin(result)
+    result_sync = sync_form(result)
 
     async def job(self) -> Job:
         return await self._jobs.get(self.id)
 
-    job_sync = twin(job)
+    job_sync = sync_form(job)
 
     def watch(self) -> AsyncIterator[Job]:
         """The job now, and again as its state, progress or metadata changes, until it is final.
@@ -59,19 +59,19 @@ class Handle(Generic[R]):
         """
         return self._jobs.watch(self.id)
 
-    watch_sync = twin(watch)
+    watch_sync = sync_form(watch)
 
     async def cancel(self, *, tx: object = None) -> Job:
         return await self._jobs.cancel(self.id, tx=tx)
 
-    cancel_sync = twin(cancel)
+    cancel_sync = sync_form(cancel)
 
     async def signal(
         self, name: str, value: Any = None, *, key: str | None = None, tx: object = None
     ) -> Job:
         return await self._jobs.signal(self.id, name, value, key=key, tx=tx)
 
-    signal_sync = twin(signal)
+    signal_sync = sync_form(signal)
 
     def __repr__(self) -> str:
         reason = f", reason={self.reason.value!r}" if self.reason else ""

@@ -10,31 +10,31 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from queue_runtime.api import bulk, finding
-from queue_runtime.api.finding import JobPage
+from queue_runtime.api import matching
+from queue_runtime.api.matching import JobPage
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventType
-from queue_runtime.client.twins import twin
+from queue_runtime.client.registry import Registry
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
-from queue_runtime.model.flows.views import Signal, Step
 from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import columns_of
 from queue_runtime.model.row import Row, State
-from queue_runtime.model.values import Duration, check_id, check_int, seconds
-from queue_runtime.operations.admin import control, explain, graph, rewind, search, signals
+from queue_runtime.model.workflows.views import Signal, Step
+from queue_runtime.operations.admin import control, explain, graph, rewind, search
 from queue_runtime.operations.admin.control import Action, Correction
-from queue_runtime.operations.admin.failures import FailureGroup
 from queue_runtime.operations.admin.filters import Filter, Where
 from queue_runtime.operations.admin.graph import JobGraph
-from queue_runtime.operations.lifecycle import logs, steps
-from queue_runtime.operations.lifecycle.logs import LogLine
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.admin.search import FailureGroup
+from queue_runtime.operations.jobs import logs
+from queue_runtime.operations.jobs.logs import LogLine
+from queue_runtime.operations.workflows import signals, steps, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import Duration, check_id, check_int, seconds
 
 MAX_PAGE = 100_000
 
@@ -50,14 +50,14 @@ class JobTree:
 class Jobs:
     """A call on one id gives the job as it then is, or raises `JobNotFound`."""
 
-    def __init__(self, connections: Connections, engine: Engine) -> None:
+    def __init__(self, connections: Connections, registry: Registry) -> None:
         self._connections = connections
-        self._engine = engine
+        self._registry = registry
 
     async def get(self, id: int) -> Job:
         return job_of(await self._connections.read(rows.get(check_id(id))))
 
-    get_sync = twin(get)
+    get_sync = sync_form(get)
 
     async def watch(self, id: int) -> AsyncIterator[Job]:
         """The job now, and again as its state, progress or metadata changes, until it is final."""
@@ -68,7 +68,7 @@ class Jobs:
             async for row in changes:
                 yield job_of(row)
 
-    watch_sync = twin(watch)
+    watch_sync = sync_form(watch)
 
     async def list(
         self,
@@ -89,36 +89,36 @@ class Jobs:
         if within is not None and order.column != "id":
             raise InvalidInput("within= needs a list sorted by id, since no other can stop midway")
         async with self._connections.reader() as reader:
-            return await finding.page(reader, where, order, limit, budget)
+            return await matching.page(reader, where, order, limit, budget)
 
-    list_sync = twin(list)
+    list_sync = sync_form(list)
 
     async def ids(self, **filter: Unpack[Filter]) -> Sequence[int]:
         """Of all matches, oldest first. As a bulk change's `ids`, they keep out later ones."""
         where = Where(filter)
         async with self._connections.reader() as reader:
-            return [id async for ids in finding.batches(reader, where) for id in ids]
+            return [id async for ids in matching.batches(reader, where) for id in ids]
 
-    ids_sync = twin(ids)
+    ids_sync = sync_form(ids)
 
     async def count(self, **filter: Unpack[Filter]) -> int:
         where = Where(filter)
         async with self._connections.reader() as reader:
-            return await finding.count(reader, where)
+            return await matching.count(reader, where)
 
-    count_sync = twin(count)
+    count_sync = sync_form(count)
 
     async def counts(self, *, final: bool = True) -> dict[str, dict[State, int]]:
         """By queue and state. `final=False` leaves finished jobs out, and never reads them."""
         return await self._connections.read(search.counts(final))
 
-    counts_sync = twin(counts)
+    counts_sync = sync_form(counts)
 
     async def waiting(self) -> dict[tuple[str, str], int]:
         """How many jobs are neither running nor final, by queue and kind."""
         return await self._connections.read(search.waiting_kinds())
 
-    waiting_sync = twin(waiting)
+    waiting_sync = sync_form(waiting)
 
     async def failures(
         self, *, limit: int = 100, **filter: Unpack[Filter]
@@ -126,33 +126,33 @@ class Jobs:
         """Jobs grouped by kind and cause, largest first. By default, the discarded ones."""
         where, limit = Where({"states": [State.DISCARDED], **filter}), check_int(limit, "limit", 1)
         async with self._connections.reader() as reader:
-            return (await finding.failures(reader, where))[:limit]
+            return (await matching.failures(reader, where))[:limit]
 
-    failures_sync = twin(failures)
+    failures_sync = sync_form(failures)
 
     async def explain(self, id: int) -> Explanation:
         """Why the job is not running, or how it ended."""
         return await self._connections.read(explain.explain(check_id(id)))
 
-    explain_sync = twin(explain)
+    explain_sync = sync_form(explain)
 
     async def steps(self, id: int) -> Sequence[Step]:
         """The job's steps, sleeps, waits, runs and gathers, in the order of their storing."""
         return await self._connections.read(steps.of_job(check_id(id)))
 
-    steps_sync = twin(steps)
+    steps_sync = sync_form(steps)
 
     async def logs(self, id: int) -> Sequence[LogLine]:
         """The last 1,000 lines that its handler logged, if its worker has `Runtime(job_logs=)`."""
         return await self._connections.read(logs.of_job(check_id(id)))
 
-    logs_sync = twin(logs)
+    logs_sync = sync_form(logs)
 
     async def signals(self, id: int) -> Sequence[Signal]:
         """The signals that the job was sent, oldest first, whether or not it has read them."""
         return await self._connections.read(signals.of_job(check_id(id)))
 
-    signals_sync = twin(signals)
+    signals_sync = sync_form(signals)
 
     async def signal(
         self, id: int, name: str, value: Any = None, *, key: str | None = None, tx: object = None
@@ -161,12 +161,12 @@ class Jobs:
 
         Raises `JobStateError` if the job is final, or has too many unread signals.
         """
-        id, message = check_id(id), signals.message(name, value, key, self._engine.max_payload)
+        id, message = check_id(id), signals.message(name, value, key, self._registry.max_payload)
         if (tx := self._connections.joined(tx)) is not None:
             return job_of(await self._connections.write(partial(signals.send, id, message), tx))
         return job_of(await self._connections.briefly(lambda s: s.enqueuer.signal(id, message)))
 
-    signal_sync = twin(signal)
+    signal_sync = sync_form(signal)
 
     async def signal_many(
         self,
@@ -178,10 +178,12 @@ class Jobs:
         **filter: Unpack[Filter],
     ) -> int:
         """Gives how many jobs were sent it. Skips those that `signal` would refuse or ignore."""
-        message = signals.message(name, value, key, self._engine.max_payload)
-        return await bulk.change(self._connections, filter, partial(signals.broadcast, message), tx)
+        message = signals.message(name, value, key, self._registry.max_payload)
+        return await matching.change(
+            self._connections, filter, partial(signals.broadcast, message), tx
+        )
 
-    signal_many_sync = twin(signal_many)
+    signal_many_sync = sync_form(signal_many)
 
     async def tree(self, id: int) -> JobTree:
         async with self._connections.reader() as reader:
@@ -195,14 +197,14 @@ class Jobs:
                         parent.children.append(nodes[row.id])
         return root
 
-    tree_sync = twin(tree)
+    tree_sync = sync_form(tree)
 
     async def graph(self, id: int, *, limit: int = 1000) -> JobGraph:
         """The job, and the nearest `limit` jobs that dependencies join to it."""
         around = graph.around(check_id(id), check_int(limit, "limit", 1, MAX_PAGE))
         return await self._connections.read(around)
 
-    graph_sync = twin(graph)
+    graph_sync = sync_form(graph)
 
     async def cancel(self, id: int, *, tx: object = None) -> Job:
         """Cancel a job and its descendants. A running one is asked to stop; a final one is left."""
@@ -210,10 +212,10 @@ class Jobs:
             partial(control.on_one, check_id(id), control.cancel), tx
         )
         if changed and row.is_final and self._connections.joined(tx) is None:
-            self._engine.events.emit(EventType.JOB_CANCELLED, row)
+            self._registry.events.emit(EventType.JOB_CANCELLED, row)
         return job_of(row)
 
-    cancel_sync = twin(cancel)
+    cancel_sync = sync_form(cancel)
 
     async def retry(
         self,
@@ -241,7 +243,7 @@ class Jobs:
             action = partial(control.unless_completed, action)
         return await self._one(id, action, tx)
 
-    retry_sync = twin(retry)
+    retry_sync = sync_form(retry)
 
     async def clone(
         self, id: int, args: Mapping[str, Any] | None = None, *, tx: object = None
@@ -253,7 +255,7 @@ class Jobs:
         work = partial(control.clone, check_id(id), self._correction(args))
         return job_of(await self._connections.write(work, tx))
 
-    clone_sync = twin(clone)
+    clone_sync = sync_form(clone)
 
     async def update(
         self,
@@ -277,45 +279,47 @@ class Jobs:
         columns = columns_of({name: value for name, value in given.items() if value is not None})
         if "due_at" in columns:
             columns["run_at"] = columns.pop("due_at")
-        self._engine.builder.check_sizes(Row(**columns))
-        return await self._one(id, partial(control.update, columns, self._engine.max_payload), tx)
+        self._registry.builder.check_sizes(Row(**columns))
+        return await self._one(id, partial(control.update, columns, self._registry.max_payload), tx)
 
-    update_sync = twin(update)
+    update_sync = sync_form(update)
 
     async def delete(self, id: int, *, tx: object = None) -> Job:
         """Delete a job and its descendants. Raises `JobStateError` if any of them is running."""
         return await self._one(id, partial(control.delete, True), tx)
 
-    delete_sync = twin(delete)
+    delete_sync = sync_form(delete)
 
     async def pause(self, id: int, *, tx: object = None) -> Job:
         """Keep a job and its descendants from starting. An attempt that is running goes on."""
         return await self._one(id, partial(control.pause, True), tx)
 
-    pause_sync = twin(pause)
+    pause_sync = sync_form(pause)
 
     async def resume(self, id: int, *, tx: object = None) -> Job:
         return await self._one(id, partial(control.pause, False), tx)
 
-    resume_sync = twin(resume)
+    resume_sync = sync_form(resume)
 
     async def cancel_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Gives how many jobs were changed, as the other bulk calls do."""
-        return await bulk.change(self._connections, filter, control.cancel, tx)
+        return await matching.change(self._connections, filter, control.cancel, tx)
 
-    cancel_many_sync = twin(cancel_many)
+    cancel_many_sync = sync_form(cancel_many)
 
     async def retry_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Skips jobs whose unique key is taken."""
-        return await bulk.change(self._connections, filter, partial(control.retry, False, None), tx)
+        return await matching.change(
+            self._connections, filter, partial(control.retry, False, None), tx
+        )
 
-    retry_many_sync = twin(retry_many)
+    retry_many_sync = sync_form(retry_many)
 
     async def delete_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
         """Skips running jobs, and finished children whose parent is unfinished."""
-        return await bulk.change(self._connections, filter, control.delete_unneeded, tx)
+        return await matching.change(self._connections, filter, control.delete_unneeded, tx)
 
-    delete_many_sync = twin(delete_many)
+    delete_many_sync = sync_form(delete_many)
 
     async def reap(
         self,
@@ -335,18 +339,18 @@ class Jobs:
             while page := await self.list(
                 kinds=[kind], states=idle, after=cursor, limit=BATCH_SIZE
             ):
-                gone = await bulk.gone(page, exists)
-                deleted += await bulk.change(self._connections, {"ids": gone}, control.reap, tx)
+                gone = await matching.gone(page, exists)
+                deleted += await matching.change(self._connections, {"ids": gone}, control.reap, tx)
                 if (cursor := page.cursor) is None:
                     break
         return deleted
 
-    reap_sync = twin(reap)
+    reap_sync = sync_form(reap)
 
     async def _result(self, id: int, timeout: Duration | None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout")
         row = await self._connections.final_row(id, limit)
-        return value_of(row, self._engine.result_codec(row.kind))
+        return value_of(row, self._registry.result_codec(row.kind))
 
     async def _one(self, id: int, action: Action, tx: object) -> Job:
         row, _ = await self._connections.write(partial(control.on_one, check_id(id), action), tx)
@@ -358,8 +362,8 @@ class Jobs:
 
         def correct(row: Row) -> Row:
             row = replace(row, args=encode_arguments(args, row.kind), gate=None)
-            self._engine.builder.check_sizes(row)
-            if definition := self._engine.definitions.get(row.kind):
+            self._registry.builder.check_sizes(row)
+            if definition := self._registry.definitions.get(row.kind):
                 definition.signature.arguments.decode(row.args)
                 row.gate = first_gate(definition, row) if definition.limits else None
                 if definition.fair_by and row.fair_key is not None:

@@ -5,15 +5,15 @@ from functools import partial
 from typing import TypeVar
 
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.engine import Engine
-from queue_runtime.client.twins import twin
+from queue_runtime.client.registry import Registry
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.limits import Allowance, limit_key
-from queue_runtime.model.values import SECOND, Duration, check_amount, check_int, check_name, micros
-from queue_runtime.operations.admin import limits
-from queue_runtime.operations.admin.limits import LimitInfo, LimitKey
+from queue_runtime.operations.limits import control as limits
+from queue_runtime.operations.limits.control import LimitInfo, LimitKey
 from queue_runtime.storage.operation import Operation, Work
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import SECOND, Duration, check_amount, check_int, check_name, micros
 
 T = TypeVar("T")
 
@@ -21,22 +21,22 @@ T = TypeVar("T")
 class Limits:
     """The limits of this runtime's tasks and of any worker that has started on the database."""
 
-    def __init__(self, connections: Connections, engine: Engine) -> None:
+    def __init__(self, connections: Connections, registry: Registry) -> None:
         self._connections = connections
-        self._engine = engine
+        self._registry = registry
 
     async def list(self) -> Sequence[LimitInfo]:
         stored = await self._run(limits.all_terms, reads=True)
         return [limits.describe(name, terms) for name, terms in stored.items()]
 
-    list_sync = twin(list)
+    list_sync = sync_form(list)
 
     async def keys(self, name: str, *, limit: int = 1000) -> Sequence[LimitKey]:
         """The keys that are in use, overridden or held, those with the most waiting jobs first."""
         work = partial(limits.keys, _checked(name), check_int(limit, "limit", 1))
         return await self._run(work, reads=True)
 
-    keys_sync = twin(keys)
+    keys_sync = sync_form(keys)
 
     async def override(
         self,
@@ -75,7 +75,7 @@ class Limits:
 
         return await self._run(partial(limits.override, _checked(name), _key(key), choose), tx)
 
-    override_sync = twin(override)
+    override_sync = sync_form(override)
 
     async def add_tokens(
         self, name: str, tokens: float, key: object = None, *, tx: object = None
@@ -84,7 +84,7 @@ class Limits:
         work = partial(limits.add_tokens, _checked(name), _key(key), check_amount(tokens, "tokens"))
         await self._run(work, tx)
 
-    add_tokens_sync = twin(add_tokens)
+    add_tokens_sync = sync_form(add_tokens)
 
     async def reset(
         self, name: str, key: object = None, *, drop_added: bool = False, tx: object = None
@@ -95,7 +95,7 @@ class Limits:
         """
         await self._run(partial(limits.reset, _checked(name), _key(key), drop_added), tx)
 
-    reset_sync = twin(reset)
+    reset_sync = sync_form(reset)
 
     async def hold(
         self, name: str, duration: Duration, key: object = None, *, tx: object = None
@@ -104,17 +104,17 @@ class Limits:
         work = partial(limits.hold, _checked(name), _key(key), micros(duration, "duration"))
         await self._run(work, tx)
 
-    hold_sync = twin(hold)
+    hold_sync = sync_form(hold)
 
     async def resume(self, name: str, key: object = None, *, tx: object = None) -> None:
         """End the holds that were placed on one key, or without `key` every hold of the limit."""
         await self._run(partial(limits.resume, _checked(name), _key(key)), tx)
 
-    resume_sync = twin(resume)
+    resume_sync = sync_form(resume)
 
     async def _run(self, work: Work[T], tx: object = None, *, reads: bool = False) -> T:
         """This runtime's limits can be managed before any worker has stored them."""
-        allowances = allowances_of(self._engine.definitions.values())
+        allowances = allowances_of(self._registry.definitions.values())
         if reads and allowances.keys() <= (await self._connections.read(limits.all_terms())).keys():
             return await self._connections.read(work())
 

@@ -10,12 +10,12 @@ from typing_extensions import TypeVar
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.engine import Engine
-from queue_runtime.client.twins import block
+from queue_runtime.client.registry import Registry
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.operations.lifecycle import enqueue
-from queue_runtime.operations.lifecycle.unique import Receipt
+from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.unique import Receipt
+from queue_runtime.sync.forms import block
 
 R = TypeVar("R")
 
@@ -24,7 +24,7 @@ logger = logging.getLogger("queue_runtime")
 
 class Producer:
     _connections: Connections
-    _engine: Engine
+    _registry: Registry
     jobs: Jobs
 
     async def enqueue(self, call: Call[R], tx: object = None) -> Handle[R]:
@@ -42,7 +42,7 @@ class Producer:
         return block(self.enqueue_many(calls, tx))
 
     async def _enqueue(self, calls: Iterable[Call[R]], tx: object) -> list[Handle[R]]:
-        new_jobs = self._engine.builder.build_all(calls_in(calls))
+        new_jobs = self._registry.builder.build_all(calls_in(calls))
         return self._handles(new_jobs, await self._store(new_jobs, tx))
 
     async def _store(self, new_jobs: list[NewJob], tx: object) -> Sequence[int | Receipt]:

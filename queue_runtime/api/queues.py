@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
+from queue_runtime.arguments.payloads import encode_metadata
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.twins import twin
 from queue_runtime.model.options import check_known
-from queue_runtime.model.payloads import encode_metadata
-from queue_runtime.model.values import Duration, check_name, check_queue, micros
 from queue_runtime.operations.admin import queues
 from queue_runtime.operations.admin.queues import Queue
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import Duration, check_name, check_queue, micros
 
 
 class QueueChanges(TypedDict, total=False):
@@ -29,23 +29,23 @@ class Queues:
         """The queues that have a job, a setting or a live worker, by name."""
         return await self._connections.read(queues.describe_all())
 
-    list_sync = twin(list)
+    list_sync = sync_form(list)
 
     async def get(self, name: str) -> Queue:
         return (await self._connections.read(queues.describe([check_queue(name)])))[0]
 
-    get_sync = twin(get)
+    get_sync = sync_form(get)
 
     async def pause(self, name: str, *, tx: object = None) -> None:
         """No worker claims from the queue until it is resumed. "*" is all that exist now."""
         await self._connections.write(partial(queues.pause, check_name(name, "queue"), True), tx)
 
-    pause_sync = twin(pause)
+    pause_sync = sync_form(pause)
 
     async def resume(self, name: str, *, tx: object = None) -> None:
         await self._connections.write(partial(queues.pause, check_name(name, "queue"), False), tx)
 
-    resume_sync = twin(resume)
+    resume_sync = sync_form(resume)
 
     async def update(
         self, name: str, *, tx: object = None, **changes: Unpack[QueueChanges]
@@ -59,4 +59,4 @@ class Queues:
         work = partial(queues.update, check_queue(name), columns, self._max_payload)
         return await self._connections.write(work, tx)
 
-    update_sync = twin(update)
+    update_sync = sync_form(update)

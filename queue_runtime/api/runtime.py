@@ -8,28 +8,28 @@ from typing import Any, Generic, Self, Unpack
 
 from typing_extensions import TypeVar
 
-from queue_runtime.api.blueprint import blueprint_of
+from queue_runtime import values
 from queue_runtime.api.database import DatabaseAdmin
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.api.limits import Limits
 from queue_runtime.api.producer import Producer
 from queue_runtime.api.queues import Queues
+from queue_runtime.api.runtime_spec import spec_of
 from queue_runtime.api.schedules import Schedules
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.api.workers import Workers
+from queue_runtime.arguments.payloads import DEFAULT_MAX_BYTES
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.engine import Engine
 from queue_runtime.client.events import EventStream
-from queue_runtime.client.twins import twin
+from queue_runtime.client.registry import Registry
 from queue_runtime.driver import redact, url_text
-from queue_runtime.model import values
-from queue_runtime.model.payloads import DEFAULT_MAX_BYTES
-from queue_runtime.model.values import Duration
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import Duration
 from queue_runtime.worker import pool, settings
-from queue_runtime.worker.fleet.commons import Commons
 from queue_runtime.worker.middleware import Middleware, hooks_of
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Settings, WorkerOptions
+from queue_runtime.worker.shared_resources import SharedResources
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -63,19 +63,19 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         values.check_int(max_payload, "max_payload", 1, 256 * 1024 * 1024)
         values.check_int(pool_size, "pool_size", 1, 10_000)
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
-        self._engine = Engine(
+        self._registry = Registry(
             self._definitions, max_payload, _level(job_logs), **hooks_of(middleware)
         )
         url = None if url is None else url_text(url)
         self._connections = self._connections_class(
-            url, migrate, schema, notify, listen_url, pool_size, limit, self._engine.events
+            url, migrate, schema, notify, listen_url, pool_size, limit, self._registry.events
         )
-        self.jobs = Jobs(self._connections, self._engine)
+        self.jobs = Jobs(self._connections, self._registry)
         self.queues = Queues(self._connections, max_payload)
         self.schedules = Schedules(
-            self._connections, self._engine, self._declarations, self._handles
+            self._connections, self._registry, self._declarations, self._handles
         )
-        self.limits = Limits(self._connections, self._engine)
+        self.limits = Limits(self._connections, self._registry)
         self.workers = Workers(self._connections)
         self.database = DatabaseAdmin(self._connections)
 
@@ -86,7 +86,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     @property
     def dependency_overrides(self) -> dict[Callable[..., Any], Callable[..., Any]]:
         """For tests: by the function in a `Depends`, what to call in its place."""
-        return self._engine.overrides
+        return self._registry.overrides
 
     def __repr__(self) -> str:
         url = self._connections.url
@@ -110,7 +110,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         finally:
             await self._connections.let_go()
 
-    open_sync = twin(open)
+    open_sync = sync_form(open)
 
     @asynccontextmanager
     async def worker(
@@ -124,10 +124,10 @@ class Runtime(Tasks, Producer, Generic[Deps]):
 
         By default it serves every queue that a registered task names.
         """
-        async with self._worker(queues, deps, options, Commons()) as worker:
+        async with self._worker(queues, deps, options, SharedResources()) as worker:
             yield worker
 
-    worker_sync = twin(worker)
+    worker_sync = sync_form(worker)
 
     @asynccontextmanager
     async def _worker(
@@ -135,15 +135,15 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         queues: settings.Queues,
         deps: object,
         options: WorkerOptions,
-        commons: Commons,
+        resources: SharedResources,
         shard: str | None = None,
     ) -> AsyncIterator[Worker]:
         checked = Settings(self._definitions, self.schedules._plans(), queues, options, shard)
-        blueprint = partial(blueprint_of, self)
+        spec = partial(spec_of, self)
         async with (
             self,
             self._connections.session() as session,
-            pool.running(checked, self._engine, deps, session, commons, blueprint) as worker,
+            pool.running(checked, self._registry, deps, session, resources, spec) as worker,
         ):
             yield worker
 
@@ -162,15 +162,15 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         async with self.worker(queues, deps=deps, **options) as worker:
             await worker.wait(until_idle=until_idle)
 
-    work_sync = twin(work)
+    work_sync = sync_form(work)
 
     @asynccontextmanager
     async def events(self, *, buffer: int = 1000) -> AsyncIterator[EventStream]:
         """This process's events. A reader that falls `buffer` behind loses some, and is told so."""
-        with self._engine.events.stream(values.check_int(buffer, "buffer", 1)) as stream:
+        with self._registry.events.stream(values.check_int(buffer, "buffer", 1)) as stream:
             yield stream
 
-    events_sync = twin(events)
+    events_sync = sync_form(events)
 
 
 def _level(given: object) -> int | None:

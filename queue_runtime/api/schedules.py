@@ -8,17 +8,17 @@ from zoneinfo import ZoneInfo
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.tasks import Declaration
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.engine import Engine
-from queue_runtime.client.twins import twin
+from queue_runtime.client.registry import Registry
 from queue_runtime.model.call import Call
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.timetable import Missed, Plan, Timetable
-from queue_runtime.model.values import Duration, check_name
-from queue_runtime.operations.lifecycle.unique import Receipt
-from queue_runtime.operations.maintenance import schedules
-from queue_runtime.operations.maintenance.schedules import Schedule
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.schedules.stored import Schedule
+from queue_runtime.operations.unique import Receipt
 from queue_runtime.storage.operation import Operation, Work
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import Duration, check_name
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Schedules:
     def __init__(
         self,
         connections: Connections,
-        engine: Engine,
+        registry: Registry,
         declarations: Mapping[str, Declaration],
         handles: Callable[[Sequence[NewJob], Sequence[int | Receipt]], Sequence[Handle[Any]]],
     ) -> None:
@@ -37,7 +37,7 @@ class Schedules:
         self._declarations = declarations
         self._handles = handles
         # Without middleware: what that adds, such as a trace context, would be stale at a tick.
-        self._builder = JobBuilder(engine.definitions, engine.max_payload)
+        self._builder = JobBuilder(registry.definitions, registry.max_payload)
 
     async def list(self) -> Sequence[Schedule]:
         """By name. Those that this process declares are stored first, if no worker has yet."""
@@ -46,7 +46,7 @@ class Schedules:
             return found
         return await self._write(schedules.find, None)
 
-    list_sync = twin(list)
+    list_sync = sync_form(list)
 
     async def put(
         self,
@@ -66,18 +66,18 @@ class Schedules:
         )
         return await self._connections.write(partial(schedules.put_by_hand, plan), tx)
 
-    put_sync = twin(put)
+    put_sync = sync_form(put)
 
     async def pause(self, name: str, *, tx: object = None) -> Schedule:
         """The pause survives a deploy. Ticks inside it are not made up for."""
         return await self._write(partial(schedules.pause, _checked(name), True), tx)
 
-    pause_sync = twin(pause)
+    pause_sync = sync_form(pause)
 
     async def resume(self, name: str, *, tx: object = None) -> Schedule:
         return await self._write(partial(schedules.pause, _checked(name), False), tx)
 
-    resume_sync = twin(resume)
+    resume_sync = sync_form(resume)
 
     async def trigger(self, name: str, *, tx: object = None) -> Handle[Any]:
         """Enqueue the schedule's job now, even if it is paused. Its ticks do not move."""
@@ -85,13 +85,13 @@ class Schedules:
         new_job, receipt = await self._write(work, tx)
         return self._handles([new_job], [receipt])[0]
 
-    trigger_sync = twin(trigger)
+    trigger_sync = sync_form(trigger)
 
     async def delete(self, name: str, *, tx: object = None) -> None:
         self._refuse_declared(name)
         await self._connections.write(partial(schedules.delete, name), tx)
 
-    delete_sync = twin(delete)
+    delete_sync = sync_form(delete)
 
     def _refuse_declared(self, name: str) -> None:
         if _checked(name) in self._declarations:

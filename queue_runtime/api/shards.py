@@ -9,17 +9,17 @@ from typing import Any, Unpack
 
 import anyio
 
+from queue_runtime import values
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.client.loops import Loop
-from queue_runtime.client.twins import to_loop, twin
 from queue_runtime.driver import redact
 from queue_runtime.errors import ConfigurationError, DatabaseError
-from queue_runtime.model import values
-from queue_runtime.model.values import Duration
+from queue_runtime.sync.forms import sync_form, to_loop
+from queue_runtime.values import Duration
 from queue_runtime.worker import settings
-from queue_runtime.worker.fleet.commons import Commons
 from queue_runtime.worker.pool import Health, Worker
 from queue_runtime.worker.settings import WorkerOptions
+from queue_runtime.worker.shared_resources import SharedResources
 
 _HEAD_START = 0.1
 """Runtimes start one after another, but one that is slow keeps the next waiting only this long."""
@@ -58,12 +58,12 @@ class Shards:
         self._check_distinct()
         if options.get("process_pool") is not False:
             self._refuse_processes()
-        commons = Commons(len(self.runtimes))
+        resources = SharedResources(len(self.runtimes))
         if not (queues is None or isinstance(queues, str | Mapping)):
             queues = list(queues)
         worker = ShardsWorker(
             {
-                name: partial(runtime._worker, queues, deps, options, commons, name)
+                name: partial(runtime._worker, queues, deps, options, resources, name)
                 for name, runtime in self.runtimes.items()
             }
         )
@@ -73,7 +73,7 @@ class Shards:
         finally:
             await worker.stop()
 
-    worker_sync = twin(worker)
+    worker_sync = sync_form(worker)
 
     def _refuse_processes(self) -> None:
         for name, runtime in self.runtimes.items():
@@ -86,7 +86,7 @@ class Shards:
     def _check_distinct(self) -> None:
         names: dict[tuple[str, str], str] = {}
         for name, runtime in self.runtimes.items():
-            driver = runtime._connections.backend().driver
+            driver = runtime._connections.bind().driver
             first = names.setdefault((driver.url, driver.dialect.table("jobs")), name)
             if first != name and not driver.url.endswith(":memory:"):
                 raise ConfigurationError(
@@ -186,7 +186,7 @@ class ShardsWorker:
             if shard.error and not self._stopping.is_set():
                 raise DatabaseError(f"shard {shard.name!r} did not start: {shard.error}")
 
-    wait_sync = twin(wait)
+    wait_sync = sync_form(wait)
 
     async def stop(self, grace: Duration | None = None) -> None:
         """As `Worker.stop`, for all of them at once."""
@@ -195,7 +195,7 @@ class ShardsWorker:
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*(shard.stop(grace) for shard in self._shards))
 
-    stop_sync = twin(stop)
+    stop_sync = sync_form(stop)
 
     def _attempts_started(self) -> int:
         return sum(shard.worker._in_flight.started for shard in self._shards if shard.worker)

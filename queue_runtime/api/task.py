@@ -20,7 +20,7 @@ from queue_runtime.model.call import TX_ON_CALL, Call, call_of
 from queue_runtime.model.definition import Definition, TaskOptions
 from queue_runtime.model.job import Job
 from queue_runtime.model.options import CallOptions, Options
-from queue_runtime.model.values import check_id
+from queue_runtime.values import check_id
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

@@ -1,21 +1,60 @@
 """A collection of tasks and schedules."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, Unpack, overload
+from collections.abc import Callable, Coroutine, Sequence
+from typing import (
+    Any,
+    Concatenate,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    overload,
+)
 from zoneinfo import ZoneInfo
 
-from queue_runtime.api.decorators import Async, BatchDecorator, ContextTaskDecorator, TaskDecorator
 from queue_runtime.api.producer import Producer
 from queue_runtime.api.task import Task
 from queue_runtime.errors import ConfigurationError, InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.definition import Definition, TaskOptions, allowances_of
 from queue_runtime.model.timetable import Missed, Timetable
-from queue_runtime.model.values import Duration, check_name, refuse
-from queue_runtime.worker.execution.attempt import current_attempt
+from queue_runtime.values import Duration, check_name, refuse
+from queue_runtime.worker.attempt.attempt import current_attempt
+from queue_runtime.worker.context import Context
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Item = TypeVar("Item")
+
+Async: TypeAlias = Coroutine[Any, Any, R]
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Async[R]], /) -> Task[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class ContextTaskDecorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[Concatenate[Context[Any], P], Async[R]], /) -> Task[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[Concatenate[Context[Any], P], R], /) -> Task[P, R]: ...
+
+
+class BatchDecorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[[list[Item]], Async[Sequence[R | BaseException]]], /
+    ) -> Task[[Item], R]: ...
+    @overload
+    def __call__(self, fn: Callable[[list[Item]], Any], /) -> Task[[Item], Any]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context[Any], list[Item]], Any], /) -> Task[[Item], Any]: ...
 
 
 class Declaration(NamedTuple):
@@ -66,7 +105,7 @@ class Tasks:
         """
         if len(self._includers) > 1 and (attempt := current_attempt.get()):
             for includer in self._includers:
-                if (own := includer._runtime) and own._engine is attempt.services.engine:
+                if (own := includer._runtime) and own._registry is attempt.services.registry:
                     return own
         return self._includers[-1]._runtime if self._includers else None
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.twins import twin
-from queue_runtime.operations.lifecycle import workers
-from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.maintenance import leader, losses
+from queue_runtime.operations.workers import crashes, leader
+from queue_runtime.operations.workers import registry as workers
+from queue_runtime.operations.workers.registry import WorkerInfo
+from queue_runtime.sync.forms import sync_form
 
 
 class Workers:
@@ -19,21 +19,21 @@ class Workers:
         """Those whose lease is current, oldest first."""
         return await self._connections.read(workers.live())
 
-    list_sync = twin(list)
+    list_sync = sync_form(list)
 
     async def lost(self) -> Sequence[WorkerInfo]:
         """Those whose lease ran out in the last day without their stopping, the latest first."""
-        return await self._connections.read(losses.lost())
+        return await self._connections.read(crashes.lost_workers())
 
-    lost_sync = twin(lost)
+    lost_sync = sync_form(lost)
 
     async def leader(self) -> WorkerInfo | None:
         return next((worker for worker in await self.list() if worker.is_leader), None)
 
-    leader_sync = twin(leader)
+    leader_sync = sync_form(leader)
 
     async def request_resign(self, *, tx: object = None) -> bool:
         """Ask the leader to make way for another worker. Gives whether there was one to ask."""
         return await self._connections.write(leader.request_resign, tx)
 
-    request_resign_sync = twin(request_resign)
+    request_resign_sync = sync_form(request_resign)

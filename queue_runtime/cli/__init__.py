@@ -3,13 +3,12 @@
 import click
 
 from queue_runtime.cli.commands import Group
-from queue_runtime.cli.copy import copy
 from queue_runtime.cli.dashboard import dashboard
+from queue_runtime.cli.database import copy, migrate
 from queue_runtime.cli.doctor import doctor
 from queue_runtime.cli.enqueue import enqueue
 from queue_runtime.cli.jobs import jobs
 from queue_runtime.cli.limits import limits
-from queue_runtime.cli.migrate import migrate
 from queue_runtime.cli.queues import queues
 from queue_runtime.cli.schedules import schedules
 from queue_runtime.cli.stats import stats

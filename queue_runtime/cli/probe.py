@@ -14,7 +14,7 @@ from queue_runtime.cli.terminal import json_of
 logger = logging.getLogger("queue_runtime.cli")
 
 
-class Pulses:
+class Heartbeats:
     """The latest word from the event loop of each worker process."""
 
     def __init__(self, processes: int, patience: float) -> None:

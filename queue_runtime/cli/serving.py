@@ -12,14 +12,14 @@ from typing import Any, TypeAlias
 import click
 
 from queue_runtime import Event, Health, ProcessPool, Runtime, Shards, ShardsWorker, Worker
+from queue_runtime.arguments.functions import entered
 from queue_runtime.cli.apps import describe, load, load_app, load_runtime
 from queue_runtime.cli.ports import binding
 from queue_runtime.cli.stopping import Stopping, Urgency
-from queue_runtime.model.lifespans import entered
 
 logger = logging.getLogger("queue_runtime.cli")
 
-PULSE_INTERVAL = 0.5
+HEARTBEAT_INTERVAL = 0.5
 
 _Worker: TypeAlias = Worker | ShardsWorker
 
@@ -48,12 +48,12 @@ class Orders:
         return ProcessPool(**self.pool, runtime=partial(load_runtime, self.app), deps=deps)
 
 
-def serve(orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]) -> None:
+def serve(orders: Orders, stopping: Stopping, heartbeat: Callable[[Health], None]) -> None:
     app = load_app(orders.app, orders.url)
 
     async def main() -> None:
         try:
-            await _work(app, orders, stopping, pulse)
+            await _work(app, orders, stopping, heartbeat)
         finally:
             stopping.exit_soon()  # asyncio waits for ever for a handler that ignores cancellation
 
@@ -61,7 +61,10 @@ def serve(orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]) -
 
 
 async def _work(
-    app: Runtime[Any] | Shards, orders: Orders, stopping: Stopping, pulse: Callable[[Health], None]
+    app: Runtime[Any] | Shards,
+    orders: Orders,
+    stopping: Stopping,
+    heartbeat: Callable[[Health], None],
 ) -> None:
     async with AsyncExitStack() as stack:
         runtimes = list(app.runtimes.values()) if isinstance(app, Shards) else [app]
@@ -77,17 +80,17 @@ async def _work(
         worker: _Worker = await stack.enter_async_context(
             app.worker(orders.queues, deps=deps, process_pool=orders.process_pool, **orders.options)
         )
-        pulse(worker.health())
-        for helper in (_keep_pulsing(worker, pulse), _obey(worker, stopping, orders)):
+        heartbeat(worker.health())
+        for helper in (_keep_reporting(worker, heartbeat), _obey(worker, stopping, orders)):
             stack.callback(asyncio.create_task(helper).cancel)
         await worker.wait(until_idle=orders.until_idle)
         await worker.stop()
 
 
-async def _keep_pulsing(worker: _Worker, pulse: Callable[[Health], None]) -> None:
+async def _keep_reporting(worker: _Worker, heartbeat: Callable[[Health], None]) -> None:
     while True:
-        await asyncio.sleep(PULSE_INTERVAL)
-        pulse(worker.health())
+        await asyncio.sleep(HEARTBEAT_INTERVAL)
+        heartbeat(worker.health())
 
 
 async def _obey(worker: _Worker, stopping: Stopping, orders: Orders) -> None:

@@ -1,25 +1,29 @@
-"""`worker --processes`: starting worker processes, and replacing those that die.
+"""`worker --processes` and `--reload`: starting worker processes, and replacing them.
 
-Each child has a socket to the supervisor, on which both send lines of JSON. Down go its orders
+Each process has a socket to the supervisor, on which both send lines of JSON. Down go its orders
 and then requests to stop; up come its health, or the reason why it could not start.
 """
 
 import asyncio
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import logging
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from queue_runtime import Health
-from queue_runtime.cli.probe import Pulses
+from queue_runtime.cli.probe import Heartbeats
 from queue_runtime.cli.serving import Orders
 from queue_runtime.cli.stopping import Stopping, Urgency
 from queue_runtime.cli.terminal import json_of
@@ -31,11 +35,13 @@ _LONGEST_DELAY = 10.0
 
 
 class Supervisor:
-    def __init__(self, orders: Orders, processes: int, pulses: Pulses, stopping: Stopping) -> None:
+    def __init__(
+        self, orders: Orders, processes: int, heartbeats: Heartbeats, stopping: Stopping
+    ) -> None:
         self._orders = orders
         self._processes = processes
         self._stopping = stopping
-        self._pulses = pulses
+        self._heartbeats = heartbeats
         self._children: dict[int, asyncio.subprocess.Process] = {}
         self._have_served: set[int] = set()
         self._excuses: dict[int, str] = {}
@@ -67,7 +73,7 @@ class Supervisor:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.reached(Urgency.DRAIN), delay)
             delay = min(2 * delay, _LONGEST_DELAY)
-        self._pulses.forget(index)
+        self._heartbeats.forget(index)
 
     async def _run_child(self, index: int) -> int:
         ours, theirs = socket.socketpair()
@@ -88,7 +94,7 @@ class Supervisor:
             telling.cancel()
             hearing.cancel()
             writer.close()
-            self._pulses.record(index, None)
+            self._heartbeats.record(index, None)
 
     async def _tell(self, index: int, writer: asyncio.StreamWriter) -> None:
         """The orders have the URL, which on a command line would show its password to `ps`."""
@@ -107,7 +113,7 @@ class Supervisor:
                     self._excuses[index] = message
                 else:
                     self._have_served.add(index)
-                    self._pulses.record(index, Health(**message))
+                    self._heartbeats.record(index, Health(**message))
 
     def _kill_all(self) -> None:
         for child in list(self._children.values()):
@@ -126,3 +132,77 @@ def _passing_on(link: socket.socket) -> dict[str, Any]:
 
 def _signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+class Reloader:
+    """Each version of the code gets a supervisor, which it stops as a signal would."""
+
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        stopping: Stopping,
+        supervise: Callable[[Stopping], Supervisor],
+    ) -> None:
+        self._folders = folders
+        self._stopping = stopping
+        self._supervise = supervise
+        self._version, self._outdated = Stopping(), asyncio.Event()
+        stopping.before_exiting = lambda: self._version.before_exiting()
+
+    async def run(self) -> None:
+        ended = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            watching = group.create_task(self._watch(ended))
+            passing_on = group.create_task(self._pass_on_signals())
+            await asyncio.sleep(0)  # so that no change is missed while the first version starts
+            while not (self._stopping.urgency or watching.done()):
+                await self._run_version()
+            ended.set()
+            passing_on.cancel()
+        if failure := watching.result():
+            raise click.ClickException(f"cannot watch for changes: {failure}")
+
+    async def _run_version(self) -> None:
+        self._version, self._outdated = Stopping(), asyncio.Event()
+        try:
+            await self._supervise(self._version).run()
+        except click.ClickException as error:
+            logger.error("%s; waiting for a change", error.message)
+        await self._outdated.wait()
+
+    def _end_version(self, urgency: Urgency) -> None:
+        self._outdated.set()
+        self._version.request(urgency)
+
+    async def _pass_on_signals(self) -> None:
+        for urgency in (Urgency.DRAIN, Urgency.NOW):
+            await self._stopping.reached(urgency)
+            self._end_version(urgency)
+
+    async def _watch(self, ended: asyncio.Event) -> OSError | None:
+        import watchfiles
+
+        logging.getLogger("watchfiles").setLevel(logging.WARNING)
+        logger.info("watching %s", ", ".join(str(folder.resolve()) for folder in self._folders))
+        try:
+            async for changes in watchfiles.awatch(
+                *self._folders,
+                watch_filter=watchfiles.PythonFilter(),
+                stop_event=ended,
+                ignore_permission_denied=True,
+            ):
+                paths = sorted(path for _, path in changes)
+                for path in paths:
+                    _forget_bytecode(path)
+                logger.info("%s has changed; reloading", paths[0])
+                self._end_version(Urgency.DRAIN)
+        except OSError as error:
+            self._end_version(Urgency.DRAIN)
+            return error
+        return None
+
+
+def _forget_bytecode(path: str) -> None:
+    """Python misses an edit that keeps the file's size and comes within the same second."""
+    with contextlib.suppress(OSError):
+        os.remove(importlib.util.cache_from_source(path))

@@ -13,11 +13,10 @@ from queue_runtime.cli.apps import require_extra
 from queue_runtime.cli.commands import Command, given_url, wants_json
 from queue_runtime.cli.parameters import duration, given, size
 from queue_runtime.cli.ports import PORT
-from queue_runtime.cli.probe import Pulses
-from queue_runtime.cli.reloading import Reloader
+from queue_runtime.cli.probe import Heartbeats
 from queue_runtime.cli.serving import Orders, serve
 from queue_runtime.cli.stopping import Stopping
-from queue_runtime.cli.supervisor import Supervisor
+from queue_runtime.cli.supervisor import Reloader, Supervisor
 from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool, size_of
 
 
@@ -124,21 +123,21 @@ def worker(
                 "--reload goes on until it is stopped, so leave out --until-idle"
             )
         require_extra("reload", "watchfiles")
-    pulses = Pulses(processes or 1, patience=max(lease, 2))
+    heartbeats = Heartbeats(processes or 1, patience=max(lease, 2))
     with (
         log_lines.configured(orders.log_format, orders.log_level),
         Stopping() as stopping,
         contextlib.nullcontext()
         if health_port is None
-        else pulses.served(orders.host, health_port),
+        else heartbeats.served(orders.host, health_port),
     ):
-        supervise = partial(Supervisor, orders, processes or 1, pulses)
+        supervise = partial(Supervisor, orders, processes or 1, heartbeats)
         if watched:
             asyncio.run(Reloader(watched, stopping, supervise).run())
         elif processes:
             asyncio.run(supervise(stopping).run())
         else:
-            serve(orders, stopping, lambda health: pulses.record(0, health))
+            serve(orders, stopping, lambda health: heartbeats.record(0, health))
 
 
 def _concurrencies(options: tuple[str, ...], default: int) -> dict[str, int]:

@@ -8,18 +8,18 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from queue_runtime.client import background, twins
-from queue_runtime.client.blocking import BlockingCall
 from queue_runtime.client.events import Events
 from queue_runtime.client.session import Session, needs_migrating
-from queue_runtime.client.threads import on_event_loop
 from queue_runtime.driver import Access, AsyncTransaction, load_driver, redact, url_text
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 from queue_runtime.model.row import Row
-from queue_runtime.operations.lifecycle.conclude import concluded
+from queue_runtime.operations.jobs.before_commit import with_effects
 from queue_runtime.storage import migrations
 from queue_runtime.storage.operation import Operation, Reader, Work
-from queue_runtime.storage.store import Backend
+from queue_runtime.storage.store import BoundDriver
+from queue_runtime.sync import background, forms
+from queue_runtime.sync.calls import BlockingCall
+from queue_runtime.sync.threads import on_event_loop
 
 T = TypeVar("T")
 
@@ -35,32 +35,32 @@ class Connections:
     timeout: float | None
     events: Events
     clock: Callable[[], int] | None = None
-    _backends: dict[object, Backend] = field(default_factory=dict)
+    _backends: dict[object, BoundDriver] = field(default_factory=dict)
     _sessions: dict[asyncio.AbstractEventLoop, Session] = field(default_factory=dict)
     _lending: _thread.RLock = field(default_factory=_thread.RLock)
     _pid: int = field(default_factory=os.getpid)
-    _parents_backend: Backend | None = None
+    _parents_bound: BoundDriver | None = None
     """The database that the runtime was open on when this process was forked."""
 
     def _open_sessions(self) -> dict[asyncio.AbstractEventLoop, Session]:
         if self._pid != os.getpid():
             # After a fork these are the parent's. Even closing them here would harm it.
             _INHERITED.append(self._sessions)
-            self._parents_backend = self._open_backend(self._sessions)
+            self._parents_bound = self._open_bound(self._sessions)
             self._sessions, self._lending, self._pid = {}, _thread.RLock(), os.getpid()
         return self._sessions
 
-    def _open_backend(self, sessions: dict[asyncio.AbstractEventLoop, Session]) -> Backend | None:
+    def _open_bound(self, sessions: dict[asyncio.AbstractEventLoop, Session]) -> BoundDriver | None:
         for loop, session in list(sessions.items()):
             if not loop.is_closed():
-                return session.backend
-        return self._parents_backend
+                return session.bound
+        return self._parents_bound
 
-    def backend(self, url: str | None = None) -> Backend:
+    def bind(self, url: str | None = None) -> BoundDriver:
         """While the runtime is open, on any loop, that is the database that it was opened on."""
         if url is None:
-            if backend := self._open_backend(self._open_sessions()):
-                return backend
+            if bound := self._open_bound(self._open_sessions()):
+                return bound
             url = self.url or os.environ.get("QUEUE_RUNTIME_URL")
         if not url:
             raise ConfigurationError(
@@ -71,18 +71,20 @@ class Connections:
         if key not in self._backends:
             driver = load_driver(url, schema=self.schema, listen_url=self.listen_url)
             background.stop_before_forks(type(driver))
-            self._backends.setdefault(key, Backend(driver, concluded, self.notify, self.clock))
+            self._backends.setdefault(
+                key, BoundDriver(driver, with_effects, self.notify, self.clock)
+            )
         return self._backends[key]
 
     async def acquire(self) -> Session:
         """A session for one call, which must then `release` it."""
-        await twins.to_loop()
+        await forms.to_loop()
         loop = asyncio.get_running_loop()
         if (session := self._open_sessions().get(loop)) is None:
             if (kept := background.kept_on(loop)) is None:
-                session = self._sessions[loop] = self._new_session(self.backend())
+                session = self._sessions[loop] = self._new_session(self.bind())
             else:
-                session = await kept.get(self, self.backend(), self._new_session)
+                session = await kept.get(self, self.bind(), self._new_session)
         return await self._join(session)
 
     async def release(self, session: Session, error: BaseException | None = None) -> None:
@@ -91,9 +93,9 @@ class Connections:
             del self._sessions[loop]
         await session.leave(error)
 
-    def _new_session(self, backend: Backend, migrate: bool | None = None) -> Session:
+    def _new_session(self, bound: BoundDriver, migrate: bool | None = None) -> Session:
         may_migrate = self.migrate if migrate is None else migrate
-        return Session(backend, self.events, self.pool_size, self.timeout, may_migrate)
+        return Session(bound, self.events, self.pool_size, self.timeout, may_migrate)
 
     async def _join(self, session: Session) -> Session:
         session.join()
@@ -112,7 +114,7 @@ class Connections:
 
     async def briefly(self, use: Callable[[Session], Awaitable[T]]) -> T:
         """One read or write. A blocking call is back on its own thread afterwards."""
-        if twins.on_callers_thread():
+        if forms.on_callers_thread():
             return self._block_on(self.briefly(use))
         async with self.session() as session:
             return await use(session)
@@ -139,24 +141,24 @@ class Connections:
     ) -> T:
         if tx is None:
             return await self.briefly(lambda session: session.store.write(work, access))
-        return await twins.in_caller(self._write_in(tx, work, access))
+        return await forms.in_caller(self._write_in(tx, work, access))
 
     async def _write_in(self, tx: object, work: Work[T], access: Access) -> T:
-        backend, sync = self.backend(), twins.on_callers_thread()
-        adopted = await backend.adopt(tx, sync=sync)
+        bound, sync = self.bind(), forms.on_callers_thread()
+        adopted = await bound.adopt(tx, sync=sync)
         if not any(session.is_open() for session in list(self._open_sessions().values())):
-            await self._check_schema(backend, adopted, sync)
-        return await backend.write_in(adopted, work(), access)
+            await self._check_schema(bound, adopted, sync)
+        return await bound.write_in(adopted, work(), access)
 
-    async def _check_schema(self, backend: Backend, tx: AsyncTransaction, sync: bool) -> None:
+    async def _check_schema(self, bound: BoundDriver, tx: AsyncTransaction, sync: bool) -> None:
         """For a closed runtime, which otherwise needs no connection of its own."""
-        if not needs_migrating(await backend.run_in(tx, migrations.status()), self.migrate):
+        if not needs_migrating(await bound.run_in(tx, migrations.status()), self.migrate):
             return
-        whole_database_locks = not backend.driver.dialect.locks_rows
+        whole_database_locks = not bound.driver.dialect.locks_rows
 
         async def migrate_apart() -> None:
             session = Session(
-                backend, self.events, 1, 0.2 if whole_database_locks else self.timeout, True
+                bound, self.events, 1, 0.2 if whole_database_locks else self.timeout, True
             )
             await session.opening
             await session.close()
@@ -166,23 +168,23 @@ class Connections:
         except DatabaseUnavailable:
             if not whole_database_locks:
                 raise
-            await backend.run_in(tx, migrations.migrate())  # the caller's transaction has the lock
+            await bound.run_in(tx, migrations.migrate())  # the caller's transaction has the lock
 
     async def hold(self, url: str | None = None, migrate: bool | None = None) -> Session:
         """Open the runtime until `let_go`, as opposed to for one call."""
-        await twins.to_loop()
+        await forms.to_loop()
         loop = asyncio.get_running_loop()
         session = self._open_sessions().get(loop)
-        current = session.backend if session else None
+        current = session.bound if session else None
         if self.clock:  # the harness keeps other threads from the real database too
-            current = self._open_backend(self._sessions)
-        if current and url is not None and self.backend(url) is not current:
+            current = self._open_bound(self._sessions)
+        if current and url is not None and self.bind(url) is not current:
             raise ConfigurationError(
                 f"the runtime is already open on {redact(current.driver.url)}, so it cannot open"
                 f" {redact(url_text(url))}"
             )
         if session is None:
-            session = self._sessions[loop] = self._new_session(self.backend(url), migrate)
+            session = self._sessions[loop] = self._new_session(self.bind(url), migrate)
         await self._join(session)
         with self._lending:
             session.holders += 1

@@ -1,17 +1,35 @@
-"""What happens in this process, for those who want to watch."""
+"""What happens in this process, told to the log and to those who want to watch."""
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
 
-from queue_runtime.client.blocking import BlockingCall
-from queue_runtime.client.threads import on_event_loop
+from msgspec.structs import replace
+
+from queue_runtime.errors import DatabaseError
 from queue_runtime.model.job import Job, job_of
 from queue_runtime.model.row import Row
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import chunks
+from queue_runtime.storage.store import Store
+from queue_runtime.sync.calls import BlockingCall
+from queue_runtime.sync.threads import on_event_loop
+
+
+class _Harmless(logging.LoggerAdapter[logging.Logger]):
+    """The application's filters and handlers run inside a log call, and must not end a job."""
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        with contextlib.suppress(Exception, SystemExit):
+            self.logger.log(level, msg, *args, stacklevel=2, **kwargs)
+
+
+logger = _Harmless(logging.getLogger("queue_runtime"))
 
 
 class EventType(StrEnum):
@@ -113,3 +131,27 @@ class Events:
         event = Event(type, job_of(row), row.queue, **details) if row else Event(type, **details)
         for listener in self.listeners:
             listener(event)
+
+
+_JOBS_PER_READ = 20
+"""Arguments can be large, so only a few jobs' are in memory at once."""
+
+
+async def report_discards(
+    store: Store, events: Events, jobs: list[Row], worker: str | None = None
+) -> None:
+    for job in jobs:
+        logger.error("job %d (%r) was discarded: %r", job.id, job.kind, job.error)
+    await emit_with_arguments(store, events, EventType.JOB_DISCARDED, jobs, worker)
+
+
+async def emit_with_arguments(
+    store: Store, events: Events, type: EventType, jobs: list[Row], worker: str | None
+) -> None:
+    """Operations leave arguments unread. In an outage the events go out without them."""
+    for some in chunks(jobs if events.listeners else [], _JOBS_PER_READ):
+        args: dict[int, str] = {}
+        with contextlib.suppress(DatabaseError):
+            args = {row.id: row.args for row in await store.read(rows.fetch([j.id for j in some]))}
+        for job in some:
+            events.emit(type, replace(job, args=args.get(job.id, "")), worker=worker)

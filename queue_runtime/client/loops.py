@@ -1,12 +1,14 @@
-"""A background loop that sleeps until it is woken or due, and survives its own failures."""
+"""Background loops that sleep until they are woken or due, and the one that hears notifications."""
 
 import asyncio
+import contextvars
 import logging
 import math
 from collections.abc import Awaitable, Callable
 
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseError
+from queue_runtime.storage.store import Store
 
 
 class Loop:
@@ -72,3 +74,33 @@ class Loop:
                 await self._woken.wait()
             finally:
                 timer.cancel()
+
+
+class Listener:
+    """It starts when first needed, reconnects by itself, and lasts until the runtime closes."""
+
+    def __init__(self, store: Store) -> None:
+        self.loop = Loop("listening for notifications", self._listen, max_backoff=2)
+        self.listening = asyncio.Event()
+        self._store = store
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        if self._task is None and self._store.bound.notify:
+            self._task = asyncio.create_task(self.loop.run(), context=contextvars.Context())
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _listen(self) -> None:
+        try:
+            await self._store.bound.driver.listen(self._deliver)
+        finally:
+            self.listening.clear()
+
+    def _deliver(self, message: str | None) -> None:
+        self.listening.set()
+        self.loop.recovered()
+        self._store.notifier.receive(message)

@@ -1,24 +1,59 @@
-"""A runtime's open connections on one event loop."""
+"""A runtime's open connections on one event loop. Concurrent enqueues there share a commit."""
 
 import asyncio
 import contextvars
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import anyio
 
-from queue_runtime.client.blocking import BlockingCall
-from queue_runtime.client.discards import report_discards
-from queue_runtime.client.enqueuer import Enqueuer
-from queue_runtime.client.events import Events
-from queue_runtime.client.listener import Listener
-from queue_runtime.client.results import Results
-from queue_runtime.client.watchers import Watchers
+from queue_runtime.client.events import Events, report_discards
+from queue_runtime.client.loops import Listener
+from queue_runtime.client.results import Results, Watchers
 from queue_runtime.errors import DatabaseError, SchemaError
+from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.row import Row
+from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.unique import Receipt
+from queue_runtime.operations.workflows import signals
 from queue_runtime.storage import migrations, migrator
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.storage.notifier import Notifier
-from queue_runtime.storage.store import Backend, Store
+from queue_runtime.storage.store import BoundDriver, Store
+from queue_runtime.storage.writer import BatchedOperation, Writer
+from queue_runtime.sync.calls import BlockingCall
+
+_JOBS: BatchedOperation[NewJob, int | Receipt] = BatchedOperation(
+    enqueue.enqueue, enqueue.access_for
+)
+_UNIQUE_JOBS: BatchedOperation[NewJob, int | Receipt] = BatchedOperation(
+    enqueue.enqueue, enqueue.access_for
+)
+"""Apart, so that the others keep their shortcut, and are not held up if a key must wait."""
+_SIGNALS = BatchedOperation(signals.send_together)
+
+
+class Enqueuer:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._writer = Writer(store, store, reconcile=False)
+        self._waking_writer = Writer(store, store)
+
+    async def enqueue(self, new_jobs: Sequence[NewJob]) -> Sequence[int | Receipt]:
+        first = new_jobs[0]
+        if len(new_jobs) > 1 or first.children:  # it could take long
+            work = partial(enqueue.enqueue, new_jobs)
+            return await self._store.write(work, enqueue.access_for(new_jobs), reconcile=False)
+        return [await self._writer.submit(_UNIQUE_JOBS if first.row.unique_key else _JOBS, first)]
+
+    async def signal(self, id: int, message: signals.Message) -> Row:
+        sent = await self._waking_writer.submit(_SIGNALS, (id, message))
+        return sent or await self._store.write(partial(signals.send, id, message))
+
+    async def close(self) -> None:
+        await self._waking_writer.close()
+        await self._writer.close()
 
 
 def needs_migrating(status: SchemaStatus, allowed: bool) -> bool:
@@ -41,9 +76,14 @@ class Session:
     enqueuer: Enqueuer
 
     def __init__(
-        self, backend: Backend, events: Events, pool_size: int, timeout: float | None, migrate: bool
+        self,
+        bound: BoundDriver,
+        events: Events,
+        pool_size: int,
+        timeout: float | None,
+        migrate: bool,
     ) -> None:
-        self.backend = backend
+        self.bound = bound
         self._events = events
         self.users = 0
         self.holders = 0
@@ -67,9 +107,9 @@ class Session:
             with anyio.CancelScope(shield=True):
                 await asyncio.shield(self.close())
 
-    def serves(self, backend: Backend) -> bool:
+    def serves(self, bound: BoundDriver) -> bool:
         """Whether it is as good as a new one. After a failure, even the tables may be gone."""
-        if backend is not self.backend or self._has_failed:
+        if bound is not self.bound or self._has_failed:
             return False
         return not self.opening.done() or (self.is_open() and not self.store.database.is_stale())
 
@@ -77,10 +117,8 @@ class Session:
         return self.opening.done() and not (self.opening.cancelled() or self.opening.exception())
 
     async def _open(self, pool_size: int, timeout: float | None, may_migrate: bool) -> None:
-        database = await self.backend.driver.open(
-            size=pool_size, timeout=timeout, create=may_migrate
-        )
-        self.store = Store(self.backend, database, Notifier())
+        database = await self.bound.driver.open(size=pool_size, timeout=timeout, create=may_migrate)
+        self.store = Store(self.bound, database, Notifier())
         self.store.on_discards = partial(report_discards, self.store, self._events)
         try:
             if needs_migrating(await self.store.read(migrations.status()), may_migrate):

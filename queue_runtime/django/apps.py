@@ -38,7 +38,7 @@ class QueueRuntimeConfig(AppConfig):
 def settings_are_usable(**options: Any) -> list[Any]:
     errors = []
     try:
-        runtime._connections.backend()
+        runtime._connections.bind()
     except QueueError as error:
         errors.append(Error(str(error), id="queue_runtime.E001"))
     if get_version_tuple(asgiref.__version__) < (3, 13):

@@ -17,8 +17,6 @@ from django.db import DEFAULT_DB_ALIAS
 from django.utils.module_loading import import_string
 
 from queue_runtime.api.runtime import Runtime
-from queue_runtime.client import background
-from queue_runtime.client.twins import twin
 from queue_runtime.django.database.connections import NOT_THE_TESTS, DjangoConnections
 from queue_runtime.django.database.in_tests import SharedConnection
 from queue_runtime.django.database.orm import OrmConnections
@@ -26,8 +24,10 @@ from queue_runtime.errors import ConfigurationError, QueueError
 from queue_runtime.model.options import check_known
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.process_pool import ProcessPool
-from queue_runtime.model.values import refuse
-from queue_runtime.operations.lifecycle.unique import Receipt
+from queue_runtime.operations.unique import Receipt
+from queue_runtime.sync import background
+from queue_runtime.sync.forms import sync_form
+from queue_runtime.values import refuse
 from queue_runtime.worker.middleware import hooks_of
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Queues, WorkerOptions
@@ -108,7 +108,7 @@ class DjangoRuntime(Runtime[Any]):
             return self._refuse_calls(error)
         hooks["on_error"] = list(map(self._orm.around_hook, hooks["on_error"]))
         for name, more in hooks.items():
-            getattr(self._engine, name).extend(more)
+            getattr(self._registry, name).extend(more)
         return None
 
     def _refuse_calls(self, error: QueueError) -> None:
@@ -137,7 +137,7 @@ class DjangoRuntime(Runtime[Any]):
         finally:
             await self._orm.close_spares()
 
-    worker_sync: Any = twin(worker)
+    worker_sync: Any = sync_form(worker)
 
 
 runtime = DjangoRuntime._from_settings()

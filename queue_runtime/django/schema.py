@@ -61,7 +61,7 @@ def _show_waits(progress: str) -> None:
 
 def _run(operation: Operation[Any]) -> Any:
     tx = transaction_of(runtime._connections.django)
-    queries = runtime._connections.backend().queries(operation, set(), "", tx.placeholder)
+    queries = runtime._connections.bind().queries(operation, set(), "", tx.placeholder)
     return drive(queries, tx.execute)
 
 

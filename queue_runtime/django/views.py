@@ -17,9 +17,9 @@ from django.http import HttpResponse
 from django.urls import NoReverseMatch, reverse
 from django.views.decorators.csrf import csrf_exempt
 
-from queue_runtime.client import background
 from queue_runtime.dashboard import create_app
 from queue_runtime.django.project import runtime, sharing
+from queue_runtime.sync import background
 
 _VIEW, _CHANGE = "queue_runtime.view_queue", "queue_runtime.change_queue"
 

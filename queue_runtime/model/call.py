@@ -6,11 +6,11 @@ from typing import Any, Generic, Self, Unpack
 
 from typing_extensions import TypeVar
 
+from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import payloads
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.options import BaseCall, CallOptions, Options, columns_of
-from queue_runtime.model.values import check_name, refuse
+from queue_runtime.values import check_name, refuse
 
 R = TypeVar("R", default=Any, covariant=True)
 

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from queue_runtime.model.values import storable
+from queue_runtime.values import storable
 
 ANY = "<*>"
 LINE_BREAK = " | "

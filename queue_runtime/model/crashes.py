@@ -1,7 +1,7 @@
 """Finding the job that kills its workers, among those that merely die with it.
 
 `Row.crashes` counts the workers that have died under a job since it last survived an attempt. One
-crash says nothing, since hosts do fail. After two the job is a suspect, and is given a trial: a
+crash says nothing, since hosts do fail. After two the job is a suspect, and is run in isolation: a
 worker starts one suspect at a time. After three, the worker runs nothing else beside it.
 """
 
@@ -9,7 +9,7 @@ from queue_runtime.model.row import Failure, Row
 
 SUSPECT = 2
 SOLITARY = 3
-_LONGEST_TRIAL = 7
+_MOST_CRASHES_COUNTED = 7
 _EXCUSES = 10
 """Workers of version 1 never run a job alone, and a culprit must not be excused for ever."""
 
@@ -40,9 +40,9 @@ def failure_of(row: Row, alone: bool) -> Failure:
     return _EXCUSED if is_excused(row, alone) else _EXPIRED
 
 
-def trial(row: Row, lease: float) -> float:
+def isolation_seconds(row: Row, lease: float) -> float:
     """For how long a suspect holds others back, so that long jobs are not run one after another.
 
     It grows with each crash, until it covers the time that a slow culprit needs.
     """
-    return lease * 4.0 ** (min(row.crashes or 0, _LONGEST_TRIAL) - SOLITARY)
+    return lease * 4.0 ** (min(row.crashes or 0, _MOST_CRASHES_COUNTED) - SOLITARY)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cronsim import CronSim, CronSimError
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model.values import moment
+from queue_runtime.values import moment
 
 _ALIASES = {
     "@yearly": "0 0 1 1 *",

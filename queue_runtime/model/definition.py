@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
+from queue_runtime import values
+from queue_runtime.arguments import keys
+from queue_runtime.arguments.signature import Signature, is_async
 from queue_runtime.errors import ConfigurationError
-from queue_runtime.model import fair_share, keys, values
-from queue_runtime.model.backoff import DEFAULT_BACKOFF, Backoff
+from queue_runtime.model import fair_share
 from queue_runtime.model.job import Job
 from queue_runtime.model.limits import (
     Allowance,
@@ -18,11 +20,17 @@ from queue_runtime.model.limits import (
     gate_for,
 )
 from queue_runtime.model.options import Options, check_known, columns_of
-from queue_runtime.model.policy import ErrorClasses, ErrorRule, Hook, policy_of
+from queue_runtime.model.policy import (
+    DEFAULT_BACKOFF,
+    Backoff,
+    ErrorClasses,
+    ErrorRule,
+    Hook,
+    policy_of,
+)
 from queue_runtime.model.row import Row
-from queue_runtime.model.signature import Signature, is_async
 from queue_runtime.model.unique import Unique
-from queue_runtime.model.values import Duration
+from queue_runtime.values import Duration
 
 MAX_BATCH_SIZE = 10_000
 

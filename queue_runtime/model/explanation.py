@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 
 from queue_runtime.model.row import Row
-from queue_runtime.model.values import moment
+from queue_runtime.values import moment
 
 
 class Reason(StrEnum):

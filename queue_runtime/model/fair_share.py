@@ -7,7 +7,8 @@ lie beyond any real time, so a backlog of them never stands before a job that ha
 
 from msgspec.structs import replace
 
-from queue_runtime.model import keys, values
+from queue_runtime import values
+from queue_runtime.arguments import keys
 from queue_runtime.model.row import Row
 
 FORMAT = 2

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import read
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import policy, transitions
 from queue_runtime.model.call import Call
 from queue_runtime.model.options import After
 from queue_runtime.model.outcomes import NewJob, Peer, members
-from queue_runtime.model.payloads import read
 from queue_runtime.model.row import Failure, Row, State
 
 _DELETED = Failure("it has been deleted")

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from queue_runtime.arguments.payloads import Codec, read
 from queue_runtime.errors import JobCancelled, JobFailed, JobStateError
-from queue_runtime.model.payloads import Codec, read
 from queue_runtime.model.row import HISTORY, Failure, Row, State
-from queue_runtime.model.values import moment
+from queue_runtime.values import moment
 
 
 @dataclass(frozen=True, slots=True)

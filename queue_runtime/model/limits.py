@@ -1,13 +1,14 @@
-"""Concurrency and rate limits, as tasks declare them."""
+"""Concurrency and rate limits: what tasks declare, and the arithmetic of each key."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from queue_runtime.model import keys
-from queue_runtime.model.values import (
+from queue_runtime.arguments import keys
+from queue_runtime.values import (
     MAX_KEY_BYTES,
     SECOND,
     Duration,
@@ -130,3 +131,165 @@ def gate_for(limit: Limit, values: Mapping[str, Any]) -> str:
     """The gate that a job with these arguments must pass."""
     key = "" if limit.by is None else limit_key(keys.pick(values, limit.by))
     return gate_name(limit.name, key)
+
+
+_ROUNDING = 1e-9
+_NO_ROOM = -1.0
+"""Too little even for a job that costs nothing."""
+
+
+class Terms(Struct, frozen=True, gc=False):
+    """A limit as the database knows it, with what has been said of one key if it is a gate's.
+
+    Version 1 cuts a bucket down to its burst when `revision` changes, so it is left as it is.
+    """
+
+    declared: Allowance
+    override: Allowance | None
+    revision: int
+    key_override: Allowance | None = None
+    held_until: int | None = None
+    """The end of a hold, if one is in force."""
+
+    @property
+    def allowance(self) -> Allowance:
+        """A key's own override comes first, unless the whole limit is halted."""
+        if self.override and self.override.is_nothing:
+            return self.override
+        return self.key_override or self.override or self.declared
+
+    @property
+    def is_halted(self) -> bool:
+        return bool(self.override or self.key_override) and self.allowance.is_nothing
+
+    @property
+    def grant(self) -> float:
+        """What a prepaid key starts with. Like added tokens, it would never come back."""
+        return 0.0 if self.declared.amount else self.declared.burst
+
+    def can_ever_fit(self, cost: float | None) -> bool:
+        """An override can be lifted, so only a cost that no allowance fits is hopeless."""
+        cost = 1.0 if cost is None else cost
+        raised = any(cost <= one.burst for one in (self.override, self.key_override) if one)
+        return raised or self.declared.can_ever_fit(cost)
+
+
+class Gate(Struct):
+    """Slots in use or tokens left, and the waitlists (a queue and a kind) that have jobs.
+
+    A gate whose limit no worker has declared has no `terms`, and holds nothing back.
+    """
+
+    name: str
+    used: int
+    tokens: float | None
+    earned: float | None
+    """The part of `tokens` that came from the rate. Only this part is ever cut."""
+    frozen: float | None
+    """During a halt, the part of `tokens` that was there before it, and cannot be spent."""
+    refilled_at: int
+    wake_at: int | None
+    waitlists: set[tuple[str, str]]
+    terms: Terms | None
+    bucket: Allowance | None = None
+    """The allowance, if this is a rate limit's gate."""
+    slots: float = math.inf
+    held_until: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.terms:
+            allowance, self.held_until = self.terms.allowance, self.terms.held_until
+            if allowance.per:
+                self.bucket = allowance
+            else:
+                self.slots = allowance.amount
+
+    @property
+    def added(self) -> float:
+        """The tokens that somebody has put in, and may have paid for."""
+        added = (self.tokens or 0.0) - (self.earned or 0.0)
+        return added if added > _ROUNDING else 0.0
+
+    def refill(self, now: int) -> None:
+        """Bring the tokens up to date with the time and the terms. A new bucket is full."""
+        terms, bucket = self.terms, self.bucket
+        if not (terms and bucket and bucket.per):
+            return
+        if self.tokens is None:
+            added, earned = terms.grant, math.inf
+        else:
+            if self.earned is None:  # version 1 did not tell the two parts apart
+                self.earned = min(self.tokens, terms.declared.burst - terms.grant)
+            added, earned = self.added, min(self.earned, self.tokens)
+        gained = max(now - self.refilled_at, 0) * bucket.amount / bucket.per
+        space = max(bucket.burst - added, 0.0)
+        kept = space if self.tokens is None else min(earned, bucket.burst)
+        self.earned = max(kept, min(earned + gained, space))
+        self.tokens = added + self.earned
+        self.refilled_at = max(now, self.refilled_at)
+        if not terms.is_halted:
+            self.frozen = None
+        else:
+            self.frozen = added if self.frozen is None else min(self.frozen, added)
+
+    def add(self, tokens: float) -> None:
+        if self.tokens is not None:
+            self.tokens += tokens
+
+    def fill(self) -> None:
+        """Top the bucket up to its burst."""
+        if self.bucket and (missing := self.bucket.burst - (self.tokens or 0.0)) > 0:
+            self.tokens = self.bucket.burst
+            if self.terms and not self.terms.grant:
+                self.earned = (self.earned or 0.0) + missing
+
+    def start_anew(self, now: int) -> None:
+        """Forget the added tokens too."""
+        self.tokens = self.earned = self.frozen = None
+        self.refill(now)
+
+    @property
+    def room(self) -> float:
+        """Free slots, or tokens that may be spent."""
+        if self.held_until:
+            return _NO_ROOM
+        return self._spendable + _ROUNDING if self.bucket else self.slots - self.used
+
+    @property
+    def _spendable(self) -> float:
+        return (self.tokens or 0.0) - (self.frozen or 0.0)
+
+    def price(self, cost: float | None) -> float:
+        """How much room a job of this cost takes."""
+        return cost if self.bucket and cost is not None else 1.0
+
+    def take(self, cost: float | None) -> None:
+        """Earned tokens are spent first."""
+        if self.bucket:
+            price = self.price(cost)
+            self.tokens = max((self.tokens or 0.0) - price, 0.0)
+            self.earned = max((self.earned or 0.0) - price, 0.0)
+        else:
+            self.used += 1
+
+    def opens_at(self, price: float) -> int | None:
+        """When to look again for a job that does not fit, or None if time alone will not help."""
+        return self.held_until or self._filled_at(price)
+
+    def _filled_at(self, tokens: float) -> int | None:
+        bucket = self.bucket
+        if not (bucket and bucket.per and bucket.amount and tokens <= bucket.burst):
+            return None
+        missing = max(tokens - self._spendable, 0.0)
+        return self.refilled_at + min(math.ceil(missing * bucket.per / bucket.amount), 2**55)
+
+    def idle_at(self, now: int) -> int | None:
+        """When this gate will be no different from a new one, so that its row can go."""
+        if self.used or self.waitlists:
+            return None
+        terms, bucket = self.terms, self.bucket
+        if not (terms and bucket):
+            return None if self.added else now
+        if self.added != terms.grant:
+            return None
+        return now if (self.tokens or 0.0) >= bucket.burst else self._filled_at(bucket.burst)

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from queue_runtime.model import payloads
-from queue_runtime.model.values import check_key, refuse
+from queue_runtime.arguments import payloads
+from queue_runtime.values import check_key, refuse
 
 _EXACT_FLOATS = 1e15
 

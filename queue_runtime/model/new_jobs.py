@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import fair_share, graphs, payloads, policy, transitions, unique
+from queue_runtime.model import fair_share, graphs, policy, transitions, unique
 from queue_runtime.model.call import Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of

@@ -8,12 +8,14 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import msgspec
 
+from queue_runtime import values
+from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import fair_share, payloads, policy, transitions, values
+from queue_runtime.model import fair_share, policy, transitions
 from queue_runtime.model.policy import Policy
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.unique import Unique
-from queue_runtime.model.values import Duration
+from queue_runtime.values import Duration
 
 
 class BaseCall:

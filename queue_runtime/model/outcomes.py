@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from queue_runtime.model.flows.records import Record
-from queue_runtime.model.payloads import merge_metadata
+from queue_runtime.arguments.payloads import merge_metadata
 from queue_runtime.model.row import Failure, Row, Wait
+from queue_runtime.model.workflows.records import Record
 
 
 class Peer(Struct, frozen=True, gc=False):

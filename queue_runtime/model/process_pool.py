@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from queue_runtime.model.values import check_int, refuse
+from queue_runtime.values import check_int, refuse
 
 MAX_SIZE = 1024
 

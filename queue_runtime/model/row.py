@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from queue_runtime.model.values import SECOND
+from queue_runtime.values import SECOND
 
 
 class State(StrEnum):

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import read
 from queue_runtime.model import crashes, fair_share, policy, unique
 from queue_runtime.model.explanation import time_text
-from queue_runtime.model.flows import records
 from queue_runtime.model.outcomes import (
     Cancelled,
     Crashed,
@@ -25,9 +25,9 @@ from queue_runtime.model.outcomes import (
     Succeeded,
     Suspended,
 )
-from queue_runtime.model.payloads import read
 from queue_runtime.model.row import DELAYED, HISTORY, SUSPENDED, Failure, Row, Standing, State, Wait
-from queue_runtime.model.values import MAX_INT, storable
+from queue_runtime.model.workflows import records
+from queue_runtime.values import MAX_INT, storable
 
 SUPERSEDED = Failure("superseded by a newer job with the same unique key")
 
@@ -113,7 +113,7 @@ def noted(row: Row, notes: Notes | None) -> Row:
     return replace(row, progress=notes.progress, metadata=notes.metadata)
 
 
-def settled(row: Row, outcome: Outcome, now: int) -> Row:
+def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
     """The running attempt has ended."""
     row, workers = fair_share.without_turn(row), row.attempted_by
     if workers and workers.count(" ") > HISTORY:
@@ -201,7 +201,7 @@ def expired(row: Row, now: int) -> Row:
 
 
 def goes_at_once(row: Row) -> bool:
-    """Whether a job that has just been settled is deleted rather than stored (`keep=0`)."""
+    """Whether a job that has just ended an attempt is deleted rather than stored (`keep=0`)."""
     kept = row.expires_at != row.finalized_at
     return row.state == State.COMPLETED and not kept and not row.is_parent
 

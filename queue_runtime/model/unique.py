@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from queue_runtime.arguments import keys
+from queue_runtime.arguments.payloads import read
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import keys
-from queue_runtime.model.payloads import read
 from queue_runtime.model.row import DEAD, FINAL, Row, State
-from queue_runtime.model.values import Duration, check_key, micros, refuse
+from queue_runtime.values import Duration, check_key, micros, refuse
 
 
 class EnqueueOutcome(StrEnum):

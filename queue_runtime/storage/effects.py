@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime.model.row import Row
-from queue_runtime.model.values import SECOND
+from queue_runtime.values import SECOND
 
 SOON = SECOND // 20
 """How long a wake-up is put off when reconciling it found a row locked."""

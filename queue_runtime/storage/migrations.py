@@ -13,8 +13,8 @@ from typing import NamedTuple
 from queue_runtime.driver import Dialect, Statement
 from queue_runtime.driver.dialect import TABLE_PREFIX
 from queue_runtime.errors import SchemaError
-from queue_runtime.model.values import check_int
 from queue_runtime.storage.operation import Operation, dialect, query
+from queue_runtime.values import check_int
 
 FORMAT = 2
 """The latest schema version, which is also the newest `Row.format` that this code understands."""

@@ -35,7 +35,7 @@ _BUILD_TIMEOUT = 86400.0
 class Migrator:
     def __init__(self, store: Store, progress: Callable[[str], object] | None = None) -> None:
         self._store = store
-        self._dialect = store.backend.driver.dialect
+        self._dialect = store.bound.driver.dialect
         self._progress = progress or partial(logger.info, "%s")
         self._said = ""
 
@@ -103,7 +103,7 @@ class Migrator:
         """A build has a connection to itself, on which it may take as long as it needs."""
         async with contextlib.aclosing(await self._store.another(1, _BUILD_TIMEOUT)) as store:
             for sql in statements:
-                await store.database.run(store.backend.queries(query(sql), set()), Access.ONE_WRITE)
+                await store.database.run(store.bound.queries(query(sql), set()), Access.ONE_WRITE)
         if not self._dialect.locks_rows:
             await _pause()  # the writers that have waited for this index go before the next
 
@@ -128,7 +128,7 @@ class Migrator:
 async def on_opening(store: Store, timeout: float | None) -> None:
     """Apply what is pending. The slow indexes are left for `finish_in_background`."""
     try:
-        latest = migrations.target(store.backend.driver.dialect)
+        latest = migrations.target(store.bound.driver.dialect)
         await Migrator(store).change_tables(latest, timeout or PATIENCE)
     except DatabaseError as error:
         raise type(error)(f"could not create or upgrade the tables: {error}") from error

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import msgspec
 
-from queue_runtime.model.payloads import read
+from queue_runtime.arguments.payloads import read
 from queue_runtime.storage.effects import Topic
 
 _MAX_MESSAGE_BYTES = 7000

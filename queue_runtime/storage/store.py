@@ -29,7 +29,7 @@ from queue_runtime.storage.operation import Operation, Work, dialect, query
 T = TypeVar("T")
 
 
-class Conclude(Protocol):
+class WithEffects(Protocol):
     """Adds an operation's effects to it, and gives its result with the jobs that it discarded."""
 
     def __call__(
@@ -43,11 +43,11 @@ _TRIES = 6
 
 
 @dataclass(frozen=True)
-class Backend:
+class BoundDriver:
     """A database as a runtime uses it. A `clock` replaces the database's own, in tests."""
 
     driver: Driver
-    conclude: Conclude
+    with_effects: WithEffects
     notify: bool
     clock: Callable[[], int] | None = None
 
@@ -110,7 +110,7 @@ class Backend:
         try:
             if join := self.driver.dialect.join_transaction:
                 await self.run_in(tx, query(join))
-            result, _ = await self.run_in(tx, self.conclude(operation, False))
+            result, _ = await self.run_in(tx, self.with_effects(operation, False))
         except BaseException:
             if wrap:
                 with contextlib.suppress(Exception):
@@ -124,28 +124,28 @@ class Backend:
 class Store:
     """Some connections of our own. `on_discards` hears of each discard once it has committed."""
 
-    def __init__(self, backend: Backend, database: Database, notifier: Notifier) -> None:
-        self.backend = backend
+    def __init__(self, bound: BoundDriver, database: Database, notifier: Notifier) -> None:
+        self.bound = bound
         self.database = database
         self.notifier = notifier
         self.on_discards: OnDiscards | None = None
 
     async def another(self, size: int, timeout: float) -> "Store":
         """Separate connections, which nothing that uses these can hold up."""
-        database = await self.backend.driver.open(size=size, timeout=timeout, create=False)
-        return Store(self.backend, database, self.notifier)
+        database = await self.bound.driver.open(size=size, timeout=timeout, create=False)
+        return Store(self.bound, database, self.notifier)
 
     async def reserved(self, timeout: float) -> "Store":
         """One connection that is there even when the server has no more."""
-        database = await self.backend.driver.open_reserved(timeout=timeout)
-        return Store(self.backend, database, self.notifier)
+        database = await self.bound.driver.open_reserved(timeout=timeout)
+        return Store(self.bound, database, self.notifier)
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
             await self.database.close()
 
     async def read(self, operation: Operation[T]) -> T:
-        return await self.database.run(self.backend.queries(operation, set()), Access.READ)
+        return await self.database.run(self.bound.queries(operation, set()), Access.READ)
 
     async def write(
         self,
@@ -179,21 +179,21 @@ class Store:
     def _in_stages(
         self, stages: Sequence[Sequence[Work[Any]]], access: Access, reconcile: bool
     ) -> Operation[tuple[list[Any], list[Row]]]:
-        if access is Access.TRANSACTION and (brief := self.backend.driver.dialect.brief_waits):
+        if access is Access.TRANSACTION and (brief := self.bound.driver.dialect.brief_waits):
             yield Statement(brief)
         results, discarded = [], []
         for stage in stages:
-            done, dead = yield from self.backend.conclude(_each(stage), reconcile)
+            done, dead = yield from self.bound.with_effects(_each(stage), reconcile)
             results += done
             discarded += dead
         return results, discarded
 
     async def _write(self, operation: Operation[T], access: Access, reconcile: bool) -> T:
-        return await self._commit(self.backend.conclude(operation, reconcile), access)
+        return await self._commit(self.bound.with_effects(operation, reconcile), access)
 
-    async def _commit(self, concluded: Operation[tuple[T, list[Row]]], access: Access) -> T:
+    async def _commit(self, operation: Operation[tuple[T, list[Row]]], access: Access) -> T:
         announced: set[str] = set()
-        queries = self.backend.queries(concluded, announced, self.notifier.id)
+        queries = self.bound.queries(operation, announced, self.notifier.id)
         result, discarded = await self.database.run(queries, access)
         self.notifier.publish(announced)
         if discarded and self.on_discards:

@@ -34,7 +34,7 @@ class Write(NamedTuple):
     is_wanted: Callable[[], bool] = lambda: True
 
 
-class Source(ABC):
+class WriteSource(ABC):
     """Something that has a write to add to the next commit, once it has called `Writer.wake`."""
 
     claims = False
@@ -45,14 +45,14 @@ class Source(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Joint(Generic[Item, Result]):
+class BatchedOperation(Generic[Item, Result]):
     """An operation that serves many callers at once, with a result for each one's item."""
 
     operation: Callable[[Sequence[Item]], Operation[Sequence[Result]]]
     access: Callable[[Sequence[Item]], Access] = lambda _: Access.TRANSACTION
 
 
-_Writes: TypeAlias = list[tuple[Source, Write]]
+_Writes: TypeAlias = list[tuple[WriteSource, Write]]
 
 
 class Writer:
@@ -65,24 +65,24 @@ class Writer:
         self._store = store
         self._fallback = fallback
         self._reconcile = reconcile
-        self._locks_rows = store.backend.driver.dialect.locks_rows
+        self._locks_rows = store.bound.driver.dialect.locks_rows
         self._context = contextvars.copy_context()
-        self._due: dict[Source, None] = {}
-        self._callers: dict[Joint[Any, Any], _Callers] = {}
+        self._due: dict[WriteSource, None] = {}
+        self._callers: dict[BatchedOperation[Any, Any], _Callers] = {}
         self._under_way: _Writes = []
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def wake(self, source: Source) -> None:
+    def wake(self, source: WriteSource) -> None:
         self._due[source] = None
         if self._task is None and not self._closed:
             self._start()
 
-    async def submit(self, joint: Joint[Item, Result], item: Item) -> Result:
+    async def submit(self, batched: BatchedOperation[Item, Result], item: Item) -> Result:
         """The item's result, once it has committed."""
         if self._closed:
             raise DatabaseUnavailable("the runtime was closed during this call")
-        callers = self._callers.get(joint) or self._callers.setdefault(joint, _Callers(joint))
+        callers = self._callers.get(batched) or self._callers.setdefault(batched, _Callers(batched))
         answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         callers.waiting.append((item, answer))
         self.wake(callers)
@@ -93,7 +93,7 @@ class Writer:
             raise
         except _TryAlone:
             pass
-        work, access = partial(joint.operation, [item]), joint.access([item])
+        work, access = partial(batched.operation, [item]), batched.access([item])
         return (await self._fallback.write(work, access, reconcile=self._reconcile))[0]
 
     async def close(self) -> None:
@@ -172,10 +172,10 @@ class _TryAlone(Exception):
     """The commit stored nothing, perhaps because of another caller's item."""
 
 
-class _Callers(Source):
-    def __init__(self, joint: Joint[Any, Any]) -> None:
+class _Callers(WriteSource):
+    def __init__(self, batched: BatchedOperation[Any, Any]) -> None:
         self.waiting: list[tuple[Any, asyncio.Future[Any]]] = []
-        self._joint = joint
+        self._batched = batched
 
     def take(self) -> Write | None:
         items = [item for item, answer in self.waiting if not answer.done()]
@@ -197,5 +197,5 @@ class _Callers(Source):
         def is_wanted() -> bool:
             return not all(answer.done() for answer in answers)
 
-        work = partial(self._joint.operation, items)
-        return Write(work, self._joint.access(items), done, failed, is_wanted)
+        work = partial(self._batched.operation, items)
+        return Write(work, self._batched.access(items), done, failed, is_wanted)

@@ -11,12 +11,12 @@ from queue_runtime.driver import Access, Batch, Statement, load_driver
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model.limits import ConcurrencyLimit
 from queue_runtime.model.unique import Unique
-from queue_runtime.model.values import moment
-from queue_runtime.operations.lifecycle.conclude import concluded
+from queue_runtime.operations.jobs.before_commit import with_effects
 from queue_runtime.storage import migrations, rows
 from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock, query
-from queue_runtime.storage.store import Backend, Store
+from queue_runtime.storage.store import BoundDriver, Store
+from queue_runtime.values import moment
 
 _PATIENCE = 30
 _TEXT = "'; -- %s ? $1 :name {jobs} \\ \" \n \N{SNOWMAN} \N{GRINNING FACE}"
@@ -27,7 +27,7 @@ async def _store(url: str) -> AsyncIterator[Store]:
     driver = load_driver(url)
     database = await driver.open(size=4, timeout=None, create=True)
     async with contextlib.aclosing(
-        Store(Backend(driver, concluded, notify=True), database, Notifier())
+        Store(BoundDriver(driver, with_effects, notify=True), database, Notifier())
     ) as store:
         await store.write(migrations.migrate)
         yield store
@@ -125,7 +125,7 @@ class DriverConformance:
 
         heard: asyncio.Queue[str | None] = asyncio.Queue()
         async with _store(url) as store, asyncio.timeout(_PATIENCE):
-            listening = asyncio.create_task(store.backend.driver.listen(heard.put_nowait))
+            listening = asyncio.create_task(store.bound.driver.listen(heard.put_nowait))
             try:
                 assert await heard.get() is None
                 with contextlib.suppress(InvalidInput):

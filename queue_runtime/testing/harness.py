@@ -8,13 +8,13 @@ from typing import Any, Unpack
 
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.task import Task
-from queue_runtime.client.twins import Entered, twin
+from queue_runtime.model.control_flow import Discard, Retry
 from queue_runtime.model.job import Job
 from queue_runtime.model.row import FINAL, State
-from queue_runtime.model.values import Duration, micros, moment, timestamp
-from queue_runtime.model.verdicts import Discard, Retry
 from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.storage.effects import Topic
+from queue_runtime.sync.forms import Entered, sync_form
+from queue_runtime.values import Duration, micros, moment, timestamp
 from queue_runtime.worker.settings import Queues, WorkerOptions
 
 
@@ -45,7 +45,7 @@ class Harness:
             jobs += page
         return jobs
 
-    enqueued_sync = twin(enqueued)
+    enqueued_sync = sync_form(enqueued)
 
     async def advance(self, duration: Duration) -> None:
         """Jump ahead. To a schedule that is downtime, so its `missed` rule applies."""
@@ -53,7 +53,7 @@ class Harness:
         async with self.runtime._connections.session() as session:
             session.store.notifier.publish([Topic.ANYTHING])
 
-    advance_sync = twin(advance)
+    advance_sync = sync_form(advance)
 
     async def drain(
         self,
@@ -75,7 +75,7 @@ class Harness:
                 errors.append(error)
 
         deps = self._deps if deps is None else deps
-        runtime._engine.on_error.insert(0, collect)  # before any hook that may be slow
+        runtime._registry.on_error.insert(0, collect)  # before any hook that may be slow
         try:
             async with runtime.worker(queues, deps=deps, **options) as worker:
                 await worker.wait(until_idle=True)
@@ -84,11 +84,11 @@ class Harness:
                         worker.scale(queue, options.get("concurrency", 100))
                     await worker.wait(until_idle=True)
         finally:
-            runtime._engine.on_error.remove(collect)
+            runtime._registry.on_error.remove(collect)
         if errors and raise_errors:
             raise errors[0]
 
-    drain_sync = twin(drain)
+    drain_sync = sync_form(drain)
 
     async def _unserved(self, served: dict[str, int]) -> set[str]:
         return (await self.runtime.jobs.counts(final=False)).keys() - served.keys()

@@ -9,23 +9,23 @@ from typing import Any, Generic, ParamSpec, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from queue_runtime.client.threads import on_event_loop, run_now
+from queue_runtime.arguments import payloads
 from queue_runtime.driver import Access
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import payloads
 from queue_runtime.model.call import Call
-from queue_runtime.model.flows.retries import StepOptions, StepPolicy
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import Notes, Settlement
-from queue_runtime.model.values import Duration, check_amount
-from queue_runtime.operations.lifecycle import settle
+from queue_runtime.model.workflows.retries import StepOptions, StepPolicy
+from queue_runtime.operations.jobs import complete
 from queue_runtime.storage.effects import Topic
-from queue_runtime.worker.execution.attempt import Attempt, Services
-from queue_runtime.worker.flows import children
-from queue_runtime.worker.flows.blocking import in_attempt, twin
-from queue_runtime.worker.flows.children import Child
-from queue_runtime.worker.flows.functions import Function
-from queue_runtime.worker.flows.replay import Replay
+from queue_runtime.sync.threads import on_event_loop, run_now
+from queue_runtime.values import Duration, check_amount
+from queue_runtime.worker.attempt.attempt import Attempt, Services
+from queue_runtime.worker.workflows import children
+from queue_runtime.worker.workflows.blocking import in_attempt, sync_form
+from queue_runtime.worker.workflows.children import Child
+from queue_runtime.worker.workflows.functions import Function
+from queue_runtime.worker.workflows.replay import Replay
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")
@@ -132,7 +132,7 @@ class Context(Steps, Generic[Deps]):
         check_amount(0 if total is None else total, "total")
         return self._note(Notes(progress=payloads.encode((done, total), "progress")))
 
-    progress_sync = twin(progress, may_stop=False)
+    progress_sync = sync_form(progress, may_stop=False)
 
     def update_metadata(
         self, changes: Mapping[str, Any] | None = None, /, **more: Any
@@ -141,14 +141,14 @@ class Context(Steps, Generic[Deps]):
         text = payloads.encode_metadata({**(changes or {}), **more})
         return self._note(Notes(metadata=text))
 
-    update_metadata_sync = twin(update_metadata, may_stop=False)
+    update_metadata_sync = sync_form(update_metadata, may_stop=False)
 
     def _note(self, new: Notes) -> Awaitable[None]:
         attempt = self._attempt
         with self._noting:
             old, notes = attempt.notes, (attempt.notes or Notes()).updated(new)
             for row in attempt.rows if new.metadata else ():
-                limit = attempt.services.engine.max_payload
+                limit = attempt.services.registry.max_payload
                 payloads.check_merged_size(row.metadata, notes.metadata, limit)
             attempt.notes = notes
         if old is None or old is attempt.stored_notes:
@@ -177,13 +177,13 @@ class Context(Steps, Generic[Deps]):
 
     async def _complete(self, result: Any, tx: object, sync: bool) -> None:
         attempt = self._attempt
-        backend = attempt.services.store.backend
+        bound = attempt.services.store.bound
         outcome = attempt.succeeded(result)
         settlement = Settlement(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)
-        adopted = await backend.adopt(tx, sync=sync)
+        adopted = await bound.adopt(tx, sync=sync)
         attempt.completed_itself = True
-        operation = settle.complete_in_handler(settlement, [Topic.FINISHED])
-        await backend.write_in(adopted, operation, Access.TRANSACTION)
+        operation = complete.complete_in_handler(settlement, [Topic.FINISHED])
+        await bound.write_in(adopted, operation, Access.TRANSACTION)
 
     def sleep(
         self, name: str, duration: Duration | None = None, *, until: datetime | None = None
@@ -191,7 +191,7 @@ class Context(Steps, Generic[Deps]):
         """Suspend the job for a time. The deadline is stored, so a replay never restarts it."""
         return self._replay_for("sleep").sleep(name, duration, until)
 
-    sleep_sync = twin(sleep)
+    sleep_sync = sync_form(sleep)
 
     @overload
     def wait(
@@ -249,7 +249,7 @@ class Context(Steps, Generic[Deps]):
         """Run one child and give its value, or raise `JobFailed` or `JobCancelled`."""
         return self._replay_for("run").run(name, call)
 
-    run_sync = twin(run)
+    run_sync = sync_form(run)
 
     def gather(self, name: str, calls: Iterable[Call[T]]) -> Coroutine[Any, Any, list[Child[T]]]:
         """Run the calls as children, and give them back once they are all final.
@@ -258,19 +258,19 @@ class Context(Steps, Generic[Deps]):
         """
         return self._replay_for("gather").gather(name, calls)
 
-    gather_sync = twin(gather)
+    gather_sync = sync_form(gather)
 
     def children(self) -> Coroutine[Any, Any, list[Child[Any]]]:
         """The children from `with_children`, in the order given."""
         return self._related("children", children.given)
 
-    children_sync = twin(children, may_stop=False)
+    children_sync = sync_form(children, may_stop=False)
 
     def dependencies(self) -> Coroutine[Any, Any, list[Child[Any]]]:
         """The jobs from `after`, in the order given."""
         return self._related("dependencies", children.dependencies)
 
-    dependencies_sync = twin(dependencies, may_stop=False)
+    dependencies_sync = sync_form(dependencies, may_stop=False)
 
     def _related(
         self, method: str, read: Callable[[int, Services], Coroutine[Any, Any, list[Child[Any]]]]

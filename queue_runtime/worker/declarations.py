@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
-from queue_runtime.operations.admin import limits
-from queue_runtime.operations.lifecycle import discard_hooks
-from queue_runtime.operations.maintenance import declarations, schedules, ticks
+from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.limits import control as limits
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.schedules import ticks
+from queue_runtime.operations.workers import declarations
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings

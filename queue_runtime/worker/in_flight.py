@@ -3,33 +3,29 @@
 import asyncio
 from collections.abc import Callable, Collection, Sequence
 
-from queue_runtime.client.discards import report_discards
-from queue_runtime.client.engine import Engine
-from queue_runtime.client.events import EventType
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import EventType, logger, report_discards
+from queue_runtime.client.registry import Registry
 from queue_runtime.model.outcomes import Outcome, Released
 from queue_runtime.model.row import Row
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Writer
+from queue_runtime.worker.attempt.attempt import Attempt, Phase, Services, Stop
+from queue_runtime.worker.attempt.logs import JobLogs
+from queue_runtime.worker.attempt.outcomes import ErrorHooks
+from queue_runtime.worker.attempt.runner import RemoteExecutor, Runner
+from queue_runtime.worker.completer import Completer, PendingOutcome, Reporter
 from queue_runtime.worker.context import Context
-from queue_runtime.worker.execution.attempt import Attempt, Services
-from queue_runtime.worker.execution.hooks import ErrorHooks
-from queue_runtime.worker.execution.phase import Phase, Stop
-from queue_runtime.worker.execution.runner import RemoteExecutor, Runner
-from queue_runtime.worker.job_logs import JobLogs
-from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
-from queue_runtime.worker.settler import Settler, Unwritten
 from queue_runtime.worker.stuck import Stuck
 
 
 class InFlight:
-    """Starts attempts, passes their outcomes to the settler, and frees their slots."""
+    """Starts attempts, passes their outcomes to the completer, and frees their slots."""
 
     def __init__(
         self,
         settings: Settings,
-        engine: Engine,
+        registry: Registry,
         own: Store,
         shared: Store,
         deps: object,
@@ -44,20 +40,22 @@ class InFlight:
         self.claims_in_flight: set[int] = set()
         self.on_room: dict[str, Callable[[bool], None]] = {}
         """What to call when a queue can take a job, with whether one may have become available."""
-        self.on_vacancy: dict[str, Callable[[], None]] = {}
+        self.on_free_slot: dict[str, Callable[[], None]] = {}
         """For queues whose slots are shared with other runtimes."""
         self.started = 0
         self.writer = writer = Writer(own, shared)
         self.reads = Writer(shared, shared)
         self.reporter = reporter = Reporter(own, writer, self.attempts)
-        self.settler = Settler(settings.id, own, writer, engine.events, reporter, self._caught_up)
+        self.completer = Completer(
+            settings.id, own, writer, registry.events, reporter, self._caught_up
+        )
         self._settings = settings
-        self._events = engine.events
-        self.stuck = Stuck(settings.id, engine.events)
-        self.hooks = ErrorHooks(engine.on_error)
-        self._logs = None if engine.job_logs is None else JobLogs(engine.job_logs, writer)
+        self._events = registry.events
+        self.stuck = Stuck(settings.id, registry.events)
+        self.hooks = ErrorHooks(registry.on_error)
+        self._logs = None if registry.job_logs is None else JobLogs(registry.job_logs, writer)
         self._services = Services(
-            engine=engine,
+            registry=registry,
             store=shared,
             writer=writer,
             reads=self.reads,
@@ -81,13 +79,13 @@ class InFlight:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.attempts or self.settler.unwritten or self.claims_in_flight)
+        return not (self.attempts or self.completer.unwritten or self.claims_in_flight)
 
     @property
     def claims(self) -> set[tuple[int, int]]:
         """The id and token of each job that this worker knows it holds."""
         held = [row for attempt in self.attempts for row in attempt.claimed]
-        held += [item.row for item in self.settler.unwritten]
+        held += [item.row for item in self.completer.unwritten]
         return {(row.id, row.token) for row in held}
 
     def start(self, queue: str, runs: list[list[Row]]) -> None:
@@ -124,12 +122,14 @@ class InFlight:
             self._logs.ended(attempt)
         keep, notes = attempt.definition.keep, attempt.unstored_notes
         for index, row in enumerate(attempt.claimed):
-            self.settler.add(
-                Unwritten(row, outcomes[index], keep, notes, duration, attempt.completed_itself)
+            self.completer.add(
+                PendingOutcome(
+                    row, outcomes[index], keep, notes, duration, attempt.completed_itself
+                )
             )
         self.busy[row.queue] -= 1
-        if self.on_vacancy:
-            self.on_vacancy[row.queue]()
+        if self.on_free_slot:
+            self.on_free_slot[row.queue]()
         self.on_room[row.queue](not row.is_plain)  # its end may wake the next of its group
 
     def _caught_up(self) -> None:
@@ -164,4 +164,4 @@ class InFlight:
         """Release jobs whose handlers never started, or are beyond waiting for."""
         for row in (row for row in jobs if row.id not in self.left_running):
             keep = self._settings.definitions[row.kind].keep
-            self.settler.add(Unwritten(row, Released(), keep))
+            self.completer.add(PendingOutcome(row, Released(), keep))

@@ -3,14 +3,13 @@
 import time
 from functools import partial
 
-from queue_runtime.client.events import Events, EventType
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import Events, EventType, logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
-from queue_runtime.model.values import micros
-from queue_runtime.operations.lifecycle.pulse import Pulse
-from queue_runtime.operations.maintenance import leader
+from queue_runtime.operations.maintenance.poll import PollResult
+from queue_runtime.operations.workers import leader
 from queue_runtime.storage.store import Store
+from queue_runtime.values import micros
 from queue_runtime.worker.settings import Settings
 
 
@@ -34,9 +33,9 @@ class Leadership:
     def is_leader(self) -> bool:
         return time.monotonic() < self._until
 
-    def saw(self, pulse: Pulse) -> None:
-        self._vacancy = pulse.vacancy
-        self._asked_to_resign = pulse.resigning == self._settings.id
+    def saw(self, polled: PollResult) -> None:
+        self._vacancy = polled.vacancy
+        self._asked_to_resign = polled.resigning == self._settings.id
         if self._vacancy or self._asked_to_resign:
             self.loop.wake()
 

@@ -9,13 +9,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
-from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import workers
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.phase import Stop
+from queue_runtime.values import SECOND
+from queue_runtime.worker.attempt.attempt import Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
 

@@ -3,26 +3,90 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from queue_runtime.client.discards import emit_with_arguments
-from queue_runtime.client.events import Events, EventType
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import Events, EventType, emit_with_arguments, logger
 from queue_runtime.client.loops import Loop
-from queue_runtime.errors import Contended
-from queue_runtime.model.values import SECOND
+from queue_runtime.errors import Contended, DatabaseUnavailable
 from queue_runtime.operations.admin import checks
-from queue_runtime.operations.lifecycle import wake_ups
-from queue_runtime.operations.maintenance import deadlocks, losses, prune, repair, rescue, timers
-from queue_runtime.storage.operation import BATCH_SIZE
+from queue_runtime.operations.fair_share import starvation
+from queue_runtime.operations.jobs import wake_ups
+from queue_runtime.operations.maintenance import prune, repair, timers
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.schedules import ticks
+from queue_runtime.operations.workers import crashes
+from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.storage.store import Store
+from queue_runtime.values import SECOND
 from queue_runtime.worker.declarations import Declarations
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
-from queue_runtime.worker.overtaking import Overtaking
 from queue_runtime.worker.settings import Settings
-from queue_runtime.worker.ticker import Ticker
+
+_POLLS = 2
+_POLLS_WHILE_STARVED = 0.1
+
+
+class StarvationGuard:
+    def __init__(self, store: Store, poll_interval: float) -> None:
+        self._store = store
+        self._poll_interval = poll_interval
+        self._after = dict.fromkeys(
+            (starvation.FOR_WORKERS, starvation.AT_LIMITS), starvation.START
+        )
+
+    async def step(self) -> float:
+        polls: float = _POLLS
+        for waiting, after in self._after.items():
+            found, self._after[waiting] = await self._store.read(starvation.find(waiting, after))
+            for ids in found:
+                await self._store.write(partial(starvation.bring_forward, ids))
+                polls = _POLLS_WHILE_STARVED
+        return polls * self._poll_interval
+
+
+class Ticker:
+    """It runs when it is woken. `on_moved` hears that the next tick is now a later one."""
+
+    def __init__(
+        self, store: Store, on_moved: Callable[[], None], on_dormant: Callable[[], None]
+    ) -> None:
+        self.loop = Loop("firing schedules", self._step)
+        self._store = store
+        self._on_moved = on_moved
+        self._on_dormant = on_dormant
+
+    async def _step(self) -> None:
+        active, undeclared = await self._store.read(ticks.due())
+        moved = 0
+        for names in chunks(active, ticks.SCHEDULES_AT_ONCE):
+            moved += await self._fire(names)
+        for names in chunks(undeclared):
+            try:
+                moved += await self._store.write(partial(ticks.make_dormant, names))
+            finally:
+                self._on_dormant()  # a worker that declares them may have come since the reading
+        if moved:
+            self._on_moved()
+
+    async def _fire(self, names: Sequence[str]) -> int:
+        """A batch that fails is halved, until the schedule that is the cause stands alone."""
+        try:
+            moved, skipped = await self._store.write(partial(ticks.fire, names), patient=False)
+        except DatabaseUnavailable:
+            raise
+        except Exception as error:
+            if half := len(names) // 2:
+                return await self._fire(names[:half]) + await self._fire(names[half:])
+            if not isinstance(error, Contended):
+                logger.exception("schedule %r cannot fire, so it is paused", names[0])
+                await self._store.write(partial(schedules.suspend, names[0]))
+            return 0
+        for name, id in skipped:
+            logger.info("schedule %r skipped a duplicate of job %d", name, id)
+        return moved
+
 
 GAP = 0.005
 """A pause between batches, in which other writers get their turn and more work gathers."""
@@ -57,10 +121,10 @@ class Maintenance:
         self.scheduling = Loop("scheduling", self._schedule)
         declarations = Declarations(settings, store, self._schedules_here)
         self._ticker = Ticker(store, self.scheduling.wake, declarations.recheck)
-        overtaking = Overtaking(store, settings.poll_interval)
+        guard = StarvationGuard(store, settings.poll_interval)
         duties = [
             Loop("rescuing", partial(self._as_leader, self._rescue)),
-            Loop("watching fair share", partial(self._as_leader, overtaking.step)),
+            Loop("watching fair share", partial(self._as_leader, guard.step)),
             Loop("pruning", partial(self._as_leader, self._prune)),
             Loop("inspecting the database", partial(self._as_leader, self._inspect), 30),
             Loop("checking the queues", partial(self._as_leader, self._check), 30),
@@ -112,19 +176,19 @@ class Maintenance:
 
     async def _rescue(self) -> float:
         settings = self._settings
-        if leases := await self._store.read(rescue.abandoned(settings.id)):
+        if leases := await self._store.read(repair.abandoned(settings.id)):
             # Reads go on through an outage of writes. Our own write shows whether there is one.
             await self._lease.renew()
             await asyncio.sleep(0.05)
             ids = [id for id, lease in leases.items() if self._lease.has_had_time(lease / SECOND)]
-            rescued = await self._store.write(partial(rescue.rescue, ids)) if ids else []
+            rescued = await self._store.write(partial(repair.rescue, ids)) if ids else []
             if rescued:
                 logger.warning("rescued %d jobs from workers whose lease expired", len(rescued))
             await emit_with_arguments(
                 self._store, self._events, EventType.JOB_RESCUED, rescued, settings.id
             )
             if rescued:
-                await self._store.write(partial(losses.count, rescued))
+                await self._store.write(partial(crashes.count_losses, rescued))
             if len(rescued) == BATCH_SIZE:
                 return 0
         return min(settings.poll_interval, settings.lease / 4)
@@ -143,7 +207,7 @@ class Maintenance:
 
     async def _inspect(self) -> float:
         settings, store = self._settings, self._store
-        slowdowns = await store.backend.driver.slowdowns(store.database)
+        slowdowns = await store.bound.driver.slowdowns(store.database)
         if slowdowns and not self._slowdowns:
             logger.warning("%s", "; ".join(slowdowns))
         elif self._slowdowns and not slowdowns:
@@ -162,12 +226,12 @@ class Maintenance:
         return CHECK_POLLS * self._settings.poll_interval
 
     async def _end_deadlocks(self) -> None:
-        while circle := await self._store.read(deadlocks.find()):
-            if not await self._store.write(partial(deadlocks.resolve, circle)):
+        while circle := await self._store.read(repair.find_deadlocks()):
+            if not await self._store.write(partial(repair.resolve_deadlock, circle)):
                 return  # it is locked, or has changed
 
     async def _repair(self) -> None:
-        for work, patient in await self._store.read(repair.find()):
+        for work, patient in await self._store.read(repair.find_repairs()):
             with contextlib.suppress(Contended):  # the next sweep finds it again
                 await self._store.write(work, patient=patient)
             await asyncio.sleep(GAP)

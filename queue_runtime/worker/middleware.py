@@ -6,7 +6,7 @@ from typing import Any
 
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
-from queue_runtime.model.values import refuse
+from queue_runtime.values import refuse
 from queue_runtime.worker.context import Context
 
 

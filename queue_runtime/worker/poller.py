@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 
-from queue_runtime.client.events import Events, EventType
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import Events, EventType, logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.model.row import State
-from queue_runtime.operations.lifecycle.pulse import Pulse
-from queue_runtime.operations.lifecycle.pulse import read as read_pulse
+from queue_runtime.operations.maintenance.poll import PollResult
+from queue_runtime.operations.maintenance.poll import read as read_poll
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.attempt import Attempt
-from queue_runtime.worker.execution.phase import Stop
+from queue_runtime.worker.attempt.attempt import Attempt, Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
@@ -43,27 +41,27 @@ class Poller:
     async def poll(self) -> float:
         settings = self._settings
         running = self._in_flight.running  # claimed before the query, so it must show them
-        pulse = await self._store.read(read_pulse(settings.id, settings.served))
+        polled = await self._store.read(read_poll(settings.id, settings.served))
         self._store.notifier.publish(
-            [*map(queue_topic, pulse.ready), *[Topic.WAKE_UP] * pulse.wake_ups_due]
+            [*map(queue_topic, polled.ready), *[Topic.WAKE_UP] * polled.wake_ups_due]
         )
-        self._leadership.saw(pulse)
-        if pulse.suspects:
+        self._leadership.saw(polled)
+        if polled.suspects:
             self._on_suspects()
-        self.upgrade.saw(pulse.oldest_code, pulse.releasable)
-        for queue in sorted(pulse.paused ^ self._paused):
-            event = EventType.QUEUE_PAUSED if queue in pulse.paused else EventType.QUEUE_RESUMED
+        self.upgrade.saw(polled.oldest_code, polled.releasable)
+        for queue in sorted(polled.paused ^ self._paused):
+            event = EventType.QUEUE_PAUSED if queue in polled.paused else EventType.QUEUE_RESUMED
             self._events.emit(event, queue=queue, worker=settings.id)
-        self._paused = pulse.paused
+        self._paused = polled.paused
         for attempt in running:
             if not (attempt.phase.is_over or attempt.phase.stopped):
-                await self._check(attempt, pulse)
-        await self._release_strays(pulse)
+                await self._check(attempt, polled)
+        await self._release_strays(polled)
         return min(settings.poll_interval, settings.lease / 2)
 
-    async def _check(self, attempt: Attempt, pulse: Pulse) -> None:
+    async def _check(self, attempt: Attempt, polled: PollResult) -> None:
         """A batch goes on while any of its jobs is wanted; the fence deals with the others."""
-        claims = [pulse.claims.get(row.id, (0, False)) for row in attempt.rows]
+        claims = [polled.claims.get(row.id, (0, False)) for row in attempt.rows]
         wanted = [
             not cancelled
             for row, (token, cancelled) in zip(attempt.rows, claims, strict=True)
@@ -83,10 +81,10 @@ class Poller:
         found = await self._store.read(rows.fetch([claimed.id], args=False))
         return all((row.token, row.state) == (claimed.token, State.COMPLETED) for row in found)
 
-    async def _release_strays(self, pulse: Pulse) -> None:
+    async def _release_strays(self, polled: PollResult) -> None:
         """A claim can commit although its reply is lost. Nothing else would free those jobs."""
         in_flight = self._in_flight
-        unknown = {(id, token) for id, (token, _) in pulse.claims.items()} - in_flight.claims
+        unknown = {(id, token) for id, (token, _) in polled.claims.items()} - in_flight.claims
         oldest_in_flight = min(in_flight.claims_in_flight, default=in_flight.claims_started + 1)
         strays = {c for c in unknown if c in self._strays and self._strays[c] < oldest_in_flight}
         self._strays = {c: self._strays.get(c, in_flight.claims_started) for c in unknown}

@@ -11,37 +11,38 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from queue_runtime.client.engine import Engine
-from queue_runtime.client.listener import Listener
-from queue_runtime.client.log import logger
-from queue_runtime.client.loops import Loop
+from queue_runtime import values
+from queue_runtime.client.events import logger
+from queue_runtime.client.loops import Listener, Loop
+from queue_runtime.client.registry import Registry
 from queue_runtime.client.session import Session
-from queue_runtime.client.threads import on_event_loop
-from queue_runtime.client.twins import block, to_loop, twin
 from queue_runtime.errors import DatabaseError, InvalidInput
-from queue_runtime.model import values
 from queue_runtime.model.process_pool import ProcessPool
-from queue_runtime.model.values import SECOND, Duration
-from queue_runtime.operations.admin import limits
-from queue_runtime.operations.lifecycle import discard_hooks, peers
-from queue_runtime.operations.maintenance import idle, schedules
+from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.limits import control as limits
+from queue_runtime.operations.maintenance import poll
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.log_capture import capturing
-from queue_runtime.worker.fetcher import Fetcher
-from queue_runtime.worker.fleet.commons import Commons
-from queue_runtime.worker.fleet.rest import Rest
-from queue_runtime.worker.fleet.rota import Rota
+from queue_runtime.sync.forms import block, sync_form, to_loop
+from queue_runtime.sync.threads import on_event_loop
+from queue_runtime.values import SECOND, Duration
+from queue_runtime.worker.attempt.logs import capturing
+from queue_runtime.worker.claimer import Claimer
+from queue_runtime.worker.crash_isolation import CrashIsolation
+from queue_runtime.worker.idle_backoff import IdleBackoff
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.maintenance import Maintenance
+from queue_runtime.worker.notification_duty import NotificationDuty
 from queue_runtime.worker.poller import Poller
-from queue_runtime.worker.processes.children import Children
 from queue_runtime.worker.processes.executor import ProcessExecutor
+from queue_runtime.worker.processes.pool import Processes
 from queue_runtime.worker.settings import Settings, check_concurrency
+from queue_runtime.worker.shared_resources import SharedResources
 from queue_runtime.worker.shutdown import Shutdown
-from queue_runtime.worker.trials import Trials
 
 THROTTLE_HORIZON = 5 * SECOND
 """`until_idle` waits for throttled jobs that will start within this time."""
@@ -65,36 +66,43 @@ class Worker:
     def __init__(
         self,
         settings: Settings,
-        engine: Engine,
+        registry: Registry,
         deps: object,
         listener: Listener,
         shared: Store,
         own: Store,
         vital: Store,
-        children: Children,
-        commons: Commons,
+        children: Processes,
+        resources: SharedResources,
     ) -> None:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
         self._settings = settings
-        self._overrides = engine.overrides
+        self._overrides = registry.overrides
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._store = own
         self._listener = listener
-        self._in_flight = InFlight(settings, engine, own, shared, deps, ProcessExecutor(children))
+        self._in_flight = InFlight(settings, registry, own, shared, deps, ProcessExecutor(children))
         self._lease = Lease(
             settings, vital, self._in_flight, partial(own.notifier.publish, [Topic.ANYTHING])
         )
-        self._leadership = Leadership(settings, own, engine.events)
-        self._fetchers: dict[str, Fetcher] = {}
+        self._leadership = Leadership(settings, own, registry.events)
+        self._claimers: dict[str, Claimer] = {}
         self._children = children
-        self._trials = Trials(settings, own, self._in_flight, self._fetchers, commons)
-        self._commons = commons
-        self._rota = Rota(settings, own, self._fetchers)
+        self._isolation = CrashIsolation(settings, own, self._in_flight, self._claimers, resources)
+        self._resources = resources
+        self._duty = NotificationDuty(settings, own, self._claimers)
         self._poller = Poller(
-            settings, own, self._in_flight, self._leadership, engine.events, self._trials.loop.wake
+            settings,
+            own,
+            self._in_flight,
+            self._leadership,
+            registry.events,
+            self._isolation.loop.wake,
         )
-        self._maintenance = Maintenance(settings, own, self._leadership, self._lease, engine.events)
+        self._maintenance = Maintenance(
+            settings, own, self._leadership, self._lease, registry.events
+        )
         self._loops: list[Loop] = []
         self._subscriptions = ExitStack()
         self._group: TaskGroup | None = None
@@ -137,7 +145,7 @@ class Worker:
             raise InvalidInput("this worker is stopping, so it cannot be scaled")
         if concurrency:
             self._settings.queues[queue] = concurrency
-            self._open_fetcher(queue)
+            self._open_claimer(queue)
         else:
             self._settings.queues.pop(queue, None)
         self._lease.loop.wake()
@@ -155,7 +163,7 @@ class Worker:
         in_flight = self._in_flight
         self._maintenance.schedules_alone = True
         self._maintenance.scheduling.wake()
-        horizon = 0 if self._store.backend.clock else THROTTLE_HORIZON  # a set clock stands still
+        horizon = 0 if self._store.bound.clock else THROTTLE_HORIZON  # a set clock stands still
         pause = 0.002
         while not self._stopping.is_set():
             await asyncio.sleep(pause)
@@ -164,12 +172,12 @@ class Worker:
                 pause = 0.005
                 continue
             with contextlib.suppress(DatabaseError):
-                busy = await self._store.read(idle.has_work(self._settings.served, horizon))
+                busy = await self._store.read(poll.has_work(self._settings.served, horizon))
                 if not busy and in_flight.is_idle and claims == in_flight.claims_started:
                     return
             pause = min(2 * pause, 0.1)
 
-    wait_sync = twin(wait)
+    wait_sync = sync_form(wait)
 
     async def stop(self, grace: Duration | None = None) -> None:
         """Stop claiming, give running jobs the grace, and release the rest.
@@ -189,7 +197,7 @@ class Worker:
                     await asyncio.wait([self._supervisor])
                     raise
 
-    stop_sync = twin(stop)
+    stop_sync = sync_form(stop)
 
     async def _start(self, start_children: Callable[[], Awaitable[None]]) -> None:
         """Whatever fails here reaches the caller. Later failures are retried."""
@@ -227,46 +235,46 @@ class Worker:
 
     async def _supervise(self, started: asyncio.Event) -> None:
         """One task owns the task group, so that it is never held across the caller's code."""
-        maintenance, in_flight, rota = self._maintenance, self._in_flight, self._rota
-        with self._subscriptions, self._commons.joined(in_flight, self._fetchers):
+        maintenance, in_flight, duty = self._maintenance, self._in_flight, self._duty
+        with self._subscriptions, self._resources.joined(in_flight, self._claimers):
             async with anyio.create_task_group() as self._group:
                 wake = maintenance.waking.wake
-                self._subscribe(Topic.WAKE_UP, wake, partial(rota.on_duty, wake))
+                self._subscribe(Topic.WAKE_UP, wake, partial(duty.on_duty, wake))
                 self._subscribe(Topic.CONTROL, self._poller.loop.wake)
                 self._subscribe(Topic.DUE, maintenance.scheduling.wake)
-                timed = [self._leadership.loop, self._poller.loop, rota.counting]
+                timed = [self._leadership.loop, self._poller.loop, duty.counting]
                 timed += maintenance.loops
                 for part in (
                     self._lease,
                     self._poller.upgrade,
-                    self._trials,
-                    in_flight.settler,
+                    self._isolation,
+                    in_flight.completer,
                     in_flight.reporter,
                 ):
                     self._run(part.loop)
-                for loop in (*timed, rota.calling):
+                for loop in (*timed, duty.calling):
                     self._run(loop)
-                if self._commons.runtimes > 1:
+                if self._resources.runtimes > 1:
                     self._rest_when_idle(timed)
                 for queue in self._settings.queues:
-                    self._open_fetcher(queue)
+                    self._open_claimer(queue)
                 started.set()
                 await self._stopping.wait()
                 await self._shutdown.run()
                 self._group.cancel_scope.cancel()
 
     def _rest_when_idle(self, timed: list[Loop]) -> None:
-        rest = Rest(
+        backoff = IdleBackoff(
             self._settings,
             self._store,
             self._listener,
             self._in_flight,
             self._lease,
             timed,
-            self._commons.runtimes,
+            self._resources.runtimes,
         )
-        self._subscribe(Topic.ANYTHING, rest.notice)
-        self._run(rest.loop)
+        self._subscribe(Topic.ANYTHING, backoff.notice)
+        self._run(backoff.loop)
 
     def _subscribe(self, topic: str, *callbacks: Callable[[], None]) -> None:
         self._subscriptions.enter_context(self._store.notifier.subscribed(topic, *callbacks))
@@ -277,25 +285,25 @@ class Worker:
         # Not in the context of whoever called `scale`, which every later job would inherit.
         self._context.run(partial(self._group.start_soon, loop.run, name=loop.name))
 
-    def _open_fetcher(self, queue: str) -> None:
+    def _open_claimer(self, queue: str) -> None:
         if not self._settings.definitions:
             return
-        if queue not in self._fetchers:
-            fetcher = Fetcher(
+        if queue not in self._claimers:
+            claimer = Claimer(
                 queue,
                 self._settings,
                 self._store,
                 self._in_flight,
-                self._children.vacancies,
-                self._commons,
+                self._children.idle,
+                self._resources,
                 self._may_claim,
             )
-            in_turn = partial(self._rota.heard_of_work, queue)
-            self._subscribe(queue_topic(queue), fetcher.poke, in_turn)
-            self._subscribe(peers.call_topic(queue), fetcher.poke)
-            self._fetchers[queue] = fetcher
-            self._run(fetcher.loop)
-        self._fetchers[queue].poke()
+            in_turn = partial(self._duty.heard_of_work, queue)
+            self._subscribe(queue_topic(queue), claimer.poke, in_turn)
+            self._subscribe(workers.peers_topic(queue), claimer.poke)
+            self._claimers[queue] = claimer
+            self._run(claimer.loop)
+        self._claimers[queue].poke()
 
     def _may_claim(self) -> bool:
         barred = self._stopping.is_set() or self._poller.upgrade.is_outdated
@@ -305,29 +313,29 @@ class Worker:
 @asynccontextmanager
 async def running(
     settings: Settings,
-    engine: Engine,
+    registry: Registry,
     deps: object,
     session: Session,
-    commons: Commons,
-    blueprint: Callable[[ProcessPool], object],
+    resources: SharedResources,
+    spec: Callable[[ProcessPool], object],
 ) -> AsyncIterator[Worker]:
-    """`blueprint` gives what a child process needs to make the runtime."""
+    """`spec` gives what a child process needs to make the runtime."""
     shared = session.store
     async with AsyncExitStack() as stack:
-        if engine.job_logs is not None:
-            stack.enter_context(capturing(engine.job_logs))
+        if registry.job_logs is not None:
+            stack.enter_context(capturing(registry.job_logs))
         own = await shared.another(size=4, timeout=max(settings.lease / 2, 5))
         stack.push_async_callback(own.aclose)
         vital = await shared.reserved(timeout=max(settings.renew_interval, 1))
         stack.push_async_callback(vital.aclose)
-        children = Children(settings, shared.backend.clock)
+        children = Processes(settings, shared.bound.clock)
         stack.push_async_callback(children.aclose)
         worker = Worker(
-            settings, engine, deps, session.listener, shared, own, vital, children, commons
+            settings, registry, deps, session.listener, shared, own, vital, children, resources
         )
         stack.callback(worker._lease.close)
         stack.push_async_callback(worker._in_flight.writer.close)
         stack.push_async_callback(worker._in_flight.reads.close)
         stack.push_async_callback(worker.stop)
-        await worker._start(partial(children.start, blueprint, deps))
+        await worker._start(partial(children.start, spec, deps))
         yield worker

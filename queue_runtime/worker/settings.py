@@ -7,16 +7,17 @@ import socket
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, TypedDict
 
-from queue_runtime.model import keys, values
+from queue_runtime import values
+from queue_runtime.arguments import keys
 from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
 from queue_runtime.model.policy import Hook
 from queue_runtime.model.process_pool import ProcessPool, size_of
 from queue_runtime.model.timetable import Plan
-from queue_runtime.model.values import Duration
-from queue_runtime.operations.lifecycle.present import Served
-from queue_runtime.operations.lifecycle.workers import Profile
+from queue_runtime.operations.jobs.claim import Served
+from queue_runtime.operations.workers.registry import Profile
+from queue_runtime.values import Duration
 
 Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
 

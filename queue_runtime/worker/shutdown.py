@@ -9,13 +9,13 @@ from functools import partial
 
 import anyio
 
-from queue_runtime.client.log import logger
+from queue_runtime.client.events import logger
 from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseError
-from queue_runtime.operations.lifecycle import workers
-from queue_runtime.operations.maintenance import leader
+from queue_runtime.operations.workers import leader
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.store import Store
-from queue_runtime.worker.execution.phase import Stop
+from queue_runtime.worker.attempt.attempt import Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings

@@ -2,7 +2,7 @@
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import DatabaseError
-from queue_runtime.operations.waits import upgrade
+from queue_runtime.operations import upgrade
 from queue_runtime.storage.migrations import FORMAT
 from queue_runtime.storage.store import Store
 
@@ -24,7 +24,7 @@ class Upgrade:
 
     def saw(self, oldest_code: int, releasable: bool) -> None:
         """Take in what a poll has read."""
-        upgrade.remember(self._store.backend.driver.dialect, oldest_code)
+        upgrade.remember(self._store.bound.driver.dialect, oldest_code)
         self._oldest_code, self._releasable = oldest_code, releasable
         if releasable or self.is_outdated:
             self.loop.wake()

@@ -3,8 +3,8 @@
 import asyncio
 import os
 
-from queue_runtime.operations.lifecycle import successes
-from queue_runtime.operations.waits.group import Group
+from queue_runtime.operations.groups import Group
+from queue_runtime.operations.jobs import complete
 from queue_runtime.storage.effects import NO_JOB
 from tests.chaos import worker
 
@@ -15,8 +15,8 @@ def break_the_fence():
     Releases stay fenced: stale ones set each other off, and then no job need reach an outcome.
     """
     fence = "AND token = claim AND state = 'running'"
-    assert fence in successes._COMPLETE
-    successes._COMPLETE = successes._COMPLETE.replace(fence, "")
+    assert fence in complete._COMPLETE
+    complete._COMPLETE = complete._COMPLETE.replace(fence, "")
 
 
 def drop_wakes():

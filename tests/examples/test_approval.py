@@ -45,7 +45,7 @@ SERVER = """
 
     Context.sleep, Context.wait = sleep, wait
     approval.send_to_press, approval.book = send_to_press, book
-    approval.runtime._engine.around.append(around)
+    approval.runtime._registry.around.append(around)
     uvicorn.run(approval.app, host="127.0.0.1", port=int(sys.argv[2]), log_level="warning")
 """
 

@@ -15,7 +15,7 @@ FLEET = 8
 @pytest.fixture
 async def fleet(postgres, monkeypatch):
     """Workers with a slot each that never poll, so that only a notification starts a job."""
-    monkeypatch.setattr("queue_runtime.worker.fleet.rota._ROSTER_POLLS", 0.0002)
+    monkeypatch.setattr("queue_runtime.worker.notification_duty._ROSTER_POLLS", 0.0002)
     started, go = [], asyncio.Event()
 
     async def hold() -> None:

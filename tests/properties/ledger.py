@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from queue_runtime.model.values import SECOND
+from queue_runtime.values import SECOND
 from tests.properties import promises
 from tests.properties.promises import FINAL, line_of, unfinished
 from tests.properties.workload import BATCH, LIMITS, ONE, RATE, TWO, is_batch

@@ -12,8 +12,8 @@ from msgspec.structs import asdict
 from queue_runtime import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.row import Row
-from queue_runtime.operations.admin import limits
-from queue_runtime.operations.lifecycle import discard_hooks
+from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.limits import control as limits
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import query
 from tests.properties import workload
@@ -104,7 +104,7 @@ class Lockstep:
         for db in self._dbs:
             self.sides.append(self._loop.run(self._open(db)))
         self.definitions = self.sides[0].runtime._definitions
-        self.builder = self.sides[0].runtime._engine.builder
+        self.builder = self.sides[0].runtime._registry.builder
         return self
 
     def __exit__(self, *exc_info):

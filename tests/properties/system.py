@@ -9,22 +9,16 @@ from hypothesis import currently_in_test_context, note
 from queue_runtime import InvalidInput
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
-from queue_runtime.model.flows.records import Record
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Settlement
 from queue_runtime.model.row import Failure, Wait
-from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import (
-    claim,
-    enqueue,
-    settle,
-    successes,
-    suspects,
-    wake_ups,
-    workers,
-)
-from queue_runtime.operations.maintenance import deadlocks, prune, rescue, timers
-from queue_runtime.operations.waits import edges
+from queue_runtime.model.workflows.records import Record
+from queue_runtime.operations.jobs import claim, complete, enqueue, wake_ups
+from queue_runtime.operations.maintenance import prune, repair, timers
+from queue_runtime.operations.workers import crashes
+from queue_runtime.operations.workers import registry as workers
+from queue_runtime.operations.workflows import dependencies
+from queue_runtime.values import SECOND
 from tests.properties import graphs, promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
 from tests.properties.promises import DELAYED, FINAL, above, below, line_of, unfinished
@@ -127,7 +121,9 @@ class System:
 
     def try_suspect(self, worker):
         queues = {job.queue for job in self.jobs.values()}
-        if queues and (suspect := self.db.read(suspects.first, queues, self.db.definitions)):
+        if queues and (
+            suspect := self.db.read(crashes.first_to_isolate, queues, self.db.definitions)
+        ):
             served = self.db.definitions
             request = claim.Request(worker, LEASE, suspect.queue, served, 1, suspect=suspect.id)
             runs = self.db.write(claim.claim_and_admit, request).runs
@@ -144,16 +140,18 @@ class System:
             Settlement(row, OUTCOMES.get(o) if isinstance(o, str) else o, self._keep(row))
             for _, row, o in reports
         ]
-        quick = [s for s in settlements if successes.is_plain(s)]
-        access = successes.access_for(quick)
+        quick = [s for s in settlements if complete.is_plain(s)]
+        access = complete.access_for_successes(quick)
         done = (
-            self.db.write(successes.complete, quick, (), access=access, reconcile=reconcile)
+            self.db.write(complete.store_successes, quick, (), access=access, reconcile=reconcile)
             if quick
             else ()
         )
         rest = [s for s in settlements if (s.row.id, s.row.token) not in done]
         stored, busy = (
-            self.db.write(settle.settle, rest, reconcile=reconcile) if rest else ({}, set())
+            self.db.write(complete.store_outcomes, rest, reconcile=reconcile)
+            if rest
+            else ({}, set())
         )
         assert self.locked or not busy
         accepted = [(run, row, o) for run, row, o in reports if row.id in run.held.keys() - busy]
@@ -184,9 +182,9 @@ class System:
         named = {id for given in after for id in given if isinstance(id, int)}
         if named & graphs.waiting_on(self.state, row.id):
             with pytest.raises(InvalidInput, match="cycle"):
-                self.db.read(edges.check_gather, row.id, named)
+                self.db.read(dependencies.check_gather, row.id, named)
             return
-        self.db.read(edges.check_gather, row.id, named)
+        self.db.read(dependencies.check_gather, row.id, named)
         name = f"round {row.token}"
         how = outcomes.Suspended((Record(name, "gather"),), {name: new_jobs}, outdated=("wait",))
         self.settle([(run, row, how)])
@@ -210,7 +208,7 @@ class System:
 
     def rescue(self):
         lapsed = [run for run in self.ledger.live if self.ledger.is_abandoned(run, self.db.now)]
-        found = self.db.read(rescue.abandoned, "leader")
+        found = self.db.read(repair.abandoned, "leader")
         assert found.keys() == {id for run in lapsed for id in run.held}
         rescued = {row.id for row in self.db.write(_rescue_in_order, sorted(self.jobs))}
         assert rescued == found.keys() or (self.locked and rescued < found.keys())
@@ -286,7 +284,7 @@ class System:
         """Groups nest in one order here, so only a dependency can close a circle."""
         if circle := self.db.read(_circle):
             assert any(self.jobs[id].waits == "dependencies" for id in circle)
-            assert self.db.write(deadlocks.resolve, circle)
+            assert self.db.write(repair.resolve_deadlock, circle)
             self.check()
         return circle
 
@@ -347,11 +345,11 @@ def _shown(job):
 
 
 def _rescue_in_order(ids):
-    return sorted((yield from rescue.rescue(ids)), key=lambda row: row.id) if ids else []
+    return sorted((yield from repair.rescue(ids)), key=lambda row: row.id) if ids else []
 
 
 def _circle():
-    return sorted((yield from deadlocks.find()))
+    return sorted((yield from repair.find_deadlocks()))
 
 
 def _promote():

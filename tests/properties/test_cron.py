@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from queue_runtime import InvalidInput
 from queue_runtime.model.timetable import MAX_MISSED, Timetable
-from queue_runtime.model.values import SECOND, moment, timestamp
+from queue_runtime.values import SECOND, moment, timestamp
 
 pytestmark = pytest.mark.filterwarnings("ignore:cron=")
 

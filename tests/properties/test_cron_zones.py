@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo, available_timezones
 import pytest
 
 from queue_runtime.model.timetable import MAX_MISSED, Timetable
-from queue_runtime.model.values import SECOND
+from queue_runtime.values import SECOND
 
 MINUTE = timedelta(minutes=1)
 DAY = 1440

@@ -12,7 +12,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from queue_runtime.model.values import SECOND, moment
+from queue_runtime.values import SECOND, moment
 from tests.properties import workload
 from tests.properties.lockstep import Lockstep
 from tests.properties.system import OUTCOMES, System

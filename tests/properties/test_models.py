@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainSerializer
 
 from queue_runtime import InvalidInput
-from queue_runtime.model.signature import Signature
+from queue_runtime.arguments.signature import Signature
 from tests.properties.test_payloads import fewer, json_values, texts
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from queue_runtime import Unique
-from queue_runtime.model.keys import canonical
+from queue_runtime.arguments.keys import canonical
 from tests.properties.test_payloads import decimals, fewer, json_values, moments, texts, zones
 
 # Values that are easily mistaken for each other.

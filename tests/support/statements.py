@@ -1,11 +1,11 @@
 """Seeing what is sent to the database, to show that a cost is flat without timing it."""
 
-from queue_runtime.storage.store import Backend
+from queue_runtime.storage.store import BoundDriver
 
 
 def record_transactions(monkeypatch):
     """A list that gains, for each operation that ends, its statements and their numbers of rows."""
-    transactions, queries = [], Backend.queries
+    transactions, queries = [], BoundDriver.queries
 
     def recording(*args):
         statements, operation, reply = [], queries(*args), None
@@ -18,7 +18,7 @@ def record_transactions(monkeypatch):
             transactions.append(statements)
             return done.value
 
-    monkeypatch.setattr(Backend, "queries", recording)
+    monkeypatch.setattr(BoundDriver, "queries", recording)
     return transactions
 
 

@@ -27,9 +27,16 @@ RUNS = {
 }
 
 BEHAVIOUR = [
-    "tests/api",
+    "tests/jobs",
+    "tests/transactions",
+    "tests/arguments",
+    "tests/unique",
+    "tests/groups",
+    "tests/fair_share",
+    "tests/limits",
+    "tests/schedules",
     "tests/worker",
-    "tests/flows",
+    "tests/workflows",
     "tests/fleet",
     "tests/drivers",
     "tests/django",

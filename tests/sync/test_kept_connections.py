@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy
 
 from queue_runtime import Call, DatabaseError, Runtime
-from queue_runtime.client import kept
+from queue_runtime.sync import background
 from tests.support.processes import line_from, output_of
 from tests.support.waiting import eventually, soon
 
@@ -27,14 +27,14 @@ def stored(db):
 
 
 async def test_one_connection_serves_call_after_call_until_it_is_idle(postgres, monkeypatch):
-    monkeypatch.setattr(kept, "IDLE_SECONDS", 30)
+    monkeypatch.setattr(background, "IDLE_SECONDS", 30)
     runtime = postgres.runtime()
     runtime.enqueue_sync(Call("kind"))
     (first,) = backends(postgres)
     for _ in range(20):
         runtime.enqueue_sync(Call("kind"))
     assert backends(postgres) == {first}
-    monkeypatch.setattr(kept, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(background, "IDLE_SECONDS", 0.1)
     await eventually(lambda: not backends(postgres))
     assert runtime.enqueue_sync(Call("kind")).id == 22
 
@@ -49,13 +49,13 @@ def test_many_threads_share_the_connections(db):
 
 
 async def test_a_runtime_for_each_call_does_not_use_up_the_server(postgres):
-    for _ in range(2 * kept.MOST_RUNTIMES):
+    for _ in range(2 * background.MOST_RUNTIMES):
         postgres.runtime().enqueue_sync(Call("kind"))
-    assert len(backends(postgres)) <= kept.MOST_RUNTIMES + 1  # one may still be closing
+    assert len(backends(postgres)) <= background.MOST_RUNTIMES + 1  # one may still be closing
 
 
 async def test_closing_the_runtime_closes_the_kept_connections_too(postgres, monkeypatch):
-    monkeypatch.setattr(kept, "IDLE_SECONDS", 60)
+    monkeypatch.setattr(background, "IDLE_SECONDS", 60)
     runtime = postgres.runtime()
     runtime.enqueue_sync(Call("kind"))
     async with runtime:

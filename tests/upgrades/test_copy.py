@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from queue_runtime import Call, ConfigurationError, DatabaseError, SchemaError
-from queue_runtime.storage import migrations, tables
+from queue_runtime.storage import copier, migrations
 from queue_runtime.testing import harness
 from tests.support import databases
 from tests.support.command_line import command_line
@@ -42,12 +42,12 @@ def other(db, request, tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(tables, "PAGE_ROWS", 300)
+    monkeypatch.setattr(copier, "PAGE_ROWS", 300)
     monkeypatch.setattr("queue_runtime.storage.copier.REPORT_INTERVAL", 0)
 
 
 def table_names(db):
-    dialect = db.runtime()._connections.backend().driver.dialect
+    dialect = db.runtime()._connections.bind().driver.dialect
     names = [name for m in migrations.between(dialect, 0, 1000) for name in m.new_tables()]
     return [f"queue_runtime_{name}" for name in names if name not in LOCAL]
 
@@ -90,7 +90,7 @@ async def test_every_column_of_every_table_arrives_exactly(db, other):
     await db.runtime().database.migrate()
     names = table_names(db)
     async with db.runtime().database._unchecked(create=False) as store:
-        ours = tables.Tables(store)
+        ours = copier.Tables(store)
         for name in names:
             table = await ours.describe(name.removeprefix("queue_runtime_"))
             page = [[AWKWARD[cls][n] for _, cls in table.columns] for n in (0, 1, 2)]
@@ -110,7 +110,7 @@ async def test_ids_go_on_from_the_last_that_was_ever_used(db, other):
 
 
 async def test_large_jobs_make_short_pages(db, other, monkeypatch):
-    monkeypatch.setattr(tables, "PAGE_SIZE", 25_000)
+    monkeypatch.setattr(copier, "PAGE_SIZE", 25_000)
     sizes = [1, 1, 10_000, 10_000, 10_000, 30_000, 1]
     await db.runtime().enqueue_many([Call("echo", {"value": "x" * size}) for size in sizes])
     said = []

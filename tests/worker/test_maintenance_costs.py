@@ -114,7 +114,7 @@ async def test_many_small_trees_are_pruned_by_the_same_few_statements(t, transac
 
 
 async def test_large_trees_are_pruned_whole_and_a_few_at_a_time(t, transactions, monkeypatch):
-    monkeypatch.setattr("queue_runtime.operations.maintenance.expired_trees._MOST_JOBS", 25)
+    monkeypatch.setattr("queue_runtime.operations.maintenance.prune._MOST_JOBS", 25)
     await finish_trees(t, [10] * 8 + [40])
     await t.advance(60)
     async with t.runtime.worker(poll_interval=0.01):

@@ -15,11 +15,8 @@ from asgiref.sync import sync_to_async
 from django.db import connections
 from django.utils.connection import ConnectionProxy
 
-from queue_runtime.client import background, twins
-from queue_runtime.client.blocking import waiting_call
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.session import Session
-from queue_runtime.client.threads import on_event_loop
 from queue_runtime.django.database.addresses import IN_MEMORY, url_of
 from queue_runtime.django.database.in_tests import BorrowingDriver, SharedConnection, SharingDriver
 from queue_runtime.driver import Access, Driver
@@ -33,7 +30,10 @@ from queue_runtime.errors import (
 from queue_runtime.model.row import Row
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, Reader, Work
-from queue_runtime.storage.store import Backend
+from queue_runtime.storage.store import BoundDriver
+from queue_runtime.sync import background, forms
+from queue_runtime.sync.calls import waiting_call
+from queue_runtime.sync.threads import on_event_loop
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class DjangoConnections(Connections):
         self.django: Any = ConnectionProxy(connections, alias)
         """Django's connection on whichever thread uses this."""
         self._name_at_start = connections.settings[alias]["NAME"]
-        self._stand_ins: dict[object, Backend] = {}
+        self._stand_ins: dict[object, BoundDriver] = {}
 
     def prepare(self, connection: Any, **signal: Any) -> None:
         """Have `atomic()` on SQLite take the write lock as it begins, unless the settings choose.
@@ -86,15 +86,15 @@ class DjangoConnections(Connections):
             raise ConfigurationError(self.mistake)
         return url_of(self.django)
 
-    def backend(self, url: str | None = None) -> Backend:
+    def bind(self, url: str | None = None) -> BoundDriver:
         self.url = self.configured_url()
-        backend = super().backend(url)
-        if backend.driver.url != self.url or isinstance(backend.driver, BorrowingDriver):
-            return backend
-        if not (stand_in := self._stand_in_for(backend.driver)):
-            return backend
+        bound = super().bind(url)
+        if bound.driver.url != self.url or isinstance(bound.driver, BorrowingDriver):
+            return bound
+        if not (stand_in := self._stand_in_for(bound.driver)):
+            return bound
         key = (self.url, self.clock, self.shared)
-        return self._stand_ins.setdefault(key, replace(backend, driver=stand_in))
+        return self._stand_ins.setdefault(key, replace(bound, driver=stand_in))
 
     def _stand_in_for(self, real: Driver) -> Driver | None:
         if self.shared:
@@ -111,7 +111,7 @@ class DjangoConnections(Connections):
 
     def joined(self, tx: object) -> object:
         if tx is None and self._goes_through_django():
-            in_block = twins.on_callers_thread() and not self.django.get_autocommit()
+            in_block = forms.on_callers_thread() and not self.django.get_autocommit()
             return self.django if in_block or tests_are_running() or self.url == IN_MEMORY else None
         return tx
 
@@ -138,8 +138,8 @@ class DjangoConnections(Connections):
             return await super().final_row(id, timeout)
         if (row := await self.read(rows.get(id))).is_final:
             return row
-        holds_the_lock = twins.on_callers_thread() and not self.django.get_autocommit()
-        if not holds_the_lock or self.backend().driver.dialect.locks_rows:
+        holds_the_lock = forms.on_callers_thread() and not self.django.get_autocommit()
+        if not holds_the_lock or self.bind().driver.dialect.locks_rows:
             with contextlib.suppress(JobNotFound):
                 return await super().final_row(id, timeout)
         raise InvalidInput(
@@ -148,10 +148,10 @@ class DjangoConnections(Connections):
         )
 
     async def _read_in(self, tx: object, operation: Operation[T]) -> T:
-        backend = self.backend()
-        adopted = await backend.adopt(tx, sync=True)
-        await self._check_schema(backend, adopted, True)
-        return await backend.run_in(adopted, operation)
+        bound = self.bind()
+        adopted = await bound.adopt(tx, sync=True)
+        await self._check_schema(bound, adopted, True)
+        return await bound.run_in(adopted, operation)
 
     async def write(
         self, work: Work[T], tx: object = None, access: Access = Access.TRANSACTION
@@ -168,18 +168,18 @@ class DjangoConnections(Connections):
         with _naming_manage_py():
             return await super()._join(session)
 
-    def _new_session(self, backend: Backend, migrate: bool | None = None) -> Session:
-        return super()._new_session(backend, False if self.shared else migrate)
+    def _new_session(self, bound: BoundDriver, migrate: bool | None = None) -> Session:
+        return super()._new_session(bound, False if self.shared else migrate)
 
     def _goes_through_django(self) -> bool:
         loop = on_event_loop()
-        if twins.on_callers_thread():
+        if forms.on_callers_thread():
             possible = loop is None  # Django refuses to block an event loop, as in a notebook
         else:
             assert loop
             possible = loop not in self._held_on() and background.kept_on(loop) is None
         # The runtime may have been opened on another database, as by `--url`.
-        return possible and self.backend().driver.url == self.url
+        return possible and self.bind().driver.url == self.url
 
     def _held_on(self) -> list[asyncio.AbstractEventLoop]:
         return [loop for loop, session in list(self._open_sessions().items()) if session.holders]
@@ -187,9 +187,9 @@ class DjangoConnections(Connections):
 
 async def _on_djangos_thread(call: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """That is the caller's thread, or for async code the one that the async ORM uses."""
-    if twins.on_callers_thread() or waiting_call():
-        return await twins.in_caller(call())
-    return await sync_to_async(lambda: twins.block(call()))()
+    if forms.on_callers_thread() or waiting_call():
+        return await forms.in_caller(call())
+    return await sync_to_async(lambda: forms.block(call()))()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,6 @@ from typing import Any, NoReturn, TypeVar
 
 from django.db import Error, connections
 
-from queue_runtime.client.blocking import this_thread
 from queue_runtime.django.database.addresses import IN_MEMORY
 from queue_runtime.django.database.orm import lent
 from queue_runtime.driver import (
@@ -31,6 +30,7 @@ from queue_runtime.driver import (
     drive,
 )
 from queue_runtime.errors import ConfigurationError, DatabaseError
+from queue_runtime.sync.calls import this_thread
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 from asgiref.sync import ThreadSensitiveContext
 from django.db import Error, connections
 
-from queue_runtime.client.threads import start_thread
+from queue_runtime.sync.threads import start_thread
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.middleware import Middleware
 

@@ -17,10 +17,10 @@ from queue_runtime.django.project import runtime
 from queue_runtime.django.tasks_framework import framework
 from queue_runtime.django.tasks_framework.results import result_of, stored_in, with_value
 from queue_runtime.errors import ConfigurationError, JobNotFound, QueueError
+from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.job import Job
 from queue_runtime.model.options import check_known
-from queue_runtime.model.values import check_queue
-from queue_runtime.model.verdicts import Cancel, Discard, Retry, Snooze
+from queue_runtime.values import check_queue
 from queue_runtime.worker.context import Context
 
 base, signals = framework("base"), framework("signals")

@@ -8,14 +8,14 @@ from typing import Literal
 from queue_runtime.model.explanation import time_text
 from queue_runtime.model.limits import split_gate
 from queue_runtime.model.row import State
-from queue_runtime.model.values import MAX_ID, SECOND, timestamp
-from queue_runtime.operations.admin import limits
+from queue_runtime.operations import gates
 from queue_runtime.operations.admin.filters import INDEXED
-from queue_runtime.operations.lifecycle import workers
-from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.maintenance import losses
-from queue_runtime.operations.waits import gates
+from queue_runtime.operations.limits import control as limits
+from queue_runtime.operations.workers import crashes
+from queue_runtime.operations.workers import registry as workers
+from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.storage.operation import Operation, clock, query
+from queue_runtime.values import MAX_ID, SECOND, timestamp
 
 SAMPLE = 2000
 """How many jobs of each sort a quick check reads, however long the backlog is."""
@@ -63,7 +63,10 @@ def _workers(live: Sequence[WorkerInfo]) -> Operation[list[Finding]]:
         text = "no worker may lead, so nothing delayed or scheduled will run"
         found.append(Finding("workers", "problem", text))
     now = yield from clock()
-    for worker in [*(worker for worker in live if worker.is_late), *(yield from losses.lost())]:
+    for worker in [
+        *(worker for worker in live if worker.is_late),
+        *(yield from crashes.lost_workers()),
+    ]:
         seen = timestamp(worker.seen_at, "a time")
         held = sum(worker.running.values())
         if worker.is_late:

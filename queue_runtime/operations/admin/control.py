@@ -7,17 +7,18 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import check_merged_size, merge_metadata, read
 from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import fair_share, graphs, policy, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.model.payloads import check_merged_size, merge_metadata, read
-from queue_runtime.model.row import DELAYED, FINAL, Row, State, Wait
+from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
-from queue_runtime.operations.admin import restoring, scan
+from queue_runtime.operations import unique
+from queue_runtime.operations.admin import scan
 from queue_runtime.operations.admin.filters import Where
-from queue_runtime.operations.lifecycle import enqueue, unique
-from queue_runtime.operations.waits import edges, trees
+from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
 from queue_runtime.storage.operation import Operation, chunks
@@ -135,7 +136,9 @@ def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
 def _with_unread_member(jobs: list[Row]) -> Operation[set[int]]:
     """Those that have an unfinished dependant, or a descendant with one."""
     below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
-    unread = yield from edges.unread([job.id for job in jobs] + [child.id for child in below])
+    unread = yield from dependencies.unread(
+        [job.id for job in jobs] + [child.id for child in below]
+    )
     for child in reversed(below):
         if child.id in unread:
             unread.add(child.parent_id)
@@ -154,7 +157,7 @@ def retry(
 ) -> Operation[list[int]]:
     """A job whose unique key is taken is left as it is, or `strict` raises."""
     asked = {job.id for job in jobs}
-    jobs = yield from restoring.worth_retrying(jobs, strict)
+    jobs = yield from worth_retrying(jobs, strict)
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
     jobs = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
@@ -163,7 +166,7 @@ def retry(
         raise _key_taken(id, "retried", rival)
     jobs = [job for job in jobs if job.id not in rivals]
 
-    casualties = yield from restoring.lock_casualties(jobs)
+    casualties = yield from lock_casualties(jobs)
     if any(job.unique_key for job in casualties.values()):
         rivals = yield from unique.rivals([*jobs, *casualties.values()], DuplicateReason.COOLDOWN)
     restored = {job.id: job for job in [*jobs, *casualties.values()] if job.id not in rivals}
@@ -254,7 +257,7 @@ def _cloned_tree(original: Row, row: Row, clones: dict[int, NewJob]) -> Operatio
     """With the children from `with_children`. The clone's handler gathers the others again."""
     new_job = clones[original.id] = NewJob(transitions.route(row, 0))
     if policy.has_dependencies(original):
-        new_job.after = tuple((yield from edges.dependencies_of(original.id)))
+        new_job.after = tuple((yield from dependencies.dependencies_of(original.id)))
     children = []
     given = (yield from trees.child_ids(original.id)).get(None, []) if original.is_parent else []
     for ids in chunks(given):
@@ -262,3 +265,47 @@ def _cloned_tree(original: Row, row: Row, clones: dict[int, NewJob]) -> Operatio
             children.append((yield from _cloned_tree(child, transitions.cloned(child), clones)))
     new_job.children = tuple(children)
     return new_job
+
+
+def lock_casualties(jobs: Collection[Row]) -> Operation[dict[int, Row]]:
+    """The dead descendants of these locked jobs and the dependants that they let down, in turn."""
+    found = {job.id: job for job in jobs}
+    fresh = [job for job in jobs if job.is_final]
+    while fresh:
+        below = yield from _dead_below({job.id for job in fresh if job.is_parent})
+        downstream = yield from dependencies.cancelled_by([job.id for job in fresh])
+        _, locked, _ = yield from rows.lock((below | downstream).difference(found), wait=True)
+        fresh = [
+            job
+            for job in locked.values()
+            if job.state in DEAD and (job.id in below or job.waits_for)
+        ]
+        found |= {job.id: job for job in fresh}
+    given = {job.id for job in jobs}
+    return {id: job for id, job in found.items() if id not in given}
+
+
+def _dead_below(parents: set[int]) -> Operation[set[int]]:
+    """A completed child keeps its result, so nothing below it is needed again."""
+    dead: set[int] = set()
+    for child in (yield from trees.descendants(parents)):
+        if (child.parent_id in parents or child.parent_id in dead) and child.state in DEAD:
+            dead.add(child.id)
+    return dead
+
+
+def worth_retrying(jobs: list[Row], strict: bool) -> Operation[list[Row]]:
+    """Leave out those that would be cancelled again at once, for which `strict` raises.
+
+    One whose cause is among `jobs` is left out too, since it comes back with that job.
+    """
+    let_down = {j.id: j.waits_for for j in jobs if j.state == State.CANCELLED and j.waits_for}
+    if not let_down:
+        return jobs
+    causes = yield from rows.fetch(set(let_down.values()), args=False)
+    mended = {cause.id for cause in causes if cause.state not in DEAD}
+    futile = {id for id, cause in let_down.items() if cause not in mended}
+    for job in (job for job in jobs if strict and job.id in futile):
+        advice = "Retry that job, which restores this one" if causes else "Enqueue it anew"
+        raise JobStateError(f"job {job.id} cannot be retried: {job.error}. {advice}", job_of(job))
+    return [job for job in jobs if job.id not in futile]

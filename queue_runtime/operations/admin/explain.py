@@ -5,10 +5,12 @@ from dataclasses import replace
 from queue_runtime.model import crashes
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.row import DELAYED, Row, State
+from queue_runtime.operations import upgrade
 from queue_runtime.operations.admin import queues
-from queue_runtime.operations.lifecycle import workers
-from queue_runtime.operations.lifecycle.workers import WorkerInfo
-from queue_runtime.operations.waits import fair_share, registry, upgrade
+from queue_runtime.operations.fair_share import turns
+from queue_runtime.operations.jobs import wake_ups
+from queue_runtime.operations.workers import registry as workers
+from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
@@ -30,7 +32,7 @@ def explain(id: int) -> Operation[Explanation]:
         or (yield from _not_claimed(job, live))
     )
     if job.turn is not None and found.reason in _IN_TURN:
-        found = replace(found, message=f"{found} {(yield from fair_share.place_in_turn(job))}")
+        found = replace(found, message=f"{found} {(yield from turns.place_in_turn(job))}")
     if job.start_by is None or job.is_final or job.state == State.RUNNING:
         return found
     deadline = f"It expires at {time_text(job.start_by)} unless it has started."
@@ -87,7 +89,7 @@ def _not_due(job: Row, now: int) -> Explanation | None:
 def _held_up(job: Row) -> Operation[Explanation | None]:
     if job.waits is None:
         return None
-    if reason := registry.BY_NAME.get(job.waits):
+    if reason := wake_ups.BY_NAME.get(job.waits):
         return (yield from reason.explain(job))
     text = f"waits for {job.waits!r}, which only a newer version of queue-runtime understands"
     return say(job, Reason.UPGRADE, text)

@@ -7,9 +7,11 @@ from functools import partial
 from itertools import starmap
 from typing import Any, TypedDict
 
+from queue_runtime import values
+from queue_runtime.arguments import payloads
 from queue_runtime.driver import Dialect
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import causes, fair_share, matching, payloads, values
+from queue_runtime.model import causes, fair_share, matching
 from queue_runtime.model.options import check_known
 from queue_runtime.model.row import FINAL, State
 from queue_runtime.operations.maintenance.timers import IS_DELAYED

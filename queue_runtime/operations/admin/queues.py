@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
+from queue_runtime.arguments.payloads import check_merged_size, merge_metadata, read
 from queue_runtime.driver import Batch
-from queue_runtime.model.payloads import check_merged_size, merge_metadata, read
-from queue_runtime.model.values import SECOND, moment
-from queue_runtime.operations.lifecycle import workers
 from queue_runtime.operations.maintenance.prune import WITH_FINAL_JOBS
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.effects import Effects, Topic, queue_topic
 from queue_runtime.storage.operation import Operation, query
+from queue_runtime.values import SECOND, moment
 
 
 @dataclass(frozen=True, slots=True)

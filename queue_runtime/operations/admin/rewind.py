@@ -4,15 +4,14 @@ import reprlib
 
 from queue_runtime.errors import InvalidInput, JobStateError
 from queue_runtime.model import transitions
-from queue_runtime.model.flows.records import ROUNDS, Record
 from queue_runtime.model.job import job_of
 from queue_runtime.model.row import SUSPENDED, Row, State
-from queue_runtime.model.values import check_name
+from queue_runtime.model.workflows.records import ROUNDS, Record
 from queue_runtime.operations.admin import control
-from queue_runtime.operations.lifecycle import steps
-from queue_runtime.operations.waits import trees
+from queue_runtime.operations.workflows import steps, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, chunks, query
+from queue_runtime.values import check_name
 
 
 def first_step(from_step: object, restart: bool) -> str | None:

@@ -8,9 +8,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
 from queue_runtime.driver import Rows
-from queue_runtime.model.values import MAX_ID
 from queue_runtime.operations.admin.filters import Where, latest_message
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, dialect, query
+from queue_runtime.values import MAX_ID
 
 FEW = 50_000
 """If an index leaves no more jobs than this, only those are looked at."""

@@ -1,18 +1,23 @@
-"""Listing and counting jobs, in one statement."""
+"""Listing and counting jobs in one statement, and grouping the failed ones by cause."""
 
 import base64
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import starmap
 from typing import NamedTuple
 
 import msgspec
 
+from queue_runtime import values
+from queue_runtime.arguments.payloads import read
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import values
+from queue_runtime.model import causes
 from queue_runtime.model.options import check_known
 from queue_runtime.model.row import FINAL, Row, State
-from queue_runtime.operations.admin.filters import DUE, INDEXED, Where
+from queue_runtime.operations.admin.filters import DUE, INDEXED, Where, latest_message
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, dialect, query
 
 SORTS = ("id", "priority", "created_at", "run_at", "attempted_at", "finalized_at")
 
@@ -121,3 +126,57 @@ def waiting_kinds() -> Operation[dict[tuple[str, str], int]]:
     for queue, kind, total in sorted(map(tuple, found)):
         totals[queue, kind] = totals.get((queue, kind), 0) + total
     return totals
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """Jobs of one kind whose last errors have one cause. The filter `error` finds just these.
+
+    `error` has `<*>` where their messages differ, and `example` is the latest one's first line.
+    """
+
+    kind: str
+    error: str
+    count: int
+    latest_id: int
+    example: str = ""
+
+
+@dataclass(slots=True)
+class _Members:
+    count: int = 0
+    latest: tuple[int, str] = (0, "")
+    headlines: set[str] = field(default_factory=set)
+
+
+class Grouping:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, str], _Members] = {}
+
+    def add(self, ids: Sequence[int]) -> Operation[None]:
+        found = yield from query(
+            f"""
+            SELECT kind, error, {latest_message((yield from dialect()))}, count(*), max(id)
+            FROM {{jobs}} WHERE id IN :ids AND error IS NOT NULL GROUP BY 1, 2, 3
+            """,
+            ids=list(ids),
+        )
+        for kind, headline, message, count, latest in found:
+            cause = causes.cause_of(read(message, str, headline))
+            members = self._groups.setdefault((kind, cause), _Members())
+            members.count += count
+            members.latest = max(members.latest, (latest, headline))
+            members.headlines.add(headline)
+
+    def largest_first(self) -> list[FailureGroup]:
+        """A group goes by its first line if it has only one, and shares that with no other."""
+        uses = Counter(
+            (kind, line) for (kind, _), m in self._groups.items() for line in m.headlines
+        )
+        groups = []
+        for (kind, cause), members in self._groups.items():
+            id, line = members.latest
+            is_its_own = len(members.headlines) == 1 and uses[kind, line] == 1
+            error = line if is_its_own and not causes.is_cause(line) else causes.as_filter(cause)
+            groups.append(FailureGroup(kind, error, members.count, id, line))
+        return sorted(groups, key=lambda group: (-group.count, -group.latest_id))

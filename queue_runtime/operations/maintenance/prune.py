@@ -1,14 +1,16 @@
-"""Deleting what has been kept long enough, a short batch at a time."""
+"""Deleting what has been kept long enough, a short batch at a time. A tree goes whole."""
 
 from msgspec.structs import replace
 
 from queue_runtime.model.row import Row
-from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import discard_hooks
-from queue_runtime.operations.maintenance import activity, expired_trees, losses, schedules
-from queue_runtime.operations.waits import edges, holds
+from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.limits import control as limits
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.workers import activity, crashes
+from queue_runtime.operations.workflows import dependencies
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.values import SECOND
 
 WITH_FINAL_JOBS = """with_final_jobs (name) AS (
     SELECT min(queue) FROM {jobs} WHERE finalized_at IS NOT NULL
@@ -54,8 +56,8 @@ def prune(expired_by: int, ids: list[int]) -> Operation[int]:
         by=expired_by,
     )
     single = {id for id, is_parent in found if not is_parent}
-    needed = yield from edges.needed(single)
-    members, in_use = yield from expired_trees.lock([id for id, is_parent in found if is_parent])
+    needed = yield from dependencies.needed(single)
+    members, in_use = yield from _lock_expired_trees([id for id, is_parent in found if is_parent])
     now, spared, _ = yield from rows.lock([*needed, *in_use])
     yield from rows.save((job, _put_off(job, now)) for job in spared.values())
     doomed = [*(single - needed), *members]
@@ -72,9 +74,9 @@ def _put_off(job: Row, now: int) -> Row:
 def tidy() -> Operation[bool]:
     """Everything but jobs. Gives whether there may be more."""
     yield from discard_hooks.forget_removed()
-    yield from losses.forget_old()
+    yield from crashes.forget_old()
     more_schedules = yield from schedules.forget_removed()
-    more_holds = yield from holds.forget_ended()
+    more_holds = yield from limits.forget_ended_holds()
     yield from activity.forget_old()
     gates = yield from query(
         f"""
@@ -85,3 +87,46 @@ def tidy() -> Operation[bool]:
         """
     )
     return more_schedules or more_holds or len(gates) == BATCH_SIZE
+
+
+_MOST_JOBS = 5000
+"""For one transaction, unless a single tree has more."""
+
+
+def _lock_expired_trees(roots: list[int]) -> Operation[tuple[list[int], list[int]]]:
+    """Lock the trees of the first of these locked roots, as many as make a short transaction.
+
+    Gives every job of those that can go, and the roots of those with a job that is in use.
+    """
+    if not roots:
+        return [], []
+    while True:
+        root_of = yield from _members(roots, whole=len(roots) == 1)
+        if len(root_of) <= _MOST_JOBS or len(roots) == 1:
+            break
+        roots = roots[: max(len(roots) // 4, 1)]
+    found = yield from query(
+        "SELECT id, finalized_at FROM {jobs} WHERE id IN :ids {skip_locked}", ids=list(root_of)
+    )
+    finished = {id for id, finalized_at in found if finalized_at is not None}
+    finished -= yield from dependencies.needed(finished)
+    # A job may have been retried, and have gathered more children, before it was locked.
+    root_of |= yield from _members(roots, whole=True)
+    in_use = {root for id, root in root_of.items() if id not in finished}
+    return [id for id, root in root_of.items() if root not in in_use], list(in_use)
+
+
+def _members(roots: list[int], *, whole: bool) -> Operation[dict[int, int]]:
+    """Each job's root. Unless `whole`, reading stops when there are too many jobs."""
+    found = yield from query(
+        f"""
+        WITH RECURSIVE members (member, root, has_children) AS (
+            SELECT id, id, is_parent FROM {{jobs}} WHERE id IN :roots
+            UNION SELECT id, root, is_parent FROM members CROSS JOIN {{jobs}}
+            WHERE has_children IS NOT NULL AND parent_id = member
+        )
+        SELECT member, root FROM members {"" if whole else f"LIMIT {_MOST_JOBS + 1}"}
+        """,
+        roots=roots,
+    )
+    return {id: root for id, root in found}

@@ -7,17 +7,20 @@ from msgspec.structs import replace
 from queue_runtime.model import transitions
 from queue_runtime.model.row import DELAYED, Failure, Row, State
 from queue_runtime.model.unique import lacks_key
-from queue_runtime.model.values import SECOND
-from queue_runtime.operations.lifecycle import unique
-from queue_runtime.operations.maintenance import expiry, schedules
-from queue_runtime.operations.waits import signals
+from queue_runtime.operations import unique
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.workflows import signals
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.values import SECOND
+
+CAN_EXPIRE = "start_by IS NOT NULL AND finalized_at IS NULL AND worker IS NULL"
+"""In the words of the index on deadlines."""
 
 IS_DELAYED = "state IN ('scheduled', 'retryable')"
 NEXT_TIMES = f"""
     (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}),
-    (SELECT min(start_by) FROM {{jobs}} WHERE {expiry.CAN_EXPIRE}),
+    (SELECT min(start_by) FROM {{jobs}} WHERE {CAN_EXPIRE}),
     (SELECT min(wait_until) FROM {{jobs}} WHERE wait_until IS NOT NULL),
     (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES})
 """
@@ -32,7 +35,7 @@ def next_due() -> Operation[tuple[int | None, int | None]]:
 
 def promote() -> Operation[tuple[int, list[int]]]:
     """How many jobs moved on, and the ids of due retries that must first take their key back."""
-    moved = (yield from expiry.expire()) + (yield from signals.wake_due())
+    moved = (yield from expire()) + (yield from signals.wake_due())
     due = yield from query(
         f"""
         SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
@@ -71,3 +74,15 @@ def _lock_keyless(ids: Sequence[int]) -> Operation[tuple[int, list[Row]]]:
     now, locked, _ = yield from rows.lock(ids)
     due = [j for j in locked.values() if j.state in DELAYED and j.run_at <= now and lacks_key(j)]
     return now, sorted(due, key=lambda job: (job.run_at, job.id))
+
+
+def expire() -> Operation[int]:
+    found = yield from query(
+        f"""
+        SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {CAN_EXPIRE} AND start_by <= {{now}}
+        ORDER BY start_by LIMIT {BATCH_SIZE} {{skip_locked}}
+        """
+    )
+    late = [(Row(*values[:-1]), values[-1]) for values in found]
+    yield from rows.save((job, transitions.expired(job, now)) for job, now in late)
+    return len(late)

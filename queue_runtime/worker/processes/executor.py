@@ -6,26 +6,25 @@ from functools import partial
 
 from queue_runtime.errors import DatabaseError, ProcessDied
 from queue_runtime.model.outcomes import Discarded, Failed
-from queue_runtime.worker.execution.attempt import Attempt
-from queue_runtime.worker.execution.endings import Ending, Fates, Raised, Returned
-from queue_runtime.worker.execution.phase import Stage, Stop
-from queue_runtime.worker.processes import remote_errors
-from queue_runtime.worker.processes.child import Child
-from queue_runtime.worker.processes.children import Children
+from queue_runtime.worker.attempt.attempt import Attempt, Stage, Stop
+from queue_runtime.worker.attempt.results import Ending, Fates, Raised, Returned
+from queue_runtime.worker.processes import messages
 from queue_runtime.worker.processes.messages import Done, Noted, Run, Stored
+from queue_runtime.worker.processes.pool import Processes
+from queue_runtime.worker.processes.process import ChildProcess
 
 
 class ProcessExecutor:
     """The child runs the whole attempt, middleware included, and sends back its outcomes."""
 
-    def __init__(self, children: Children) -> None:
-        self.kinds = children.vacancies.kinds
+    def __init__(self, children: Processes) -> None:
+        self.kinds = children.idle.kinds
         self._children = children
         self._storing: set[asyncio.Task[None]] = set()
 
     async def run(self, attempt: Attempt) -> Ending | Fates:
         if (child := await self._child_for(attempt)) is None:
-            self._children.vacancies.add(1)
+            self._children.idle.add(1)
             return Returned()
         attempt.completed_itself = True  # it may have, by the time that the worker next looks
         run = Run(attempt.claimed, self._children.now())
@@ -43,14 +42,14 @@ class ProcessExecutor:
         self._children.give_back(child, reply.is_bloated)
         return _fates(attempt, reply)
 
-    async def _child_for(self, attempt: Attempt) -> Child | None:
+    async def _child_for(self, attempt: Attempt) -> ChildProcess | None:
         if not attempt.phase.stopped:
             attempt.phase.enter(Stage.IN_TASK)
             with contextlib.suppress(asyncio.CancelledError):
                 return await self._children.borrow()
         return None
 
-    def _noted(self, attempt: Attempt, child: Child, noted: Noted) -> None:
+    def _noted(self, attempt: Attempt, child: ChildProcess, noted: Noted) -> None:
         attempt.notes = noted.notes
         if noted.at_once:
             storing = asyncio.create_task(_store_notes(attempt, child))
@@ -60,7 +59,7 @@ class ProcessExecutor:
             attempt.services.notes_changed()
 
 
-async def _store_notes(attempt: Attempt, child: Child) -> None:
+async def _store_notes(attempt: Attempt, child: ChildProcess) -> None:
     try:
         await attempt.services.store_notes(attempt)
     except DatabaseError as error:
@@ -71,7 +70,7 @@ async def _store_notes(attempt: Attempt, child: Child) -> None:
 
 def _fates(attempt: Attempt, done: Done) -> Fates:
     errors = [
-        (row, remote_errors.unpack(done.errors[row.id], outcome.failure))
+        (row, messages.unpack_error(done.errors[row.id], outcome.failure))
         for row, outcome in zip(attempt.claimed, done.outcomes, strict=True)
         if row.id in done.errors and isinstance(outcome, Failed | Discarded)
     ]

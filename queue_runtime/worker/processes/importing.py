@@ -1,6 +1,10 @@
-"""Importing the application in a child, where `__main__` is not the worker's script."""
+"""Importing the application in a child process, and bringing `ctx.deps` there.
+
+There `__main__` is not the worker's script.
+"""
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import io
@@ -8,8 +12,10 @@ import multiprocessing.spawn
 import os
 import pickle
 import sys
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from queue_runtime.errors import ConfigurationError
 
@@ -79,3 +85,26 @@ def dumps(value: object, what: str) -> bytes:
     if isinstance(pickled := dumps_or_refusal(value), str):
         raise ConfigurationError(f"a child process cannot import {what}: {pickled}")
     return pickled
+
+
+class _Unavailable:
+    """Deps that cannot be copied are a mistake only for a handler that uses them."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ConfigurationError(
+            f"ctx.deps cannot be copied to a child process ({self._reason}); give"
+            " ProcessPool(deps=) a function that makes them there"
+        )
+
+    __getattr__ = __getitem__ = __call__ = _refuse
+
+
+def portable(make: Callable[[], Any] | None, deps: object) -> bytes:
+    """A pickled function that gives the deps."""
+    if make:
+        return dumps(make, "ProcessPool's deps")
+    copy = dumps_or_refusal(partial(contextlib.nullcontext, deps))
+    return copy if isinstance(copy, bytes) else pickle.dumps(partial(_Unavailable, copy))

@@ -15,21 +15,28 @@ from typing import Any
 
 import psutil
 
+from queue_runtime.arguments.functions import entered
 from queue_runtime.client.connections import Connections
-from queue_runtime.client.engine import Engine
+from queue_runtime.client.registry import Registry
 from queue_runtime.errors import DatabaseUnavailable, QueueError
-from queue_runtime.model.lifespans import entered
 from queue_runtime.model.outcomes import Notes, Outcome
 from queue_runtime.model.row import Row
 from queue_runtime.storage.writer import Writer
+from queue_runtime.worker.attempt.attempt import Attempt, Phase, Services
+from queue_runtime.worker.attempt.outcomes import describe
+from queue_runtime.worker.attempt.runner import Runner
 from queue_runtime.worker.context import Context
-from queue_runtime.worker.execution.attempt import Attempt, Services
-from queue_runtime.worker.execution.failures import describe
-from queue_runtime.worker.execution.phase import Phase
-from queue_runtime.worker.execution.runner import Runner
-from queue_runtime.worker.processes import importing, messages, remote_errors
-from queue_runtime.worker.processes.messages import Done, Noted, Orders, Ready, Refused, Run, Stored
-from queue_runtime.worker.processes.remote_logs import Forwarder
+from queue_runtime.worker.processes import importing, messages
+from queue_runtime.worker.processes.messages import (
+    Done,
+    LogForwarder,
+    Noted,
+    Orders,
+    Ready,
+    Refused,
+    Run,
+    Stored,
+)
 
 assert sys.platform != "win32"
 
@@ -105,7 +112,7 @@ class Server:
         self._dismissed = asyncio.Event()
 
     async def serve(
-        self, engine: Engine, connections: Connections, url: str, make_deps: Any
+        self, registry: Registry, connections: Connections, url: str, make_deps: Any
     ) -> None:
         if self._now is not None:
             connections.clock = lambda: self._now or 0
@@ -116,7 +123,7 @@ class Server:
             stack.push_async_callback(reads.close)
             stack.push_async_callback(writer.close)
             self._services = Services(
-                engine=engine,
+                registry=registry,
                 store=session.store,
                 writer=writer,
                 reads=reads,
@@ -150,14 +157,14 @@ class Server:
                 self._dismissed.set()
 
     def _start(self, rows: list[Row]) -> None:
-        definition = self._services.engine.definitions[rows[0].kind]
+        definition = self._services.registry.definitions[rows[0].kind]
         self._attempt = attempt = RelayedAttempt(rows, definition, self._services)
         attempt.link = self._link
         attempt.phase = Phase(self._loop.create_task(self._runner.run(attempt)))
 
     async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
         """The `on_error` hooks are the worker's, which also hears of what the child cannot tell."""
-        self._errors = {row.id: remote_errors.pack(error) for row, error in errors}
+        self._errors = {row.id: messages.pack_error(error) for row, error in errors}
 
     def _ended(self, attempt: Attempt, outcomes: Sequence[Outcome], duration: float) -> None:
         if notes := attempt.unstored_notes:
@@ -193,13 +200,13 @@ def main(link_descriptor: int, lifeline: int) -> None:
         return
     sys.argv = orders.argv
     importing.adopt_main(orders.main)
-    forwarder = Forwarder(link.send)
+    forwarder = LogForwarder(link.send)
     forwarder.take_over(orders.log_levels)
     try:
-        engine, connections, url = importing.loads(orders.blueprint).build()
+        registry, connections, url = importing.loads(orders.spec).build()
         make_deps = importing.loads(orders.make_deps)
         forwarder.take_over(orders.log_levels)
-        asyncio.run(Server(link, orders).serve(engine, connections, url, make_deps))
+        asyncio.run(Server(link, orders).serve(registry, connections, url, make_deps))
     except Exception as error:
         reason = str(error) if isinstance(error, QueueError) else describe(error)
         link.send(Refused(reason, isinstance(error, DatabaseUnavailable)))

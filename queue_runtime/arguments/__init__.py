@@ -1,0 +1,1 @@
+"""A handler's signature, and how its arguments and results are encoded and made into keys."""

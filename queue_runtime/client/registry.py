@@ -1,0 +1,34 @@
+"""A runtime's tasks, middleware hooks and events, which its workers and its calls both use."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from queue_runtime.arguments.payloads import Codec
+from queue_runtime.client.events import Events
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.new_jobs import JobBuilder
+
+
+@dataclass(repr=False, eq=False)
+class Registry:
+    """`definitions` is by kind, aliases included, and grows as tasks are registered."""
+
+    definitions: Mapping[str, Definition]
+    max_payload: int
+    job_logs: int | None
+    on_enqueue: list[Any]
+    around: list[Any]
+    in_thread: list[Callable[[], AbstractContextManager[Any]]]
+    on_error: list[Any]
+
+    def __post_init__(self) -> None:
+        self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue)
+        self.events = Events()
+        self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
+        """What to call in place of a dependency."""
+
+    def result_codec(self, kind: str) -> Codec | None:
+        definition = self.definitions.get(kind)
+        return definition.signature.result if definition else None

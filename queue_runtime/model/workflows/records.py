@@ -1,0 +1,131 @@
+"""What is stored for each named call of a handler, and when one that waits can go on."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from queue_runtime.model.workflows import stored_errors
+
+FORMAT = 2
+"""The first version whose workers know more than completed steps and gathers."""
+
+
+class StepKind(StrEnum):
+    """The method of `Context` that made a step."""
+
+    STEP = "step"
+    GATHER = "gather"
+    RUN = "run"
+    SLEEP = "sleep"
+    WAIT = "wait"
+
+
+class StepState(StrEnum):
+    """How far a step has come."""
+
+    WAITING = "waiting"
+    """For its time, a signal or children. A `ctx.step` waits for its next try."""
+    ABANDONED = "abandoned"
+    """It was waiting, and the handler went on without it."""
+    COMPLETED = "completed"
+    TIMED_OUT = "timed_out"
+    FAILED = "failed"
+    """Its own retries are spent."""
+    CAUGHT = "caught"
+    """It raised, and the handler got past that and then suspended."""
+    RAISED = "raised"
+    """It raised, and the attempt has yet to show whether the handler gets past that."""
+
+
+ROUNDS = (StepKind.GATHER, StepKind.RUN)
+OPEN = (StepState.WAITING, StepState.ABANDONED)
+PLAIN_FAILURES = (StepState.CAUGHT, StepState.RAISED)
+
+
+class Record(Struct, gc=False):
+    """One row of the steps table. Times are microseconds, and `result` and `error` are JSON."""
+
+    name: str
+    kind: str = StepKind.STEP
+    state: str = StepState.COMPLETED
+    result: str | None = None
+    error: str | None = None
+    attempts: int | None = None
+    signal: str | None = None
+    started_at: int | None = None
+    due_at: int | None = None
+    finished_at: int = 0
+    position: int = 0
+    """Its rank in the order of storing, or 0 if no earlier run stored it."""
+    took: int = 0
+    """Not stored: it dates the start of a step that never read the database's clock."""
+    signal_id: int | None = None
+    """Not stored: the signal to mark as taken."""
+
+    @property
+    def needs_format(self) -> bool:
+        """Whether a worker of the first release would take another path than this one shows."""
+        is_released = self.kind in (StepKind.STEP, StepKind.GATHER)
+        return not (is_released and self.state in (StepState.COMPLETED, StepState.RAISED))
+
+
+class Unread(NamedTuple):
+    id: int
+    sent_at: int
+    value: str
+
+
+class WaitStatus(NamedTuple):
+    """What a job's open steps could go on with, as of `now`."""
+
+    now: int
+    signals: Mapping[str, Unread]
+    """The oldest unread signal of each name."""
+    rounds: Mapping[str, int | None]
+    """When the children of each round had all finished, or None if they have not."""
+
+
+def started(record: Record, delay: int | None, now: int) -> Record:
+    """A deadline is fixed once, so that a replay never restarts it."""
+    due_at = now + delay if record.due_at is None and delay is not None else record.due_at
+    return replace(record, started_at=record.started_at or now - record.took, due_at=due_at)
+
+
+def ready(record: Record, status: WaitStatus) -> tuple[int, Record] | None:
+    """When a waiting step became able to go on, and what it then is. None if it cannot yet.
+
+    A signal beats the timeout if it was sent first, however late a worker comes to look.
+    """
+    due_at = record.due_at
+    if record.kind in ROUNDS:
+        ended = status.rounds.get(record.name, 0)
+        return None if ended is None else (ended, replace(record, state=StepState.COMPLETED))
+    if unread := status.signals.get(record.signal or ""):
+        was_there = unread.sent_at <= (record.started_at or 0)
+        if was_there or due_at is None or unread.sent_at < due_at:
+            taken = replace(record, result=unread.value, signal_id=unread.id)
+            return unread.sent_at, replace(taken, state=StepState.COMPLETED)
+    if due_at is None or due_at > status.now:
+        return None
+    if record.kind == StepKind.STEP:
+        return due_at, record
+    state = StepState.TIMED_OUT if record.kind == StepKind.WAIT else StepState.COMPLETED
+    return due_at, replace(record, state=state)
+
+
+def forgotten_failures(
+    records: Mapping[str, Record], raised: Mapping[str, Exception], last: str, ending: BaseException
+) -> set[str]:
+    """The steps that run again, although they have raised, when `ending` has ended an attempt.
+
+    Those that led to it do. If it is the handler's own error, and not the `last` step's, the
+    handler may be failing because of any step that it has not suspended past, so those do too.
+    """
+    causes = set(map(id, stored_errors.chain(ending)))
+    forgotten = {name for name, error in raised.items() if id(error) in causes}
+    if raised.get(last) is not ending:
+        forgotten |= {name for name, record in records.items() if record.state == StepState.RAISED}
+    return forgotten

@@ -1,0 +1,1 @@
+"""Letting the keys of a queue take turns."""

@@ -1,0 +1,197 @@
+"""The gates table: one row to lock for each group, and for each key of a limit."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from queue_runtime.arguments.payloads import read
+from queue_runtime.driver import Batch, Statement
+from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
+from queue_runtime.model.row import Row
+from queue_runtime.storage.operation import Operation, query
+
+SUBJECT = "limit"
+"""What the wake-ups of limits are stored under."""
+
+WAITLISTED = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
+"""Jobs that wait at a limit, or were woken and are not yet claimed."""
+
+COLUMNS = "name, used, tokens, earned, frozen, refilled_at, wake_at, lines"
+
+FILL = "fill"
+"""The `kind` of a wake-up that tops a bucket up. On `reset`, version 1 would drop added tokens."""
+START_ANEW = 2
+"""The `reset` of a wake-up that does drop them."""
+
+_Waitlists = set[tuple[str, str]]
+_allowance = lru_cache(1024)(msgspec.json.Decoder(Allowance).decode)
+
+
+def encode_slots(names: list[str] | None) -> str | None:
+    """The gates at which a running job holds a slot. None means that it was never admitted."""
+    return None if names is None else msgspec.json.encode(names).decode()
+
+
+def slots_of(row: Row) -> list[str]:
+    return read(row.slots, list[str], []) if row.slots else []
+
+
+def of_limit(column: str) -> str:
+    """SQL for the gates of one limit, whose parameters come from `bounds`."""
+    return f"{column} >= :first AND {column} < :beyond"
+
+
+def bounds(limit: str) -> dict[str, str]:
+    return {"first": gate_name(limit, ""), "beyond": f"{limit}\v"}
+
+
+def names_in(limit: str) -> Operation[list[str]]:
+    """A gate that no worker has reconciled yet has no row, only a wake-up."""
+    found = yield from query(
+        f"""
+        SELECT name FROM {{gates}} WHERE {of_limit("name")}
+        UNION SELECT target FROM {{nudges}} WHERE {of_limit("target")}
+        """,
+        **bounds(limit),
+    )
+    return [gate for (gate,) in found]
+
+
+def _in_lock_order(names: Collection[str]) -> Batch:
+    return Batch((("wanted", str),), [sorted(names)])
+
+
+def lock_groups(names: Collection[str]) -> Operation[None]:
+    """A group's row holds nothing: the order is in its jobs."""
+    yield Statement(
+        """
+        INSERT INTO {gates} (name, idle_at) SELECT wanted, 0 FROM :names AS names WHERE true
+        ON CONFLICT (name) DO UPDATE SET idle_at = 0 WHERE false
+        """,
+        {"names": _in_lock_order(names)},
+        only_locks=True,
+    )
+
+
+def lock(names: Collection[str]) -> Operation[tuple[int, dict[str, Gate]]]:
+    """The time, and limits' gates with their buckets refilled. Missing ones are made."""
+    if not names:
+        return 0, {}
+    found = yield from query(
+        f"""
+        INSERT INTO {{gates}} (name) SELECT wanted FROM :names AS names WHERE true
+        ON CONFLICT (name) DO UPDATE SET idle_at = NULL RETURNING {COLUMNS}
+        """,
+        names=_in_lock_order(names),
+    )
+    return (yield from with_terms(found))
+
+
+def free(slots: Mapping[str, int]) -> Operation[list[str]]:
+    """Give slots back, and name the gates that were full. For the others nothing changes."""
+    found = yield from query(
+        """
+        UPDATE {gates} SET used = CASE WHEN used > freed THEN used - freed ELSE 0 END,
+            idle_at = {now} + CASE WHEN used <= freed AND lines IS NULL AND tokens IS NULL
+                THEN 0 END
+        FROM (
+            SELECT wanted, freed FROM :slots AS slots CROSS JOIN {gates} WHERE name = wanted
+            ORDER BY name {for_update}
+        ) AS locked
+        WHERE name = wanted RETURNING name, is_full
+        """,
+        slots=Batch.of_rows((("wanted", str), ("freed", int)), slots.items()),
+    )
+    return [name for name, is_full in found if is_full]
+
+
+def unmade(name: str) -> tuple[Any, ...]:
+    """The `COLUMNS` of a gate that has no row yet."""
+    return name, 0, None, None, None, 0, None, None
+
+
+def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str, Gate]]]:
+    """This is a statement of its own, so it sees what the last holder of a gate's lock wrote."""
+    names = [values[0] for values in found]
+    limits = list({split_gate(name)[0] for name in names})
+    said = yield from query(
+        """
+        SELECT 'now', '', NULL, NULL, {now}
+        UNION ALL SELECT 'limit', name, declared, override, revision FROM {limits}
+        WHERE name IN :limits
+        UNION ALL SELECT 'key', name, NULL, override, 0 FROM {key_overrides} WHERE name IN :names
+        UNION ALL SELECT 'hold', name, NULL, NULL, max(held_until) FROM {limit_holds}
+        WHERE name IN :names AND held_until > {now} GROUP BY name
+        """,
+        limits=limits,
+        names=names + limits,
+    )
+    now: int = next(number for tag, *_, number in said if tag == "now")
+    terms = {name: terms_of(*rest) for tag, name, *rest in said if tag == "limit"}
+    overrides = {name: _allowance(text) for tag, name, _, text, _ in said if tag == "key"}
+    held = {name: until for tag, name, *_, until in said if tag == "hold"}
+    gates = {}
+    for name, used, tokens, earned, frozen, refilled_at, wake_at, lines in found:
+        limit = split_gate(name)[0]
+        if (own := terms.get(limit)) and (overrides or held):
+            until = max(held.get(name, 0), held.get(limit, 0)) or None
+            own = replace(own, key_override=overrides.get(name), held_until=until)
+        waiting = read(lines, _Waitlists, set())
+        gates[name] = Gate(name, used, tokens, earned, frozen, refilled_at, wake_at, waiting, own)
+        gates[name].refill(now)
+    return now, gates
+
+
+def terms_of(
+    declared: str, override: str | None, revision: int, held_until: int | None = None
+) -> Terms:
+    overriding = _allowance(override) if override else None
+    return Terms(_allowance(declared), overriding, revision, held_until=held_until)
+
+
+def store(gates: Iterable[Gate], now: int) -> Operation[None]:
+    values = [
+        (
+            gate.name,
+            gate.used,
+            gate.tokens,
+            gate.earned,
+            gate.frozen,
+            gate.refilled_at,
+            gate.terms.revision if gate.terms else 0,
+            gate.wake_at,
+            msgspec.json.encode(sorted(gate.waitlists)).decode() if gate.waitlists else None,
+            1 if gate.room < 1 else None,
+            gate.idle_at(now),
+        )
+        for gate in gates
+    ]
+    if values:
+        yield from query(
+            """
+            UPDATE {gates} SET used = new_used, tokens = new_tokens, earned = new_earned,
+                frozen = new_frozen, refilled_at = new_refilled_at, revision = new_revision,
+                wake_at = new_wake_at, lines = new_lines, is_full = new_is_full,
+                idle_at = new_idle_at
+            FROM :gates AS changed WHERE name = new_name
+            """,
+            gates=Batch.of_rows(_STORED, values),
+        )
+
+
+_STORED = (
+    ("new_name", str),
+    ("new_used", int),
+    ("new_tokens", float),
+    ("new_earned", float),
+    ("new_frozen", float),
+    ("new_refilled_at", int),
+    ("new_revision", int),
+    ("new_wake_at", int),
+    ("new_lines", str),
+    ("new_is_full", int),
+    ("new_idle_at", int),
+)

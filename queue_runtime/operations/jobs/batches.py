@@ -1,0 +1,85 @@
+"""Forming the runs of batch handlers from the jobs that a claim has picked."""
+
+from collections.abc import Mapping
+from itertools import starmap, takewhile
+
+from queue_runtime.model.crashes import is_suspect
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.row import Row, Standing, Wait
+from queue_runtime.operations import gates, groups
+from queue_runtime.operations.workers.crashes import UNSUSPECTED
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import Operation, chunks, query
+
+_JOBS_PER_CLAIM = 500
+"""Further batches wait for the next claim, so that the host's event loop gets a turn."""
+
+
+def form(picked: list[Row], definitions: Mapping[str, Definition]) -> Operation[list[list[Row]]]:
+    """At most one run for each picked job, in the order of their first jobs."""
+    runs: list[list[Row]] = []
+    loose: dict[str, list[Row]] = {}
+    heads: list[Row] = []
+    for row in picked:
+        if not definitions[row.kind].batch_size or is_suspect(row):
+            runs.append([row])
+        elif row.group_key:
+            heads.append(row)
+        else:
+            loose.setdefault(row.kind, []).append(row)
+    for kind, some in loose.items():
+        runs += yield from _ungrouped(some, definitions[kind].batch_size or 1)
+    for kind in {head.kind for head in heads}:
+        of_kind = [head for head in heads if head.kind == kind]
+        runs += yield from _consecutive(of_kind, definitions[kind].batch_size or 1)
+    return sorted(runs, key=lambda run: (run[0].priority, run[0].run_at, run[0].id))
+
+
+def _ungrouped(picked: list[Row], size: int) -> Operation[list[list[Row]]]:
+    batches = min(len(picked), max(_JOBS_PER_CLAIM // size, -(-len(picked) // size)))
+    jobs = {row.id: row for row in picked}
+    # A limit wakes only as many jobs as it has slots, so a batch also takes from behind them.
+    sources: list[tuple[str, str | None]] = [("state = 'available'", None)]
+    parked = f"gate = :gate AND waits = 'limit' AND {gates.WAITLISTED}"
+    sources += [(parked, gate) for gate in dict.fromkeys(row.gate for row in picked) if gate]
+    for where, gate in sources:
+        found = yield from query(
+            f"""
+            SELECT {rows.COLUMNS} FROM {{jobs}}
+            WHERE {where} AND queue = :queue AND kind = :kind AND group_key IS NULL
+                AND {UNSUSPECTED}
+            ORDER BY priority, run_at, id LIMIT :limit {{skip_locked}}
+            """,
+            gate=gate,
+            queue=picked[0].queue,
+            kind=picked[0].kind,
+            limit=batches * size,
+        )
+        jobs |= {row.id: row for row in starmap(Row, found)}
+        if len(jobs) >= batches * size:
+            break
+    return [list(run) for run in chunks(list(jobs.values())[: batches * size], size)]
+
+
+def _consecutive(heads: list[Row], size: int) -> Operation[list[list[Row]]]:
+    """Each head with the members right behind it. Retries never share a batch with new jobs."""
+    fronts = yield from groups.fronts({groups.group_of(head) for head in heads}, size)
+    ids = [member.id for front in fronts.values() for member in front]
+    found = yield from query(
+        f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE id IN :ids {{skip_locked}}", ids=ids
+    )
+    locked = {row.id: row for row in starmap(Row, found) if not is_suspect(row)}
+
+    def run_of(head: Row) -> list[Row]:
+        front = [member.id for member in fronts.get(groups.group_of(head), ())]
+        standing = Standing.STARTED if head.standing == Standing.STARTED else Standing.WAITING
+        alike = (head.kind, Wait.GROUP, standing)
+        behind = takewhile(
+            lambda id: (
+                id in locked and (locked[id].kind, locked[id].waits, locked[id].standing) == alike
+            ),
+            front[1:] if front[:1] == [head.id] else [],
+        )
+        return [head, *(locked[id] for id in behind)]
+
+    return [run_of(head) for head in heads]

@@ -1,0 +1,93 @@
+"""The end of every transaction: the effects of what it has changed.
+
+The lock order is jobs, then groups' gates, then limits' gates, each sorted. A transaction that
+holds a gate never waits for a job: it skips the job, and leaves a wake-up for soon after.
+"""
+
+from typing import TypeVar
+
+from queue_runtime.driver import Statement
+from queue_runtime.model.row import Row, State
+from queue_runtime.operations.jobs import discard_hooks, logs, wake_ups
+from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
+from queue_runtime.operations.wait_reason import Locks
+from queue_runtime.storage.effects import Effects, Topic, ends
+from queue_runtime.storage.operation import Operation
+
+T = TypeVar("T")
+
+_MAX_ROUNDS = 100
+"""One ending can lead to another. Past this many, the chain goes on in later transactions."""
+
+
+def with_effects(operation: Operation[T], reconcile: bool) -> Operation[tuple[T, list[Row]]]:
+    """The operation's result, and every job that it or its effects discarded.
+
+    Without `reconcile` no gate or parent is locked, and wake-ups are left for a worker. That is
+    for enqueues, and for the application's transactions, which may stay open for long.
+    """
+    before_commit = BeforeCommit()
+    result = yield from before_commit.collecting(operation)
+    yield from before_commit.reconcile(everything=reconcile)
+    yield from before_commit.close()
+    return result, before_commit.discarded
+
+
+class BeforeCommit:
+    """Every change to a job passes through here, and so does every discard."""
+
+    def __init__(self) -> None:
+        self.effects = Effects()
+        self.discarded: list[Row] = []
+
+    def collecting(self, operation: Operation[T]) -> Operation[T]:
+        """Run an operation, keeping its effects."""
+        reply = None
+        try:
+            while True:
+                step = operation.send(reply)
+                if isinstance(step, Effects):
+                    self.effects.absorb(step)
+                    reply = None
+                else:
+                    reply = yield step
+        except StopIteration as done:
+            result: T = done.value
+        if deleted := self.effects.take_deleted():
+            yield from logs.forget(deleted)
+            for reason in REASONS:
+                yield from self.collecting(reason.forget(deleted))
+        if changes := self.effects.take_changes():
+            self.effects.absorb(effects_of(changes))
+            dead = [new for old, new in changes if new.state == State.DISCARDED and ends(old, new)]
+            if dead:
+                self.discarded += dead
+                yield from self.collecting(discard_hooks.enqueue_for(dead))
+        return result
+
+    def reconcile(self, *, everything: bool) -> Operation[None]:
+        if not self.effects.wake_ups:
+            return
+        repeatable = (Locks.OWN, Locks.JOBS) if everything else (Locks.OWN,)
+        for _ in range(_MAX_ROUNDS):
+            if not (yield from self._reconcile(*repeatable)):
+                break
+        if everything:
+            yield from self._reconcile(Locks.GATES)
+
+    def _reconcile(self, *allowed: Locks) -> Operation[bool]:
+        any_due = False
+        for reason in REASONS:
+            may = reason.subject and reason.locks in allowed
+            if may and (due := self.effects.take(reason.subject)):
+                yield from self.collecting(reason.reconcile(due))
+                any_due = True
+        return any_due
+
+    def close(self) -> Operation[None]:
+        """Store the wake-ups that are left, and announce."""
+        if left := self.effects.take():
+            yield from wake_ups.leave(left)
+            self.effects.topics.add(Topic.WAKE_UP)
+        if self.effects.topics:
+            yield Statement("", announce=self.effects.topics)

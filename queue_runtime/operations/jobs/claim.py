@@ -1,0 +1,208 @@
+"""Claiming jobs for a worker's free slots."""
+
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from itertools import starmap
+from typing import Any, NamedTuple, TypeAlias
+
+from queue_runtime.driver import Batch, Dialect, Rows, Statement
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.row import Row, Standing, claim_order
+from queue_runtime.operations.gates import encode_slots
+from queue_runtime.operations.jobs import batches
+from queue_runtime.operations.jobs.wake_ups import effects_of
+from queue_runtime.operations.limits import admission
+from queue_runtime.operations.workers import crashes
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import Effects
+from queue_runtime.storage.operation import Operation, dialect, query
+from queue_runtime.values import MAX_INT
+
+# From the back, since Postgres keeps the entries of claimed jobs at the front.
+_LAST = "ORDER BY kind DESC, priority DESC, run_at DESC, id DESC LIMIT 1"
+PRESENT = f"""RECURSIVE present (at_queue, at_kind) AS (
+    SELECT served_queue, (
+        SELECT kind FROM {{jobs}} WHERE state = 'available' AND queue = served_queue {_LAST}
+    ) FROM :served AS served
+    UNION ALL SELECT at_queue, (
+        SELECT kind FROM {{jobs}}
+        WHERE state = 'available' AND queue = at_queue AND kind < at_kind {_LAST}
+    ) FROM present WHERE at_kind IS NOT NULL
+)"""
+"""A table that hops through the index from one kind to the next. It needs `Served.params`."""
+
+
+class Served(NamedTuple):
+    """A worker runs each of its kinds in each of its queues."""
+
+    queues: Collection[str]
+    kinds: Collection[str]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        queues = Batch((("served_queue", str),), [list(self.queues) or [""]])
+        return {"served": queues, "kinds": list(self.kinds)}
+
+
+def available_kinds(queue: str, among: Collection[str]) -> Operation[list[str]]:
+    found = yield from query(
+        f"WITH {PRESENT} SELECT at_kind FROM present", **Served([queue], ()).params
+    )
+    return [kind for (kind,) in found if kind in among]
+
+
+Bookmark: TypeAlias = tuple[int, int, int]
+
+_FEW_KINDS = 8
+_START = f"""
+    state = 'running', token = token + 1, worker = :worker, lease = :lease, waits = NULL,
+    attempt = CASE WHEN attempt < {MAX_INT} THEN attempt + 1 ELSE attempt END,
+    attempted_at = {{now}}, attempted_by = coalesce(attempted_by, '') || ' ' || :worker,
+    standing = CASE WHEN standing IS NOT NULL THEN {Standing.STARTED:d} END
+"""
+_UNPAUSED = "NOT EXISTS (SELECT 1 FROM {queues} WHERE name = :queue AND paused_at IS NOT NULL)"
+_SUSPECT = f"""
+    id IN {{
+        SELECT id FROM {{jobs}} WHERE id = :id AND {crashes.WAITING} {{skip_locked}}
+    }} AND queue = :queue AND {_UNPAUSED}
+"""
+
+
+class Request(NamedTuple):
+    """`after` skips the start of the queue, where Postgres keeps the entries of claimed jobs.
+
+    At most `processes` runs are of the kinds `in_process`. With `suspect`, only that job is taken.
+    """
+
+    worker: str
+    lease: int
+    queue: str
+    definitions: Mapping[str, Definition]
+    slots: int
+    after: Bookmark | None = None
+    in_process: frozenset[str] = frozenset()
+    processes: int = 0
+    suspect: int | None = None
+    expect_bare: bool = False
+    """A guess that the jobs have only `rows.BARE`. If it is wrong, the rest costs a second read."""
+    expect_most_kinds: bool = False
+    """A guess that most kinds have jobs, so that asking which do would save nothing."""
+
+
+class Claimed(NamedTuple):
+    """Each run is one call of a handler. `more` says that the queue may not be empty."""
+
+    runs: list[list[Row]]
+    more: bool
+    bookmark: Bookmark | None
+    were_bare: bool = False
+
+
+def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
+    """One statement, for kinds that have neither limits nor batches.
+
+    It takes nothing while a job of a kind in `unless` is available, since that may come first.
+    """
+    where, params = yield from _next_jobs(request)
+    if unless:
+        params["unless"] = unless
+        where += f"""AND NOT EXISTS (
+            SELECT 1 FROM {{jobs}} WHERE state = 'available' AND queue = :queue AND kind IN :unless
+                AND {crashes.UNSUSPECTED}
+        )"""
+    columns = f"{rows.BARE if request.expect_bare else rows.COLUMNS}, {rows.HAS_MORE}"
+    found = yield Statement(
+        f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {columns}", params
+    )
+    started = sorted([Row(*values[:-1]) for values in found], key=claim_order)
+    others = [values[0] for values in found if values[-1]]
+    if others and request.expect_bare:
+        started = yield from _whole(started, others)
+    bookmark = claim_order(started[-1]) if started else None
+    return Claimed([[row] for row in started], len(found) == request.slots, bookmark, not others)
+
+
+def _whole(started: list[Row], partial: list[int]) -> Operation[list[Row]]:
+    """The claim may have committed, so a job can have been taken from this worker since."""
+    reread = {(row.id, row.token, row.worker): row for row in (yield from rows.fetch(partial))}
+    lacking = set(partial)
+    found = (reread.get((r.id, r.token, r.worker)) if r.id in lacking else r for r in started)
+    return [row for row in found if row]
+
+
+def claim_and_admit(request: Request) -> Operation[Claimed]:
+    """One transaction: pick jobs, form batches, and start those that pass their limits."""
+    where, params = yield from _next_jobs(request)
+    picked = _in_order(
+        (yield Statement(f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params))
+    )
+    runs = yield from batches.form(picked, request.definitions)
+    wanted = _with_processes(runs, request)
+    more = len(picked) == request.slots or len(wanted) < len(runs)
+    admitted = yield from admission.admit(wanted, request.definitions)
+    runs, slots, *_ = admitted
+    if not runs:
+        yield from admission.pass_on(admitted, Effects())
+        return Claimed([], more, None)
+
+    before = {row.id: row for run in runs for row in run}
+    taken = [(id, encode_slots(slots.get(id))) for id in before]
+    found = yield from query(
+        f"""
+        UPDATE {{jobs}} SET {_START}, slots = taken FROM :taken AS admitted WHERE {{id = job}}
+        RETURNING {rows.WITHOUT_ARGS}
+        """,
+        worker=request.worker,
+        lease=request.lease,
+        taken=Batch.of_rows((("job", int), ("taken", str)), taken),
+    )
+    started = {row.id: row for row in starmap(Row, found)}
+    for id, row in started.items():
+        row.args = before[id].args
+    changes = [(before[id], row) for id, row in started.items()]
+    yield from admission.pass_on(admitted, effects_of(changes))
+    bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
+    return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark)
+
+
+def _with_processes(runs: list[list[Row]], request: Request) -> list[list[Row]]:
+    """The runs before the first that would find no process."""
+    needy = [index for index, run in enumerate(runs) if run[0].kind in request.in_process]
+    return runs[: needy[request.processes]] if len(needy) > request.processes else runs
+
+
+def _in_order(found: Rows) -> list[Row]:
+    return sorted(starmap(Row, found), key=claim_order)
+
+
+def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:
+    params: dict[str, Any] = {}
+    if request.suspect is None:
+        params = {f"value{i}": kind for i, kind in enumerate((yield from _kinds(request)))}
+        where = _where((yield from dialect()), len(params), request.after is not None)
+    else:
+        where, params["id"] = _SUSPECT, request.suspect
+    params.update(
+        queue=request.queue, limit=request.slots, worker=request.worker, lease=request.lease
+    )
+    if request.after:
+        params.update(zip(("priority", "run_at", "id"), request.after, strict=True))
+    return where, params
+
+
+def _kinds(request: Request) -> Operation[list[str]]:
+    """The statement has a branch for each kind, so of many it names only those that have jobs."""
+    if len(request.definitions) <= _FEW_KINDS or request.expect_most_kinds:
+        return list(request.definitions)
+    kinds = yield from available_kinds(request.queue, request.definitions)
+    size = 1 << max(len(kinds) - 1, 0).bit_length()  # few sizes, so few statements to prepare
+    return kinds + [""] * (size - len(kinds))
+
+
+@lru_cache(64)
+def _where(dialect: Dialect, kinds: int, bookmarked: bool) -> str:
+    available = f"state = 'available' AND queue = :queue AND {crashes.UNSUSPECTED}"
+    if bookmarked:
+        available += " AND (priority, run_at, id) > (:priority, :run_at, :id)"
+    first = dialect.first_rows("{jobs}", available, "kind", kinds, "priority, run_at, id")
+    return f"id IN {{{first}}} AND {_UNPAUSED} "

@@ -1,0 +1,204 @@
+"""Storing what a job's holder reports: its outcome, progress and metadata.
+
+Every write here is fenced by the claim's token. The common outcome, a success that only ends its
+job, is stored with no row read. That is `transitions.after_outcome` in SQL, and the model check
+holds the two together. A job that `store_successes` passes over is left for `store_outcomes`.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from msgspec.structs import replace
+
+from queue_runtime.driver import Access, Batch, Statement
+from queue_runtime.errors import JobCancelled
+from queue_runtime.model import transitions
+from queue_runtime.model.job import job_of
+from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
+from queue_runtime.model.row import Row, State
+from queue_runtime.model.unique import rule_of
+from queue_runtime.operations import unique
+from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.limits import control as limit_holds
+from queue_runtime.operations.workflows import dependencies, steps
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import NO_JOB, Change, Effects
+from queue_runtime.storage.operation import Operation, query
+
+
+class Stored(NamedTuple):
+    """`stored` has each job as it was written. Those in `busy` are locked: try them again."""
+
+    stored: dict[int, Row]
+    busy: set[int]
+
+
+def is_held_by(row: Row | None, token: int) -> bool:
+    return row is not None and row.token == token and row.state == State.RUNNING
+
+
+def store_outcomes(
+    settlements: Sequence[Settlement], announce: Collection[str] = (), *, wait: bool = False
+) -> Operation[Stored]:
+    """Any mix of outcomes. A job in neither part of the result was no longer held."""
+    now, locked, busy = yield from rows.lock([s.row.id for s in settlements], wait=wait)
+    held = list(
+        {s.row.id: s for s in settlements if is_held_by(locked.get(s.row.id), s.row.token)}.values()
+    )
+    duplicates = [locked[s.row.id] for s in held if s.row.unique_key]
+    _, successors, busy_duplicates = yield from unique.lock_successors(duplicates, wait=wait)
+
+    changes: list[Change] = []
+    handovers: list[Change] = []
+    suspended: list[tuple[Row, Suspended]] = []
+    for settlement in (s for s in held if s.row.id not in busy_duplicates):
+        before, outcome = locked[settlement.row.id], settlement.outcome
+        after = transitions.noted(replace(before, keep=settlement.keep), settlement.notes)
+        after = transitions.after_outcome(after, outcome, now)
+        if successor := successors.get(before.id):
+            after = transitions.superseded(after, now)
+            handovers.append((successor, transitions.succeeding(successor, now)))
+        if isinstance(outcome, Suspended) and not after.is_final:
+            suspended.append((after, outcome))
+        changes.append((before, after))
+    yield from steps.suspend(suspended)
+    for job, how in suspended:
+        for round, children in how.rounds.items():
+            yield from enqueue.enqueue_children(job, round, children)
+
+    yield from limit_holds.place_holds(limit_holds.holds_asked_for(s.outcome for s in held))
+    gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
+    gone -= yield from dependencies.needed(gone)
+    yield from rows.remove(gone)
+    yield Effects(changes=(change for change in changes if change[0].id in gone))
+    yield from rows.save(change for change in changes if change[0].id not in gone)
+    yield from rows.save(handovers)  # only now is the key free
+    yield Effects(topics=tuple(announce))
+    return Stored({after.id: after for _, after in changes}, busy | busy_duplicates)
+
+
+def lock_held(claimed: Row) -> Operation[Row]:
+    """The job, for a write that its handler waits for."""
+    _, locked, _ = yield from rows.lock([claimed.id], wait=True)
+    if not is_held_by(locked.get(claimed.id), claimed.token):
+        raise steps.lost(claimed.id)
+    return locked[claimed.id]
+
+
+def complete_in_handler(settlement: Settlement, announce: Collection[str]) -> Operation[None]:
+    """Raises unless the job completes, so that the handler's own writes roll back."""
+    row = yield from lock_held(settlement.row)
+    if row.cancel_requested:
+        raise JobCancelled(f"job {row.id} was cancelled, so it cannot complete", job_of(row))
+    yield from store_outcomes([settlement], announce, wait=True)
+
+
+_HELD = """
+    FROM :done AS done CROSS JOIN {jobs}
+    WHERE {id = job} AND token = claim AND state = 'running' AND cancel_requested IS NULL
+        AND awaited IS NULL
+"""
+_COMPLETE = f"""
+    UPDATE {{jobs}} SET state = 'completed', result = value, keep = retention,
+        finalized_at = moment, expires_at = moment + CASE WHEN parent_id IS NULL THEN retention END,
+        progress = coalesce(reported, progress), held_key = NULL,
+        worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL, start_by = NULL
+    FROM (SELECT {{now}} AS moment) AS clock, (
+        SELECT job, value, retention, reported {_HELD} {{skip_locked}}
+    ) AS held
+    WHERE {{id = job}} RETURNING id, token
+"""
+_DELETE = f"DELETE FROM {{jobs}} WHERE id IN {{SELECT id {_HELD}}} RETURNING id, token"
+_CLAIMS = (("job", int), ("claim", int))
+_DONE = (*_CLAIMS, ("value", str), ("retention", int), ("reported", str))
+
+
+def is_plain(settlement: Settlement) -> bool:
+    row, notes = settlement.row, settlement.notes
+    return (
+        type(settlement.outcome) is Succeeded
+        and row.awaited is None
+        and (notes is None or notes.metadata is None)
+        and (row.unique_key is None or _frees_its_key(row.unique_rule))
+        and (settlement.keep != 0 or not (row.parent_id or row.is_parent))
+    )
+
+
+@lru_cache(256)
+def _frees_its_key(unique_rule: str | None) -> bool:
+    rule = rule_of(Row(unique_rule=unique_rule))
+    return not rule.replace and State.COMPLETED not in rule.states
+
+
+def access_for_successes(plain: Sequence[Settlement]) -> Access:
+    alone = all(s.keep != 0 and s.row.is_plain for s in plain)
+    return Access.ONE_WRITE if alone else Access.TRANSACTION
+
+
+def store_successes(
+    plain: Sequence[Settlement], announce: Collection[str]
+) -> Operation[set[tuple[int, int]]]:
+    """Gives the ids and tokens of the jobs that have completed."""
+    completed = yield from _delete([s.row for s in plain if s.keep == 0])
+    done = [
+        (s.row.id, s.row.token, s.outcome.result, s.keep, s.notes and s.notes.progress)  # type: ignore[union-attr]
+        for s in plain
+        if s.keep != 0
+    ]
+    if done:
+        found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
+        completed.update(map(tuple, found))
+    elif completed:
+        yield Effects(topics=announce)
+    tied = [s.row for s in plain if not s.row.is_plain and (s.row.id, s.row.token) in completed]
+    yield Effects(changes=((row, NO_JOB) for row in tied))  # to other jobs, it is as good as gone
+    return completed
+
+
+def _delete(unkept: list[Row]) -> Operation[set[tuple[int, int]]]:
+    needed = yield from dependencies.needed([row.id for row in unkept])  # which locks the others
+    if not (claims := [(row.id, row.token) for row in unkept if row.id not in needed]):
+        return set()
+    found = yield Statement(_DELETE, {"done": Batch.of_rows(_CLAIMS, claims)})
+    yield from rows.forget([id for id, _ in found])
+    return set(map(tuple, found))
+
+
+Report: TypeAlias = Mapping[int, tuple[int, Notes]]
+"""A claim's token and all of its notes so far, by job id."""
+
+_COLUMNS = (("job", int), ("claim", int), ("reported", str))
+
+
+def access_for_notes(reports: Sequence[Report]) -> Access:
+    merges = any(notes.metadata for report in reports for _, notes in report.values())
+    return Access.TRANSACTION if merges else Access.ONE_WRITE
+
+
+def store_notes(reports: Sequence[Report]) -> Operation[list[set[int]]]:
+    """Each report is given the ids of all the jobs that were written."""
+    latest = {id: noted for report in reports for id, noted in report.items()}
+    write = _set_progress if access_for_notes(reports) is Access.ONE_WRITE else _merge
+    return [(yield from write(latest))] * len(reports)
+
+
+def _set_progress(report: Report) -> Operation[set[int]]:
+    reported = [(id, token, notes.progress) for id, (token, notes) in report.items()]
+    found = yield from query(
+        """
+        UPDATE {jobs} SET progress = coalesce(reported, progress) FROM (
+            SELECT job, reported FROM :reported AS reports CROSS JOIN {jobs}
+            WHERE {id = job} AND token = claim AND state = 'running' {skip_locked}
+        ) AS held WHERE {id = job} RETURNING id
+        """,
+        reported=Batch.of_rows(_COLUMNS, reported),
+    )
+    return {id for (id,) in found}
+
+
+def _merge(report: Report) -> Operation[set[int]]:
+    _, locked, _ = yield from rows.lock(report)
+    held = [row for id, row in locked.items() if is_held_by(row, report[id][0])]
+    yield from rows.save((row, transitions.noted(row, report[row.id][1])) for row in held)
+    return {row.id for row in held}

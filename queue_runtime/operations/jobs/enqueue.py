@@ -1,0 +1,117 @@
+"""Storing new jobs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from queue_runtime.driver import Access
+from queue_runtime.errors import UnknownDependency
+from queue_runtime.model import graphs, transitions
+from queue_runtime.model.outcomes import NewJob, members
+from queue_runtime.model.row import Row, Wait
+from queue_runtime.operations import unique
+from queue_runtime.operations.jobs.wake_ups import effects_of
+from queue_runtime.operations.unique import Receipt
+from queue_runtime.operations.workflows import dependencies
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import NO_JOB, Effects
+from queue_runtime.storage.operation import Operation, clock
+
+
+def access_for(new_jobs: Sequence[NewJob]) -> Access:
+    if not all(map(_is_simple, new_jobs)):
+        return Access.TRANSACTION
+    new = [new_job.row for new_job in new_jobs]
+    alone = len(next(rows.statement_sized(new))) == len(new) and not any(r.gate for r in new)
+    return Access.ONE_WRITE if alone else Access.TRANSACTION
+
+
+def _is_simple(new_job: NewJob) -> bool:
+    """Whether the job can be stored before its id or the time is known."""
+    row = new_job.row
+    tied = row.unique_key or row.group_key or new_job.children
+    return new_job.due_at is None and not (tied or row.format)
+
+
+def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
+    """For each job its new id, or a receipt if it met a unique key."""
+    if all(map(_is_simple, new_jobs)):
+        new = [new_job.row for new_job in new_jobs]
+        one_of_each = {(row.queue, row.kind, row.state, row.waits, row.gate): row for row in new}
+        effects = effects_of([(NO_JOB, row) for row in one_of_each.values()])
+        if effects.wake_ups:
+            yield effects
+        return (yield from rows.insert(new, () if effects.wake_ups else effects.topics))
+
+    if missing := (yield from dependencies.pin(graphs.existing(new_jobs))):
+        raise UnknownDependency(min(missing))
+    roots, new = yield from _born(new_jobs)
+    receipts = yield from _store(new_jobs, new)
+    return [receipts.get(id, id) for id in roots]
+
+
+def enqueue_children(parent: Row, round: str, new_jobs: Sequence[NewJob]) -> Operation[None]:
+    """The handler has checked their dependencies. One that is gone since counts as failed."""
+    if new_jobs:
+        yield from dependencies.pin(graphs.existing(new_jobs))
+        _, new = yield from _born(new_jobs, parent, round)
+        yield from _store(new_jobs, new)
+
+
+def _store(new_jobs: Sequence[NewJob], new: list[Row]) -> Operation[dict[int, Receipt]]:
+    after = graphs.connect(new_jobs, new)
+    plain = [row for row in new if not row.unique_key]
+    yield from rows.insert(plain)
+    yield Effects(changes=((NO_JOB, row) for row in plain))
+    keyed = [row for row in new if row.unique_key]
+    receipts = yield from unique.insert(keyed)
+    if after:
+        yield from _store_edges(after, keyed, receipts)
+    return receipts
+
+
+def _store_edges(
+    after: dict[int, list[int]], keyed: list[Row], receipts: dict[int, Receipt]
+) -> Operation[None]:
+    """A duplicate has no edges of its own, and its dependants run after the holder of its key."""
+    named = {id for ids in after.values() for id in ids}
+    while gone := (
+        yield from dependencies.pin({r.id for id, r in receipts.items() if id in named})
+    ):
+        receipts |= yield from unique.insert([row for row in keyed if receipts[row.id].id in gone])
+    moved = {id: receipt.id for id, receipt in receipts.items() if receipt.id != id}
+    yield from dependencies.insert_edges(
+        {job: [moved.get(id, id) for id in ids] for job, ids in after.items() if job not in moved}
+    )
+
+
+def _born(
+    new_jobs: Sequence[NewJob], parent: Row | None = None, round: str | None = None
+) -> Operation[tuple[list[int], list[Row]]]:
+    """The ids of the new jobs, and the rows of their whole trees."""
+    ids = iter((yield from rows.next_ids(sum(1 for _ in members(new_jobs)))))
+    now = yield from clock()
+    roots, new = [], []
+    for new_job in new_jobs:
+        tree = list(_tree(new_job, now, ids, parent, None))
+        tree[0].round = round
+        roots.append(tree[0].id)
+        new += tree
+    return roots, new
+
+
+def _tree(
+    new_job: NewJob, now: int, ids: Iterator[int], parent: Row | None, place: int | None
+) -> Iterator[Row]:
+    # A whole tree shares one place, parents first, so two trees cannot wait for each other's
+    # groups however their ids interleave.
+    id = next(ids)
+    place = place or id
+    columns: dict[str, Any] = {"id": id, "place": place if new_job.row.group_key else None}
+    if parent:
+        columns.update(parent_id=parent.id, paused=parent.paused or new_job.row.paused)
+    if new_job.children:
+        columns.update(is_parent=1, waits=Wait.DEPENDENCIES if new_job.after else Wait.CHILDREN)
+    row = transitions.born(new_job, now, **columns)
+    yield row
+    for child in new_job.children:
+        yield from _tree(child, now, ids, row, place)

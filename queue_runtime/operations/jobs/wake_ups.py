@@ -1,0 +1,116 @@
+"""Every reason to wait, the wake-ups that a change calls for, and those left for a worker.
+
+The table of stored wake-ups is called `nudges`.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import astuple, replace
+
+from queue_runtime.driver import Batch
+from queue_runtime.model.row import DELAYED, State
+from queue_runtime.operations import upgrade
+from queue_runtime.operations.fair_share.turns import FairShare
+from queue_runtime.operations.groups import Group
+from queue_runtime.operations.limits.waitlists import Limit
+from queue_runtime.operations.unique import Debounce
+from queue_runtime.operations.upgrade import Upgrade
+from queue_runtime.operations.wait_reason import WaitReason
+from queue_runtime.operations.workflows.dependencies import Dependencies, Watchers
+from queue_runtime.operations.workflows.signals import Signals, Sleep
+from queue_runtime.operations.workflows.trees import Children, Orphans
+from queue_runtime.storage.effects import Change, Effects, Topic, WakeUp, ends, queue_topic
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+
+REASONS: tuple[WaitReason, ...] = (
+    Upgrade(),
+    Orphans(),
+    Watchers(),
+    Dependencies(),
+    Children(),
+    Signals(),
+    Sleep(),
+    Debounce(),
+    Group(),
+    FairShare(),
+    Limit(),
+)
+"""In lock order: first those that lock jobs, then the gates of groups, turns and limits."""
+
+BY_NAME = {reason.name: reason for reason in REASONS if reason.name}
+SUBJECTS = [reason.subject for reason in REASONS if reason.subject]
+
+
+def effects_of(changes: Sequence[Change]) -> Effects:
+    """The wake-ups and announcements that follow from changes to jobs."""
+    effects = Effects(topics={topic for change in changes if (topic := _topic(change))})
+    for reason in REASONS:
+        effects.add(reason.wakes(changes))
+    return effects
+
+
+def _topic(change: Change) -> str | None:
+    before, after = change
+    if after.state == State.AVAILABLE:
+        return queue_topic(after.queue)
+    if after.state in DELAYED or after.wait_until is not None:
+        return Topic.DUE
+    if after.state == State.RUNNING:
+        return Topic.CONTROL if after.cancel_requested else None
+    return Topic.FINISHED if before.state != State.RUNNING and ends(before, after) else None
+
+
+IS_KNOWN = f"subject IN ({', '.join(map(repr, SUBJECTS))})"
+"""A wake-up that newer code has left is kept for that code."""
+
+FIRST_SUBJECTS = frozenset({"parent", "orphans", "group", "limit"})
+"""The first release knows only these. It would spin on any other that is due."""
+
+_COLUMNS = (
+    ("subject", str),
+    ("target", str),
+    ("queue", str),
+    ("kind", str),
+    ("freed", int),
+    ("tokens", float),
+    ("reset", int),
+    ("delay", int),
+)
+
+
+def leave(wake_ups: list[WakeUp]) -> Operation[None]:
+    if any(wake_up.subject not in FIRST_SUBJECTS for wake_up in wake_ups):
+        later = yield from upgrade.held_time(0)
+        wake_ups = [
+            w if w.subject in FIRST_SUBJECTS else replace(w, delay=w.delay + later)
+            for w in wake_ups
+        ]
+    yield from query(
+        """
+        INSERT INTO {nudges} (due_at, subject, target, queue, kind, freed, tokens, reset)
+        SELECT {now} + delay, subject, target, queue, kind, freed, tokens, reset FROM :left AS n
+        """,
+        left=Batch.of_rows(_COLUMNS, [astuple(wake_up) for wake_up in wake_ups]),
+    )
+
+
+def next_due() -> Operation[int | None]:
+    """How long until a wake-up is due."""
+    found = yield from query(
+        f"SELECT due_at - {{now}} FROM {{nudges}} WHERE {IS_KNOWN} ORDER BY due_at LIMIT 1"
+    )
+    return next((wait for (wait,) in found), None)
+
+
+def consume() -> Operation[int]:
+    """Take some of the wake-ups that are due, for this transaction to reconcile."""
+    found = yield from query(
+        f"""
+        DELETE FROM {{nudges}} WHERE id IN {{
+            SELECT id FROM {{nudges}} WHERE due_at <= {{now}} AND {IS_KNOWN}
+            ORDER BY due_at, id LIMIT {BATCH_SIZE} {{skip_locked}}
+        }} RETURNING id, subject, target, queue, kind, freed, tokens, reset
+        """
+    )
+    yield Effects(*(WakeUp(*values[1:]) for values in sorted(map(tuple, found))))
+    return len(found)

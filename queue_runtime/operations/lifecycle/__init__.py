@@ -1,1 +1,0 @@
-"""A job's way from its enqueue to its outcome."""

@@ -1,0 +1,85 @@
+"""Deciding, under the gates' locks, which of the picked jobs may start."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from queue_runtime.model import transitions
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.limits import Gate
+from queue_runtime.model.row import Failure, Row, State, claim_order
+from queue_runtime.operations import gates
+from queue_runtime.operations.limits import waitlists
+from queue_runtime.operations.limits.waitlists import Waiter
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import Change, Effects
+from queue_runtime.storage.operation import Operation, clock
+from queue_runtime.values import storable
+
+
+class Admitted(NamedTuple):
+    runs: list[list[Row]]
+    slots: dict[int, list[str]]
+    gates: dict[str, Gate]
+    now: int
+
+
+def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Operation[Admitted]:
+    """A job passes all of its gates or takes nothing, and is parked at the one that refused it.
+
+    The keys come from the worker's own tasks, since the producer may not have known them.
+    """
+    needs: dict[int, list[str]] = {}
+    keyless: list[Change] = []
+    for row in (row for run in runs for row in run):
+        try:
+            needs[row.id] = definitions[row.kind].gates(row.args)
+        except Exception as error:
+            failure = Failure(storable(str(error), 2000))
+            now = yield from clock()
+            keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))
+    now, locked = yield from gates.lock({name for names in needs.values() for name in names})
+
+    # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
+    entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
+    fronts = yield from waitlists.next_to_wake([locked[n] for n in entered if locked[n].bucket])
+
+    admitted = Admitted([], {}, locked, now)
+    refused: list[Change] = []
+    for run in runs:
+        passed: list[Row] = []
+        shared: set[str] = set()  # a batch takes one slot per key, however many jobs it has
+        for row in (row for row in run if row.id in needs):
+            wanted = [locked[name] for name in needs[row.id] if name not in shared]
+            if closed := _first_closed(wanted, row, fronts):
+                if row is run[0] or not row.group_key:
+                    refused.append((row, transitions.parked(row, closed.name)))
+                if row.group_key:
+                    break
+                continue
+            for gate in wanted:
+                gate.take(row.cost)
+            if needs[row.id]:
+                admitted.slots[row.id] = [gate.name for gate in wanted if not gate.bucket]
+                shared.update(admitted.slots[row.id])
+            passed.append(row)
+        if passed:
+            admitted.runs.append(passed)
+    yield from rows.save([*keyless, *refused])
+    return admitted
+
+
+def pass_on(admitted: Admitted, effects: Effects) -> Operation[None]:
+    """Store the gates, and wake the next jobs while they are still locked."""
+    wake_ups = effects.take(gates.SUBJECT)
+    effects.add(wake_up for wake_up in wake_ups if wake_up.target not in admitted.gates)
+    here = [wake_up for wake_up in wake_ups if wake_up.target in admitted.gates]
+    yield from waitlists.reconcile_locked(here, admitted.gates, admitted.now)
+    yield effects
+
+
+def _first_closed(wanted: list[Gate], row: Row, fronts: Mapping[str, Waiter]) -> Gate | None:
+    for gate in wanted:
+        front = fronts.get(gate.name)
+        if gate.room < gate.price(row.cost) or (front and claim_order(front) < claim_order(row)):
+            return gate
+    return None

@@ -1,0 +1,269 @@
+"""Limits as workers declare them, and as operators and handlers change or hold them.
+
+During a hold nothing starts on one key of a limit, or on any. A hold is only ever inserted, and
+the latest end counts, so placing one waits for no other transaction. It wakes nothing either: a
+job that a held gate refuses sets the timer for its end.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from queue_runtime.driver import Batch
+from queue_runtime.errors import InvalidInput, NotFound
+from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
+from queue_runtime.model.outcomes import Failed, Outcome, Snoozed
+from queue_runtime.operations import gates, upgrade
+from queue_runtime.storage.effects import SOON, Effects, WakeUp
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.values import SECOND, moment
+
+
+def end_of_hold(name: str) -> str:
+    """SQL for the end of the hold on a gate or a limit. It is NULL if none is in force."""
+    return f"""(
+        SELECT max(held_until) FROM {{limit_holds}} AS hold
+        WHERE hold.name = {name} AND held_until > {{now}}
+    )"""
+
+
+def place_holds(durations: Mapping[str, int]) -> Operation[None]:
+    """Each name is a gate's, or a limit's for all of its keys."""
+    if durations:
+        yield from upgrade.try_raise()  # version 1 would not heed it
+        yield from query(
+            """
+            INSERT INTO {limit_holds} (name, held_until)
+            SELECT held, {now} + duration FROM :holds AS holds
+            """,
+            holds=Batch.of_rows((("held", str), ("duration", int)), durations.items()),
+        )
+
+
+def holds_asked_for(outcomes: Iterable[Outcome]) -> dict[str, int]:
+    """The longest hold that these outcomes ask for at each gate."""
+    asking = [one for one in outcomes if isinstance(one, Snoozed | Failed)]
+    return dict(sorted((one.hold, one.delay) for one in asking if one.hold and one.delay))
+
+
+def forget_ended_holds() -> Operation[bool]:
+    """Gives whether there may be more."""
+    ended = yield from query(
+        f"""
+        DELETE FROM {{limit_holds}} WHERE id IN {{
+            SELECT id FROM {{limit_holds}} WHERE held_until <= {{now}}
+            LIMIT {BATCH_SIZE} {{skip_locked}}
+        }} RETURNING 1
+        """
+    )
+    return len(ended) == BATCH_SIZE
+
+
+@dataclass(frozen=True, slots=True)
+class LimitInfo:
+    """A limit as it applies now: `limit` at once, or `rate` tokens each `per` seconds.
+
+    `declared` describes what the code asks for, which differs while it is `overridden`.
+    `held_until` is the end of a hold on all of its keys.
+    """
+
+    name: str
+    type: Literal["concurrency", "rate"]
+    limit: int | None
+    rate: float | None
+    per: float | None
+    burst: float | None
+    overridden: bool
+    declared: str
+    held_until: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LimitKey:
+    """One key of a limit; it is "" for a limit without `by`. Only rate limits have `tokens`.
+
+    `added` is the part of them that came from `add_tokens`. `override` describes the key's own.
+    """
+
+    key: str
+    in_use: int
+    waiting: int
+    tokens: float | None
+    wake_at: datetime | None
+    added: float = 0.0
+    override: str | None = None
+    held_until: datetime | None = None
+
+
+def _json(allowance: Allowance | None) -> str | None:
+    return None if allowance is None else msgspec.json.encode(allowance).decode()
+
+
+def declare(allowances: Mapping[str, Allowance], *, overwrite: bool = True) -> Operation[None]:
+    """Overrides survive this, unless the limit has changed its type."""
+    stored = yield from all_terms()
+    for name, allowance in sorted(allowances.items()):
+        terms = stored.get(name)
+        if terms is not None and (not overwrite or terms.declared == allowance):
+            continue
+        # An operator may be overriding it at this moment, so that column is never written back.
+        same_type = terms is None or (terms.declared.per is None) == (allowance.per is None)
+        update = (
+            f"UPDATE SET declared = excluded.declared{'' if same_type else ', override = NULL'}"
+        )
+        yield from query(
+            f"""
+            INSERT INTO {{limits}} (name, declared, revision) VALUES (:name, :declared, 1)
+            ON CONFLICT (name) DO {update if overwrite else "NOTHING"}
+            """,
+            name=name,
+            declared=_json(allowance),
+        )
+        if not same_type:
+            yield from query(
+                f"DELETE FROM {{key_overrides}} WHERE {gates.of_limit('name')}",
+                **gates.bounds(name),
+            )
+        if terms is not None:  # an unknown limit held nothing back
+            yield from _changed(name)
+
+
+def _changed(name: str) -> Operation[None]:
+    """A gate that is made before this commits is missed now, so it is woken again soon."""
+    yield Effects(WakeUp(gates.SUBJECT, name), WakeUp(gates.SUBJECT, name, delay=SOON))
+
+
+def all_terms() -> Operation[dict[str, Terms]]:
+    found = yield from query(
+        f"""
+        SELECT name, declared, override, revision, {end_of_hold("stored.name")}
+        FROM {{limits}} AS stored ORDER BY name
+        """
+    )
+    return {name: gates.terms_of(*rest) for name, *rest in found}
+
+
+def _terms(name: str) -> Operation[Terms]:
+    if terms := (yield from all_terms()).get(name):
+        return terms
+    raise NotFound(f"there is no limit named {name!r}; a worker stores its limits when it starts")
+
+
+def describe(name: str, terms: Terms) -> LimitInfo:
+    now, overridden = terms.allowance, bool(terms.override or terms.key_override)
+    rest = overridden, str(terms.declared), moment(terms.held_until)
+    if now.per is None:
+        return LimitInfo(name, "concurrency", int(now.amount), None, None, None, *rest)
+    return LimitInfo(name, "rate", None, now.amount, now.per / SECOND, now.burst, *rest)
+
+
+def override(
+    name: str, key: str | None, choose: Callable[[Allowance], Allowance | None]
+) -> Operation[LimitInfo]:
+    """`choose` is given the declared allowance. Gives the limit as it then applies to the key."""
+    terms = yield from _terms(name)
+    allowance = choose(terms.declared)
+    if key is not None:
+        yield from _override_key(gate_name(name, key), allowance)
+        return describe(name, replace(terms, key_override=allowance))
+    yield from query(
+        "UPDATE {limits} SET override = :override WHERE name = :name",
+        name=name,
+        override=_json(allowance),
+    )
+    yield from _changed(name)
+    return describe(name, (yield from _terms(name)))
+
+
+def _override_key(gate: str, allowance: Allowance | None) -> Operation[None]:
+    if allowance is None:
+        yield from query("DELETE FROM {key_overrides} WHERE name = :name", name=gate)
+    else:
+        yield from upgrade.try_raise()  # version 1 would not heed it
+        yield from query(
+            """
+            INSERT INTO {key_overrides} (name, override) VALUES (:name, :override)
+            ON CONFLICT (name) DO UPDATE SET override = excluded.override
+            """,
+            name=gate,
+            override=_json(allowance),
+        )
+    yield Effects(WakeUp(gates.SUBJECT, gate))
+
+
+def hold(name: str, key: str | None, duration: int) -> Operation[None]:
+    yield from _terms(name)
+    yield from place_holds({name if key is None else gate_name(name, key): duration})
+
+
+def resume(name: str, key: str | None) -> Operation[None]:
+    """End the holds on one key, or those on the whole limit and on each of its keys."""
+    yield from _terms(name)
+    target = name if key is None else gate_name(name, key)
+    each_key = f"OR {gates.of_limit('name')}" if key is None else ""
+    yield from query(
+        f"DELETE FROM {{limit_holds}} WHERE name = :name {each_key}",
+        name=target,
+        **gates.bounds(name),
+    )
+    yield from _changed(target)
+
+
+def add_tokens(name: str, key: str | None, tokens: float) -> Operation[None]:
+    wanted = yield from _buckets(name, key)
+    yield Effects(*(WakeUp(gates.SUBJECT, gate, tokens=tokens) for gate in wanted))
+
+
+def reset(name: str, key: str | None, drop_added: bool) -> Operation[None]:
+    kind, reset = (None, gates.START_ANEW) if drop_added else (gates.FILL, 0)
+    wanted = yield from _buckets(name, key)
+    yield Effects(*(WakeUp(gates.SUBJECT, gate, kind=kind, reset=reset) for gate in wanted))
+
+
+def _buckets(name: str, key: str | None) -> Operation[list[str]]:
+    """The gate of one key, or those of all that are in use."""
+    if (yield from _terms(name)).declared.per is None:
+        raise InvalidInput(f"{name!r} is a concurrency limit, which has no tokens")
+    if key is None:
+        return (yield from gates.names_in(name)) or [gate_name(name, "")]
+    return [gate_name(name, key)]
+
+
+def keys(name: str, limit: int) -> Operation[list[LimitKey]]:
+    """The keys with the most waiting jobs first."""
+    yield from _terms(name)
+    of_limit, bounds = gates.of_limit("name"), gates.bounds(name)
+    counted = yield from query(
+        f"""
+        SELECT gate, count(*) FROM {{jobs}}
+        WHERE {gates.of_limit("gate")} AND {gates.WAITLISTED} GROUP BY gate
+        UNION ALL SELECT name, 0 FROM {{key_overrides}} WHERE {of_limit}
+        UNION ALL SELECT name, 0 FROM {{limit_holds}} WHERE {of_limit} AND held_until > {{now}}
+        ORDER BY 2
+        """,
+        **bounds,
+    )
+    waiting: dict[str, int] = {gate: count for gate, count in counted}
+    stored = yield from query(f"SELECT {gates.COLUMNS} FROM {{gates}} WHERE {of_limit}", **bounds)
+    unseen = waiting.keys() - {values[0] for values in stored}
+    _, found = yield from gates.with_terms([*stored, *map(gates.unmade, unseen)])
+    described = [_describe_key(gate, waiting.get(gate.name, 0)) for gate in found.values()]
+    return sorted(described, key=lambda key: (-key.waiting, -key.in_use, key.key))[:limit]
+
+
+def _describe_key(gate: Gate, waiting: int) -> LimitKey:
+    override = gate.terms and gate.terms.key_override
+    return LimitKey(
+        key=split_gate(gate.name)[1],
+        in_use=gate.used,
+        waiting=waiting,
+        tokens=gate.tokens,
+        wake_at=moment(gate.wake_at),
+        added=gate.added,
+        override=str(override) if override else None,
+        held_until=moment(gate.held_until),
+    )

@@ -1,0 +1,116 @@
+"""Firing schedules. A tick's job and the move to the next tick commit together, so each fires once.
+
+A schedule from code fires only while a live worker declares it. One that falls due with no such
+worker is marked dormant, so that looking for the next tick does not pass over it again and again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from queue_runtime.driver import Batch
+from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.unique import rule_of
+from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.schedules.stored import DORMANT, FIRES
+from queue_runtime.operations.unique import Receipt
+from queue_runtime.operations.workers import declarations
+from queue_runtime.storage.effects import Effects, Topic
+from queue_runtime.storage.operation import Operation, query
+
+SCHEDULES_AT_ONCE = 100
+"""Working out a tick takes time on the event loop, and a schedule may have 100 to make up for."""
+
+
+class Due(NamedTuple):
+    """Names, the longest overdue first."""
+
+    active: list[str]
+    undeclared: list[str]
+
+
+def due() -> Operation[Due]:
+    found = yield from query(
+        f"SELECT name, declared FROM {{schedules}} WHERE {FIRES} AND next_at <= {{now}}"
+        " ORDER BY next_at"
+    )
+    from_code = {name for name, declared in found if declared}
+    undeclared = from_code and from_code - (yield from declarations.live_schedules())
+    return Due([name for name, _ in found if name not in undeclared], sorted(undeclared))
+
+
+def fire(names: Sequence[str]) -> Operation[tuple[int, list[tuple[str, int]]]]:
+    """How many moved on to their next tick, and which skipped a duplicate of which job.
+
+    Those that are locked are left out, as are those that another leader has just fired.
+    """
+    # With the conditions in the statement, a planner may look for the names among all that is due.
+    found = yield from query(
+        "SELECT name, draft, timetable, next_at, paused, {now} FROM {schedules}"
+        " WHERE name IN :names {skip_locked}",
+        names=list(names),
+    )
+    moves: list[tuple[str, int, int | None]] = []
+    fired: list[tuple[str, NewJob]] = []
+    for name, draft, timetable, next_at, paused, now in found:
+        if paused or next_at > now:
+            continue
+        plan = schedules.decoded(name, draft, timetable)
+        ticks, upcoming = plan.timetable.due(next_at, now)
+        moves.append((name, upcoming, max(ticks, default=None)))
+        fired += [(name, _job_at(tick, plan.new_job)) for tick in ticks]
+    if not moves:
+        return 0, []
+    yield from query(
+        """
+        UPDATE {schedules} SET next_at = upcoming, last_at = coalesce(latest, last_at)
+        FROM :moves AS moves WHERE name = moved
+        """,
+        moves=Batch.of_rows((("moved", str), ("upcoming", int), ("latest", int)), moves),
+    )
+    receipts = yield from enqueue.enqueue([new_job for _, new_job in fired])
+    return len(moves), [
+        (name, receipt.id)
+        for (name, _), receipt in zip(fired, receipts, strict=True)
+        if isinstance(receipt, Receipt) and receipt.reason
+    ]
+
+
+def _job_at(tick: int, new_job: NewJob) -> NewJob:
+    """A unique period counts from the tick, or one late firing would keep the next tick out."""
+    row = new_job.row
+    if rule_of(row).period is not None:
+        row = replace(row, created_at=tick)
+    return replace(new_job, row=row, due_at=tick + row.run_at)
+
+
+def make_dormant(names: Sequence[str]) -> Operation[int]:
+    return (yield from _mark(names, DORMANT))
+
+
+def declared_again() -> Operation[list[str]]:
+    """The dormant schedules that a live worker declares."""
+    found = yield from query(f"SELECT name FROM {{schedules}} WHERE declared = {DORMANT}")
+    dormant = {name for (name,) in found}
+    return sorted(dormant and dormant & (yield from declarations.live_schedules()))
+
+
+def awaken(names: Sequence[str]) -> Operation[int]:
+    """Their next ticks have stayed as they were, so `missed` applies."""
+    yield Effects(topics=(Topic.DUE,))
+    return (yield from _mark(names, 1))
+
+
+def _mark(names: Sequence[str], declared: int) -> Operation[int]:
+    marked = yield from query(
+        """
+        UPDATE {schedules} SET declared = :declared WHERE name IN {
+            SELECT name FROM {schedules} WHERE name IN :names AND declared IS NOT NULL {skip_locked}
+        } RETURNING 1
+        """,
+        names=list(names),
+        declared=declared,
+    )
+    return len(marked)

@@ -1,1 +1,0 @@
-"""Why a job waits: one module for each reason, and their registry."""

@@ -1,0 +1,1 @@
+"""Steps, signals, trees of jobs and dependencies."""

@@ -1,0 +1,287 @@
+"""Signals and timers: sending and listing signals, and waking the jobs that are suspended for one.
+
+Waking only makes a job run again. What each wait then gives is decided by the replay, which alone
+holds the claim, so a signal and a timeout cannot both win.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from queue_runtime.arguments.payloads import check_size, encode, read
+from queue_runtime.driver import Batch
+from queue_runtime.errors import JobNotFound, JobStateError
+from queue_runtime.model import transitions
+from queue_runtime.model.explanation import Explanation, Reason, say, time_text
+from queue_runtime.model.job import job_of
+from queue_runtime.model.row import Row, Wait
+from queue_runtime.model.workflows import stored_errors
+from queue_runtime.model.workflows.records import StepKind, Unread, WaitStatus
+from queue_runtime.model.workflows.views import Signal
+from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.values import check_key, check_name, moment
+
+_EXPLAINED = 5
+_AWAITED = """
+    SELECT DISTINCT unread.job_id FROM {signals} AS unread WHERE taken_by IS NULL AND EXISTS (
+        SELECT 1 FROM {steps}
+        WHERE job_id = unread.job_id AND state = 'waiting' AND signal = unread.name
+    )
+"""
+
+
+class Sleep(WaitReason):
+    """It needs no wake-up: the leader finds `wait_until` as it finds delayed jobs."""
+
+    name = Wait.SLEEP
+
+    def explain(self, job: Row) -> Operation[Explanation | None]:
+        return _explain(job, Reason.SLEEPING)
+
+
+class Signals(WaitReason):
+    name = Wait.SIGNAL
+    subject = "signal"
+
+    def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
+        """A signal may have come while the job was running."""
+        for old, new in changes:
+            if _listens(new) and old.state and old.waits != new.waits:
+                yield wake_up(new.id)
+
+    def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
+        """The sender and the suspension take turns on the job's lock, so the later sees both."""
+        ids = {int(wake_up.target) for wake_up in wake_ups}
+        now, jobs, busy = yield from rows.lock(ids)
+        yield Effects(*(wake_up(id, SOON) for id in busy))
+        if gone := ids - jobs.keys() - busy:  # while their sender's transaction was open
+            yield from self.forget(list(gone))
+        if listening := [id for id, job in jobs.items() if _listens(job)]:
+            found = yield from query(f"{_AWAITED} AND job_id IN :ids", ids=listening)
+            yield from rows.save((jobs[id], transitions.resumed(jobs[id], now)) for (id,) in found)
+
+    def explain(self, job: Row) -> Operation[Explanation | None]:
+        return _explain(job, Reason.SIGNAL)
+
+    def sweep(self) -> Operation[list[Repair]]:
+        return waking([wake_up(id) for (id,) in (yield from query(_AWAITED))])
+
+    def forget(self, ids: Sequence[int]) -> Operation[None]:
+        yield from query("DELETE FROM {signals} WHERE job_id IN :ids", ids=list(ids))
+
+
+def wake_up(job_id: int, delay: int = 0) -> WakeUp:
+    return WakeUp(Signals.subject, str(job_id), delay=delay)
+
+
+def _listens(job: Row) -> bool:
+    """One branch of a handler can wait for a signal while another waits for children."""
+    return job.waits == Wait.SIGNAL or (job.waits == Wait.CHILDREN and job.format is not None)
+
+
+def wake_due() -> Operation[int]:
+    """Move on some of the jobs whose sleep or timeout has come, and give how many."""
+    due = yield from query(
+        f"""
+        SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE wait_until <= {{now}}
+        ORDER BY wait_until LIMIT {BATCH_SIZE} {{skip_locked}}
+        """
+    )
+    jobs = [(Row(*values[:-1]), values[-1]) for values in due]
+    yield from rows.save((job, transitions.resumed(job, now)) for job, now in jobs)
+    return len(jobs)
+
+
+class Ask(NamedTuple):
+    """The signals and the rounds of children that a running job waits for."""
+
+    job: int
+    names: Collection[str]
+    rounds: Collection[str]
+
+
+def wait_statuses(asks: Sequence[Ask]) -> Operation[list[WaitStatus]]:
+    """One statement reads the time and the signals, so no timeout passes over a stored signal."""
+    wanted = [(n, ask.job, name) for n, ask in enumerate(asks) for name in ask.names or [""]]
+    found = yield from query(
+        """
+        SELECT {now}, asker, wanted, id, sent_at, value FROM :names AS names LEFT JOIN {signals}
+        ON id = (
+            SELECT id FROM {signals} WHERE job_id = job AND name = wanted AND taken_by IS NULL
+            ORDER BY id LIMIT 1
+        )
+        """,
+        names=Batch.of_rows((("asker", int), ("job", int), ("wanted", str)), wanted),
+    )
+    unread: list[dict[str, Unread]] = [{} for _ in asks]
+    for _, asker, name, id, sent_at, value in found:
+        if id:
+            unread[asker][name] = Unread(id, sent_at, value)
+    answers = []
+    for ask, signals in zip(asks, unread, strict=True):
+        rounds = yield from _ends_of_rounds(ask.job, ask.rounds)
+        answers.append(WaitStatus(found[0][0], signals, rounds))
+    return answers
+
+
+def _ends_of_rounds(job_id: int, rounds: Collection[str]) -> Operation[dict[str, int | None]]:
+    if not rounds:
+        return {}
+    found = yield from query(
+        """
+        SELECT round, CASE WHEN count(*) = count(finalized_at) THEN max(finalized_at) END
+        FROM {jobs} WHERE parent_id = :job AND round IN :rounds GROUP BY round
+        """,
+        job=job_id,
+        rounds=list(rounds),
+    )
+    return {round: ended for round, ended in found}
+
+
+def set_aside(claimed: Row, signal_id: int, wait: str, error: str) -> Operation[bool]:
+    """Gives False if the claim is lost."""
+    found = yield from query(
+        """
+        UPDATE {signals} SET taken_by = :wait, error = :error WHERE id = :id AND EXISTS (
+            SELECT 1 FROM {jobs} WHERE id = :job AND token = :token AND state = 'running'
+            {for_update}
+        ) RETURNING id
+        """,
+        id=signal_id,
+        wait=wait,
+        error=error,
+        job=claimed.id,
+        token=claimed.token,
+    )
+    return bool(found)
+
+
+def _explain(job: Row, reason: Reason) -> Operation[Explanation | None]:
+    text = yield from doings(job)
+    return say(job, reason, text, until=job.wait_until) if text else None
+
+
+def doings(job: Row) -> Operation[str]:
+    """What a suspended job waits for besides children, as the rest of a sentence."""
+    found = yield from query(
+        """
+        SELECT position, kind, name, signal, due_at, attempts, error FROM {steps}
+        WHERE job_id = :id AND state = 'waiting' AND kind NOT IN ('gather', 'run')
+        """,
+        id=job.id,
+    )
+    waits = [values[1:] for values in sorted(map(tuple, found))]
+    text = ", and ".join(_doing(*values) for values in waits[:_EXPLAINED])
+    if more := len(waits[_EXPLAINED:]):
+        text += f", and has {more:,} more waits"
+    misfits = yield from query(
+        """
+        SELECT id, name, error FROM {signals}
+        WHERE job_id = :id AND error IS NOT NULL AND taken_by IN :waits
+        """,
+        id=job.id,
+        waits=[name for _, name, *_ in waits],
+    )
+    for _, name, error in sorted(map(tuple, misfits))[-1:]:
+        text += f"; a signal {name!r} was set aside because {error}"
+    return text
+
+
+def _doing(
+    kind: str, name: str, signal: str, due_at: int | None, attempts: int, error: str | None
+) -> str:
+    until = "with no timeout" if due_at is None else f"until {time_text(due_at)}"
+    if kind == StepKind.SLEEP:
+        return f"sleeps in {name!r} {until}"
+    if kind == StepKind.STEP:
+        failure = stored_errors.describe(error or "").partition("\n")[0]
+        return f"is backing off in step {name!r} {until}, after try {attempts} failed: {failure}"
+    return f"waits{'' if signal == name else f' in {name!r}'} for the signal {signal!r} {until}"
+
+
+MAX_UNREAD = 1_000
+"""Of all names together, for one job."""
+_COLUMNS = (("job", int), ("signal", str), ("payload", str), ("once", str))
+
+
+class Message(NamedTuple):
+    name: str
+    value: str
+    key: str | None
+
+
+def message(name: object, value: object, key: object, max_payload: int) -> Message:
+    checked = check_name(name, "a signal's name")
+    what = f"the value of signal {checked!r}"
+    if isinstance(key, int) and not isinstance(key, bool):  # as the ids of events often are
+        key = str(key)
+    text = check_size(encode(value, what), max_payload, what)
+    return Message(checked, text, None if key is None else check_key(key, "a signal's key"))
+
+
+def send(id: int, message: Message) -> Operation[Row]:
+    """The job is not locked, so the sender's open transaction holds nothing up."""
+    sent = yield from _insert([(id, message)])
+    if not (found := (yield from rows.fetch([id]))):
+        raise JobNotFound(id)
+    job = found[0]
+    if sent or (message.key and (yield from _has_key(id, message.key))):
+        return job
+    if job.is_final:
+        problem = f"is {job.state}, so it will never read the signal {message.name!r}"
+    else:
+        problem = (
+            f"has {MAX_UNREAD:,} unread signals, which is the limit, so {message.name!r} was not"
+            " sent. Send it again once the job has read some"
+        )
+    raise JobStateError(f"job {id} {problem}", job_of(job))
+
+
+def send_together(sends: Sequence[tuple[int, Message]]) -> Operation[list[Row | None]]:
+    """For each, the job if it was sent. The others, and a job's second, are left for `send`."""
+    first = {id: index for index, (id, _) in reversed(list(enumerate(sends)))}
+    sent = yield from _insert([sends[index] for index in sorted(first.values())])
+    jobs = {first[job.id]: job for job in (yield from rows.fetch(sent))}
+    return [jobs.get(index) for index in range(len(sends))]
+
+
+def broadcast(message: Message, jobs: list[Row], now: int) -> Operation[list[int]]:
+    """A bulk action. It skips the jobs that `send` would refuse or ignore."""
+    return (yield from _insert([(job.id, message) for job in jobs])) if jobs else []
+
+
+def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[list[int]]:
+    found = yield from query(
+        f"""
+        INSERT INTO {{signals}} (job_id, name, value, key, sent_at)
+        SELECT job, signal, payload, once, {{now}} FROM :sends AS sends CROSS JOIN {{jobs}}
+        WHERE {{in_sequence}} AND {{id = job}} AND finalized_at IS NULL AND (
+            SELECT count(*) FROM {{signals}} WHERE job_id = job AND taken_by IS NULL
+        ) < {MAX_UNREAD}
+        ON CONFLICT (job_id, key) DO NOTHING RETURNING job_id
+        """,
+        sends=Batch.of_rows(_COLUMNS, [(id, *message) for id, message in sends]),
+    )
+    yield Effects(*(wake_up(id) for (id,) in found))
+    return [id for (id,) in found]
+
+
+def _has_key(id: int, key: str) -> Operation[bool]:
+    sql = "SELECT 1 FROM {signals} WHERE job_id = :id AND key = :key"
+    return bool((yield from query(sql, id=id, key=key)))
+
+
+def of_job(id: int) -> Operation[list[Signal]]:
+    yield from rows.get(id)
+    found = yield from query(
+        """
+        SELECT id, name, value, key, sent_at, taken_by, error FROM {signals} WHERE job_id = :id
+        """,
+        id=id,
+    )
+    return [
+        Signal(name, read(value, Any, None), key, moment(sent_at), taken_by, error)
+        for _, name, value, key, sent_at, taken_by, error in sorted(map(tuple, found))
+    ]

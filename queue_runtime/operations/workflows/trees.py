@@ -1,0 +1,241 @@
+"""Trees of jobs: walking and deleting them, waiting for children, and cancelling orphans."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from itertools import starmap
+from typing import NamedTuple
+
+from queue_runtime.model import transitions
+from queue_runtime.model.explanation import Explanation, Reason, say
+from queue_runtime.model.row import DEAD, FINAL, Row, Wait
+from queue_runtime.operations.wait_reason import Locks, Repair, WaitReason, waking
+from queue_runtime.operations.workflows import signals
+from queue_runtime.storage import rows
+from queue_runtime.storage.effects import NO_JOB, SOON, Change, Effects, WakeUp, ends
+from queue_runtime.storage.operation import Operation, chunks, query
+
+
+class Descendant(NamedTuple):
+    id: int
+    parent_id: int
+    state: str
+    is_parent: int | None
+
+
+def descendants(ids: Collection[int]) -> Operation[list[Descendant]]:
+    """Level by level, so each comes after its parent. Nothing is locked."""
+    found: dict[int, Descendant] = {}
+    parents = list(ids)
+    while parents:
+        level = yield from query(
+            "SELECT id, parent_id, state, is_parent FROM {jobs} WHERE parent_id IN :ids",
+            ids=parents,
+        )
+        fresh = [child for child in starmap(Descendant, level) if child.id not in found]
+        found |= {child.id: child for child in fresh}
+        parents = [child.id for child in fresh if child.is_parent]
+    return list(found.values())
+
+
+def ancestors(row: Row) -> Operation[list[Row]]:
+    """From the job's parent up to its root, without their arguments."""
+    found = [row]
+    while found[-1].parent_id and (
+        above := (yield from rows.fetch([found[-1].parent_id], args=False))
+    ):
+        found += above
+    return found[1:]
+
+
+def child_ids(id: int) -> Operation[dict[str | None, list[int]]]:
+    """In the order given, by the name of their gather. Those given at enqueue are under None."""
+    found = yield from query("SELECT id, round FROM {jobs} WHERE parent_id = :id", id=id)
+    rounds: dict[str | None, list[int]] = {}
+    for child, round in sorted(map(tuple, found)):
+        rounds.setdefault(round, []).append(child)
+    return rounds
+
+
+class Tally(NamedTuple):
+    """Sums over a job's gathered children up to an id. Retrying or deleting one changes them."""
+
+    through: int = 0
+    children: int = 0
+    final: int = 0
+    tokens: int = 0
+
+    def including(self, more: Sequence[Row]) -> "Tally":
+        return Tally(
+            max([self.through, *(row.id for row in more)]),
+            self.children + len(more),
+            self.final + sum(row.is_final for row in more),
+            self.tokens + sum(row.token for row in more),
+        )
+
+
+def gathered_since(id: int, known: Tally) -> Operation[tuple[bool, list[int]]]:
+    """Whether the children in a tally are as they were, and the ids of those gathered after."""
+    found = yield from query(
+        """
+        SELECT 0, count(*), count(finalized_at),
+            CAST(coalesce(sum(token), 0) AS bigint)
+        FROM {jobs} WHERE parent_id = :id AND id + 0 <= :through AND round IS NOT NULL
+        UNION ALL SELECT id, 0, 0, 0
+        FROM {jobs} WHERE parent_id = :id AND id + 0 > :through AND round IS NOT NULL
+        """,
+        id=id,
+        through=known.through,
+    )
+    (_, *sums), *later = sorted(map(tuple, found))
+    return Tally(known.through, *sums) == known, [child for child, *_ in later]
+
+
+def detach_children(parents: list[int]) -> Operation[None]:
+    return _detach("parent_id", parents)
+
+
+def detach(children: list[int]) -> Operation[None]:
+    return _detach("id", children)
+
+
+def _detach(column: str, ids: list[int]) -> Operation[None]:
+    """They go on as roots, each with its own retention."""
+    if ids:
+        yield from query(
+            f"""
+            UPDATE {{jobs}} SET parent_id = NULL, round = NULL,
+                expires_at = finalized_at + CASE state WHEN 'discarded' THEN 0 ELSE keep END
+            WHERE {column} IN :ids
+            """,
+            ids=ids,
+        )
+
+
+def remove_descendants(root: Row, *, unless: Collection[str]) -> Operation[bool]:
+    """Delete all that is below a locked job, or nothing if any is locked or in those states."""
+    ids = [child.id for child in (yield from descendants([root.id]))]
+    locked = yield from query("SELECT state FROM {jobs} WHERE id IN :ids {skip_locked}", ids=ids)
+    if len(locked) < len(ids) or any(state in unless for (state,) in locked):
+        return False
+    if len((yield from descendants([root.id]))) > len(ids):  # one gathered before we locked it
+        return False
+    unfinished = yield from query(
+        f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE id IN :ids AND finalized_at IS NULL",
+        ids=ids,
+    )
+    yield Effects(changes=((row, NO_JOB) for row in starmap(Row, unfinished)))
+    yield from rows.remove(ids)
+    return True
+
+
+class Children(WaitReason):
+    name = Wait.CHILDREN
+    subject = "parent"
+
+    def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
+        for old, new in changes:
+            if old.parent_id and ends(old, new):
+                yield WakeUp(self.subject, str(old.parent_id))
+            if new.waits == self.name != old.waits and old is not NO_JOB:
+                yield WakeUp(self.subject, str(new.id))
+
+    def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
+        """Siblings that finish at once take turns on their parent's lock, so the last sees all."""
+        now, parents, busy = yield from rows.lock({int(wake_up.target) for wake_up in wake_ups})
+        yield Effects(*(WakeUp(self.subject, str(id), delay=SOON) for id in busy))
+        if waiting := [id for id, parent in parents.items() if parent.waits == self.name]:
+            # From the back: the front of the index is full of children that have just finished.
+            done = yield from query(
+                """
+                SELECT id FROM {jobs} AS parent WHERE id IN :ids AND (
+                    SELECT id FROM {jobs} WHERE parent_id = parent.id AND finalized_at IS NULL
+                    ORDER BY finalized_at DESC, id DESC LIMIT 1
+                ) IS NULL
+                """,
+                ids=waiting,
+            )
+            ready = {id for (id,) in done}
+            if others := [id for id in waiting if parents[id].format and id not in ready]:
+                ready |= yield from _with_a_finished_round(others)
+            yield from rows.save(
+                (parents[id], transitions.unblocked(parents[id], now)) for id in sorted(ready)
+            )
+
+    def explain(self, job: Row) -> Operation[Explanation | None]:
+        ((total, done),) = yield from query(
+            "SELECT count(*), count(finalized_at) FROM {jobs} WHERE parent_id = :id", id=job.id
+        )
+        if done == total:
+            return None
+        text = f"waits for {total - done} of its {total} children"
+        if job.format and (also := (yield from signals.doings(job))):
+            text += f", and {also}"
+        return say(job, Reason.CHILDREN, text, until=job.wait_until)
+
+    def blockers(self, jobs: list[Row]) -> Operation[list[tuple[int, int]]]:
+        found = yield from query(
+            """
+            SELECT parent_id, id FROM {jobs}
+            WHERE parent_id IN :ids AND finalized_at IS NULL AND waits IS NOT NULL
+            """,
+            ids=[job.id for job in jobs],
+        )
+        return [(parent, child) for parent, child in found]
+
+    def sweep(self) -> Operation[list[Repair]]:
+        found = yield from query(
+            "SELECT id FROM {jobs} WHERE state = 'pending' AND waits = 'children'"
+        )
+        return waking([WakeUp(self.subject, str(id)) for (id,) in found])
+
+
+def _with_a_finished_round(parents: list[int]) -> Operation[set[int]]:
+    """A handler that waits for several rounds at once goes on as each of them ends."""
+    found = yield from query(
+        """
+        SELECT job_id FROM {steps} AS step
+        WHERE job_id IN :ids AND state = 'waiting' AND kind IN ('gather', 'run') AND (
+            SELECT id FROM {jobs}
+            WHERE parent_id = step.job_id AND finalized_at IS NULL AND round = step.name
+            ORDER BY finalized_at DESC, id DESC LIMIT 1
+        ) IS NULL
+        """,
+        ids=parents,
+    )
+    return {id for (id,) in found}
+
+
+class Orphans(WaitReason):
+    """No job waits for this. It ends the waits of all that is below a dead job."""
+
+    subject = "orphans"
+    locks = Locks.OWN
+
+    def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
+        for old, new in changes:
+            if new.is_parent:
+                doomed = new.cancel_requested and not old.cancel_requested
+                if doomed or (new.state in DEAD and ends(old, new)):
+                    yield WakeUp(self.subject, str(new.id))
+
+    def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
+        parents = yield from rows.fetch({int(wake_up.target) for wake_up in wake_ups}, args=False)
+        doomed = [job.id for job in parents if job.state in DEAD or job.cancel_requested]
+        below = yield from descendants(doomed)
+        for some in chunks([child.id for child in below if child.state not in FINAL]):
+            now, locked, busy = yield from rows.lock(some)
+            yield from rows.save((row, transitions.cancelled(row, now)) for row in locked.values())
+            if busy:
+                yield Effects(*(WakeUp(self.subject, str(id), delay=SOON) for id in doomed))
+
+    def sweep(self) -> Operation[list[Repair]]:
+        """Children whose parent has vanished become roots, or nothing would ever prune them."""
+        found = yield from query(
+            """
+            SELECT parent_id FROM (
+                SELECT DISTINCT parent_id FROM {jobs} WHERE parent_id IS NOT NULL
+            ) AS named WHERE NOT EXISTS (SELECT 1 FROM {jobs} WHERE id = named.parent_id)
+            """
+        )
+        vanished = [id for (id,) in found]
+        return [Repair(partial(detach_children, list(ids))) for ids in chunks(vanished)]

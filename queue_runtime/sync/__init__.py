@@ -1,0 +1,1 @@
+"""The sync forms of the async calls, and the threads behind them."""

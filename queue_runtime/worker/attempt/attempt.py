@@ -1,0 +1,253 @@
+"""One call of a handler: its jobs, where it is in its life, and what it has under way."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property, partial
+from typing import Any
+
+from queue_runtime.arguments.payloads import check_size
+from queue_runtime.client.registry import Registry
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.job import Job, job_of
+from queue_runtime.model.outcomes import Notes, Outcome, Succeeded
+from queue_runtime.model.row import Row
+from queue_runtime.model.unique import rule_of
+from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Writer
+from queue_runtime.sync.threads import ThreadResult, start_thread
+from queue_runtime.worker.attempt.results import Ending
+
+
+class Stop(Enum):
+    """Why a handler is told to stop."""
+
+    TIMEOUT = "it timed out"
+    CANCEL = "its job was cancelled"
+    SHUTDOWN = "the worker is stopping"
+    LOST = "the worker lost its claim"
+
+
+class Stage(Enum):
+    STARTING = auto()
+    IN_TASK = auto()
+    IN_THREAD = auto()
+    FINISHING = auto()
+    """The handler has returned, but a step or a thread that it started has not."""
+    ENDED = auto()
+    ABANDONED = auto()
+    """The worker has left, and will report no outcome."""
+
+
+class Phase:
+    stage = Stage.STARTING
+    stopped: Stop | None = None
+    interrupted = False
+    """Whether the handler has been told of the stop. A thread that never asks has not."""
+    is_over = False
+
+    def __init__(self, task: asyncio.Task[None]) -> None:
+        self.task = task
+
+    def enter(self, stage: Stage) -> None:
+        if not self.is_over:
+            self.stage = stage
+            self.is_over = stage is _ENDED or stage is _ABANDONED
+
+    def stop(self, reason: Stop) -> bool:
+        """Only the first call counts, so that a cancelled handler's `finally` blocks can await."""
+        if self.stopped or self.is_over:
+            return False
+        self.stopped = reason
+        if self.stage is Stage.IN_TASK:
+            self.task.cancel()
+        self.interrupted = self.stage in (Stage.STARTING, Stage.IN_TASK)
+        return True
+
+    def should_stop(self) -> bool:
+        """For the handler to ask. Once it has been told so, what it returns no longer counts."""
+        self.interrupted |= self.stopped is not None
+        return self.interrupted
+
+
+_ENDED, _ABANDONED = Stage.ENDED, Stage.ABANDONED
+
+
+class SideWork:
+    def __init__(self) -> None:
+        self.held: set[asyncio.Future[Any]] = set()
+        """What cancelling cannot or must not end: threads, and the storing of a step."""
+        self._steps: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
+
+    @property
+    def under_way(self) -> set[asyncio.Future[Any]]:
+        return self.held.union(self._steps)
+
+    async def hold(self, work: asyncio.Future[Any]) -> Any:
+        """The work's result. If the caller is cancelled, the work goes on."""
+        await self.keep(work)
+        return work.result()
+
+    def keep(self, work: asyncio.Future[Any]) -> asyncio.Future[None]:
+        """Gives a future that is done when the work is, which costs less than a shield."""
+        ended: asyncio.Future[None] = work.get_loop().create_future()
+
+        def end(work: asyncio.Future[Any]) -> None:
+            self.held.discard(work)
+            if not work.cancelled():
+                work.exception()  # or asyncio would log one that nobody is left to hear of
+            if not ended.done():
+                ended.set_result(None)
+
+        self.held.add(work)
+        work.add_done_callback(end)
+        return ended
+
+    @contextmanager
+    def step_in(self, task: asyncio.Task[Any]) -> Iterator[None]:
+        ended: asyncio.Future[None] = task.get_loop().create_future()
+        self._steps[ended] = task
+        try:
+            yield
+        finally:
+            del self._steps[ended]
+            ended.set_result(None)
+
+    def cancel_steps(self) -> None:
+        for task in self._steps.values():
+            if not task.cancelling():
+                task.cancel()
+
+
+NO_RESULT = Succeeded()
+
+current_attempt: ContextVar["Attempt | None"] = ContextVar("queue_runtime_attempt", default=None)
+
+
+def current_job() -> Job | None:
+    """The job that this code runs for, in a handler's own threads and tasks too."""
+    attempt = current_attempt.get()
+    return attempt.jobs[0] if attempt else None
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a worker gives each attempt. `store` has the application's connections."""
+
+    registry: Registry
+    store: Store
+    writer: Writer
+    reads: Writer
+    deps: Any
+    make_context: Callable[["Attempt"], Any]
+    notes_changed: Callable[[], None]
+    store_notes: Callable[["Attempt"], Awaitable[None]]
+    on_stop: Callable[["Attempt"], None]
+    keep_log: Callable[["Attempt", logging.LogRecord], None] | None = None
+    shard: str | None = None
+
+
+class Attempt:
+    """`claimed` has all of its jobs, and `rows` those that reach the handler."""
+
+    phase: Phase
+    # Most attempts set none of these, so they are defaults and not work for `__init__`.
+    verdict: Outcome | BaseException | None = None
+    handler_task: asyncio.Task[Any] | None = None
+    """Where the handler runs, if that is on this event loop."""
+    on_handler_end: Callable[[Ending], Awaitable[None]] | None = None
+    provided: Collection[object] = ()
+    """What `Depends` gave the handler."""
+    completed_itself = False
+    lines_logged = 0
+    notes: Notes | None = None
+    stored_notes: Notes | None = None
+    _side_work: SideWork | None = None
+
+    def __init__(self, rows: list[Row], definition: Definition, services: Services) -> None:
+        self.rows = self.claimed = rows
+        self.definition = definition
+        self.services = services
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        return [job_of(row) for row in self.rows]
+
+    @property
+    def timeout(self) -> float | None:
+        return self.definition.timeout_for(self.claimed)
+
+    @property
+    def thread_name(self) -> str:
+        return f"job-{self.claimed[0].id}"
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether a group, a limit or a debounce forbids its overlapping with other jobs."""
+        return any(row.group_key or row.slots or rule_of(row).replace for row in self.claimed)
+
+    @property
+    def unstored_notes(self) -> Notes | None:
+        return None if self.notes is self.stored_notes else self.notes
+
+    @property
+    def side_work(self) -> SideWork:
+        self._side_work = self._side_work or SideWork()
+        return self._side_work
+
+    @property
+    def has_side_work(self) -> bool:
+        return self._side_work is not None and bool(self._side_work.under_way)
+
+    def leave_out(self, ids: set[int]) -> None:
+        """These jobs of a batch will not reach the handler."""
+        self.rows = [row for row in self.rows if row.id not in ids] or self.rows
+        vars(self).pop("jobs", None)
+
+    def decide(self, verdict: Outcome | BaseException) -> None:
+        """End the attempt in this way, whatever the handler goes on to do. The first stands."""
+        self.verdict = self.verdict or verdict
+
+    def stop(self, reason: Stop) -> None:
+        if self.phase.stop(reason):
+            if self.phase.stage is Stage.FINISHING:
+                self.side_work.cancel_steps()
+            self.services.on_stop(self)
+
+    def abandon(self) -> None:
+        waits_for_others = self.has_side_work
+        self.phase.enter(Stage.ABANDONED)
+        if waits_for_others:
+            self.phase.task.cancel()
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """A step in a task of its own can outlive the handler, as when one beside it raises."""
+        task = asyncio.current_task()
+        is_own = task is None or task is self.phase.task
+        return nullcontext() if is_own else self.side_work.step_in(task)  # type: ignore[arg-type]
+
+    def start_thread(self, fn: Callable[[], Any]) -> asyncio.Future[ThreadResult]:
+        """Every piece of the application's sync code runs by way of this."""
+        if wrappers := self.services.registry.in_thread:
+            fn = partial(_wrapped, fn, wrappers)
+        return start_thread(fn, self.thread_name)
+
+    def succeeded(self, result: Any) -> Succeeded:
+        if result is None:
+            return NO_RESULT
+        codec = self.definition.signature.result
+        limit = self.services.registry.max_payload
+        return Succeeded(check_size(codec.encode(result), limit, codec.what))
+
+
+def _wrapped(
+    fn: Callable[[], Any], wrappers: list[Callable[[], AbstractContextManager[Any]]]
+) -> Any:
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(wrapper())
+        return fn()

@@ -1,0 +1,207 @@
+"""Running a handler that has `Depends` parameters: its providers, and cleaning up after them."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from queue_runtime.arguments.providers import Function, Provided, Provider, Providers
+from queue_runtime.sync.threads import ThreadResult
+from queue_runtime.worker.attempt.attempt import Attempt, Stop
+from queue_runtime.worker.attempt.executors import (
+    Executor,
+    awaited,
+    result_of_thread,
+    until_suspended,
+)
+
+
+@dataclass(repr=False)
+class Resolver:
+    """`on_thread` runs sync code, always on the same thread. `stack` holds the clean-up.
+
+    A provider is told of the handler's error, but cannot suppress it.
+    """
+
+    providers: Providers
+    overrides: Mapping[Function, Function]
+    context: Any
+    arguments: Mapping[str, Any]
+    on_thread: Callable[[Callable[[], Any]], Awaitable[Any]]
+    stack: AsyncExitStack
+    _made: dict[Function, Any] = field(default_factory=dict)
+
+    async def values(
+        self, provided: Mapping[str, Provided], path: tuple[Function, ...] = ()
+    ) -> dict[str, Any]:
+        values = {}
+        for name, (fn, use_cache) in provided.items():
+            provider = self.providers.choose(fn, path, self.overrides)
+            if use_cache and provider.fn in self._made:
+                values[name] = self._made[provider.fn]
+            else:
+                values[name] = await self._make(provider, (*path, fn))
+                if use_cache:
+                    self._made[provider.fn] = values[name]
+        return values
+
+    async def _make(self, provider: Provider, path: tuple[Function, ...]) -> Any:
+        call = partial(
+            provider.fn,
+            **await self.values(provider.provided, path),
+            **dict.fromkeys(provider.contexts, self.context),
+            **{name: self.arguments[name] for name in provider.arguments},
+        )
+        if provider.yields:
+            return await (self._enter if provider.is_async else self._enter_on_thread)(call)
+        made = call() if provider.is_async else await self.on_thread(call)
+        return await made if inspect.iscoroutine(made) else made
+
+    async def _enter(self, call: Callable[[], Any]) -> Any:
+        manager = made = call()
+        if not isinstance(made, AbstractAsyncContextManager):
+            manager = contextlib.asynccontextmanager(lambda: made)()
+        value = await manager.__aenter__()
+
+        async def leave(*exc_info: Any) -> None:
+            await manager.__aexit__(*exc_info)
+
+        self.stack.push_async_exit(leave)
+        return value
+
+    async def _enter_on_thread(self, call: Callable[[], Any]) -> Any:
+        entered = contextlib.ExitStack()
+
+        def enter() -> Any:
+            made = call()
+            is_manager = isinstance(made, AbstractContextManager)
+            return entered.enter_context(
+                made if is_manager else contextlib.contextmanager(lambda: made)()
+            )
+
+        async def leave(*exc_info: Any) -> None:
+            await self.on_thread(partial(entered.__exit__, *exc_info))
+
+        self.stack.push_async_exit(leave)  # first, since a cancel would not stop the thread
+        return await self.on_thread(enter)
+
+
+_Errand = tuple[Callable[[], Any], dict[ContextVar[Any], Any], Future[ThreadResult]]
+_UNSET = object()
+
+
+class ProvidingExecutor(Executor):
+    """Async code runs in the attempt's task, and all sync code on one thread.
+
+    So a provider can open a connection that belongs to a thread, for a plain `def` to use.
+    """
+
+    async def call(self, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        signature = attempt.definition.signature
+        async with _OneThread(attempt) as thread, contextlib.AsyncExitStack() as stack:
+            resolver = Resolver(
+                signature.providers,
+                attempt.services.registry.overrides,
+                args[0] if attempt.definition.context else attempt.services.make_context(attempt),
+                signature.for_providers(attempt.rows[0].args),
+                thread.run,
+                stack,
+            )
+            handle = partial(_handle, attempt, resolver, thread, args, kwargs)
+            result = await until_suspended(attempt, handle)
+            _raise_if_overruled(attempt)
+            return result
+
+
+async def _handle(
+    attempt: Attempt,
+    resolver: Resolver,
+    thread: "_OneThread",
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    values = await resolver.values(resolver.providers.provided)
+    attempt.provided = values.values()
+    if attempt.phase.should_stop():  # the stop came while a provider had the thread
+        raise asyncio.CancelledError
+    call = attempt.definition.signature.with_provided(args, kwargs, values)
+    if attempt.definition.in_thread:
+        return await awaited(attempt, await thread.run(call))
+    return await call()
+
+
+def _raise_if_overruled(attempt: Attempt) -> None:
+    """The handler returned, but that will not count, so its providers must not commit."""
+    phase = attempt.phase
+    if (phase.interrupted or phase.stopped in (Stop.TIMEOUT, Stop.LOST)) and phase.should_stop():
+        raise asyncio.CancelledError
+    if isinstance(attempt.verdict, BaseException):
+        raise attempt.verdict
+
+
+class _OneThread:
+    """A thread that is taken at the first call, and held until the block ends.
+
+    Its calls share their context variables, and see those that the task sets meanwhile.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._calls: SimpleQueue[_Errand | None] = SimpleQueue()
+        self._variables = copy_context()
+        self._thread: asyncio.Future[ThreadResult] | None = None
+
+    async def __aenter__(self) -> "_OneThread":
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._calls.put(None)
+        if self._thread:
+            await self._wait_for(self._thread)
+
+    async def run(self, fn: Callable[[], Any]) -> Any:
+        self._thread = self._thread or self._attempt.start_thread(self._serve)
+        answer: Future[ThreadResult] = Future()
+        self._calls.put((fn, self._changed_variables(), answer))
+        return await self._wait_for(_first_of(asyncio.wrap_future(answer), self._thread))
+
+    def _changed_variables(self) -> dict[ContextVar[Any], Any]:
+        before, self._variables = self._variables, copy_context()
+        return {v: now for v, now in self._variables.items() if before.get(v, _UNSET) is not now}
+
+    async def _wait_for(self, work: asyncio.Future[ThreadResult]) -> Any:
+        if self._attempt.phase.is_over:  # the worker has left, and the thread ends by itself
+            raise asyncio.CancelledError
+        return await result_of_thread(self._attempt, work)
+
+    def _serve(self) -> None:
+        while errand := self._calls.get():
+            fn, variables, answer = errand
+            for variable, value in variables.items():
+                variable.set(value)
+            result: ThreadResult
+            try:
+                result = fn(), None
+            except BaseException as error:
+                result = None, error
+            answer.set_result(result)
+
+
+def _first_of(*futures: asyncio.Future[ThreadResult]) -> asyncio.Future[ThreadResult]:
+    """The thread ends with calls unanswered if one of its wrappers fails."""
+    first: asyncio.Future[ThreadResult] = asyncio.get_running_loop().create_future()
+
+    def finish(future: asyncio.Future[ThreadResult]) -> None:
+        if not first.done():
+            first.set_result(future.result())
+
+    for future in futures:
+        future.add_done_callback(finish)
+    return first

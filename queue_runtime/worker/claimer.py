@@ -1,0 +1,261 @@
+"""Claiming from one queue whenever it may have work and there are free slots."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from queue_runtime.client.loops import Loop
+from queue_runtime.driver import Access
+from queue_runtime.errors import Contended
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.row import Row
+from queue_runtime.operations.jobs import claim
+from queue_runtime.operations.jobs.claim import Bookmark, Claimed, Request
+from queue_runtime.operations.limits import waitlists
+from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Write, WriteSource
+from queue_runtime.worker.in_flight import InFlight
+from queue_runtime.worker.processes.pool import IdleProcesses
+from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.shared_resources import SharedResources
+
+MAX_CLAIM = 250
+"""More slots than this are filled by several claims, so that the host gets a turn between."""
+DEEP_BACKLOG = 2000
+
+
+class Position:
+    """Where to look for the next jobs.
+
+    The index entries of claimed jobs stay at the front of a Postgres queue until a vacuum, which
+    an old transaction can put off for ever. So deep in a backlog a claim starts where the last
+    one ended, and only about a tenth of the time is spent looking from the front.
+    """
+
+    def __init__(self) -> None:
+        self._bookmark: Bookmark | None = None
+        self._streak = 0
+        self._front_due = 0.0
+
+    def after(self) -> Bookmark | None:
+        deep = self._streak >= DEEP_BACKLOG and time.monotonic() < self._front_due
+        return self._bookmark if deep else None
+
+    def moved(self, request: Request, claimed: Claimed, took: float) -> None:
+        self._streak = self._streak + len(claimed.runs) if claimed.more else 0
+        self._bookmark = claimed.bookmark
+        if request.after is None:
+            self._front_due = time.monotonic() + min(10 * took, 1.0)
+
+
+class Claimer(WriteSource):
+    """Adds a claim to the writer's next commit, for the slots that are free by then."""
+
+    claims = True
+
+    def __init__(
+        self,
+        queue: str,
+        settings: Settings,
+        store: Store,
+        in_flight: InFlight,
+        idle_processes: IdleProcesses,
+        resources: SharedResources,
+        may_claim: Callable[[], bool],
+    ) -> None:
+        self.loop = Loop(f"claiming from queue {queue!r}", self._pass_over_locked_jobs)
+        self._queue = queue
+        self._settings = settings
+        self._store = store
+        self._in_flight = in_flight
+        self._idle_processes = idle_processes
+        self._may_claim = may_claim
+        self._position = Position()
+        self._may_have_work = True
+        self._suspended = False
+        self._between_claims = asyncio.Event()
+        self._between_claims.set()
+        tasks = settings.definitions
+        self._with_processes = _Kinds.of(tasks, idle_processes.kinds)
+        self._without_processes = _Kinds.of(
+            {kind: task for kind, task in tasks.items() if kind not in idle_processes.kinds},
+            frozenset(),
+        )
+        self._admitting = False
+        self._expect_bare = self._expect_most_kinds = False
+        self._found_only_processes = False
+        self._limited = [kind for kind, task in tasks.items() if task.limits]
+        self._pass_over_due = time.monotonic()
+        self._must_pass_over = False
+        in_flight.on_room[queue] = self._has_room
+        self._share = resources.share(queue, settings.queues[queue], self._has_room)
+        if self._share:
+            in_flight.on_free_slot[queue] = self._share.vacate
+
+    @property
+    def free_slots(self) -> int:
+        return self._settings.queues.get(self._queue, 0) - self._in_flight.busy.get(self._queue, 0)
+
+    @property
+    def has_room(self) -> bool:
+        return self.free_slots > 0 and not (self._share and self._share.is_exhausted)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the queue may have jobs that it has not yet taken."""
+        return self._may_have_work or not self._between_claims.is_set()
+
+    def poke(self) -> None:
+        self._has_room(may_have_work=True)
+
+    def suspend(self) -> None:
+        """Claim no ordinary job until `resume`."""
+        self._suspended = True
+
+    def resume(self) -> None:
+        self._suspended = False
+        self._has_room()
+
+    def _has_room(self, may_have_work: bool = False) -> None:
+        self._may_have_work |= may_have_work
+        if self._may_have_work:
+            self._in_flight.writer.wake(self)
+
+    async def start_suspect(self, suspect: Row) -> Row | None:
+        """The job as it was claimed, if there is a slot and its limits admit it."""
+        while not self._between_claims.is_set():
+            await self._between_claims.wait()
+        if not (self.has_room and self._may_claim()):
+            return None
+        request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
+        number = self._begin()
+        try:
+            claimed = await self._store.write(partial(claim.claim_and_admit, request))
+            self._start(claimed)
+        finally:
+            self._end(number)
+        return claimed.runs[0][0] if claimed.runs else None
+
+    def take(self) -> Write | None:
+        slots = min(self.free_slots, MAX_CLAIM)
+        held_back = self._suspended or self._in_flight.completer.is_behind
+        if slots <= 0 or held_back or not (self._between_claims.is_set() and self._may_claim()):
+            return None
+        if self._share and not (slots := self._share.take(slots)):
+            return None
+        self._may_have_work = False
+        processes = self._idle_processes.take(slots)
+        if self._idle_processes.kinds and not processes:
+            self._idle_processes.when_free(self.poke)
+        kinds = self._with_processes if processes else self._without_processes
+        if not kinds.all:
+            return None
+        if processes and (self._found_only_processes or not self._without_processes.all):
+            slots = processes  # to pick more would only lock jobs that cannot start
+        admits = not kinds.plain or (self._admitting and bool(kinds.special))
+        request = self._request(kinds.all if admits else kinds.plain, slots)._replace(
+            after=self._position.after(),
+            in_process=self._idle_processes.kinds,
+            processes=processes,
+            expect_bare=self._expect_bare,
+            expect_most_kinds=self._expect_most_kinds,
+        )
+        sent = _Sent(self._begin(), time.monotonic(), request, kinds, admits)
+        if admits:
+            work, access = partial(claim.claim_and_admit, request), Access.TRANSACTION
+        else:
+            work, access = partial(claim.claim, request, kinds.special), Access.ONE_WRITE
+        return Write(work, access, partial(self._claimed, sent), partial(self._failed, sent))
+
+    def _claimed(self, sent: "_Sent", claimed: Claimed) -> None:
+        request, special = sent.request, sent.kinds.special
+        self.loop.recovered()
+        self._start(claimed)
+        self._idle_processes.add(request.processes)
+        self._position.moved(request, claimed, time.monotonic() - sent.at)
+        if claimed.runs:
+            self._expect_bare = claimed.were_bare
+        more = claimed.more or request.after is not None  # or else the front has not been seen
+        found = {run[0].kind for run in claimed.runs}
+        self._expect_most_kinds = claimed.more and 4 * len(found) >= len(request.definitions)
+        if sent.admits:
+            self._admitting = not found.isdisjoint(special)
+            self._found_only_processes = bool(found) and found <= request.in_process
+        elif special and not claimed.runs:  # a job that needs admitting may be in the way
+            self._admitting = more = True
+        self._may_have_work |= more
+        self._end(sent.number)
+        locks_rows = self._store.bound.driver.dialect.locks_rows
+        if self._limited and locks_rows and not more and time.monotonic() >= self._pass_over_due:
+            self._must_pass_over = True
+            self.loop.wake()
+
+    def _failed(self, sent: "_Sent", error: Exception) -> None:
+        self._idle_processes.add(sent.request.processes)
+        if self._share:
+            self._share.fill(0)
+        self._may_have_work = True
+        self._in_flight.claims_in_flight.remove(sent.number)
+        pause = 0 if isinstance(error, Contended) else self.loop.failed(error)
+        asyncio.get_running_loop().call_later(pause, self._end, sent.number)
+
+    def _begin(self) -> int:
+        in_flight = self._in_flight
+        self._between_claims.clear()
+        in_flight.claims_started += 1
+        in_flight.claims_in_flight.add(in_flight.claims_started)
+        return in_flight.claims_started
+
+    def _end(self, number: int) -> None:
+        self._in_flight.claims_in_flight.discard(number)
+        self._between_claims.set()
+        if self.free_slots > 0:
+            self._has_room()
+
+    def _start(self, claimed: Claimed) -> None:
+        count = len(claimed.runs) if self._may_claim() else 0
+        if self._share:
+            count = self._share.fill(count)
+        self._in_flight.give_back([row for run in claimed.runs[count:] for row in run])
+        if runs := claimed.runs[:count]:
+            if in_process := self._idle_processes.kinds:
+                self._idle_processes.add(-sum(run[0].kind in in_process for run in runs))
+            self._in_flight.start(self._queue, runs)
+
+    async def _pass_over_locked_jobs(self) -> None:
+        """Each poll finds such a job available, and so leads here again."""
+        if self._must_pass_over:
+            self._must_pass_over = False
+            self._pass_over_due = time.monotonic() + self._settings.poll_interval / 2
+            await self._store.write(partial(waitlists.pass_over, self._queue, self._limited))
+
+    def _request(self, definitions: Mapping[str, Definition], slots: int) -> Request:
+        settings = self._settings
+        return Request(settings.id, settings.lease_micros, self._queue, definitions, slots)
+
+
+class _Kinds(NamedTuple):
+    """`plain` are claimed in one statement. `special` are picked first, and then admitted."""
+
+    all: Mapping[str, Definition]
+    plain: Mapping[str, Definition]
+    special: list[str]
+
+    @classmethod
+    def of(cls, tasks: Mapping[str, Definition], in_process: frozenset[str]) -> "_Kinds":
+        # If every kind needs a process, the claim's own limit is enough to count them.
+        counted = () if in_process == tasks.keys() else in_process
+        special = [kind for kind, task in tasks.items() if task.needs_admission or kind in counted]
+        return cls(tasks, {kind: tasks[kind] for kind in tasks if kind not in special}, special)
+
+
+class _Sent(NamedTuple):
+    """A claim that is under way."""
+
+    number: int
+    at: float
+    request: Request
+    kinds: _Kinds
+    admits: bool

@@ -1,0 +1,97 @@
+"""Resting, so that a process can serve many runtimes that have nothing to do."""
+
+import random
+import time
+from collections.abc import Sequence
+
+from queue_runtime.client.loops import Listener, Loop
+from queue_runtime.operations.maintenance import poll
+from queue_runtime.storage.store import Store
+from queue_runtime.values import SECOND
+from queue_runtime.worker.in_flight import InFlight
+from queue_runtime.worker.lease import Lease
+from queue_runtime.worker.settings import Settings
+
+QUIET_POLLS = 3
+"""A worker rests when it has claimed nothing for this long, and wakes this early for a timer."""
+MOST_POLLS = 30
+"""The longest between two looks at a resting database."""
+CHORE_POLLS = 600
+"""A rest ends after about this long, so that pruning and the other chores are done."""
+
+
+class IdleBackoff:
+    """At rest, the timers of a worker's loops are paused, and one query stands in for them all.
+
+    It runs whenever a notification arrives, and else more seldom the more runtimes there are.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        listener: Listener,
+        in_flight: InFlight,
+        lease: Lease,
+        loops: Sequence[Loop],
+        runtimes: int,
+    ) -> None:
+        self.loop = Loop("watching for work", self._step)
+        self._settings = settings
+        self._store = store
+        self._listener = listener
+        self._in_flight = in_flight
+        self._lease = lease
+        self._loops = loops
+        self._interval = min(runtimes, MOST_POLLS) * settings.poll_interval
+        self._claims_seen = -1
+        self._until: float | None = None
+
+    def notice(self) -> None:
+        if self._until is not None:
+            self.loop.wake()
+
+    async def _step(self) -> float:
+        quiet = QUIET_POLLS * self._settings.poll_interval
+        try:
+            left = await self._time_to_rest() - quiet
+        except Exception:
+            self._end()
+            raise
+        if left <= 0:
+            self._end()
+            return quiet
+        self._begin()
+        listening = self._listener.listening.is_set()
+        return min(left, self._interval if listening else self._settings.poll_interval)
+
+    async def _time_to_rest(self) -> float:
+        in_flight = self._in_flight
+        claims, self._claims_seen = self._claims_seen, in_flight.claims_started
+        if self._until is None and claims != self._claims_seen:
+            return 0
+        wait = await self._store.read(poll.until_needed(self._settings.served))
+        if in_flight.attempts:
+            return 0
+        waits = [CHORE_POLLS * self._settings.poll_interval]
+        if wait is not None:
+            waits.append(wait / SECOND)
+        if self._until is not None:
+            waits.append(self._until - time.monotonic())
+        return min(waits)
+
+    def _begin(self) -> None:
+        if self._until is None:
+            length = CHORE_POLLS * self._settings.poll_interval
+            self._until = time.monotonic() + length * random.uniform(0.5, 1)
+            self._lease.stretch(self._interval)
+            for loop in self._loops:
+                loop.pause(min(self._settings.poll_interval, self._settings.renew_interval) / 2)
+            self.loop.wake()  # a notification that came during the query was not noticed
+
+    def _end(self) -> None:
+        if self._until is not None:
+            self._until = None
+            self._lease.stretch(0)
+            for loop in self._loops:
+                loop.resume()

@@ -1,0 +1,160 @@
+"""A worker's child processes: keeping them alive, and lending them to attempts."""
+
+import asyncio
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from queue_runtime.client.loops import Loop
+from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
+from queue_runtime.model.process_pool import ProcessPool
+from queue_runtime.worker.processes import importing, messages
+from queue_runtime.worker.processes.importing import portable
+from queue_runtime.worker.processes.messages import Orders, Ready, Refused
+from queue_runtime.worker.processes.process import ChildProcess
+from queue_runtime.worker.settings import Settings
+
+
+class IdleProcesses:
+    """A claim takes some before it starts, and gives back those that it found no job for."""
+
+    def __init__(self, kinds: Iterable[str] = ()) -> None:
+        self.kinds = frozenset(kinds)
+        """The kinds that need a process."""
+        self._count = 0
+        self._waiting: set[Callable[[], None]] = set()
+
+    def take(self, most: int) -> int:
+        taken = max(min(self._count, most), 0)
+        self._count -= taken
+        return taken
+
+    def add(self, count: int) -> None:
+        """It is negative for a process that died while idle."""
+        self._count += count
+        while self._count > 0 and self._waiting:
+            self._waiting.pop()()
+
+    def when_free(self, poke: Callable[[], None]) -> None:
+        self._waiting.add(poke)
+        self.add(0)
+
+
+EXIT_PATIENCE = 5.0
+"""A child that is being replaced has this long to exit."""
+STOP_PATIENCE = 0.5
+
+
+class Processes:
+    """With no task that needs one, it starts nothing.
+
+    `idle` counts the idle children, less the attempts that are claimed and have none yet.
+    """
+
+    def __init__(self, settings: Settings, clock: Callable[[], int] | None) -> None:
+        self.idle = IdleProcesses(settings.in_process)
+        self.loops: list[Loop] = []
+        self.now: Callable[[], int | None] = clock or (lambda: None)
+        self._options = settings.process_pool
+        self._size = settings.processes
+        self._alive: set[ChildProcess] = set()
+        self._idle: list[ChildProcess] = []
+        self._arrived = asyncio.Event()
+        self._keepers: list[asyncio.Task[None]] = []
+        self._cwd: str
+        self._spec: bytes
+        self._make_deps: bytes
+
+    async def start(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
+        """Returns when every child has imported the tasks, and raises if one could not."""
+        if not self._size:
+            return
+        if sys.platform == "win32":
+            raise ConfigurationError("tasks with process=True need Linux or macOS")
+        if importing.is_child():
+            raise ConfigurationError(f"a child process started a worker; {importing.UNGUARDED}")
+        self._cwd = os.getcwd()
+        self._spec = pickle.dumps(spec(self._options))
+        self._make_deps = portable(self._options.deps, deps)
+        first = await asyncio.gather(
+            *(self._new_child() for _ in range(self._size)), return_exceptions=True
+        )
+        for child in first:
+            if isinstance(child, BaseException):
+                raise child
+            self._keep(child)
+
+    async def aclose(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        for child in self._alive:
+            child.dismiss(STOP_PATIENCE if child in self._idle else 0)
+        if pending := [*self._keepers, *(child.ended for child in self._alive)]:
+            await asyncio.wait(pending, timeout=2 * STOP_PATIENCE)
+
+    async def borrow(self) -> ChildProcess:
+        """There is one at hand, unless it has died since the claim or the job is a suspect."""
+        while not self._idle:
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._idle.pop()
+
+    def give_back(self, child: ChildProcess, is_bloated: bool) -> None:
+        child.jobs_run += 1
+        if is_bloated or child.jobs_run == self._options.max_jobs:
+            child.dismiss(EXIT_PATIENCE)
+        else:
+            self._offer(child)
+
+    def _offer(self, child: ChildProcess) -> None:
+        if not child.ended.done():
+            self._idle.append(child)
+            self._arrived.set()
+            self.idle.add(1)
+
+    def _keep(self, first: ChildProcess) -> None:
+        """Fill one place in the pool, with this child and then with its successors."""
+        child: ChildProcess | None = first
+
+        async def step() -> float:
+            nonlocal child
+            child = child or await self._new_child()
+            loop.recovered()
+            self._offer(child)
+            await asyncio.shield(child.ended)
+            child = None
+            return 0
+
+        loop = Loop(f"starting child process {len(self.loops) + 1}", step, max_backoff=10)
+        self.loops.append(loop)
+        self._keepers.append(asyncio.create_task(loop.run()))
+
+    async def _new_child(self) -> ChildProcess:
+        child = ChildProcess(self._cwd, self._options.max_memory)
+        self._alive.add(child)
+        child.ended.add_done_callback(partial(self._forget, child))
+        reply = await child.ask(
+            Orders(
+                argv=sys.argv,
+                main=importing.describe_main(),
+                spec=self._spec,
+                make_deps=self._make_deps,
+                log_levels=messages.log_levels(),
+                max_memory=self._options.max_memory,
+                now=self.now(),
+            )
+        )
+        if type(reply) is Ready:
+            return child
+        child.kill()
+        reason, is_outage = reply if type(reply) is Refused else (reply, False)
+        error = DatabaseUnavailable if is_outage else ConfigurationError
+        raise error(f"a child process could not start: {reason}")
+
+    def _forget(self, child: ChildProcess, _: object) -> None:
+        self._alive.remove(child)
+        if child in self._idle:
+            self._idle.remove(child)
+            self.idle.add(-1)
