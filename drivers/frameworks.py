@@ -1,4 +1,4 @@
-"""`tx=` objects that front either database: SQLAlchemy's and Django's.
+"""`tx=` objects that front any database: SQLAlchemy's and Django's.
 
 Statements go through the application's own object, never around it: SQLAlchemy sends BEGIN lazily,
 so a write on the connection underneath could outlive a rollback.
@@ -15,7 +15,12 @@ from queue_runtime.errors import InvalidInput
 Autocommits = Callable[[Any], bool]
 """Whether the database library's connection would commit each statement on its own."""
 
-_PLACEHOLDERS = {"numeric_dollar": Placeholder.DOLLAR, "qmark": Placeholder.QMARK}
+_PLACEHOLDERS = {
+    "format": Placeholder.FORMAT,
+    "numeric_dollar": Placeholder.DOLLAR,
+    "pyformat": Placeholder.FORMAT,
+    "qmark": Placeholder.QMARK,
+}
 _NATIVE = {
     "sqlite": [("sqlite3", "Connection"), ("aiosqlite", "Connection")],
     "postgresql": [
@@ -34,7 +39,10 @@ def is_a(value: object, module: str, *classes: str) -> bool:
 
 
 def adopt_framework(tx: Any, vendor: str, autocommits: Autocommits) -> Adopted:
-    """For whatever a driver did not know as a connection of its own database."""
+    """For whatever a driver did not know as a connection of its own database.
+
+    `vendor` is the database's name in SQLAlchemy and Django, such as "postgresql".
+    """
     if is_a(tx, "sqlalchemy.ext.asyncio", "AsyncConnection"):
         return partial(_sqlalchemy_async, tx, vendor, autocommits)
     if is_a(tx, "sqlalchemy.ext.asyncio", "AsyncSession", "async_scoped_session"):
@@ -62,7 +70,7 @@ def _check_vendor(found: str, vendor: str) -> None:
         names = {"sqlite": "SQLite", "postgresql": "Postgres"}
         raise InvalidInput(
             f"tx= is a connection to {names.get(found, found)}, but the runtime uses"
-            f" {names[vendor]}; jobs and your data must share one database"
+            f" {names.get(vendor, vendor)}; jobs and your data must share one database"
         )
 
 
@@ -93,9 +101,13 @@ def _sqlalchemy(connection: Any, vendor: str, autocommits: Autocommits) -> SyncT
         result = connection.exec_driver_sql(sql, tuple(args))
         return list(result) if result.returns_rows else []
 
+    if (placeholder := _PLACEHOLDERS.get(connection.dialect.paramstyle)) is None:
+        raise InvalidInput(
+            f"tx= has an engine with paramstyle={connection.dialect.paramstyle!r};"
+            f" the queue needs one of {', '.join(_PLACEHOLDERS)}"
+        )
     if not connection.in_transaction():
         connection.begin()  # as its first statement would; a "begin" hook may send BEGIN
-    placeholder = _PLACEHOLDERS.get(connection.dialect.paramstyle, Placeholder.FORMAT)
     pooled = connection.connection
     if connection.dialect.driver == "asyncpg":
         alone = pooled.dbapi_connection.autocommit and autocommits(pooled.driver_connection)

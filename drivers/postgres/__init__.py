@@ -6,6 +6,7 @@ from typing import NoReturn
 from queue_runtime.driver import (
     Access,
     Adopted,
+    Credentials,
     Database,
     Driver,
     Queries,
@@ -43,14 +44,20 @@ class PostgresDriver(Driver):
     dialect: PostgresDialect
 
     def __init__(
-        self, url: str, *, schema: str | None = None, listen_url: str | None = None
+        self,
+        url: str,
+        *,
+        schema: str | None = None,
+        listen_url: str | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
-        super().__init__(url, schema=schema, listen_url=listen_url)
+        super().__init__(url, schema=schema, listen_url=listen_url, credentials=credentials)
         address = Address.parse(url)
-        self._server = Server(address)
-        self._listen_server = Server(Address.parse(listen_url)) if listen_url else self._server
-        self._same_database = SameDatabase(self._server)
-        self.dialect = PostgresDialect(schema or address.schema, self._server)
+        self._server = self._listen_server = Server(address, credentials)
+        if listen_url:
+            self._listen_server = Server(Address.parse(listen_url), credentials)
+        self.dialect = PostgresDialect(address.schema if schema is None else schema, self._server)
+        self._same_database = SameDatabase(self._server, self.dialect)
 
     async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:
         return PostgresDatabase(self._server, size, timeout or DEFAULT_TIMEOUT)

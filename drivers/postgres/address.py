@@ -3,6 +3,7 @@
 import ipaddress
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -42,23 +43,33 @@ class Address:
     hosts: tuple[Host, ...]
     pooled: bool
     schema: str | None
+    role: str | None
+    keywords: dict[str, str] = field(repr=False)
+    """All of it as libpq would have it."""
 
     @classmethod
     def parse(cls, url: str) -> "Address":
-        shown = redact(url)
-        options = {k: v for k, v in conninfo.read(url).items() if not _IGNORED.fullmatch(k)}
+        return cls._of(conninfo.read(url), redact(url))
+
+    def replacing(self, keywords: Mapping[str, str]) -> "Address":
+        return self._of({**self.keywords, **keywords}, self.shown)
+
+    @classmethod
+    def _of(cls, keywords: dict[str, str], shown: str) -> "Address":
         try:
+            complete = conninfo.with_defaults(keywords)
+            options = {k: v for k, v in complete.items() if not _IGNORED.fullmatch(k)}
             hosts = _hosts(*(options.pop(name, "") for name in ("host", "port", "hostaddr")))
             connect_timeout = _seconds(options.pop("connect_timeout", "0"))
             tls.translate(options)
         except ConfigurationError as error:
             raise ConfigurationError(f"{shown}: {error}") from None
         pooled = options.pop("pgbouncer", "").lower() in ("true", "1")
-        schema = options.pop("schema", None)
+        schema, role = options.pop("schema", None), options.pop("role", None)
         if len(hosts) > 1:
             options.setdefault("target_session_attrs", "read-write")
         options.setdefault("application_name", "queue-runtime")
-        return cls(options, shown, connect_timeout, hosts, pooled, schema)
+        return cls(options, shown, connect_timeout, hosts, pooled, schema, role, keywords)
 
     def dsn_for(self, host: Host) -> str:
         """Everything but the host itself. As in libpq, a Unix socket has no TLS."""

@@ -1,6 +1,8 @@
-"""Reading a URL, or libpq's `host=h dbname=d`, into libpq's keywords."""
+"""Reading a URL, or libpq's `host=h dbname=d`, into libpq's keywords, with their defaults."""
 
+import os
 import re
+from pathlib import Path
 from urllib.parse import unquote
 
 from queue_runtime.driver import redact
@@ -11,7 +13,7 @@ _KEYWORD = re.compile(
     r"host(addr)?|port|dbname|user|pass(word|file)|service|options|(fallback_)?application_name"
     r"|connect_timeout|client_encoding|keepalives\w*|tcp_user_timeout|ssl\w*|require\w+|gss\w+"
     r"|krbsrvname|channel_binding|target_session_attrs|load_balance_hosts|m(in|ax)_protocol_version"
-    r"|schema|pgbouncer"
+    r"|servicefile|schema|role|pgbouncer"
 )
 _PAIR = re.compile(r"(?s)(\w+)\s*=\s*(?:'((?:\\.|[^'\\])*)'|(?!')((?:\\.|[^\s\\])*))\s*", re.ASCII)
 _HOST = re.compile(r"(?:\[([^]]+)\]|([^:[]*))(?::(\d*))?")
@@ -19,12 +21,77 @@ _HOST = re.compile(r"(?:\[([^]]+)\]|([^:[]*))(?::(\d*))?")
 # names and secrets, in which a plus is the likelier of the two.
 _KEEPS_PLUS = re.compile(r"host|dbname|user|pass(word|file)|service|application_name|ssl\w+")
 
+_VARIABLES = {
+    "application_name": "PGAPPNAME",
+    "channel_binding": "PGCHANNELBINDING",
+    "connect_timeout": "PGCONNECT_TIMEOUT",
+    "gssencmode": "PGGSSENCMODE",
+    "hostaddr": "PGHOSTADDR",
+    "options": "PGOPTIONS",
+    "require_auth": "PGREQUIREAUTH",
+    "requirepeer": "PGREQUIREPEER",
+    "requiressl": "PGREQUIRESSL",
+    "sslcertmode": "PGSSLCERTMODE",
+    "sslcrldir": "PGSSLCRLDIR",
+}
+"""libpq reads these too, but asyncpg does not."""
+_SYSTEM_FOLDERS = ("/etc/postgresql-common", "/etc/sysconfig/pgsql")
+
 
 def read(text: str) -> dict[str, str]:
-    """As in libpq, the last value of a keyword counts. An empty one asks for the default."""
+    """As in libpq, the last value of a keyword counts. An empty one asks for the default.
+
+    An empty `schema`, which is ours, is kept to be refused: it would select the shared queue.
+    """
     text = text.strip()
     keywords = _read_pairs(text) if KEYWORD_FORM.match(text) else _read_url(text)
-    return {name: value for name, value in keywords.items() if value}
+    return {name: value for name, value in keywords.items() if value or name == "schema"}
+
+
+def with_defaults(keywords: dict[str, str]) -> dict[str, str]:
+    """As in libpq, the service's entry fills in what is left out, and then the environment.
+
+    asyncpg would drop the settings that it does not know, and ignore a service that is missing.
+    """
+    given = dict(keywords)
+    service = given.pop("service", None) or os.environ.get("PGSERVICE")
+    file = given.pop("servicefile", None) or os.environ.get("PGSERVICEFILE")
+    found = {name: value for name, key in _VARIABLES.items() if (value := os.environ.get(key))}
+    if "PGSSLMODE" in os.environ:
+        found.pop("requiressl", None)
+    found |= _read_service(service, file) if service else {}
+    if "ssl" in given or "requiressl" in given:  # other spellings of sslmode
+        found.pop("sslmode", None)
+    return found | given
+
+
+def _read_service(service: str, own_file: str | None) -> dict[str, str]:
+    """No error quotes a line, which may hold a password."""
+    files = [own_file or os.path.expanduser("~/.pg_service.conf")]
+    folders = [named] if (named := os.environ.get("PGSYSCONFDIR")) else _SYSTEM_FOLDERS
+    files += [f"{folder}/pg_service.conf" for folder in folders]
+    for file in files:
+        try:
+            lines = [line.strip() for line in Path(file).read_text("utf-8").split("\n")]
+        except (OSError, UnicodeError) as error:
+            if file != own_file and isinstance(error, FileNotFoundError):
+                continue
+            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+            raise ConfigurationError(f"the service file {file} cannot be read: {cause}") from None
+        starts = [n for n, line in enumerate(lines, 1) if line.startswith(f"[{service}]")]
+        if not starts:
+            continue
+        keywords: dict[str, str] = {}
+        for number, line in enumerate(lines[starts[0] :], starts[0] + 1):
+            if line.startswith("["):
+                break
+            if line and not line.startswith("#"):
+                name, equals, value = (part.strip() for part in line.partition("="))
+                if not (equals and _KEYWORD.fullmatch(name)) or name.startswith("service"):
+                    raise ConfigurationError(f"line {number} of {file} is no known keyword=value")
+                keywords.setdefault(name, value)
+        return {name: value for name, value in keywords.items() if value}
+    raise ConfigurationError(f"the service {service!r} is not defined in {' or '.join(files)}")
 
 
 def _read_pairs(text: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from queue_runtime.errors import DatabaseUnavailable, QueueError
 
 from .encodings import escaping_async
 from .pool import CLOSED, Pool, Reserve, join, leave
-from .server import COUNT_INTERVAL, FAILURES, Connection, Server
+from .server import COUNT_INTERVAL, FAILURES, LONG_WORK, Connection, Server
 
 T = TypeVar("T")
 
@@ -94,10 +94,14 @@ class PostgresDatabase(Database):
             replan_at = _replan_at[connection] = started + _PLAN_LIFETIME
             await connection.execute("DISCARD PLANS", timeout=timeout)
         limited = server.is_limited(connection, timeout)
+        # Behind a pooler a role lasts for one transaction, in which no index can be built.
+        role = server.assume_role("LOCAL") if server.behind_pooler else ""
+        atomic = atomic or (bool(role) and timeout <= LONG_WORK)
         if atomic:
             limits = "" if limited else server.limits(timeout, "LOCAL")
             passing_on = _PASS_SETTINGS_ON if server.is_citus else ""
-            await connection.execute(f"{self._begin}; {limits}; {passing_on}", timeout=timeout)
+            begin = f"{self._begin}; {limits}; {passing_on}; {role}"
+            await connection.execute(begin, timeout=timeout)
         elif not limited:
             await server.limit(connection, timeout)
         try:

@@ -101,16 +101,24 @@ class PostgresDialect(Dialect):
         # Channels are shared by the whole database, and their names end at 63 bytes.
         self._number = zlib.crc32((schema or "public").encode())
         self.channel = f"queue_runtime_{self._number:08x}"
-        # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
-        schemas = f"'{schema}'" if schema else "ANY(current_schemas(false))"
-        self.table_exists = f"""
+        self.announce = f"SELECT CAST(pg_notify('{self.channel}', :message) AS text)"
+
+    @property
+    def schema(self) -> str | None:
+        """Named even if it is the default, since `tx=` may have another search path."""
+        return self._schema or self._server.default_schema
+
+    def table(self, name: str) -> str:
+        return f'"{self.schema}".{super().table(name)}' if self.schema else super().table(name)
+
+    @property
+    def table_exists(self) -> str:  # type: ignore[override]
+        """Not to_regclass, whose cache can miss a table made while we waited for the lock."""
+        schemas = f"'{self.schema}'" if self.schema else "ANY(current_schemas(false))"
+        return f"""
             SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
             WHERE relname = CAST(:name AS name) AND nspname = {schemas}
         """
-        self.announce = f"SELECT CAST(pg_notify('{self.channel}', :message) AS text)"
-
-    def table(self, name: str) -> str:
-        return f'"{self._schema}".{super().table(name)}' if self._schema else super().table(name)
 
     def before_migrating(self) -> list[str]:
         statements = [
@@ -166,7 +174,8 @@ class PostgresDialect(Dialect):
     def last_text(self, column: str, key: str) -> str:
         """A cast to json would fail the whole statement on one damaged row."""
         last = f"""split_part({column}, '{{"{key}":', -1)"""
-        return rf"""substring({last} from '^"(?:[^"\\]|\\.)*"')"""
+        # An E string means the same whatever standard_conforming_strings says.
+        return rf"""substring({last} from E'^"(?:[^"\\\\]|\\\\.)*"')"""
 
     def typed(self, sql: str, cls: type) -> str:
         return f"CAST({sql} AS {TYPES[cls]})"

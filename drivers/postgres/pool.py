@@ -295,5 +295,10 @@ async def joined(server: Server) -> AsyncIterator[Shared]:
 
 def _key(server: Server) -> object:
     address = server.address
-    settings = (address.hosts, address.pooled, address.connect_timeout)
-    return asyncio.get_running_loop(), settings, frozenset(address.options.items())
+    settings = (address.hosts, address.pooled, address.connect_timeout, address.role)
+    return (
+        asyncio.get_running_loop(),
+        settings,
+        frozenset(address.options.items()),
+        server.credentials,
+    )

@@ -1,6 +1,7 @@
 """Connecting to the server that a URL names, and turning asyncpg's failures into our errors."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import asyncpg
 
-from queue_runtime.driver import DatabaseFull
+from queue_runtime.driver import TABLE_PREFIX, Credentials, DatabaseFull
 from queue_runtime.errors import ConfigurationError, Contended, DatabaseError, DatabaseUnavailable
 
 from . import tls
@@ -47,13 +48,28 @@ IDENTITY = """
 _CROWDED = """
     (SELECT sum(numbackends) FROM pg_stat_database)
         >= 0.75 * CAST(current_setting('max_connections') AS integer)
+    OR EXISTS (
+        SELECT FROM pg_roles WHERE rolname = session_user AND CASE WHEN rolconnlimit > 0 THEN
+            (SELECT count(*) FROM pg_stat_activity WHERE usename = rolname) >= 0.75 * rolconnlimit
+        END
+    ) OR EXISTS (
+        SELECT FROM pg_database WHERE datname = current_database() AND datconnlimit > 0
+            AND pg_stat_get_db_numbackends(oid) >= 0.75 * datconnlimit
+    )
+"""
+_DEFAULT_SCHEMA = f"""
+    CAST(coalesce((
+        SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+        WHERE pg_class.oid = to_regclass('{TABLE_PREFIX}migrations')
+    ), current_schema()) AS text)
 """
 _FACTS = f"""
-    SELECT {_CROWDED}, version() ~ 'linux',
+    SELECT {_CROWDED}, version() ~ 'linux', {_DEFAULT_SCHEMA},
         CAST(extract(epoch FROM CAST(current_setting('statement_timeout') AS interval)) AS float8),
         {IDENTITY}
 """
-_LONG_WORK = 3600
+LONG_WORK = 3600
+"""Only a migration or a copy has a timeout of more seconds than this."""
 _MAX_SETTING = 2**31 - 1
 
 
@@ -82,16 +98,20 @@ class Identity(NamedTuple):
 
 
 class Server:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, credentials: Credentials | None = None) -> None:
         self.address = address
+        self.credentials = credentials
         self.behind_pooler = address.pooled
         self.identity: Identity | None = None
         """It is learned from the first connection, and is out of date after a restart."""
+        self.default_schema: str | None = None
+        """Where our connections find the tables, or would create them. It is learned likewise."""
         self.is_crowded = False
         """Whether it has so few connections left that they are better left to the application."""
         self.counted_at = 0.0
         self._timeouts: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
-        self._hosts = list(address.hosts)
+        self._last_host = address.hosts[0]
+        self._has_transaction_timeout = False
         self._watches_clients = False
         self._statement_timeout = 0.0
 
@@ -118,11 +138,11 @@ class Server:
                     connection = await self._connect(timeout)
                 if connection.get_server_version().major < OLDEST_VERSION:
                     raise Misconfigured(f"{self.address.shown} is older than Postgres 14")
+                self._has_transaction_timeout = connection.get_server_version().major >= 17
+                if self.address.role and not self.behind_pooler:
+                    await connection.execute(self.assume_role("SESSION"))
                 if identify or self.identity is None:
-                    (facts,) = await connection.fetch(_FACTS)
-                    crowded, self._watches_clients, self._statement_timeout, *identity = facts
-                    self._counted(crowded)
-                    self.identity = Identity(*identity)
+                    await self._learn_facts(connection)
                 if not self.behind_pooler:  # there, settings would leak to other clients
                     planning = _CITUS_SETTINGS if self.is_citus else PLANNER_SETTINGS
                     await connection.execute(f"{planning} {self.limits(timeout)}")
@@ -132,8 +152,28 @@ class Server:
                 raise
         return connection
 
+    async def _learn_facts(self, connection: Connection) -> None:
+        if self.behind_pooler:  # another client may have left its search path on this backend
+            await connection.execute(
+                f"BEGIN; SET LOCAL search_path TO DEFAULT; {self.assume_role('LOCAL')}"
+            )
+        (facts,) = await connection.fetch(_FACTS)
+        if self.behind_pooler:
+            await connection.execute("COMMIT")
+        crowded, self._watches_clients, schema, self._statement_timeout, *identity = facts
+        self._counted(crowded)
+        if schema and not re.search(r"""['"{}:\\]""", schema):  # or it could not be rendered
+            self.default_schema = schema
+        self.identity = Identity(*identity)
+
+    def assume_role(self, scope: str) -> str:
+        """SQL that takes on the URL's `role`. A pooler would refuse it as a start-up setting."""
+        role = (self.address.role or "").replace('"', '""')
+        return f'SET {scope} ROLE "{role}"' if role else ""
+
     def learn_from(self, other: "Server") -> None:
         """Take over what another schema's connections have found out."""
+        self.default_schema = other.default_schema
         self.identity, self.behind_pooler = other.identity, other.behind_pooler
 
     async def count_connections(self, connection: Connection, timeout: float) -> None:
@@ -156,25 +196,28 @@ class Server:
     def limits(self, timeout: float, scope: str = "SESSION") -> str:
         """SQL by which the server ends a statement whose caller has gone and could not cancel it.
 
-        A stricter limit of the server's own stays, except for work as long as a migration.
+        The server's own stricter limits stay, except for work as long as a migration.
         """
         seconds = timeout + 1
-        if self._statement_timeout and timeout <= _LONG_WORK:
+        if self._statement_timeout and timeout <= LONG_WORK:
             seconds = min(seconds, self._statement_timeout)
         sql = f"SET {scope} statement_timeout = {min(seconds * 1000, _MAX_SETTING):.0f}"
         if self._watches_clients:  # on some systems the server refuses this setting
             sql += f"; SET {scope} client_connection_check_interval = 1000"
+        for name in ["lock_timeout", *["transaction_timeout"] * self._has_transaction_timeout]:
+            sql += f"; SET {scope} {name} TO {0 if timeout > LONG_WORK else 'DEFAULT'}"
         return sql
 
     async def _connect(self, timeout: float) -> Connection:
         """asyncpg has one timeout for all hosts, and would spend it on the first that is silent."""
         failures: list[tuple[type[DatabaseError], str]] = []
-        for host in self._hosts:
+        address = await self._current_address(timeout)
+        for host in sorted(address.hosts, key=self._last_host.__ne__):
             try:
-                return await self._connect_to(host, timeout)
+                return await self._connect_to(address, host, timeout)
             except (*FAILURES, ValueError) as error:
                 last = error
-                fault = None if host.is_socket else tls.fault_in(error, self.address.options)
+                fault = None if host.is_socket else tls.fault_in(error, address.options)
                 cls = Misconfigured if fault else class_on_connecting(error)
                 if cls is Misconfigured and isinstance(error, asyncpg.PostgresError):
                     raise cls(self._message(cause_of(error))) from error  # its standbys would agree
@@ -184,13 +227,26 @@ class Server:
         cls = min(classes, key=(DatabaseFull, DatabaseUnavailable, Misconfigured).index)
         raise cls(self._message("; ".join(dict.fromkeys(causes)))) from last
 
-    async def _connect_to(self, host: Host, timeout: float) -> Connection:
+    async def _current_address(self, timeout: float) -> Address:
+        if self.credentials is None:
+            return self.address
+        try:
+            async with asyncio.timeout(max(timeout, self.address.connect_timeout)):
+                keywords = await self.credentials()
+        except ConfigurationError:
+            raise
+        except Exception as error:  # its words are not repeated, since they may hold a secret
+            cause = f"getting the credentials failed with {type(error).__name__}"
+            raise DatabaseUnavailable(self._message(cause)) from error
+        return self.address.replacing(keywords)
+
+    async def _connect_to(self, address: Address, host: Host, timeout: float) -> Connection:
         connection = await asyncpg.connect(
-            self.address.dsn_for(host),
+            address.dsn_for(host),
             host=host.name,
             port=host.port,
             loop=cast(asyncio.AbstractEventLoop, _Dialling(host.ip)) if host.ip else None,
-            timeout=self.address.connect_timeout,
+            timeout=address.connect_timeout,
             command_timeout=timeout,
             statement_cache_size=0 if self.behind_pooler else 1024,
             max_cached_statement_lifetime=0,  # expired statements linger as cyclic garbage
@@ -199,7 +255,7 @@ class Server:
         # asyncio reads each reply into 256 KB and then shrinks that, which fragments the heap.
         with suppress(AttributeError):  # uvloop and TLS have no such setting
             connection._transport.max_size = 16 * 1024  # type: ignore[attr-defined]
-        self._hosts = sorted(self._hosts, key=host.__ne__)  # it is tried first next time
+        self._last_host = host  # it is tried first next time
         return connection
 
     @contextmanager

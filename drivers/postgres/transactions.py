@@ -12,10 +12,18 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from queue_runtime.driver import Adopted, AsyncTransaction, Placeholder, Rows, SyncTransaction
+from queue_runtime.driver import (
+    TABLE_PREFIX,
+    Adopted,
+    AsyncTransaction,
+    Placeholder,
+    Rows,
+    SyncTransaction,
+)
 from queue_runtime.errors import DatabaseError, InvalidInput
 
 from ..frameworks import adopt_framework, is_a
+from .dialect import PostgresDialect
 from .encodings import escaping, escaping_async
 from .server import IDENTITY, Identity, Server
 
@@ -99,13 +107,16 @@ def _psycopg2(connection: Any) -> SyncTransaction:
 
 
 _ASK_AGAIN = 60.0
+_QUEUES = f"SELECT count(*) FROM pg_class WHERE relname = '{TABLE_PREFIX}jobs'"
+_QUESTION = f"SELECT ({_QUEUES}), {IDENTITY}"
 
 
 class SameDatabase:
     """Each of the application's connections is asked once. What it said is remembered."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, dialect: PostgresDialect) -> None:
         self._server = server
+        self._dialect = dialect
         self._encodings: WeakKeyDictionary[object, str] = WeakKeyDictionary()
         self._unreachable_at = -math.inf
 
@@ -113,10 +124,11 @@ class SameDatabase:
         if not isinstance(tx, SyncTransaction):
             return partial(self._checked_async, tx)
         if tx.connection not in self._encodings:
-            theirs = Identity(*tx.execute(f"SELECT {IDENTITY}", ())[0])
+            queues, *facts = tx.execute(_QUESTION, ())[0]
+            theirs = Identity(*facts)
             if self._in_doubt(theirs):
                 _run_apart(self._ask_server())
-            self._accept(tx.connection, theirs)
+            self._accept(tx.connection, theirs, queues)
         return replace(tx, execute=escaping(tx.execute, self._encodings[tx.connection]))
 
     async def _checked_async(
@@ -124,10 +136,11 @@ class SameDatabase:
     ) -> AsyncTransaction:
         tx = await adopting()
         if tx.connection not in self._encodings:
-            theirs = Identity(*(await tx.execute(f"SELECT {IDENTITY}", ()))[0])
+            queues, *facts = (await tx.execute(_QUESTION, ()))[0]
+            theirs = Identity(*facts)
             if self._in_doubt(theirs):
                 await self._ask_server()
-            self._accept(tx.connection, theirs)
+            self._accept(tx.connection, theirs, queues)
         return replace(tx, execute=escaping_async(tx.execute, self._encodings[tx.connection]))
 
     def _in_doubt(self, theirs: Identity) -> bool:
@@ -147,7 +160,7 @@ class SameDatabase:
         else:
             connection.terminate()
 
-    def _accept(self, connection: object, theirs: Identity) -> None:
+    def _accept(self, connection: object, theirs: Identity, queues: int) -> None:
         """The write needs no connection of ours, so without one only the name is checked."""
         ours, address = self._server.identity, self._server.address
         # Through a pooler, the name in the URL can be an alias.
@@ -157,6 +170,11 @@ class SameDatabase:
         comparable = ours and ours.started and theirs.started and not self._is_unreachable()
         if comparable and ours != theirs:
             raise self._refusal(f"a database {theirs.database!r} on another server")
+        if queues > 1 and self._dialect.schema is None:
+            raise InvalidInput(
+                f"tx= is a connection to a database with {queues} queues, and the runtime could"
+                " not learn which is its own; give it schema="
+            )
         self._encodings[connection] = theirs.encoding
 
     def _refusal(self, found: str) -> InvalidInput:

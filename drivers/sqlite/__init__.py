@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sqlite3
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import parse_qsl
 
-from queue_runtime.driver import Adopted, Database, Driver
+from queue_runtime.driver import Adopted, Credentials, Database, Driver
 from queue_runtime.errors import ConfigurationError, DatabaseMissing
 
 from . import transactions
@@ -28,11 +29,16 @@ LONG_WAL = 4 * CHECKPOINT_BYTES
 
 class SQLiteDriver(Driver):
     def __init__(
-        self, url: str, *, schema: str | None = None, listen_url: str | None = None
+        self,
+        url: str,
+        *,
+        schema: str | None = None,
+        listen_url: str | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
         """`schema` and `listen_url` are ignored, so that only the URL changes between databases."""
-        super().__init__(url, schema=schema, listen_url=listen_url)
-        location, _, query = url.partition("://")[2].partition("?")
+        super().__init__(url, schema=schema, listen_url=listen_url, credentials=credentials)
+        location, query, *_ = (*re.split(r"\?(?![^=]*/)", url.partition("://")[2], maxsplit=1), "")
         if location and not location.startswith("/"):
             raise ConfigurationError(
                 "a SQLite URL has no host: write sqlite:///relative.db or sqlite:////absolute.db"

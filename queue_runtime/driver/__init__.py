@@ -16,6 +16,7 @@ from queue_runtime.driver.protocol import (
     Adopted,
     AsyncTransaction,
     Bulk,
+    Credentials,
     Database,
     DatabaseFull,
     Driver,
@@ -25,7 +26,7 @@ from queue_runtime.driver.protocol import (
     drive,
     drive_async,
 )
-from queue_runtime.driver.urls import load_driver, redact, url_text
+from queue_runtime.driver.urls import anchored, load_driver, redact, url_text
 
 __all__ = [
     "TABLE_PREFIX",
@@ -36,6 +37,7 @@ __all__ = [
     "Bind",
     "Bulk",
     "Columns",
+    "Credentials",
     "Database",
     "DatabaseFull",
     "Ddl",
@@ -47,6 +49,7 @@ __all__ = [
     "Rows",
     "Statement",
     "SyncTransaction",
+    "anchored",
     "drive",
     "drive_async",
     "load_driver",

@@ -156,6 +156,11 @@ class Dialect(ABC):
     def __init__(self) -> None:
         self._compile = lru_cache(1024)(self._compile_uncached)
 
+    @property
+    def schema(self) -> str | None:
+        """The schema that `table` puts before each name."""
+        return None
+
     def table(self, name: str) -> str:
         return TABLE_PREFIX + name
 
@@ -216,7 +221,9 @@ class Dialect(ABC):
         """A parameter `now` stands in for the database's clock."""
         shapes = tuple(map(_shape, params.values()))
         placeholder = placeholder or self.placeholder
-        text, getters = self._compile(sql, tuple(params), shapes, placeholder, self.now)
+        text, getters = self._compile(
+            sql, tuple(params), shapes, placeholder, self.now, self.schema
+        )
         return Query(text, [get(params[name]) for name, get in getters])
 
     def _compile_uncached(
@@ -226,6 +233,7 @@ class Dialect(ABC):
         shapes: tuple[Any, ...],
         placeholder: Placeholder,
         now: str,
+        schema: str | None,  # only a key of the cache: it may be learned from a connection
     ) -> tuple[str, list[tuple[str, Getter]]]:
         shape_of = dict(zip(names, shapes, strict=True))
         getters: list[tuple[str, Getter]] = []

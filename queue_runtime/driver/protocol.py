@@ -1,7 +1,7 @@
 """The objects that a driver implements. They run SQL and know nothing of jobs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
@@ -14,6 +14,8 @@ T = TypeVar("T")
 Rows: TypeAlias = Sequence[Sequence[Any]]
 Queries: TypeAlias = Generator[Query, Rows, T]
 """Yields each query, is sent its rows, and returns a result."""
+Credentials: TypeAlias = Callable[[], Awaitable[Mapping[str, str]]]
+"""Asked before each new connection, for settings that replace the URL's, such as `password`."""
 
 
 class DatabaseFull(DatabaseUnavailable):
@@ -135,16 +137,22 @@ class Bulk(ABC):
 
 
 class Driver(ABC):
-    """One database, named by a URL. Making a driver does no I/O, but refuses a bad URL."""
+    """One database, named by a URL. Making a driver connects to nothing, but refuses a bad URL."""
 
     dialect: Dialect
 
     def __init__(
-        self, url: str, *, schema: str | None = None, listen_url: str | None = None
+        self,
+        url: str,
+        *,
+        schema: str | None = None,
+        listen_url: str | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
         self.url = url
         self.schema = schema
         self.listen_url = listen_url
+        self.credentials = credentials
 
     @abstractmethod
     async def open(self, *, size: int, timeout: float | None, create: bool) -> Database:

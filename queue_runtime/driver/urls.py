@@ -1,5 +1,6 @@
 """From a URL to its driver."""
 
+import os
 import re
 import sys
 from functools import cache
@@ -7,13 +8,14 @@ from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from queue_runtime.driver.protocol import Driver
+from queue_runtime.driver.protocol import Credentials, Driver
 from queue_runtime.errors import ConfigurationError, InvalidInput
 
 KEYWORD_FORM = re.compile(r"\s*\w+\s*=")
 """Matches the start of libpq's other way to name a database: `host=h dbname=d`."""
 
 _EXAMPLES = "sqlite:///jobs.db or postgresql://user@host/db"
+_RELATIVE_FILE = re.compile(r"(?i)\s*(sqlite(?:\+\w+)?:///)(?![/?]|:memory:|\s*$)")
 _AFTER_USER = re.compile(r"(?s)^(?:[^/@]*://)?[^:/]*:(?!//)(.*)@")
 _IN_QUERY = re.compile(r"(?is)password\s*=\s*(.*?)(?=&\w+=|$)")
 # Whoever forgot the quotes has a password that goes on until the next well-known keyword.
@@ -61,12 +63,24 @@ def _written_out(url: Any) -> str:
     return f"{url.drivername}://{location}{options and '?'}{options}"
 
 
+def anchored(url: str) -> str:
+    """A SQLite URL with its path made absolute, so that it means the same after a `chdir`."""
+    match = _RELATIVE_FILE.match(url)
+    return f"{match[1]}{os.path.join(os.getcwd(), url[match.end() :])}" if match else url
+
+
 @cache
 def _installed() -> EntryPoints:
     return entry_points(group="queue_runtime.drivers")
 
 
-def load_driver(url: str, *, schema: str | None = None, listen_url: str | None = None) -> Driver:
+def load_driver(
+    url: str,
+    *,
+    schema: str | None = None,
+    listen_url: str | None = None,
+    credentials: Credentials | None = None,
+) -> Driver:
     """The entry point for the URL's scheme, or else for the part of it before a "+"."""
     url = url.strip()
     if match := re.match(r"([A-Za-z][\w+.-]*)://", url):
@@ -79,6 +93,8 @@ def load_driver(url: str, *, schema: str | None = None, listen_url: str | None =
         listen_url = url_text(listen_url)
     for name in (scheme, scheme.partition("+")[0]):
         if name in _installed().names:
-            driver: Driver = _installed()[name].load()(url, schema=schema, listen_url=listen_url)
+            driver: Driver = _installed()[name].load()(
+                url, schema=schema, listen_url=listen_url, credentials=credentials
+            )
             return driver
     raise ConfigurationError(f"no driver for the URL scheme {scheme!r}; use {_EXAMPLES}")
