@@ -51,6 +51,7 @@ from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.worker.attempt.attempt import current_job
 from queue_runtime.worker.context import Context
+from queue_runtime.worker.extension import Extension
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
 from queue_runtime.worker.workflows.children import Child
@@ -76,6 +77,7 @@ __all__ = [
     "EventType",
     "Explanation",
     "Exponential",
+    "Extension",
     "FailureGroup",
     "Filter",
     "Finding",

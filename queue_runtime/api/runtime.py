@@ -25,7 +25,8 @@ from queue_runtime.client.registry import Registry
 from queue_runtime.driver import redact, url_text
 from queue_runtime.sync.forms import sync_form
 from queue_runtime.values import Duration
-from queue_runtime.worker import pool, settings
+from queue_runtime.worker import extension, pool, settings
+from queue_runtime.worker.extension import Extension
 from queue_runtime.worker.middleware import Middleware, hooks_of
 from queue_runtime.worker.pool import Worker
 from queue_runtime.worker.settings import Settings, WorkerOptions
@@ -77,6 +78,8 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         )
         self.limits = Limits(self._connections, self._registry)
         self.workers = Workers(self._connections)
+        self._more_queues: set[str] = set()
+        """Served by default, though no task names them."""
         self.database = DatabaseAdmin(self._connections)
 
     @property
@@ -87,6 +90,12 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     def dependency_overrides(self) -> dict[Callable[..., Any], Callable[..., Any]]:
         """For tests: by the function in a `Depends`, what to call in its place."""
         return self._registry.overrides
+
+    def extend(self, extension: Extension) -> None:
+        """Have it take part in the start and the stop of each of this runtime's workers."""
+        if not isinstance(extension, Extension):
+            raise values.refuse("an extension", "an instance of an Extension subclass", extension)
+        self._registry.extensions.append(extension)
 
     def __repr__(self) -> str:
         url = self._connections.url
@@ -138,12 +147,19 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         resources: SharedResources,
         shard: str | None = None,
     ) -> AsyncIterator[Worker]:
+        extensions = list(self._registry.extensions)
+        self._more_queues |= await extension.load(extensions)
+        if queues is None:
+            named = {task.options.row.queue for task in self._definitions.values()}
+            queues = sorted(named | self._more_queues)
         checked = Settings(self._definitions, self.schedules._plans(), queues, options, shard)
         spec = partial(spec_of, self)
         async with (
             self,
             self._connections.session() as session,
+            extension.entered(one.around_process(is_child=False) for one in extensions),
             pool.running(checked, self._registry, deps, session, resources, spec) as worker,
+            extension.entered(one.around_worker() for one in extensions),
         ):
             yield worker
 

@@ -60,6 +60,7 @@ class RuntimeSpec:
     home: _Place | None
     new_runtime: Callable[[], _Runtime]
     url: str
+    extension_modules: list[str]
     tasks: list[_TaskPlan]
     hook_names: list[str]
     hooks: bytes | str
@@ -67,6 +68,11 @@ class RuntimeSpec:
 
     def build(self) -> tuple[Registry, Connections, str]:
         runtime = self._runtime()
+        with _blaming("an extension"):
+            for module in self.extension_modules:
+                importing.module(module)
+            for extension in runtime._registry.extensions:
+                extension.load()
         for plan in self.tasks:
             if plan.in_process:
                 with _blaming(f"task {plan.kind!r}"):
@@ -108,6 +114,7 @@ def spec_of(runtime: _Runtime, pool: ProcessPool) -> RuntimeSpec:
         home=_home_of(runtime),
         new_runtime=functools.partial(make, max_payload=registry.max_payload, **options),
         url=connections.bind().driver.url,
+        extension_modules=[one.module for one in registry.extensions if one.module],
         tasks=[_plan_of(task) for task in dict.fromkeys(registry.definitions.values())],
         hook_names=_hook_names(registry),
         hooks=importing.dumps_or_refusal(_hooks(registry)),
@@ -130,7 +137,7 @@ def _home_of(runtime: object) -> _Place | None:
 def _plan_of(task: Definition) -> _TaskPlan:
     place = _Place(getattr(task.fn, "__module__", ""), getattr(task.fn, "__qualname__", "?"))
     declaration = importing.dumps_or_refusal((task.context, task.batch_size, task.given))
-    return _TaskPlan(task.name, place, task.in_process, declaration)
+    return _TaskPlan(task.name, place, bool(task.in_process or task.needs_process), declaration)
 
 
 def _hooks(registry: Registry) -> list[list[Any]]:

@@ -79,14 +79,16 @@ class Task(Generic[P, R]):
         return Handle(self._runtime, check_id(id))
 
     @overload
-    def on_discard(self, fn: Callable[[Job], object], /) -> "Task[[Job], Any]": ...
+    def on_discard(
+        self, fn: "Callable[[Job], object] | Task[[Job], Any]", /
+    ) -> "Task[[Job], Any]": ...
     @overload
     def on_discard(
         self, /, *, context: bool = False, **options: Unpack[TaskOptions]
     ) -> "Callable[[Callable[..., object]], Task[[Job], Any]]": ...
     def on_discard(
         self,
-        fn: Callable[..., object] | None = None,
+        fn: "Callable[..., object] | Task[[Job], Any] | None" = None,
         /,
         *,
         context: bool = False,
@@ -95,12 +97,20 @@ class Task(Generic[P, R]):
         """Register a task that is given each of this task's jobs that is discarded, for any cause.
 
         Its job commits with the discard. It goes to the discarded job's queue, unless it has one.
+        Given another task's `on_discard` task, it shares that.
         """
 
-        def register(fn: Callable[..., object]) -> Task[[Job], Any]:
-            hook = self._definition.hook(fn, context, options)
+        def register(fn: Callable[..., object] | Task[[Job], Any]) -> Task[[Job], Any]:
+            if self._definition.discard_hook:
+                raise ConfigurationError(f"task {self.name!r} already has an on_discard")
+            if isinstance(fn, Task):
+                if options or context:
+                    raise InvalidInput(f"{fn.name} is a task already, and keeps its own options")
+                hook = fn._definition
+            else:
+                hook = self._definition.hook(fn, context, options)
             self._owner._add(hook)
-            self._definition.attach(hook, follows_queue="queue" not in options)
+            self._definition.attach(hook)
             return Task(self._owner, hook, hook.options)
 
         return register if fn is None else register(fn)

@@ -26,6 +26,7 @@ class Registry:
     def __post_init__(self) -> None:
         self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue)
         self.events = Events()
+        self.extensions: list[Any] = []
         self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         """What to call in place of a dependency."""
 

@@ -81,8 +81,6 @@ class DjangoRuntime(Runtime[Any]):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._orm = OrmConnections()
-        self._more_queues: set[str] = set()
-        """Those that Django's own tasks may be sent to."""
         self._is_loaded = False
         super().__init__(**{"migrate": False, **options.for_runtime}, middleware=[self._orm])
         self._connections.use(options.alias)
@@ -123,9 +121,6 @@ class DjangoRuntime(Runtime[Any]):
     ) -> AsyncIterator[Worker]:
         """By default it also serves the `QUEUES` of the `TASKS` setting."""
         set_up()
-        if queues is None:
-            named = {task.options.row.queue for task in self._definitions.values()}
-            queues = sorted(named | self._more_queues)
         if self._connections.clock:  # in a harness, whose transaction no other process could see
             options["process_pool"] = False
         options.setdefault("process_pool", ProcessPool())

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from cronsim import CronSim, CronSimError
 
 from queue_runtime.errors import InvalidInput
-from queue_runtime.values import moment
 
 _ALIASES = {
     "@yearly": "0 0 1 1 *",
@@ -19,6 +18,8 @@ _ALIASES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+_BOTH_DAYS = "&"
+"""Before the days of the week, it says that the day of the month must match as well."""
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAYS = "sunday monday tuesday wednesday thursday friday saturday"
 
@@ -94,10 +95,14 @@ def checked(cron: object) -> str:
             f"cron={cron!r} must have five fields or be one of {', '.join(_ALIASES)};"
             " for seconds use every="
         )
+    both = _BOTH_DAYS if texts[-1].startswith(_BOTH_DAYS) else ""
+    texts[-1] = texts[-1].removeprefix(both)
     plain = [field.plain(text) for field, text in zip(_FIELDS, texts, strict=True)]
+    plain[-1] = both + plain[-1]
     expression = str(cron) if plain == str(cron).split() else " ".join(plain)
     try:
-        CronSim(expression, moment(0))
+        if next(wall_times(expression, datetime(2000, 1, 1)), None) is None and both:  # noqa: DTZ001
+            raise ValueError("no day matches both of its day fields")
     except (CronSimError, ValueError) as error:  # Python refuses a number of 5,000 digits
         raise InvalidInput(f"cron={cron!r} is not valid: {error}") from None
     return expression
@@ -122,7 +127,10 @@ def wall_times(cron: str, start: datetime, *, reverse: bool = False) -> Iterator
 
     cronsim is never given a zone: it can loop for ever when the clocks change off the hour.
     """
-    return CronSim(_expanded(cron), start, reverse=reverse)
+    *others, weekdays = _expanded(cron).split()
+    times = CronSim(" ".join([*others, weekdays.removeprefix(_BOTH_DAYS)]), start, reverse=reverse)
+    times.day_and |= weekdays.startswith(_BOTH_DAYS)
+    return times
 
 
 def _expanded(cron: str) -> str:

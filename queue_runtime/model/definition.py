@@ -52,7 +52,7 @@ class TaskOptions(TypedDict, total=False):
     expires: Duration | datetime | None
     retry_on: ErrorClasses | None
     discard_on: ErrorClasses | None
-    process: bool
+    process: bool | Callable[[Job], bool]
 
 
 class Definition:
@@ -75,9 +75,13 @@ class Definition:
         self.kinds = (self.name, *(values.check_name(alias, "an alias") for alias in aliases))
         self.given = given
         self.context = context
-        self.in_process = given.get("process", False)
-        if not isinstance(self.in_process, bool):
-            raise values.refuse("process", "True or False", self.in_process)
+        process = given.get("process", False)
+        if not (isinstance(process, bool) or (callable(process) and batch_size is None)):
+            expected = "True or False, or for a task that is no batch a function of the job"
+            raise values.refuse("process", expected, process)
+        self.in_process = process is True
+        self.needs_process = process if callable(process) else None
+        """Picks the jobs that run in a child process, if only some do."""
         self.in_thread = not is_async(fn)
         self.batch_size = batch_size
         if batch_size is not None:
@@ -95,6 +99,8 @@ class Definition:
             )
         self.errors = ErrorRule(given.get("retry_on"), given.get("discard_on"))
         self.discard_hook: Hook | None = None
+        self.follows_queue: bool | None = None
+        """If this is a hook, whether its jobs go to the queue of the job that they are about."""
         self.limits = self._checked_limits(given.get("limits", ()))
         self.fair_by = given.get("fair_by")
         if self.fair_by is not None:
@@ -114,8 +120,6 @@ class Definition:
 
     def hook(self, fn: Callable[..., Any], context: bool, options: TaskOptions) -> "Definition":
         """The definition of a task that `attach` can make follow this one's discards."""
-        if self.discard_hook:
-            raise ConfigurationError(f"task {self.name!r} already has an on_discard")
         given: TaskOptions = {"name": f"{self.name}.on_discard", "queue": self.options.row.queue}
         hook = Definition(fn, context, None, **given | options)
         if len(hook.signature.names) != 1:
@@ -129,10 +133,13 @@ class Definition:
                 f"{hook.name!r} cannot have fair_by: it is given the discarded job's fair key"
             )
         hook.signature.impose(Job)
+        hook.follows_queue = "queue" not in options
         return hook
 
-    def attach(self, hook: "Definition", *, follows_queue: bool) -> None:
-        self.discard_hook = Hook(hook.options.row, hook.signature.names[0], follows_queue)
+    def attach(self, hook: "Definition") -> None:
+        if hook.follows_queue is None or hook is self:
+            raise ConfigurationError(f"{hook.name!r} is not the on_discard of another task")
+        self.discard_hook = Hook(hook.options.row, hook.signature.names[0], hook.follows_queue)
 
     def timeout_for(self, rows: Sequence[Row]) -> float | None:
         """A call's own timeout replaces the task's. A batch is given the longest among its jobs."""

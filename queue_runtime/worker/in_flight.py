@@ -109,7 +109,9 @@ class InFlight:
     def _start_timers(self, started: list[Attempt]) -> None:
         """This runs after each handler's first turn, so one that never waits needs no timer."""
         for attempt in started:
-            if not attempt.phase.is_over and (timeout := attempt.timeout):
+            if attempt.phase.is_over or attempt.waits_for_process:
+                continue
+            if timeout := attempt.timeout:
                 self._timers[attempt] = self._loop.call_later(timeout, attempt.stop, Stop.TIMEOUT)
 
     def _ended(self, attempt: Attempt, outcomes: Sequence[Outcome], duration: float) -> None:

@@ -45,7 +45,7 @@ class Settings:
         self,
         definitions: Mapping[str, Definition],
         plans: Sequence[Plan],
-        queues: Queues,
+        queues: Iterable[str] | Mapping[str, int],
         options: WorkerOptions,
         shard: str | None = None,
     ) -> None:
@@ -71,11 +71,10 @@ class Settings:
             raise values.refuse("process_pool", "a ProcessPool or False", pool)
         self.process_pool = pool or ProcessPool()
         self.in_process = [kind for kind, task in definitions.items() if task.in_process and pool]
+        self.may_need_process = bool(pool) and any(t.needs_process for t in definitions.values())
         self.processes = size_of(self.process_pool) if self.in_process else 0
 
         concurrency = check_concurrency(options.get("concurrency", 100))
-        if queues is None:
-            queues = sorted({task.options.row.queue for task in self.definitions.values()})
         if not isinstance(queues, Mapping):
             queues = dict.fromkeys([queues] if isinstance(queues, str) else queues, concurrency)
         self.queues = {values.check_queue(name): check_concurrency(n) for name, n in queues.items()}

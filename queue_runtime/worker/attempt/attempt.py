@@ -157,6 +157,8 @@ class Attempt:
     phase: Phase
     # Most attempts set none of these, so they are defaults and not work for `__init__`.
     verdict: Outcome | BaseException | None = None
+    waits_for_process = False
+    """Its timeout then counts from when it has one, and is its executor's to keep."""
     handler_task: asyncio.Task[Any] | None = None
     """Where the handler runs, if that is on this event loop."""
     on_handler_end: Callable[[Ending], Awaitable[None]] | None = None

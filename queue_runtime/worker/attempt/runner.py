@@ -23,9 +23,11 @@ class Hooks(Protocol):
 
 
 class RemoteExecutor(Protocol):
-    """Runs the attempts of some kinds in another process, which judges them if it survives."""
+    """Runs the some attempts in another process, which judges them if it survives."""
 
-    kinds: frozenset[str]
+    is_used: bool
+
+    def takes(self, attempt: Attempt) -> bool: ...
 
     async def run(self, attempt: Attempt) -> Ending | Fates: ...
 
@@ -41,7 +43,7 @@ class Runner:
     ) -> None:
         self._hooks = hooks
         self._on_end = on_end
-        self._remote = remote if remote and remote.kinds else None
+        self._remote = remote if remote and remote.is_used else None
         self._in_task = Executor()
         self._in_thread = ThreadExecutor()
         self._providing = ProvidingExecutor()
@@ -58,7 +60,7 @@ class Runner:
         try:
             ending: Ending = _NOTHING
             fates = None
-            if self._remote and attempt.claimed[0].kind in self._remote.kinds:
+            if self._remote and self._remote.takes(attempt):
                 answer = await self._remote.run(attempt)
                 if isinstance(answer, Fates):
                     fates = answer

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from functools import partial
 
-from queue_runtime.errors import DatabaseError, ProcessDied
+from queue_runtime.errors import DatabaseError, ProcessDied, QueueError
 from queue_runtime.model.outcomes import Discarded, Failed
 from queue_runtime.worker.attempt.attempt import Attempt, Stage, Stop
 from queue_runtime.worker.attempt.results import Ending, Fates, Raised, Returned
@@ -18,14 +18,35 @@ class ProcessExecutor:
     """The child runs the whole attempt, middleware included, and sends back its outcomes."""
 
     def __init__(self, children: Processes) -> None:
-        self.kinds = children.idle.kinds
+        self.is_used = bool(children.idle.kinds) or children.is_on_demand
         self._children = children
         self._storing: set[asyncio.Task[None]] = set()
 
+    def takes(self, attempt: Attempt) -> bool:
+        if needs_process := attempt.definition.needs_process:
+            attempt.waits_for_process = bool(needs_process(attempt.jobs[0]))
+        return attempt.waits_for_process or attempt.claimed[0].kind in self._children.idle.kinds
+
     async def run(self, attempt: Attempt) -> Ending | Fates:
-        if (child := await self._child_for(attempt)) is None:
+        if attempt.waits_for_process:  # its claim has set none aside
+            self._children.idle.add(-1)
+        try:
+            child = await self._child_for(attempt)
+        except QueueError as error:
+            self._children.idle.add(1)
+            return Raised(error)
+        if child is None:
             self._children.idle.add(1)
             return Returned()
+        if not (attempt.waits_for_process and (timeout := attempt.timeout)):
+            return await self._run_in(child, attempt)
+        timer = asyncio.get_running_loop().call_later(timeout, attempt.stop, Stop.TIMEOUT)
+        try:
+            return await self._run_in(child, attempt)
+        finally:
+            timer.cancel()
+
+    async def _run_in(self, child: ChildProcess, attempt: Attempt) -> Ending | Fates:
         attempt.completed_itself = True  # it may have, by the time that the worker next looks
         run = Run(attempt.claimed, self._children.now())
         try:

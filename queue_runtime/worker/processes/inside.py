@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 import psutil
@@ -206,7 +206,10 @@ def main(link_descriptor: int, lifeline: int) -> None:
         registry, connections, url = importing.loads(orders.spec).build()
         make_deps = importing.loads(orders.make_deps)
         forwarder.take_over(orders.log_levels)
-        asyncio.run(Server(link, orders).serve(registry, connections, url, make_deps))
+        with ExitStack() as stack:
+            for extension in registry.extensions:
+                stack.enter_context(extension.around_process(is_child=True))
+            asyncio.run(Server(link, orders).serve(registry, connections, url, make_deps))
     except Exception as error:
         reason = str(error) if isinstance(error, QueueError) else describe(error)
         link.send(Refused(reason, isinstance(error, DatabaseUnavailable)))

@@ -1,15 +1,17 @@
 """A worker's child processes: keeping them alive, and lending them to attempts."""
 
 import asyncio
+import contextvars
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
+from typing import Any
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
-from queue_runtime.model.process_pool import ProcessPool
+from queue_runtime.model.process_pool import ProcessPool, size_of
 from queue_runtime.worker.processes import importing, messages
 from queue_runtime.worker.processes.importing import portable
 from queue_runtime.worker.processes.messages import Orders, Ready, Refused
@@ -58,7 +60,11 @@ class Processes:
         self.loops: list[Loop] = []
         self.now: Callable[[], int | None] = clock or (lambda: None)
         self._options = settings.process_pool
-        self._size = settings.processes
+        self.is_on_demand = settings.may_need_process
+        """Whether some jobs may turn out to need a child. The first such job starts the pool."""
+        self._is_needed = settings.processes > 0
+        self._filling: asyncio.Task[None] | None = None
+        self._fill: Callable[[], Coroutine[Any, Any, None]]
         self._alive: set[ChildProcess] = set()
         self._idle: list[ChildProcess] = []
         self._arrived = asyncio.Event()
@@ -69,8 +75,11 @@ class Processes:
 
     async def start(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
         """Returns when every child has imported the tasks, and raises if one could not."""
-        if not self._size:
-            return
+        self._fill = partial(self._start_children, spec, deps)
+        if self._is_needed:
+            await self._fill()
+
+    async def _start_children(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
         if sys.platform == "win32":
             raise ConfigurationError("tasks with process=True need Linux or macOS")
         if importing.is_child():
@@ -79,14 +88,17 @@ class Processes:
         self._spec = pickle.dumps(spec(self._options))
         self._make_deps = portable(self._options.deps, deps)
         first = await asyncio.gather(
-            *(self._new_child() for _ in range(self._size)), return_exceptions=True
+            *(self._new_child() for _ in range(size_of(self._options))), return_exceptions=True
         )
         for child in first:
-            if isinstance(child, BaseException):
-                raise child
-            self._keep(child)
+            if not isinstance(child, BaseException):
+                self._keep(child)
+        if errors := [error for error in first if isinstance(error, BaseException)]:
+            raise errors[0]
 
     async def aclose(self) -> None:
+        if self._filling:
+            self._keepers.append(self._filling)
         for keeper in self._keepers:
             keeper.cancel()
         for child in self._alive:
@@ -96,6 +108,10 @@ class Processes:
 
     async def borrow(self) -> ChildProcess:
         """There is one at hand, unless it has died since the claim or the job is a suspect."""
+        if not self._keepers:
+            if self._filling is None or self._filling.done():
+                self._filling = asyncio.create_task(self._fill(), context=contextvars.Context())
+            await asyncio.shield(self._filling)
         while not self._idle:
             self._arrived.clear()
             await self._arrived.wait()
