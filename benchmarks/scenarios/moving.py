@@ -1,4 +1,4 @@
-"""A large queue is migrated while the released code uses it, or is copied to another database."""
+"""A large queue is migrated while the released code enqueues, or is copied to another database."""
 
 import asyncio
 import json
@@ -61,19 +61,15 @@ async def migration(trial, rows, held):
     async with (
         empty_database(trial) as url,
         ReleasedProcess(url) as producer,
-        ReleasedProcess(url) as worker,
     ):
         await producer.run("await echo.enqueue(); await runtime.work(until_idle=True)")
         async with databases.observe(url, trial.spec["server"]) as database:
             await multiply(database, rows)
             await database.rest()
-            await worker.start_worker(poll_interval=1)
             await producer.run(_START_PRODUCING)
             held = held * trial.spec["scale"] if database.name == "postgres" else 0
             seconds = await migrate_beside_a_transaction(url, database, held)
             ids, longest_wait = await producer.run(_STOP_PRODUCING)
-            while await database.value(f"SELECT count(*) FROM {TABLE} WHERE state <> 'completed'"):
-                await asyncio.sleep(0.5)
             lost = rows + len(ids) - await database.value(f"SELECT count(*) FROM {TABLE}")
     return {"jobs": len(ids), "seconds": seconds, "longest_wait": longest_wait, "lost": lost}
 

@@ -11,7 +11,6 @@ from queue_runtime.client.connections import Connections
 from queue_runtime.client.events import logger
 from queue_runtime.driver import Access, Statement, load_driver, redact, url_text
 from queue_runtime.errors import DatabaseMissing, SchemaError
-from queue_runtime.operations import upgrade
 from queue_runtime.operations.admin import checks
 from queue_runtime.operations.admin.checks import Finding
 from queue_runtime.operations.jobs.before_commit import with_effects
@@ -60,7 +59,7 @@ class DatabaseAdmin:
             if to is not None and to < before.version:
                 raise SchemaError(
                     f"the schema is already at version {before.version}, and cannot go back to"
-                    f" {to}; migrations only add, so older code needs no older schema"
+                    f" {to}; no migration goes down, so restore a backup instead"
                 )
             migrator = Migrator(store, progress)
             await migrator.change_tables(target)
@@ -186,8 +185,7 @@ def _unfinished_upgrade() -> Operation[list[str]]:
         status = yield from migrations.full_status()
     except SchemaError as error:
         return [str(error)]
-    unbuilt = [
+    return [
         f"the index {name} is not built yet, which slows workers; run `queue-runtime migrate`"
         for name in status.unbuilt
     ]
-    return unbuilt if status.pending else unbuilt + (yield from upgrade.warnings())

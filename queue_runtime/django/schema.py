@@ -38,7 +38,7 @@ class MigrateTo(MigrationOperation):
             _migrate(self.version)
 
     def database_backwards(self, app_label: str, schema_editor: Any, *states: Any) -> None:
-        """The tables stay, with their jobs. Older code works on a newer schema."""
+        """The tables stay, with their jobs: no migration of the queue goes down."""
 
 
 def _migrate(to: int | None) -> None:
@@ -80,10 +80,8 @@ def after_migrate_or_flush(sender: Any, using: str, **signal: Any) -> None:
 def _empty_tables() -> None:
     """All but those that the migrations themselves fill."""
     script = "\n".join(runtime.database.migration_sql())
-    made, filled = (
-        set(re.findall(rf"(?m)^{verb} (.+?) \(", script))
-        for verb in ("CREATE TABLE", "INSERT INTO")
-    )
+    made = set(re.findall(r"(?m)^CREATE TABLE (.+?) \(", script))
+    filled = set(re.findall(r"(?m)^INSERT INTO (.+?) \([^)]*\)\s+VALUES", script))
     with runtime._connections.django.cursor() as cursor:
         for table in sorted(made - filled):
             cursor.execute(f"DELETE FROM {table}")

@@ -11,7 +11,7 @@ SUSPECT = 2
 SOLITARY = 3
 _MOST_CRASHES_COUNTED = 7
 _EXCUSES = 10
-"""Workers of version 1 never run a job alone, and a culprit must not be excused for ever."""
+"""A culprit that no worker ever runs alone must not be excused for ever."""
 
 _EXPIRED = Failure("the lease expired: its worker died or lost the database")
 _EXCUSED = Failure(f"{_EXPIRED.message}, again; other jobs ran beside it, so no attempt is used")

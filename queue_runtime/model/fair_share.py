@@ -11,7 +11,6 @@ from queue_runtime import values
 from queue_runtime.arguments import keys
 from queue_runtime.model.row import Row
 
-FORMAT = 2
 ROUND = 100_000_000
 FIRST_TURN, LAST_TURN = 2**58, 2**63 - 2
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 1_000_000
@@ -33,7 +32,7 @@ def check_weight(value: object) -> float:
 
 
 def keyed(row: Row, key: str, weight: float | None) -> Row:
-    return replace(row, fair_key=key, weight=weight, format=FORMAT)
+    return replace(row, fair_key=key, weight=weight)
 
 
 def rota_of(gate: str | None) -> str:

@@ -29,8 +29,6 @@ def link(calls: Sequence[Call[Any]], new_jobs: Sequence[NewJob], after: dict[int
         found = places.get(id(call), ())
         if len(found) != 1:
             raise _not_found(dependant.row.kind, call.kind, len(found))
-        # An older worker would not keep this job's result for its dependant.
-        everyone[found[0]].row.format = policy.FORMAT
         return Peer(found[0] - place_of[id(dependant)])
 
     for index, root in enumerate(new_jobs):

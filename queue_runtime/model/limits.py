@@ -139,10 +139,7 @@ _NO_ROOM = -1.0
 
 
 class Terms(Struct, frozen=True, gc=False):
-    """A limit as the database knows it, with what has been said of one key if it is a gate's.
-
-    Version 1 cuts a bucket down to its burst when `revision` changes, so it is left as it is.
-    """
+    """A limit as the database knows it, with what has been said of one key if it is a gate's."""
 
     declared: Allowance
     override: Allowance | None
@@ -218,7 +215,7 @@ class Gate(Struct):
         if self.tokens is None:
             added, earned = terms.grant, math.inf
         else:
-            if self.earned is None:  # version 1 did not tell the two parts apart
+            if self.earned is None:  # a stored bucket may have only its total
                 self.earned = min(self.tokens, terms.declared.burst - terms.grant)
             added, earned = self.added, min(self.earned, self.tokens)
         gained = max(now - self.refilled_at, 0) * bucket.amount / bucket.per

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import fair_share, graphs, policy, transitions, unique
+from queue_runtime.model import fair_share, graphs, transitions, unique
 from queue_runtime.model.call import Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
@@ -62,8 +62,6 @@ class JobBuilder:
         options, definition = call._options, call._definition
         row = replace(options.row, args=call._args)
         self.check_sizes(row)
-        if definition and definition.discard_hook:
-            row.format = policy.FORMAT  # an older leader would discard it without its hook
         if definition and definition.limits:
             row = transitions.route(replace(row, gate=first_gate(definition, row)), 0)
         row = _with_share(row, call, ancestors[-1] if ancestors else None)

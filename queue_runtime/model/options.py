@@ -11,7 +11,7 @@ import msgspec
 from queue_runtime import values
 from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import fair_share, policy, transitions
+from queue_runtime.model import fair_share, transitions
 from queue_runtime.model.policy import Policy
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.unique import Unique
@@ -161,8 +161,6 @@ class Options:
         expires, stored["start_by"] = stored.pop("expires", (None, None))
         timeout = stored.pop("timeout", None)
         stored["policy"] = Policy(after_failure if self.after else None, timeout, expires).stored
-        if stored["policy"] or stored["start_by"] is not None:
-            stored["format"] = policy.FORMAT
         if self.after:
             stored["waits"] = Wait.DEPENDENCIES
         self.row = transitions.route(Row(**stored), 0)

@@ -84,10 +84,6 @@ class Suspended(Struct, frozen=True):
     has_caught: bool = False
     """Whether it has got past a step's failure, which must now be kept."""
 
-    @property
-    def needs_format(self) -> bool:
-        return self.has_caught or any(record.needs_format for record in self.records)
-
 
 Outcome: TypeAlias = (
     Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Crashed | Suspended

@@ -75,10 +75,6 @@ class Constant(_Curve):
 DEFAULT_BACKOFF = Exponential()
 
 
-FORMAT = 2
-"""The first version whose workers know of dependencies and failure policy."""
-
-
 class Policy(Struct, frozen=True, omit_defaults=True):
     """The options that few jobs have. They share one column, so that other jobs pay nothing."""
 

@@ -98,8 +98,6 @@ class Row(Struct, omit_defaults=True, gc=False):
     parent_id: int | None = None
     round: str | None = None
     is_parent: int | None = None
-    format: int | None = None
-    """The oldest schema version whose code can handle this job, if that is not the first."""
     due_at: int | None = None
     """The time that the job is due, while `run_at` holds something else."""
     wait_until: int | None = None

@@ -26,7 +26,6 @@ from queue_runtime.model.outcomes import (
     Suspended,
 )
 from queue_runtime.model.row import DELAYED, HISTORY, SUSPENDED, Failure, Row, Standing, State, Wait
-from queue_runtime.model.workflows import records
 from queue_runtime.values import MAX_INT, storable
 
 SUPERSEDED = Failure("superseded by a newer job with the same unique key")
@@ -44,8 +43,7 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     """Put an unfinished job that is not running where it belongs."""
     if unique.lacks_key(row):
         return row  # it stays retryable until the scheduler has taken its key back
-    # Groups, fair share and limits are passed last, so they are decided anew here. Any other wait
-    # stands, even one that only newer code knows.
+    # Groups, fair share and limits are passed last, so they are decided anew here.
     row = fair_share.without_turn(row)
     held_up = None if row.waits in (Wait.GROUP, Wait.FAIR_SHARE, Wait.LIMIT) else row.waits
     standing = row.standing
@@ -101,7 +99,7 @@ def unblocked(row: Row, now: int) -> Row:
 
 def resumed(row: Row, now: int) -> Row:
     """A signal or a deadline has come. The job is due from now: it was not late while it slept."""
-    if row.waits not in SUSPENDED:  # code that knows no deadline has moved it on
+    if row.waits not in SUSPENDED:
         return replace(row, wait_until=None)
     return unblocked(replace(row, run_at=max(row.run_at, min(row.wait_until or now, now))), now)
 
@@ -149,8 +147,7 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
 
 def _suspended(row: Row, how: Suspended, now: int) -> Row:
     """It keeps its unique key and its group's turn, and holds nothing else."""
-    format = max(row.format or 0, records.FORMAT) if how.needs_format else row.format
-    row = replace(row, waits=how.waits, wait_until=how.until, format=format)
+    row = replace(row, waits=how.waits, wait_until=how.until)
     return awaiting_children(row, now) if how.waits == Wait.CHILDREN else route(row, now)
 
 
@@ -288,7 +285,7 @@ def without_uniqueness(row: Row) -> Row:
 
 def cloned(row: Row) -> Row:
     """A new job with the same call. It has yet to take its unique key."""
-    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy", "format")
+    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy")
     labels = ("metadata", "tags", "headers")
     ties = ("unique_key", "unique_rule", "group_key", "gate", "cost", "fair_key", "weight")
     columns = {name: getattr(row, name) for name in same + labels + ties}

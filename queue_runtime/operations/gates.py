@@ -22,7 +22,7 @@ WAITLISTED = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
 COLUMNS = "name, used, tokens, earned, frozen, refilled_at, wake_at, lines"
 
 FILL = "fill"
-"""The `kind` of a wake-up that tops a bucket up. On `reset`, version 1 would drop added tokens."""
+"""The `kind` of a wake-up that tops a bucket up."""
 START_ANEW = 2
 """The `reset` of a wake-up that does drop them."""
 

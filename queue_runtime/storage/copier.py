@@ -143,7 +143,8 @@ class Copier:
     async def run(self) -> dict[str, int]:
         """Gives the number of rows in each table."""
         source = self._source
-        tables = [await source.describe(name) for name in await self._check_source()]
+        version = await self._check_source()
+        tables = [await source.describe(name) for name in _names(source, version)]
         stamps = await source.stamps(tables)
         last_id = await source.last_id(await source.describe("jobs"), "id")
         await self._take_target(last_id)
@@ -153,11 +154,11 @@ class Copier:
         if await source.stamps(tables) != stamps:
             await self._compare_source(tables, digests)
         await _refuse_workers(source)
-        await self._finish(tables)
+        await self._finish(tables, version)
         return {table.name: digest.rows for table, digest in zip(tables, digests, strict=True)}
 
-    async def _check_source(self) -> list[str]:
-        """Gives the names of its tables."""
+    async def _check_source(self) -> int:
+        """Gives its schema's version."""
         source = self._source
         version, _ = await source.store.read(migrations.versions())
         if not version:
@@ -170,7 +171,7 @@ class Copier:
         if await source.identity() == await self._target.identity():
             raise ConfigurationError(f"{source.url} and {self._target.url} are the same queue")
         await _refuse_workers(source)
-        return _names(source, version)
+        return version
 
     async def _take_target(self, last_id: int) -> None:
         """Leave it with empty tables of the latest version, marked as unfinished."""
@@ -236,7 +237,7 @@ class Copier:
             " all that enqueues or changes jobs, and run the copy again"
         )
 
-    async def _finish(self, tables: list[Table]) -> None:
+    async def _finish(self, tables: list[Table], version: int) -> None:
         source, target = self._source, self._target
         last: list[Query] = []
         for table in tables:
@@ -247,13 +248,9 @@ class Copier:
                 if id := max(theirs, await source.last_id(table, column)):
                     sql = target.bulk.set_last_id(name, column)
                     last.append(target.dialect.render(sql, {"last": id}))
-        # Older code that was shut out of these jobs stays shut out.
-        raising = """
-            UPDATE {migrations} SET oldest_code = :oldest
-            WHERE version = :version AND oldest_code < :oldest
-        """
-        for version, oldest in await source.ask("SELECT version, oldest_code FROM {migrations}"):
-            last.append(target.dialect.render(raising, {"version": version, "oldest": oldest}))
+        # The rows are still as their own version stored them.
+        for later in migrations.between(target.dialect, version, migrations.VERSION):
+            last += [target.dialect.render(sql, {}) for sql in later.conversions()]
         await target.run([*last, target.dialect.render(_UNMARK, {})])
         await Migrator(target.store, self._say).build_indexes()
 
@@ -304,14 +301,8 @@ def _refuse_jobs(url: str) -> Operation[bool]:
 
 
 async def _refuse_workers(tables: Tables) -> None:
-    """A worker that has stopped may still be finishing jobs, until its last lease ends."""
-    if live := await tables.ask(
-        """
-        SELECT id FROM {workers} AS holder WHERE expires_at > {now}
-        AND (stopped IS NULL OR EXISTS (SELECT 1 FROM {jobs} WHERE worker = holder.id)) ORDER BY id
-        """
-    ):
+    if live := await tables.store.read(migrations.live_workers()):
         raise ConfigurationError(
-            f"{tables.url} has live workers ({', '.join(id for (id,) in live)}); stop them, or"
+            f"{tables.url} has live workers ({', '.join(live)}); stop them, or"
             " wait until the lease of a killed one has ended"
         )

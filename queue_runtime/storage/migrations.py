@@ -2,6 +2,9 @@
 
 A migration changes its tables in one short transaction, which also records it. An index on a table
 that already has rows takes long to build, so it comes afterwards, and code must work without it.
+
+A statement that rewrites many rows has `{column in batch}` among its conditions. It is first run
+for one range of that column at a time, so it must be safe to repeat, and can use no new column.
 """
 
 import re
@@ -16,13 +19,14 @@ from queue_runtime.errors import SchemaError
 from queue_runtime.storage.operation import Operation, dialect, query
 from queue_runtime.values import check_int
 
-FORMAT = 2
-"""The latest schema version, which is also the newest `Row.format` that this code understands."""
+VERSION = 3
+"""The latest schema version. The database refuses a worker that has any other."""
 
 UNFINISHED_COPY = 2**31 - 1
 """The version that a database has while it is being copied into. No code of any age opens it."""
 
 _INDEX = re.compile(rf"CREATE INDEX {TABLE_PREFIX}(\w+)\s+(ON \{{(\w+)\}}.*)", re.DOTALL)
+_IN_BATCH = re.compile(r"\{(\w+) in batch\}")
 
 
 class Index(NamedTuple):
@@ -37,29 +41,60 @@ class Index(NamedTuple):
         return [*dropping, own.ddl.build(TABLE_PREFIX + self.name, self.definition)]
 
 
+class Rewrite(NamedTuple):
+    """A statement for the rows of `table` whose `column` is above `:after`, and at most `:last`."""
+
+    sql: str
+    table: str
+    column: str
+
+
 class Migration(NamedTuple):
-    """`oldest_code` is the lowest schema version whose code still works after this migration."""
+    """`oldest_code` is the lowest schema version whose producers work after this migration."""
 
     version: int
     name: str
     oldest_code: int
     sql: str
 
-    def statements(self) -> list[str]:
+    def _written(self) -> list[str]:
         """A statement ends at a semicolon, unless the next line is indented."""
+        written = re.split(r";\n(?! )", re.sub(r"(?m)^ *--.*\n", "", self.sql))
+        return list(filter(None, map(str.strip, written)))
+
+    def statements(self) -> list[str]:
         record = (
             "INSERT INTO {migrations} (version, name, oldest_code)"
             f" VALUES ({self.version}, '{self.name}', {self.oldest_code})"
         )
-        written = re.split(r";\n(?! )", re.sub(r"(?m)^ *--.*\n", "", self.sql))
-        return [*filter(None, map(str.strip, written)), record]
+        return [*(_IN_BATCH.sub("true", sql) for sql in self._written()), record]
+
+    def conversions(self) -> list[str]:
+        """The statements that change rows, as opposed to tables."""
+        verbs = ("INSERT", "UPDATE", "DELETE")
+        return [sql for sql in self.statements()[:-1] if sql.startswith(verbs)]
+
+    def rewrites(self) -> list[Rewrite]:
+        return [
+            Rewrite(
+                _IN_BATCH.sub(r"\1 > :after AND \1 <= :last", sql),
+                re.findall(r"\{(\w+)\}", sql)[0],
+                match[1],
+            )
+            for sql in self._written()
+            if (match := _IN_BATCH.search(sql))
+        ]
+
+    def dropped_indexes(self) -> list[str]:
+        return re.findall(r"DROP INDEX IF EXISTS \{(\w+)\}", self.sql)
 
     def new_tables(self) -> list[str]:
         return re.findall(r"CREATE TABLE \{(\w+)\}", self.sql)
 
     def older_tables(self) -> list[str]:
-        """The tables from earlier migrations that this one changes, in its order."""
+        """The tables from earlier migrations that this one changes, in the order of locking."""
         named = re.findall(r"\b(?:ALTER TABLE|ON) \{(\w+)\}", self.sql)
+        named.sort(key=lambda table: table != "jobs")  # as in every producer's transaction
         return [t for t in dict.fromkeys(named) if t not in self.new_tables()]
 
     def slow_indexes(self, own: Dialect) -> dict[str, Index]:
@@ -69,9 +104,13 @@ class Migration(NamedTuple):
         return {match[0]: Index(*match.groups()) for match in found if match[3] in older}
 
     def quick_statements(self, own: Dialect) -> list[str]:
-        slow = self.slow_indexes(own)
+        """The rewrites come before the locks, since they read whole tables."""
+        statements, slow = self.statements(), self.slow_indexes(own)
+        rewrites = [n for n, sql in enumerate(self._written()) if _IN_BATCH.search(sql)]
+        unlocked = max(rewrites, default=-1) + 1
         locking = own.ddl.lock([own.table(name) for name in self.older_tables()])
-        return [*locking, *(sql for sql in self.statements() if sql not in slow)]
+        statements[unlocked:unlocked] = locking
+        return [sql for sql in statements if sql not in slow]
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +193,10 @@ def unbuilt() -> Operation[dict[Index, bool]]:
     version, _ = yield from versions()
     if version > target(own) or not own.ddl.indexes:
         return {}  # newer code may have dropped some on purpose
-    wanted = [index for m in between(own, 0, version) for index in m.slow_indexes(own).values()]
+    wanted: list[Index] = []
+    for migration in between(own, 0, version):
+        wanted = [index for index in wanted if index.name not in migration.dropped_indexes()]
+        wanted += migration.slow_indexes(own).values()
     complete = {}
     for table in {index.table for index in wanted}:
         for name, valid in (yield from query(own.ddl.indexes, table=own.table(table))):
@@ -185,6 +227,8 @@ def migrate(to: int | None = None) -> Operation[SchemaStatus]:
     """Everything in one transaction, indexes too. Gives the status from before."""
     own = yield from dialect()
     before = yield from _take_turn()
+    if 0 < before.version < target(own, to):
+        yield from refuse_live_workers()
     for migration in between(own, before.version, target(own, to)):
         for sql in migration.statements():
             yield Statement(sql)
@@ -194,8 +238,31 @@ def migrate(to: int | None = None) -> Operation[SchemaStatus]:
 def change_tables(migration: Migration) -> Operation[None]:
     """One migration without its slow indexes, unless another process has just applied it."""
     if (yield from _take_turn()).version < migration.version:
+        yield from refuse_live_workers()
         for sql in migration.quick_statements((yield from dialect())):
             yield Statement(sql)
+
+
+def live_workers() -> Operation[list[str]]:
+    """A worker that has stopped may still be finishing jobs, until its last lease ends."""
+    found = yield from query(
+        """
+        SELECT id FROM {workers} AS holder WHERE expires_at > {now}
+        AND (stopped IS NULL OR EXISTS (SELECT 1 FROM {jobs} WHERE worker = holder.id)) ORDER BY id
+        """
+    )
+    return [id for (id,) in found]
+
+
+def refuse_live_workers() -> Operation[None]:
+    """Unless the schema is the latest, in which case the workers are too."""
+    live = yield from live_workers()
+    if live and (version := (yield from versions())[0]) < VERSION:
+        raise SchemaError(
+            f"the schema is at version {version}, and cannot be migrated while workers of an older"
+            f" queue-runtime are alive: {', '.join(live)}. Stop them, or wait until the lease of a"
+            " killed one has ended. Producers can go on enqueueing"
+        )
 
 
 def _take_turn() -> Operation[SchemaStatus]:

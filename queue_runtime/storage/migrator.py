@@ -17,7 +17,7 @@ from queue_runtime.driver import Access, Rows
 from queue_runtime.driver.dialect import TABLE_PREFIX
 from queue_runtime.errors import Contended, DatabaseError, DatabaseUnavailable, QueueError
 from queue_runtime.storage import migrations
-from queue_runtime.storage.migrations import Index, Migration
+from queue_runtime.storage.migrations import Index, Migration, Rewrite
 from queue_runtime.storage.operation import query
 from queue_runtime.storage.store import Store
 
@@ -30,6 +30,7 @@ PATIENCE = 60.0
 SETTLING_TIME = 3.0
 """How long a runtime is open before it builds indexes. A short-lived one would leave mid-build."""
 _BUILD_TIMEOUT = 86400.0
+_ROWS_PER_REWRITE = 5000
 
 
 class Migrator:
@@ -48,7 +49,10 @@ class Migrator:
             return
         deadline = time.monotonic() + patience
         for migration in migrations.between(self._dialect, version, to):
+            await self._store.read(migrations.refuse_live_workers())
             self._say(f"Applying {migration.name}.")
+            for rewrite in migration.rewrites():
+                await self._rewrite(rewrite)
             while not await self._tried(migration):
                 await self._outwait_users(migration, deadline)
 
@@ -61,6 +65,22 @@ class Migrator:
             elif not ddl.builders or unbuilt == await self._store.read(migrations.unbuilt()):
                 # It was read twice, since a builder that has just finished leaves no other trace.
                 await self._build(index, broken=begun)
+
+    async def _rewrite(self, rewrite: Rewrite) -> None:
+        """A batch to a transaction, so that the migration's own finds nothing left to rewrite."""
+        sql, table, column = rewrite
+        next_batch = f"""
+            SELECT max({column}) FROM (
+                SELECT {column} FROM {{{table}}} WHERE {column} > :after
+                ORDER BY {column} LIMIT {_ROWS_PER_REWRITE}
+            ) AS batch
+        """
+        after = 0
+        while last := (await self._store.read(query(next_batch, after=after)))[0][0]:
+            started = time.monotonic()
+            await self._store.write(partial(query, sql, after=after, last=last))
+            await asyncio.sleep(time.monotonic() - started)  # other writers get half of the time
+            after = last
 
     async def _tried(self, migration: Migration) -> bool:
         with contextlib.suppress(Contended):

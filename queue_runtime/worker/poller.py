@@ -14,7 +14,6 @@ from queue_runtime.worker.attempt.attempt import Attempt, Stop
 from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
-from queue_runtime.worker.upgrade import Upgrade
 
 
 class Poller:
@@ -28,7 +27,6 @@ class Poller:
         on_suspects: Callable[[], None],
     ) -> None:
         self.loop = Loop("polling", self.poll)
-        self.upgrade = Upgrade(store)
         self._settings = settings
         self._store = store
         self._in_flight = in_flight
@@ -48,7 +46,6 @@ class Poller:
         self._leadership.saw(polled)
         if polled.suspects:
             self._on_suspects()
-        self.upgrade.saw(polled.oldest_code, polled.releasable)
         for queue in sorted(polled.paused ^ self._paused):
             event = EventType.QUEUE_PAUSED if queue in polled.paused else EventType.QUEUE_RESUMED
             self._events.emit(event, queue=queue, worker=settings.id)

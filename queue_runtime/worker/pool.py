@@ -246,7 +246,6 @@ class Worker:
                 timed += maintenance.loops
                 for part in (
                     self._lease,
-                    self._poller.upgrade,
                     self._isolation,
                     in_flight.completer,
                     in_flight.reporter,
@@ -306,8 +305,7 @@ class Worker:
         self._claimers[queue].poke()
 
     def _may_claim(self) -> bool:
-        barred = self._stopping.is_set() or self._poller.upgrade.is_outdated
-        return self._lease.is_valid and not barred
+        return self._lease.is_valid and not self._stopping.is_set()
 
 
 @asynccontextmanager

@@ -37,7 +37,7 @@ class Plan:
     worker_module: str = "tests.chaos.worker"
     patience: float = PATIENCE
     released: bool = False
-    """Whether the run is a rolling deploy, from the release to this code."""
+    """Whether the run begins with an upgrade, from the release to this code."""
 
 
 @dataclass
@@ -51,7 +51,9 @@ class Result:
 async def run(plan, folder):
     old = release.install() if plan.released else None
     async with (
-        WITH_HOSTS[plan.database](folder, _megabytes(plan), 1 if old else None) as site,
+        WITH_HOSTS[plan.database](
+            folder, _megabytes(plan), release.LATEST if old else None
+        ) as site,
         aclosing(Fleet(folder, keep=None)) as fleet,
     ):
         stage = Stage(site, fleet, plan.lease, plan.worker_module, old)
@@ -61,7 +63,6 @@ async def run(plan, folder):
         injector = _Injector(plan, stage)
         await injector.run()
         failed = await fleet.stop([member.process for member in stage.producers])
-        failed += await stage.finish_deploy()
         await stage.drain(plan.patience)
         problems = await stage.unrecovered(plan.patience)
         failed += await fleet.stop([member.process for member in stage.workers])

@@ -5,6 +5,7 @@ import time
 
 from queue_runtime import Call, Runtime
 from tests.chaos.ledger import last_health
+from tests.support.waiting import eventually
 
 WORKER_OPTIONS = {"poll_interval": 0.25, "repair": False}
 """The repair sweep would hide a dropped wake."""
@@ -15,8 +16,8 @@ PRODUCERS = 2
 class Stage:
     """The first worker is never killed, so it has to recover from everything else.
 
-    With a `release`, that code is running when this code starts and migrates. Its workers stay
-    until `finish_deploy`, and its producer to the end.
+    With a `release`, its workers run first, and are stopped before this code starts and migrates.
+    Its producer stays to the end.
     """
 
     def __init__(self, site, fleet, lease, worker_module, release=None):
@@ -43,27 +44,21 @@ class Stage:
             for member in (*self.workers[1:], self.producers[0]):
                 member.release = self._release
             await asyncio.gather(*map(self.replace, self.workers[1:]), produce(self.producers[0]))
+            await self._stop_released_workers()
         await asyncio.gather(*(self.replace(w) for w in self.workers if not w.process))
         await asyncio.gather(*(produce(p) for p in self.producers if not p.process))
 
     async def replace(self, worker):
         options = {"lease": self.lease, **WORKER_OPTIONS}
-        try:
-            await self._start(worker, self._worker_module, worker=options)
-        except RuntimeError as error:
-            if not (worker.release and "upgrade queue-runtime" in str(error)):
-                raise
-            worker.release = None  # a new feature was used while no released worker was alive
-            await self.replace(worker)
+        await self._start(worker, self._worker_module, worker=options)
 
-    async def finish_deploy(self):
-        """Replace the released workers. Gives those that did not stop cleanly."""
-        failed = []
-        for worker in (worker for worker in self.workers if worker.release):
-            failed += await self.fleet.stop([worker.process])
-            worker.release = None
-            await self.replace(worker)
-        return failed
+    async def _stop_released_workers(self):
+        sql = "SELECT 1 FROM queue_runtime_jobs WHERE state = 'completed' LIMIT 1 OFFSET 10"
+        await eventually(lambda: self.site.sql(sql))
+        old = [worker for worker in self.workers if worker.release]
+        assert not await self.fleet.stop([worker.process for worker in old])
+        for worker in old:
+            worker.release = worker.process = None
 
     async def _start(self, member, module, **settings):
         member.process = process = await self.fleet.start(

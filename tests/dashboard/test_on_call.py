@@ -86,7 +86,7 @@ async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, cl
     profile = '{"hostname": "h", "pid": 1, "queues": {"mail": 2}, "kinds": [], "can_lead": true}'
     db.sql(
         "INSERT INTO queue_runtime_workers (id, format, profile, schedules, started_at, seen_at,"
-        " expires_at) VALUES ('gone', 2, ?, '', ?, ?, ?)",
+        " expires_at) VALUES ('gone', 3, ?, '', ?, ?, ?)",
         *(profile, now, now, now + 20_000_000),
     )
     db.sql(

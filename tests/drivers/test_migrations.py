@@ -62,14 +62,15 @@ async def test_the_printed_sql_gives_a_working_database(db):
     assert (await runtime.enqueue(Call("kind"))).id == 1
 
 
-async def test_old_code_runs_on_a_newer_schema_unless_that_rules_it_out(db):
+async def test_a_newer_schema_refuses_workers_and_producers_only_if_it_says_so(db):
     await db.runtime().database.migrate()
     db.sql("ALTER TABLE queue_runtime_jobs ADD COLUMN novelty text")
     db.sql("INSERT INTO queue_runtime_migrations VALUES (900, '900_compatible', 1)")
     runtime = db.runtime()
     handle = await runtime.task(lambda: "ran", name="ping").enqueue()
-    await runtime.work(until_idle=True)
-    assert await handle.result() == "ran"
+    with pytest.raises(QueueError, match="upgrade queue-runtime"):
+        await runtime.work(until_idle=True)
+    assert (await handle.job()).state == "available"
     db.sql("INSERT INTO queue_runtime_migrations VALUES (901, '901_breaking', 900)")
     with pytest.raises(SchemaError, match="upgrade queue-runtime"):
         await runtime.jobs.count()

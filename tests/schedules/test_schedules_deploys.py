@@ -70,25 +70,15 @@ async def test_a_pause_and_an_override_outlast_a_canary(db, runtime, stored):
         assert schedule.paused and limit.overridden
 
 
-def sign_on_as_released(db, number):
-    """Released workers publish the names of their schedules, and nothing of their limits."""
+def sign_on(db, number):
+    """A worker that declares the schedule, and never fires or stores it."""
     profile = {"hostname": "h", "pid": 1, "queues": {}, "kinds": [], "can_lead": False}
     at = int(START.timestamp() + number) * 10**6
     db.sql(
-        "INSERT INTO queue_runtime_workers"
-        " (id, profile, schedules, started_at, seen_at, expires_at) VALUES (?, ?, ?, ?, ?, ?)",
-        *("released", json.dumps(profile), "\ns\n", at, at, at + 10**12),
+        "INSERT INTO queue_runtime_workers (id, format, profile, schedules, started_at, seen_at,"
+        " expires_at) VALUES ('other', 3, ?, ?, ?, ?, ?)",
+        *(json.dumps(profile), "\ns\n", at, at, at + 10**12),
     )
-
-
-async def test_a_released_worker_that_started_last_wins_until_it_dies(db, stored, several_checks):
-    async with version(db, 1):
-        async with version(db, 2):
-            sign_on_as_released(db, 2)
-        await several_checks()
-        assert await stored(2)
-        db.sql("UPDATE queue_runtime_workers SET expires_at = 0 WHERE id = 'released'")
-        await eventually(lambda: stored(1))
 
 
 async def test_a_schedule_fires_again_when_a_worker_that_declares_it_comes_back(db, runtime):
@@ -97,6 +87,6 @@ async def test_a_schedule_fires_again_when_a_worker_that_declares_it_comes_back(
     async with version(db, 1500, declares=False):
         await eventually(lambda: db.sql("SELECT declared FROM queue_runtime_schedules") == [(2,)])
         assert await runtime.jobs.count() == 0
-        sign_on_as_released(db, 1500)
+        sign_on(db, 1500)
         (job,) = await eventually(runtime.jobs.list)
     assert job.run_at == START + timedelta(seconds=1001)

@@ -13,7 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-COMMIT = "a3150fd"
+COMMITS = {1: "a3150fd", 2: "cb4d660"}
+"""Each release, by the version of its schema."""
+LATEST = max(COMMITS)
 PROJECT = Path(__file__).parents[2]
 
 # Each line of its input is the body of a coroutine. What that returns or raises is the reply.
@@ -54,22 +56,23 @@ class Release(NamedTuple):
 
 
 @cache
-def install():
+def install(version=LATEST):
     """It is kept for later runs, and borrows its dependencies from this environment."""
-    folder = PROJECT / ".venv-released" / f"{COMMIT}-{zlib.crc32(sys.executable.encode()):08x}"
+    commit = COMMITS[version]
+    folder = PROJECT / ".venv-released" / f"{commit}-{zlib.crc32(sys.executable.encode()):08x}"
     folder.mkdir(parents=True, exist_ok=True)
     release = Release(folder / "bin" / "python", folder)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "tests").exists():
-            _build(release)
+            _build(release, commit)
     return release
 
 
-def _build(release):
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=PROJECT, capture_output=True)
+def _build(release, commit):
+    archive = subprocess.run(["git", "archive", commit], cwd=PROJECT, capture_output=True)
     if archive.returncode:
-        raise NoHistory(f"the release {COMMIT} is not in this checkout: git fetch --unshallow")
+        raise NoHistory(f"the release {commit} is not in this checkout: git fetch --unshallow")
     venv.create(release.folder, clear=True, symlinks=True)
     (source := release.folder / "source").mkdir()
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
@@ -91,11 +94,12 @@ class ReleasedProcess:
     That code has all of `queue_runtime`, a `runtime` with the task `echo`, and an exit `stack`.
     """
 
-    def __init__(self, url):
+    def __init__(self, url, version=LATEST):
         self._url = url
+        self._version = version
 
     async def __aenter__(self):
-        release = install()
+        release = install(self._version)
         self.process = await asyncio.create_subprocess_exec(
             *(release.python, "-c", _SERVANT),
             cwd=release.folder,

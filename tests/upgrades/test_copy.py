@@ -15,7 +15,6 @@ from tests.support.command_line import command_line
 from tests.support.release import ReleasedError, ReleasedProcess
 from tests.support.waiting import soon
 from tests.upgrades.application import THEN, tasks
-from tests.upgrades.features.holding import marked
 from tests.upgrades.schemas import load, schema_of
 from tests.upgrades.test_stored_data import check_runs_to_its_end
 
@@ -185,8 +184,7 @@ async def test_a_job_that_is_enqueued_into_the_target_meanwhile_is_never_wiped(d
 
 
 async def test_after_a_kill_no_code_opens_the_target_until_a_rerun(db, other, processes, released):
-    await fill(db)
-    await db.runtime().enqueue(marked())
+    await fill(db, 701)
     source = (
         "Runtime().database.copy_to_sync(sys.argv[1], progress=lambda _: os.kill(os.getpid(), 9))"
     )
@@ -199,8 +197,7 @@ async def test_after_a_kill_no_code_opens_the_target_until_a_rerun(db, other, pr
         done = await asyncio.to_thread(command_line, "", "copy", db.url, other.url, "--json")
         assert json.loads(done.stdout)["jobs"] == await other.runtime().jobs.count() == 701
         assert "Verifying jobs: 701 of 701" in done.stderr
-        with pytest.raises(ReleasedError, match="upgrade queue-runtime"):  # as the source would
-            await old.run("await runtime.jobs.count()")
+        assert await old.run("return await runtime.jobs.count()") == 701
 
 
 async def test_a_source_that_cannot_be_copied_whole_is_refused(db, other):

@@ -77,6 +77,7 @@ async def test_many_processes_migrate_at_once(db, whole, processes):
 
 @only_postgres
 async def test_enqueues_go_on_while_a_migration_waits_for_a_transaction(db, whole, old):
+    await db.runtime().database.migrate(to=2)
     said = []
     with closing(db.connect()) as application:
         application.execute("UPDATE queue_runtime_jobs SET priority = 1 WHERE id = 1")

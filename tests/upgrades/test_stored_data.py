@@ -14,6 +14,7 @@ VERSIONS = sorted({path.stem.partition("-")[2] for path in STORED.glob("*.sql")}
 @pytest.fixture(params=VERSIONS)
 async def upgraded(db, request):
     load(db, request.param)
+    await db.runtime().database.migrate()
     runtime = db.runtime()
     runtime.include(tasks())
     async with harness(runtime, db.url, now=THEN) as t:

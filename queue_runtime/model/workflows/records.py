@@ -9,9 +9,6 @@ from msgspec.structs import replace
 
 from queue_runtime.model.workflows import stored_errors
 
-FORMAT = 2
-"""The first version whose workers know more than completed steps and gathers."""
-
 
 class StepKind(StrEnum):
     """The method of `Context` that made a step."""
@@ -64,12 +61,6 @@ class Record(Struct, gc=False):
     """Not stored: it dates the start of a step that never read the database's clock."""
     signal_id: int | None = None
     """Not stored: the signal to mark as taken."""
-
-    @property
-    def needs_format(self) -> bool:
-        """Whether a worker of the first release would take another path than this one shows."""
-        is_released = self.kind in (StepKind.STEP, StepKind.GATHER)
-        return not (is_released and self.state in (StepState.COMPLETED, StepState.RAISED))
 
 
 class Unread(NamedTuple):

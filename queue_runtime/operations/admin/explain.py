@@ -5,7 +5,6 @@ from dataclasses import replace
 from queue_runtime.model import crashes
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.row import DELAYED, Row, State
-from queue_runtime.operations import upgrade
 from queue_runtime.operations.admin import queues
 from queue_runtime.operations.fair_share import turns
 from queue_runtime.operations.jobs import wake_ups
@@ -25,7 +24,6 @@ def explain(id: int) -> Operation[Explanation]:
         _ended(job)
         or (yield from _running(job))
         or _paused(job)
-        or (yield from upgrade.Upgrade().explain(job))
         or _not_due(job, now)
         or (yield from _held_up(job))
         or (yield from _queue_paused(job))

@@ -28,8 +28,9 @@ def access_for(new_jobs: Sequence[NewJob]) -> Access:
 def _is_simple(new_job: NewJob) -> bool:
     """Whether the job can be stored before its id or the time is known."""
     row = new_job.row
-    tied = row.unique_key or row.group_key or new_job.children
-    return new_job.due_at is None and not (tied or row.format)
+    tied = row.unique_key or row.group_key or new_job.children or new_job.after
+    timed = new_job.due_at is not None or row.start_by is not None
+    return not (tied or timed) and row.fair_key is None
 
 
 def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:

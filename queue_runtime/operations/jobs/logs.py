@@ -91,7 +91,7 @@ def forget(ids: Sequence[int]) -> Operation[None]:
 
 
 def sweep() -> Operation[list[Repair]]:
-    """Older code leaves a job's lines behind when it prunes the job."""
+    """Remove the lines of jobs that were deleted by hand."""
     found = yield from query(
         """
         SELECT job_id FROM (SELECT DISTINCT job_id FROM {logs}) AS logged

@@ -5,16 +5,14 @@ The table of stored wake-ups is called `nudges`.
 
 from collections.abc import Sequence
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 from queue_runtime.driver import Batch
 from queue_runtime.model.row import DELAYED, State
-from queue_runtime.operations import upgrade
 from queue_runtime.operations.fair_share.turns import FairShare
 from queue_runtime.operations.groups import Group
 from queue_runtime.operations.limits.waitlists import Limit
 from queue_runtime.operations.unique import Debounce
-from queue_runtime.operations.upgrade import Upgrade
 from queue_runtime.operations.wait_reason import WaitReason
 from queue_runtime.operations.workflows.dependencies import Dependencies, Watchers
 from queue_runtime.operations.workflows.signals import Signals, Sleep
@@ -23,7 +21,6 @@ from queue_runtime.storage.effects import Change, Effects, Topic, WakeUp, ends, 
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 
 REASONS: tuple[WaitReason, ...] = (
-    Upgrade(),
     Orphans(),
     Watchers(),
     Dependencies(),
@@ -38,7 +35,6 @@ REASONS: tuple[WaitReason, ...] = (
 """In lock order: first those that lock jobs, then the gates of groups, turns and limits."""
 
 BY_NAME = {reason.name: reason for reason in REASONS if reason.name}
-SUBJECTS = [reason.subject for reason in REASONS if reason.subject]
 
 
 def effects_of(changes: Sequence[Change]) -> Effects:
@@ -60,12 +56,6 @@ def _topic(change: Change) -> str | None:
     return Topic.FINISHED if before.state != State.RUNNING and ends(before, after) else None
 
 
-IS_KNOWN = f"subject IN ({', '.join(map(repr, SUBJECTS))})"
-"""A wake-up that newer code has left is kept for that code."""
-
-FIRST_SUBJECTS = frozenset({"parent", "orphans", "group", "limit"})
-"""The first release knows only these. It would spin on any other that is due."""
-
 _COLUMNS = (
     ("subject", str),
     ("target", str),
@@ -79,12 +69,6 @@ _COLUMNS = (
 
 
 def leave(wake_ups: list[WakeUp]) -> Operation[None]:
-    if any(wake_up.subject not in FIRST_SUBJECTS for wake_up in wake_ups):
-        later = yield from upgrade.held_time(0)
-        wake_ups = [
-            w if w.subject in FIRST_SUBJECTS else replace(w, delay=w.delay + later)
-            for w in wake_ups
-        ]
     yield from query(
         """
         INSERT INTO {nudges} (due_at, subject, target, queue, kind, freed, tokens, reset)
@@ -96,9 +80,7 @@ def leave(wake_ups: list[WakeUp]) -> Operation[None]:
 
 def next_due() -> Operation[int | None]:
     """How long until a wake-up is due."""
-    found = yield from query(
-        f"SELECT due_at - {{now}} FROM {{nudges}} WHERE {IS_KNOWN} ORDER BY due_at LIMIT 1"
-    )
+    found = yield from query("SELECT due_at - {now} FROM {nudges} ORDER BY due_at LIMIT 1")
     return next((wait for (wait,) in found), None)
 
 
@@ -107,7 +89,7 @@ def consume() -> Operation[int]:
     found = yield from query(
         f"""
         DELETE FROM {{nudges}} WHERE id IN {{
-            SELECT id FROM {{nudges}} WHERE due_at <= {{now}} AND {IS_KNOWN}
+            SELECT id FROM {{nudges}} WHERE due_at <= {{now}}
             ORDER BY due_at, id LIMIT {BATCH_SIZE} {{skip_locked}}
         }} RETURNING id, subject, target, queue, kind, freed, tokens, reset
         """

@@ -17,7 +17,7 @@ from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput, NotFound
 from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
 from queue_runtime.model.outcomes import Failed, Outcome, Snoozed
-from queue_runtime.operations import gates, upgrade
+from queue_runtime.operations import gates
 from queue_runtime.storage.effects import SOON, Effects, WakeUp
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 from queue_runtime.values import SECOND, moment
@@ -34,7 +34,6 @@ def end_of_hold(name: str) -> str:
 def place_holds(durations: Mapping[str, int]) -> Operation[None]:
     """Each name is a gate's, or a limit's for all of its keys."""
     if durations:
-        yield from upgrade.try_raise()  # version 1 would not heed it
         yield from query(
             """
             INSERT INTO {limit_holds} (name, held_until)
@@ -183,7 +182,6 @@ def _override_key(gate: str, allowance: Allowance | None) -> Operation[None]:
     if allowance is None:
         yield from query("DELETE FROM {key_overrides} WHERE name = :name", name=gate)
     else:
-        yield from upgrade.try_raise()  # version 1 would not heed it
         yield from query(
             """
             INSERT INTO {key_overrides} (name, override) VALUES (:name, :override)

@@ -222,7 +222,7 @@ def _discard(hopeless: list[Waiter], gate: Gate) -> Operation[None]:
 def wake_next_keys(whole: WakeUp) -> Operation[list[WakeUp]]:
     """Wake-ups for the limit's next gates. Those beyond them are left to a later transaction.
 
-    The gate to go on from is kept in `queue`. Older code ignores it there, and wakes every key.
+    The gate to go on from is kept in `queue`.
     """
     bounds = gates.bounds(whole.target)
     found = yield from query(

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from queue_runtime.operations import gates, upgrade
-from queue_runtime.operations.jobs import wake_ups
+from queue_runtime.operations import gates
 from queue_runtime.operations.jobs.claim import PRESENT, Served
 from queue_runtime.operations.maintenance import timers
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
@@ -23,9 +22,6 @@ class PollResult(NamedTuple):
     wake_ups_due: bool
     vacancy: bool
     resigning: str | None
-    oldest_code: int
-    releasable: bool
-    """Whether work is held for older workers, all of which have gone."""
     suspects: bool
 
 
@@ -40,8 +36,6 @@ def read(worker: str, served: Served) -> Operation[PollResult]:
         UNION ALL SELECT 'resigning', worker, 0, 0, 0 FROM {{leader}} WHERE resign = 1
         UNION ALL SELECT 'wake_ups_due', '', 0, 0, 0
         WHERE (SELECT min(due_at) FROM {{nudges}}) <= {{now}}
-        UNION ALL SELECT 'oldest_code', '', max(oldest_code), 0, 0 FROM {{migrations}}
-        UNION ALL SELECT 'releasable', '', 0, 0, 0 WHERE {upgrade.RELEASABLE}
         UNION ALL SELECT 'suspects', '', 0, 0, 0
         WHERE (SELECT min(crashes) FROM {{jobs}} WHERE {crashes.WAITING}) IS NOT NULL
         UNION ALL SELECT 'ready', at_queue, 0, 0, 0 FROM present WHERE at_kind IN :kinds
@@ -63,8 +57,6 @@ def read(worker: str, served: Served) -> Operation[PollResult]:
         bool(names("wake_ups_due")),
         bool(names("vacancy")),
         resigning,
-        next(version or 0 for tag, _, version, *_ in found if tag == "oldest_code"),
-        bool(names("releasable")),
         bool(names("suspects")),
     )
 
@@ -93,9 +85,7 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
         )
         UNION ALL SELECT 1 FROM {{nudges}}
         WHERE due_at <= {{now}} + CASE subject WHEN 'limit' THEN 0 ELSE :soon END
-            AND {wake_ups.IS_KNOWN}
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
-        UNION ALL SELECT 1 WHERE {upgrade.RELEASABLE}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE {timers.CAN_EXPIRE} AND start_by <= {{now}}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE wait_until <= {{now}}
         LIMIT 1
@@ -118,7 +108,7 @@ def until_needed(served: Served) -> Operation[int | None]:
         SELECT CASE WHEN EXISTS (
             SELECT 1 FROM present WHERE at_kind IN :kinds
                 AND at_queue NOT IN (SELECT name FROM {{queues}} WHERE paused_at IS NOT NULL)
-        ) OR EXISTS (SELECT 1 FROM {{jobs}} WHERE worker IS NOT NULL) OR {upgrade.RELEASABLE}
+        ) OR EXISTS (SELECT 1 FROM {{jobs}} WHERE worker IS NOT NULL)
         THEN 0 END, (SELECT min(due_at) FROM {{nudges}}), {timers.NEXT_TIMES}, {{now}}
         """,
         **served.params,

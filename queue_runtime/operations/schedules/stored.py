@@ -10,12 +10,11 @@ import msgspec
 from queue_runtime.arguments.payloads import read
 from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput, NotFound, QueueError
-from queue_runtime.model.outcomes import NewJob, members
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.unique import Receipt
-from queue_runtime.operations.upgrade import HELD, held_time, real_time
 from queue_runtime.operations.workers import declarations
 from queue_runtime.storage.effects import Effects, Topic
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, clock, query
@@ -82,7 +81,7 @@ def _schedule(live: set[str], name: str, new_job: str, timetable: str, *state: A
         paused=bool(paused),
         declared=bool(declared),
         active=not declared or name in live,
-        next_run_at=moment(real_time(next_at)),
+        next_run_at=moment(next_at),
         last_run_at=moment(last_at),
     )
 
@@ -108,26 +107,19 @@ def _values(plan: Plan, declared: bool) -> tuple[str, str, str, int | None]:
 
 
 def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Operation[None]:
-    """An existing schedule keeps its pause, and its next tick unless the timetable changed.
-
-    Whether that tick is held for an upgrade depends only on the new job.
-    """
+    """An existing schedule keeps its pause, and its next tick unless the timetable changed."""
     # Writing an unchanged row would make a starting worker wait for whoever has it locked.
     plans = yield from outdated(plans, declared=declared, overwrite=overwrite)
     if not plans:
         return
-    update = f"""UPDATE SET draft = excluded.draft, timetable = excluded.timetable,
+    update = """UPDATE SET draft = excluded.draft, timetable = excluded.timetable,
         declared = excluded.declared, next_at = CASE WHEN schedule.timetable = excluded.timetable
-        THEN schedule.next_at % {HELD} + excluded.next_at / {HELD} * {HELD}
-        ELSE excluded.next_at END"""
+        THEN schedule.next_at ELSE excluded.next_at END"""
     now = yield from clock()
     first = {when: when.first_after(now) for when in {plan.timetable for plan in plans}}
-    # An older leader would fire a job without the options that it does not know.
-    newer = {plan.name for plan in plans if any(job.row.format for job in members([plan.new_job]))}
-    hold = (yield from held_time(0)) if newer else 0
 
     def stored(plan: Plan) -> tuple[object, ...]:
-        return *_values(plan, declared), first[plan.timetable] + (hold if plan.name in newer else 0)
+        return *_values(plan, declared), first[plan.timetable]
 
     for some in chunks(sorted(plans, key=lambda plan: plan.name)):
         yield from query(
@@ -187,8 +179,8 @@ def pause(name: str, paused: bool) -> Operation[Schedule]:
     """Ticks that fall inside a pause are not made up for."""
     plan, next_at, was_paused = yield from _load(name, lock=True)
     now = yield from clock()
-    if was_paused and (tick := real_time(next_at)) <= now:
-        next_at += plan.timetable.due(tick, now)[1] - tick
+    if was_paused and next_at <= now:
+        _, next_at = plan.timetable.due(next_at, now)
     yield from query(
         "UPDATE {schedules} SET paused = :paused, next_at = :next_at WHERE name = :name",
         name=name,

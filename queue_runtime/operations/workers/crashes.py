@@ -78,13 +78,9 @@ def first_to_isolate(queues: Collection[str], kinds: Collection[str]) -> Operati
 
 def least_busy(suspect: Row) -> Operation[str | None]:
     """The one worker that should empty itself for a suspect, so that the others go on working."""
-    found = yield from query("SELECT id FROM {workers} WHERE format > 1")
-    hold_trials = {id for (id,) in found}
     able = [
         (sum(worker.running.values()), worker.id)
         for worker in (yield from workers.live())
-        if worker.id in hold_trials
-        and suspect.queue in worker.queues
-        and suspect.kind in worker.kinds
+        if suspect.queue in worker.queues and suspect.kind in worker.kinds
     ]
     return min(able)[1] if able else None

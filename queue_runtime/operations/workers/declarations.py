@@ -34,10 +34,9 @@ def _schedules(where: str, **params: str) -> Operation[set[str]]:
 
 
 def limits_won(worker: str, names: Collection[str]) -> Operation[set[str]]:
-    """A worker that does not publish its limits may declare any of them."""
     later = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
     profiles = (yield from workers.profiles()) if later else {}
     won = set(names)
     for profile in [profiles[id] for (id,) in later if id in profiles]:
-        won -= set(names if profile.limits is None else profile.limits)
+        won -= set(profile.limits)
     return won

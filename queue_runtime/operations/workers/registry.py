@@ -10,7 +10,7 @@ from msgspec import Struct
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import Row
 from queue_runtime.storage import rows
-from queue_runtime.storage.migrations import FORMAT
+from queue_runtime.storage.migrations import VERSION
 from queue_runtime.storage.operation import Operation, query
 from queue_runtime.values import SECOND, moment
 
@@ -47,8 +47,8 @@ class Profile(Struct, frozen=True):
     can_lead: bool
     stuck: list[int] = msgspec.field(default_factory=list)
     """The jobs whose handlers were told to stop, and have not."""
-    limits: list[str] | None = None
-    """The names of those that it declares. Workers of version 1 do not say."""
+    limits: list[str] = msgspec.field(default_factory=list)
+    """The names of those that it declares."""
     processes: int = 0
     in_process: list[str] = msgspec.field(default_factory=list)
     """The kinds that it runs in its child processes."""
@@ -88,12 +88,12 @@ def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int)
     yield from query(
         """
         INSERT INTO {workers} (id, format, profile, schedules, started_at, seen_at, expires_at)
-        VALUES (:worker, :format, :profile, :schedules, {now}, {now}, {now} + :lease)
+        VALUES (:worker, :version, :profile, :schedules, {now}, {now}, {now} + :lease)
         ON CONFLICT (id) DO UPDATE SET profile = excluded.profile, schedules = excluded.schedules,
             seen_at = excluded.seen_at, expires_at = excluded.expires_at
         """,
         worker=worker,
-        format=FORMAT,
+        version=VERSION,
         profile=msgspec.json.encode(profile).decode(),
         schedules="".join(f"\n{name}\n" for name in schedules),
         lease=lease,

@@ -25,7 +25,6 @@ from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import (
     NEXT,
-    NO_JOB,
     SOON,
     Change,
     Effects,
@@ -192,11 +191,8 @@ class Dependencies(WaitReason):
     subject = "dependencies"
 
     def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
-        for old, new in changes:
-            if new.waits != self.name:
-                continue
-            # Its time changes when it is no longer held for older workers, which wake nobody.
-            if new.waits_for is None or (old is not NO_JOB and old.run_at != new.run_at):
+        for _, new in changes:
+            if new.waits == self.name and new.waits_for is None:
                 yield WakeUp(self.subject, str(new.id))
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:

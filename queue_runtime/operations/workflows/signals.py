@@ -78,7 +78,7 @@ def wake_up(job_id: int, delay: int = 0) -> WakeUp:
 
 def _listens(job: Row) -> bool:
     """One branch of a handler can wait for a signal while another waits for children."""
-    return job.waits == Wait.SIGNAL or (job.waits == Wait.CHILDREN and job.format is not None)
+    return job.waits == Wait.SIGNAL or (job.waits == Wait.CHILDREN and bool(job.attempted_at))
 
 
 def wake_due() -> Operation[int]:

@@ -9,13 +9,10 @@ from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
-from queue_runtime.model.workflows.records import FORMAT, PLAIN_FAILURES, Record, StepState
+from queue_runtime.model.workflows.records import Record, StepState
 from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, query
-
-_FAILURE = "\x15"
-"""Starts the stored name of a plain failure, which the first release would take for a gather."""
 
 _COLUMNS = (
     ("job", int),
@@ -60,7 +57,7 @@ class StepWrite(NamedTuple):
 
     @property
     def only_adds(self) -> bool:
-        return not (self.forgotten or any(r.needs_format or r.signal_id for r in self.records))
+        return not (self.forgotten or any(record.signal_id for record in self.records))
 
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
@@ -71,8 +68,7 @@ def load(job_id: int) -> Operation[dict[str, Record]]:
 def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
     found = yield from query(
         """
-        SELECT name, coalesce(kind, CASE WHEN result IS NULL THEN 'gather' ELSE 'step' END),
-            coalesce(state, 'completed'), result, error, attempts, signal, started_at, due_at,
+        SELECT name, kind, state, result, error, attempts, signal, started_at, due_at,
             finished_at, position, job_id
         FROM {steps} WHERE job_id IN :ids
         """,
@@ -81,8 +77,6 @@ def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
     by_job: dict[int, dict[str, Record]] = {id: {} for id in ids}
     for *values, job_id in sorted(found, key=itemgetter(-2)):
         record = Record(*values)
-        if record.state in PLAIN_FAILURES:
-            record.name = record.name.removeprefix(_FAILURE)
         by_job[job_id][record.name] = record
     return [dict(by_job[id]) for id in ids]
 
@@ -121,10 +115,6 @@ def store(writes: Sequence[StepWrite], *, wait: bool) -> Operation[set[tuple[int
     held = yield from _held(writes, "{for_update}" if wait else "{skip_locked}")
     writes = [write for write in writes if (write.job, write.token) in held]
     yield from _write(writes)
-    if newer := [w.job for w in writes if any(record.needs_format for record in w.records)]:
-        yield from query(
-            f"UPDATE {{jobs}} SET format = {FORMAT} WHERE id IN :ids AND format IS NULL", ids=newer
-        )
     return held
 
 
@@ -166,12 +156,11 @@ def suspend(suspended: Sequence[tuple[Row, Suspended]]) -> Operation[None]:
 def forget(names: Collection[tuple[int, str]]) -> Operation[None]:
     """`names` has pairs of a job's id and a step's name."""
     if names:
-        keys = [(job, prefix + name) for job, name in names for prefix in ("", _FAILURE)]
         yield from query(
             """
             DELETE FROM {steps} WHERE (job_id, name) IN (SELECT job, step FROM :keys AS old)
             """,
-            keys=Batch.of_rows((("job", int), ("step", str)), keys),
+            keys=Batch.of_rows((("job", int), ("step", str)), names),
         )
 
 
@@ -194,8 +183,7 @@ def _write(writes: Sequence[StepWrite]) -> Operation[None]:
 
 def _batch(records: Sequence[tuple[StepWrite, Record]]) -> Batch:
     def values(write: StepWrite, r: Record) -> tuple[object, ...]:
-        name = _FAILURE + r.name if r.state in PLAIN_FAILURES else r.name
         stored = (r.kind, r.state, r.result, r.error, r.attempts, r.signal, r.started_at, r.due_at)
-        return write.job, write.token, name, *stored, r.took
+        return write.job, write.token, r.name, *stored, r.took
 
     return Batch.of_rows(_COLUMNS, list(starmap(values, records)))

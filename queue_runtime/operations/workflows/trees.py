@@ -155,7 +155,7 @@ class Children(WaitReason):
                 ids=waiting,
             )
             ready = {id for (id,) in done}
-            if others := [id for id in waiting if parents[id].format and id not in ready]:
+            if others := [id for id in waiting if parents[id].attempted_at and id not in ready]:
                 ready |= yield from _with_a_finished_round(others)
             yield from rows.save(
                 (parents[id], transitions.unblocked(parents[id], now)) for id in sorted(ready)
@@ -168,7 +168,7 @@ class Children(WaitReason):
         if done == total:
             return None
         text = f"waits for {total - done} of its {total} children"
-        if job.format and (also := (yield from signals.doings(job))):
+        if job.attempted_at and (also := (yield from signals.doings(job))):
             text += f", and {also}"
         return say(job, Reason.CHILDREN, text, until=job.wait_until)
 

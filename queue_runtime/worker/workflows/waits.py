@@ -14,7 +14,7 @@ from queue_runtime.errors import InvalidInput
 from queue_runtime.model.outcomes import NewJob, Suspended
 from queue_runtime.model.row import Wait
 from queue_runtime.model.workflows import records
-from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
+from queue_runtime.model.workflows.records import ROUNDS, Record, StepState
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.values import storable
@@ -73,7 +73,7 @@ class Waits:
         """Let the call go on that could have done so first. Gives whether anything changed."""
         pending = self._pending()
         stored = [parked for parked in pending if parked.children is None]
-        if not stored and self._is_released_gather(pending):
+        if not stored and all(parked.record.kind in ROUNDS for parked in pending):
             return False
         names = {parked.record.signal for parked in stored if parked.record.signal}
         rounds = [parked.record.name for parked in stored if parked.record.kind in ROUNDS]
@@ -116,8 +116,6 @@ class Waits:
         """Decide the attempt, and unwind the handler."""
         pending, journal = self._pending(), self._journal
         waiting = {parked.record.name: parked.record for parked in pending}
-        if self._is_released_gather(pending):
-            waiting = {name: replace(r, state=StepState.COMPLETED) for name, r in waiting.items()}
         self.abandon_all()
         for record in waiting.values():
             journal.note(record)
@@ -133,12 +131,6 @@ class Waits:
         )
         self._attempt.decide(suspended)
         self._unwind(pending)
-
-    def _is_released_gather(self, pending: list[Parked]) -> bool:
-        """A lone gather is stored as the first release stores it, which can then go on with it."""
-        is_lone = len(pending) == 1 and pending[0].record.kind == StepKind.GATHER
-        stored = self._journal.records.values()
-        return is_lone and not any(r.state in records.OPEN and r.kind in ROUNDS for r in stored)
 
     def _unwind(self, pending: list[Parked]) -> None:
         """A handler that waits through other tasks is cancelled, not shown them as done."""

@@ -1,0 +1,80 @@
+-- oldest code: 2
+
+-- Producers of version 2 go on enqueueing and signalling, so every column that they write stays,
+-- `jobs.format` included, and each new column is nullable or has a default. Workers must be of
+-- this version.
+
+-- Steps get one spelling. Version 1 stored no `kind` or `state`. Version 2 put U+0015 before the
+-- name of a failure, and called a gather `completed` while it still waited for its children.
+DELETE FROM {steps} AS step
+WHERE {job_id in batch} AND state IN ('caught', 'raised') AND substr(name, 1, 1) = char(21)
+    AND EXISTS (SELECT 1 FROM {steps} WHERE job_id = step.job_id AND name = substr(step.name, 2));
+
+UPDATE {steps} AS step SET
+    name = CASE WHEN state IN ('caught', 'raised') THEN substr(name, 2) ELSE name END,
+    kind = coalesce(kind, CASE WHEN result IS NULL THEN 'gather' ELSE 'step' END),
+    state = coalesce(state, 'completed')
+WHERE {job_id in batch}
+    AND (kind IS NULL OR state IN ('caught', 'raised') AND substr(name, 1, 1) = char(21));
+
+UPDATE {steps} AS step SET state = 'waiting'
+WHERE {job_id in batch} AND kind = 'gather' AND state = 'completed'
+    AND EXISTS (
+        SELECT 1 FROM {jobs}
+        WHERE parent_id = step.job_id AND finalized_at IS NULL AND round = step.name
+    )
+    AND NOT EXISTS (
+        SELECT 1 FROM {steps} WHERE job_id = step.job_id AND finished_at > step.finished_at
+    );
+
+-- No migration is recorded while a worker is alive, this one included.
+CREATE TRIGGER queue_runtime_refuse_migration BEFORE INSERT ON {migrations}
+    WHEN EXISTS (
+        SELECT 1 FROM {workers} AS holder
+        WHERE expires_at > (julianday('now') - 2440587.5) * 86400000000
+            AND (stopped IS NULL OR EXISTS (SELECT 1 FROM {jobs} WHERE worker = holder.id))
+    )
+    BEGIN
+        SELECT RAISE(ROLLBACK, 'stop the workers before migrating; `queue-runtime migrate` names them');
+    END;
+
+-- From now on a worker must know the latest migration, to sign on and to stand for leader.
+DROP TRIGGER {refuse_old_worker};
+DROP TRIGGER {refuse_old_leader};
+
+CREATE TRIGGER queue_runtime_refuse_old_worker BEFORE INSERT ON {workers}
+    WHEN NEW.format < (SELECT max(version) FROM {migrations})
+    BEGIN
+        SELECT RAISE(ABORT, 'the database''s schema is newer than this worker; upgrade queue-runtime');
+    END;
+
+CREATE TRIGGER queue_runtime_refuse_old_leader BEFORE UPDATE OF worker ON {leader}
+    WHEN NEW.worker IS NOT NULL AND coalesce((SELECT format FROM {workers} WHERE id = NEW.worker), 0)
+        < (SELECT max(version) FROM {migrations})
+    BEGIN
+        SELECT RAISE(ABORT, 'the database''s schema is newer than this worker; upgrade queue-runtime');
+    END;
+
+-- Version 2 held work back from workers of version 1 by making it due in the year 5000. It gets its
+-- real time again, and a wake-up in case what it waits for has happened meanwhile. The table `held`
+-- stays, empty, because version 2 reads it in its health checks.
+UPDATE {jobs} SET state = 'pending', waits = (SELECT waits FROM {held} WHERE job_id = id)
+WHERE id IN {SELECT job_id FROM {held} WHERE waits IS NOT NULL}
+    AND waits IS NULL AND finalized_at IS NULL AND run_at = 95617584000000000;
+
+UPDATE {jobs} SET run_at = CASE run_at WHEN 95617584000000000 THEN due_at ELSE run_at END, due_at = NULL
+WHERE id IN {SELECT job_id FROM {held}} AND due_at IS NOT NULL AND turn IS NULL;
+
+INSERT INTO {nudges} (due_at, subject, target, freed, tokens, reset)
+SELECT 0, subject, CAST(id AS text), 0, 0, 0
+FROM {held} CROSS JOIN {jobs} AS job CROSS JOIN (
+    SELECT 'dependencies' AS reason, 'dependencies' AS subject
+    UNION ALL SELECT 'signal', 'signal'
+    UNION ALL SELECT 'children', 'signal'
+    UNION ALL SELECT 'children', 'parent'
+) AS wakes
+WHERE id = job_id AND job.waits = reason;
+
+DELETE FROM {held};
+UPDATE {nudges} SET due_at = due_at - 95617584000000000 WHERE due_at >= 95617584000000000;
+UPDATE {schedules} SET next_at = next_at - 95617584000000000 WHERE next_at >= 95617584000000000;
