@@ -143,7 +143,7 @@ async def test_a_job_is_completed_in_its_own_queue_whatever_the_search_path(post
     @runtime.task(context=True, max_attempts=1)
     def pay(ctx: Context) -> None:
         with neighbour.connect() as connection:
-            ctx.complete_sync(connection)
+            ctx.complete_sync(tx=connection)
 
     await neighbour.runtime().enqueue(Call("theirs"))
     async with runtime.worker():
