@@ -1,67 +1,72 @@
-"""python -m tests.upgrades.dump: store the application's data under the latest schema.
+"""python -m tests.upgrades.dump NAME...: store fixtures, each with the real release that it names.
 
-Run it to release a new migration. The files of released schemas are never written again.
+Add a fixture for each release. One that is stored need never be made again.
 """
 
 import asyncio
-import logging
 import re
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
-from queue_runtime import Call, Runtime
-from queue_runtime.testing import harness
 from tests.support.cluster import Cluster
 from tests.support.databases import POSTGRES_URL, Postgres, SQLite
-from tests.support.waiting import eventually, reaches
-from tests.upgrades.application import JOBS, THEN, World, named, tasks
+from tests.support.release import PROJECT, ReleasedProcess
 from tests.upgrades.schemas import STORED
 
 _TABLES = {
-    "sqlite": "SELECT name FROM sqlite_master WHERE type = 'table'",
+    "sqlite": "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE '%messages'",
     "postgres": "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()",
 }
 _SEQUENCES = "SELECT sequencename, last_value FROM pg_sequences WHERE schemaname = current_schema()"
 
+_ENTER = """
+    import logging, socket, sys, types
+    logging.disable()  # some of the jobs are meant to fail
+    socket.gethostname = lambda: "host"
+    sys.modules["tests"] = types.ModuleType("tests")  # ours, and not the release's own
+    sys.modules["tests"].__path__ = [{tests!r}]
+    from tests.upgrades import scenes
+    await stack.enter_async_context(scenes.{scene}({url!r}))
+"""
 
-async def store(db, bare_url):
-    """`bare_url` names no schema, so that the dump can be loaded into any."""
-    runtime, world = db.runtime(), World(upgraded=False)
-    runtime.include(tasks())
-    async with harness(runtime, db.url, now=THEN):
-        await runtime.limits.override("exports", 1)
-        await runtime.queues.pause("held")
-        await runtime.queues.update("default", retention=7 * 86400, metadata={"team": "a"})
-        await runtime.schedules.put("by hand", Call("add", {"a": 50, "b": 50}), every=3000)
-        async with runtime.worker(["default", "held"], deps=world, lease=0.5, poll_interval=0.05):
-            try:
-                await _bring_about(runtime)
-                statements = [*Runtime(bare_url).database.migration_sql(), *_data(db)]
-            finally:
-                world.dumped.set()
-        version = (await runtime.database.status()).version
-    path = STORED / f"{db.name}-{version:03}.sql"
-    heading = "-- Made by `python -m tests.upgrades.dump`.\n"
-    path.write_text(heading + "".join(f"{sql.rstrip(';')};\n" for sql in statements), "utf-8")
+
+def _enter(process, scene, db):
+    return process.run(_ENTER.format(tests=str(PROJECT / "tests"), scene=scene, url=db.url))
+
+
+async def _one_release(db, version, scene):
+    async with ReleasedProcess(db.url, version) as process:
+        await _enter(process, scene, db)
+        return list(_data(db))
+
+
+async def _held(db):
+    async with ReleasedProcess(db.url, 1) as first, ReleasedProcess(db.url, 2) as second:
+        await _enter(first, "idle_worker", db)
+        await _enter(second, "flows", db)
+        for process in (second, first):
+            await process.run("await stack.aclose()")
+        return list(_data(db))
+
+
+FIXTURES = {
+    "001": lambda db: _one_release(db, 1, "jobs"),
+    "002": lambda db: _one_release(db, 2, "jobs"),
+    "002-flows": lambda db: _one_release(db, 2, "flows"),
+    "002-held": _held,
+}
+
+
+async def store(db, name):
+    statements = await FIXTURES[name](db)
+    db.drop()
+    path = STORED / f"{db.name}-{name}.sql"
+    heading = f"-- Made by `python -m tests.upgrades.dump {name}`.\n"
+    path.write_text(heading + "".join(f"{sql};\n" for sql in statements), "utf-8")
     print(f"wrote {path.name}")
-
-
-async def _bring_about(runtime):
-    handles = {}
-    for name, stored in JOBS.items():
-        handles[name] = handle = await runtime.enqueue(named(name))
-        if name == "cancelled":
-            await handle.cancel()
-        await reaches(handle, stored.was)
-    await handles["asked to stop"].cancel()
-    await reaches(handles["between steps"], "running", progress=(1, 2))
-
-    async def children_have_run():
-        return await runtime.jobs.count(kinds=["add"], states=["completed"]) == 3
-
-    await eventually(children_have_run)
 
 
 def _data(db):
@@ -91,13 +96,16 @@ def _literal(value):
     return "'" + value.replace("'", "''") + "'"
 
 
-async def main():
-    with patch("socket.gethostname", return_value="host"), tempfile.TemporaryDirectory() as folder:
-        await store(SQLite(Path(folder)), "sqlite:///jobs.db")
-        with Cluster() as cluster, patch.dict("os.environ", {POSTGRES_URL: cluster.url}):
-            await store(Postgres(), cluster.url)
+async def main(names):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Cluster() as cluster,
+        patch.dict("os.environ", {POSTGRES_URL: cluster.url}),
+    ):
+        for name in names:
+            await store(SQLite(Path(folder)), name)
+            await store(Postgres(), name)
 
 
 if __name__ == "__main__":
-    logging.disable()  # some of the jobs are meant to fail
-    asyncio.run(main())
+    asyncio.run(main(sys.argv[1:]))

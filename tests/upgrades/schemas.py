@@ -18,15 +18,16 @@ _SCHEMA = {
 }
 
 
-def load(db, version="001"):
-    """Replace whatever the database has."""
-    script = (STORED / f"{db.name}-{version}.sql").read_text("utf-8")
+def load(db, name="001"):
+    """Replace whatever the database has. A released migration never changes, so ours will do."""
+    schema = db.runtime().database.migration_sql(to=int(name[:3]))
+    script = ";\n".join([*schema, (STORED / f"{db.name}-{name}.sql").read_text("utf-8")])
     db.drop()
     with closing(db.connect()) as connection:
         if db.name == "sqlite":
             connection.executescript(f"BEGIN;\n{script}")
         else:
-            connection.execute(f"CREATE SCHEMA {db.schema};\n{script}")
+            connection.execute(script)
         connection.commit()
 
 

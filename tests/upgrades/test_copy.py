@@ -16,7 +16,7 @@ from tests.support.release import ReleasedError, ReleasedProcess
 from tests.support.waiting import soon
 from tests.upgrades.application import THEN, tasks
 from tests.upgrades.schemas import load, schema_of
-from tests.upgrades.test_stored_data import check_runs_to_its_end
+from tests.upgrades.test_stored_data import check_flows_run_to_their_end, check_runs_to_its_end
 
 LOCAL = {"migrations", "workers", "leader", "messages"}
 AWKWARD = {
@@ -82,6 +82,12 @@ async def test_what_the_release_stored_runs_to_its_end_in_the_copy(db, other):
     runtime.include(tasks())
     async with harness(runtime, other.url, now=THEN) as t:
         await check_runs_to_its_end(t)
+
+
+async def test_flows_and_held_jobs_of_an_older_schema_go_on_in_the_copy(db, other):
+    load(db, "002-held")
+    await db.runtime().database.copy_to(other.url)
+    await check_flows_run_to_their_end(other)
 
 
 async def test_every_column_of_every_table_arrives_exactly(db, other):

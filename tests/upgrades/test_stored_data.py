@@ -1,17 +1,18 @@
 """Data that was stored under any released schema opens, and its jobs end as they should."""
 
+from datetime import timedelta
+
 import pytest
 
 from queue_runtime import State
 from queue_runtime.testing import harness
 from tests.support.waiting import eventually
+from tests.upgrades import workflows
 from tests.upgrades.application import JOBS, LABELS, THEN, World, tasks
-from tests.upgrades.schemas import STORED, load
-
-VERSIONS = sorted({path.stem.partition("-")[2] for path in STORED.glob("*.sql")})
+from tests.upgrades.schemas import load
 
 
-@pytest.fixture(params=VERSIONS)
+@pytest.fixture(params=["001", "002"])
 async def upgraded(db, request):
     load(db, request.param)
     await db.runtime().database.migrate()
@@ -22,7 +23,9 @@ async def upgraded(db, request):
 
 
 async def by_name(runtime):
-    return {job.metadata["name"]: job for job in await runtime.jobs.list() if job.metadata}
+    return {
+        job.metadata["name"]: job for job in await runtime.jobs.list(limit=1000) if job.metadata
+    }
 
 
 async def test_jobs_and_settings_read_as_they_were_stored(upgraded):
@@ -72,3 +75,46 @@ async def check_runs_to_its_end(upgraded):
     assert ended == {name: (job.ends, job.result) for name, job in JOBS.items()}
     assert sorted(world.ran) == ["a", "b", "first", "new", "second", "stepwise"]
     assert world.ran.index("first") < world.ran.index("second")
+
+
+@pytest.mark.parametrize("fixture", ["002-flows", "002-held"])
+async def test_every_stored_flow_goes_on_from_where_it_was(db, fixture):
+    load(db, fixture)
+    await check_flows_run_to_their_end(db)
+
+
+async def check_flows_run_to_their_end(db):
+    runtime, world = db.runtime(), World(upgraded=True)
+    runtime.include(workflows.tasks)
+    await runtime.database.migrate()
+    async with harness(runtime, db.url, now=THEN, deps=world) as t:
+        await t.drain(["default"], repair=False)
+        assert world.ran == []
+        await runtime.jobs.signal_many("price", "9.50", kinds=["flow"])
+        await t.advance(3600)
+        await t.drain(repair=False)
+        jobs = await by_name(runtime)
+        others = {job.result for job in await runtime.jobs.list(limit=1000) if not job.metadata}
+    ended = {name: (job.state, job.result) for name, job in jobs.items()}
+    assert ended == {name: ending for name, (_, ending) in workflows.calls().items()}
+    assert sorted(world.ran) == workflows.STEPS_LEFT
+    assert {"tick", "mourned doomed"} <= others
+
+
+async def test_steps_are_listed_in_one_spelling(db):
+    load(db, "002-flows")
+    async with db.runtime() as runtime:
+        steps = await runtime.jobs.steps((await by_name(runtime))["caught_and_gathering"].id)
+    listed = [(step.name, step.kind, step.state) for step in steps]
+    assert listed == [("charge", "step", "caught"), ("parts", "gather", "waiting")]
+
+
+async def test_held_jobs_get_their_real_times_back(db):
+    load(db, "002-held")
+    assert len(db.sql("SELECT 1 FROM queue_runtime_jobs WHERE run_at > 9e16")) > 20
+    async with db.runtime() as runtime:
+        jobs = await by_name(runtime)
+        (schedule,) = await runtime.schedules.list()
+    assert jobs["delayed"].run_at == THEN + timedelta(seconds=600)
+    assert schedule.next_run_at <= THEN + timedelta(seconds=3000)
+    assert not db.sql("SELECT 1 FROM queue_runtime_jobs WHERE run_at > 9e16 AND turn IS NULL")
