@@ -38,7 +38,7 @@ def upgrade(to: int, *, after: int = 0, schema: str | None = None, url: str | No
     `alembic upgrade --sql` starts from, since it cannot ask the database.
     """
     context = op.get_context()
-    database = Runtime(f"{context.dialect.name}://", schema=schema).database
+    database = Runtime(f"{context.dialect.name}:///unopened", schema=schema).database
     if context.as_sql:
         if after:
             with context.autocommit_block():

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import parse_qsl
 
-from queue_runtime.driver import Adopted, Credentials, Database, Driver
+from queue_runtime.driver import Adopted, Credentials, Database, Driver, is_temporary
 from queue_runtime.errors import ConfigurationError, DatabaseMissing
 
 from . import transactions
@@ -43,8 +43,13 @@ class SQLiteDriver(Driver):
             raise ConfigurationError(
                 "a SQLite URL has no host: write sqlite:///relative.db or sqlite:////absolute.db"
             )
-        self._file = None if location[1:] in ("", ":memory:") else Path(location[1:]).absolute()
-        options = dict(parse_qsl(query))
+        if not location[1:]:
+            raise ConfigurationError(
+                "the SQLite URL names no file: write sqlite:///jobs.db, or sqlite:///:memory: for"
+                " jobs that end with the program"
+            )
+        self._file = None if is_temporary(url) else Path(location[1:]).absolute()
+        options = dict(parse_qsl(query, keep_blank_values=True))
         options.pop("check_same_thread", None)  # SQLAlchemy URLs have it; it means nothing here
         self._synchronous = options.pop("synchronous", "full").lower()
         if self._synchronous not in ("full", "extra", "normal"):
@@ -84,6 +89,9 @@ class SQLiteDriver(Driver):
 
     def adopt(self, tx: object) -> Adopted:
         return transactions.adopt(tx, self.path)
+
+    def url_for_children(self) -> str:
+        return self.url if self._file else self.url.replace(":memory:", str(self.path), 1)
 
     def bulk(self) -> SQLiteBulk:
         return SQLiteBulk()

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar, cast
 
 import aiosqlite
 
-from queue_runtime.driver import Access, Database, Queries, Rows, drive
+from queue_runtime.driver import Access, Database, Queries, Rows, WouldWait, drive
 from queue_runtime.errors import DatabaseError, DatabaseUnavailable
 
 from .connection import Connection, Settings, is_busy
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class SQLiteDatabase(Database):
+    writes_in_caller = True
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._reader, self._writer = _Link(settings), _Link(settings)
@@ -37,6 +39,12 @@ class SQLiteDatabase(Database):
             return await link.run(queries, access)
         except sqlite3.Error as error:
             raise self._translate(error) from error
+
+    def write_in_caller(self, queries: Queries[T]) -> T:
+        try:
+            return self._writer.write_in_caller(queries)
+        except sqlite3.Error as error:
+            raise WouldWait if is_busy(error) else self._translate(error) from error
 
     def is_stale(self) -> bool:
         return self._writer.has_lost_its_file() or self._reader.has_lost_its_file()
@@ -63,6 +71,8 @@ class _Link:
         self._connection = ForkSafe(settings.path, partial(Connection, settings))
         self._thread: aiosqlite.Connection | None = None
         self._starting: asyncio.Task[None] | None = None
+        self._calls = 0
+        self._lent = threading.Lock()
         self._closed = False
 
     async def run(self, queries: Queries[T], access: Access) -> T:
@@ -73,12 +83,30 @@ class _Link:
         if self._closed or self._thread is None:
             raise DatabaseUnavailable("the runtime was closed during this call")
         call = _Call(partial(self._read if access is Access.READ else self._write, queries))
+        self._calls += 1
         try:
             await self._thread.execute_fetchall("", call)
         finally:
+            self._calls -= 1
             call.is_abandoned = True
         result: T = call.take_result()
         return result
+
+    def write_in_caller(self, queries: Queries[T]) -> T:
+        """It never goes ahead of the thread's calls, so callers that collide share a commit there.
+
+        Nor does it go before the thread has started, since that is what closes the connection.
+        """
+        if self._thread is None or self._calls or not self._lent.acquire(blocking=False):
+            raise WouldWait
+        try:
+            with self._connection as connection:
+                if not self._closed:
+                    return connection.transact(queries)
+            self._connection.close()  # the block may have reopened it
+            raise WouldWait
+        finally:
+            self._lent.release()
 
     def has_lost_its_file(self) -> bool:
         connection = self._connection.current

@@ -49,9 +49,7 @@ class Producer:
         if not new_jobs:
             return []
         if tx is None:
-            return await self._connections.briefly(
-                lambda session: session.enqueuer.enqueue(new_jobs)
-            )
+            return await self._connections.enqueue(new_jobs)
         work = partial(enqueue.enqueue, new_jobs)
         return await self._connections.write(work, tx, enqueue.access_for(new_jobs))
 

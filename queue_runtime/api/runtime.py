@@ -19,7 +19,7 @@ from queue_runtime.api.schedules import Schedules
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.api.workers import Workers
 from queue_runtime.arguments.payloads import DEFAULT_MAX_BYTES
-from queue_runtime.client.connections import Connections
+from queue_runtime.client.connections import Connections, Password
 from queue_runtime.client.events import EventStream
 from queue_runtime.client.registry import Registry
 from queue_runtime.driver import redact, url_text
@@ -39,7 +39,8 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     """Making one does no I/O. An async call on a closed runtime connects for that call alone.
 
     Without a `url`, `QUEUE_RUNTIME_URL` is read on opening. `migrate=False` only checks the
-    schema, and `notify=False` only polls. `schema` and `listen_url` are for Postgres.
+    schema, and `notify=False` only polls. `listen_url` is for Postgres, and so is `password`:
+    a function, plain or async, that is asked for each new connection.
     `max_payload` is in bytes. `pool_size` and `timeout` are for the application's own calls.
     With a level as `job_logs`, what handlers log is kept with their jobs.
     """
@@ -54,6 +55,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         schema: str | None = None,
         notify: bool = True,
         listen_url: str | None = None,
+        password: Password | None = None,
         middleware: Iterable[Middleware] = (),
         max_payload: int = DEFAULT_MAX_BYTES,
         pool_size: int = 10,
@@ -67,9 +69,21 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         self._registry = Registry(
             self._definitions, max_payload, _level(job_logs), **hooks_of(middleware)
         )
+        if password is not None and not callable(password):  # the value is not shown
+            raise values.refuse(
+                "password", "a function; a fixed one goes in the URL", type(password)
+            )
         url = None if url is None else url_text(url)
         self._connections = self._connections_class(
-            url, migrate, schema, notify, listen_url, pool_size, limit, self._registry.events
+            url,
+            migrate,
+            schema,
+            notify,
+            listen_url,
+            pool_size,
+            limit,
+            self._registry.events,
+            password,
         )
         self.jobs = Jobs(self._connections, self._registry)
         self.queues = Queues(self._connections, max_payload)

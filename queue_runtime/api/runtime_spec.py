@@ -58,7 +58,8 @@ class RuntimeSpec:
 
     factory: bytes | None
     home: _Place | None
-    new_runtime: Callable[[], _Runtime]
+    new_runtime: Callable[..., _Runtime]
+    password: bytes | str
     url: str
     extension_modules: list[str]
     tasks: list[_TaskPlan]
@@ -101,7 +102,13 @@ class RuntimeSpec:
             with _blaming(f"the runtime in {self.home.module}"):
                 if isinstance(found := self.home.load(), Tasks):
                     return found
-        return self.new_runtime()
+        if isinstance(self.password, str):
+            raise ConfigurationError(
+                f"the runtime's password function cannot be copied ({self.password}); make the"
+                " runtime at the top of a module, or give ProcessPool(runtime=) a function that"
+                " makes it"
+            )
+        return self.new_runtime(password=importing.loads(self.password))
 
 
 def spec_of(runtime: _Runtime, pool: ProcessPool) -> RuntimeSpec:
@@ -113,7 +120,8 @@ def spec_of(runtime: _Runtime, pool: ProcessPool) -> RuntimeSpec:
         factory=importing.dumps(pool.runtime, "ProcessPool's runtime") if pool.runtime else None,
         home=_home_of(runtime),
         new_runtime=functools.partial(make, max_payload=registry.max_payload, **options),
-        url=connections.bind().driver.url,
+        password=importing.dumps_or_refusal(connections.password),
+        url=connections.bind().driver.url_for_children(),
         extension_modules=[one.module for one in registry.extensions if one.module],
         tasks=[_plan_of(task) for task in dict.fromkeys(registry.definitions.values())],
         hook_names=_hook_names(registry),

@@ -19,6 +19,7 @@ from queue_runtime.cli.commands import Command, app_option, given_url, plain_run
 from queue_runtime.cli.output import console, note, say
 from queue_runtime.cli.parameters import duration, given, json_object
 from queue_runtime.cli.terminal import counted, json_of
+from queue_runtime.driver import is_temporary
 
 _Lines = list[tuple[int, str]]
 
@@ -81,6 +82,8 @@ def enqueue(
     if unique or unique_key is not None:
         options["unique"] = Unique(key=unique_key)
     runtime = _runtime_that_knows(kind, app) if app else plain_runtime(migrate=True)
+    if is_temporary(given_url() or runtime.database.url):
+        raise click.UsageError("a :memory: database ends with this command, and the job with it")
     call = Call(kind, args, **options)  # with a file too, so that no line is blamed for an option
     if file is None:
         asyncio.run(_enqueue_one(runtime, call, wait, timeout))

@@ -2,26 +2,40 @@
 
 import _thread
 import asyncio
+import inspect
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from queue_runtime.client.events import Events
+from queue_runtime.client.events import Events, report_discards
 from queue_runtime.client.session import Session, needs_migrating
-from queue_runtime.driver import Access, AsyncTransaction, load_driver, redact, url_text
+from queue_runtime.driver import (
+    Access,
+    AsyncTransaction,
+    Credentials,
+    WouldWait,
+    anchored,
+    load_driver,
+    redact,
+    url_text,
+)
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs.before_commit import with_effects
+from queue_runtime.operations.unique import Receipt
 from queue_runtime.storage import migrations
 from queue_runtime.storage.operation import Operation, Reader, Work
 from queue_runtime.storage.store import BoundDriver
 from queue_runtime.sync import background, forms
 from queue_runtime.sync.calls import BlockingCall
-from queue_runtime.sync.threads import on_event_loop
+from queue_runtime.sync.threads import in_thread, on_event_loop, threads_are_greenlets
 
 T = TypeVar("T")
+
+Password: TypeAlias = Callable[[], str | Awaitable[str]]
 
 
 @dataclass(repr=False, eq=False)
@@ -34,6 +48,7 @@ class Connections:
     pool_size: int
     timeout: float | None
     events: Events
+    password: Password | None = None
     clock: Callable[[], int] | None = None
     _backends: dict[object, BoundDriver] = field(default_factory=dict)
     _sessions: dict[asyncio.AbstractEventLoop, Session] = field(default_factory=dict)
@@ -41,6 +56,11 @@ class Connections:
     _pid: int = field(default_factory=os.getpid)
     _parents_bound: BoundDriver | None = None
     """The database that the runtime was open on when this process was forked."""
+
+    def __post_init__(self) -> None:
+        urls = filter(None, (self.url, os.environ.get("QUEUE_RUNTIME_URL")))
+        self._anchored = {url: anchored(url) for url in urls}
+        """A relative path means what it did when the runtime was made."""
 
     def _open_sessions(self) -> dict[asyncio.AbstractEventLoop, Session]:
         if self._pid != os.getpid():
@@ -61,20 +81,43 @@ class Connections:
         if url is None:
             if bound := self._open_bound(self._open_sessions()):
                 return bound
-            url = self.url or os.environ.get("QUEUE_RUNTIME_URL")
-        if not url:
+            url = os.environ.get("QUEUE_RUNTIME_URL") if self.url is None else self.url
+        if "" in (url, self.schema):  # an unset variable must not select some other queue
+            raise ConfigurationError(f"the {'schema' if url else 'database URL'} is empty")
+        if url is None:
             raise ConfigurationError(
                 "no database: give Runtime or runtime.open a URL, or set QUEUE_RUNTIME_URL"
             )
         url = url_text(url)
+        url = self._anchored.get(url) or anchored(url)
         key = (url, self.clock)
         if key not in self._backends:
-            driver = load_driver(url, schema=self.schema, listen_url=self.listen_url)
+            driver = load_driver(
+                url,
+                schema=self.schema,
+                listen_url=self.listen_url,
+                credentials=self._credentials_for(url),
+            )
             background.stop_before_forks(type(driver))
             self._backends.setdefault(
                 key, BoundDriver(driver, with_effects, self.notify, self.clock)
             )
         return self._backends[key]
+
+    def _credentials_for(self, url: str) -> Credentials | None:
+        """A password is not sent to a server that the runtime is opened on in place of its own."""
+        is_own = self.url is None or self.url.strip() == url.strip()
+        return self._ask_for_password if self.password and is_own else None
+
+    async def _ask_for_password(self) -> Mapping[str, str]:
+        assert self.password
+        given = await in_thread(self.password, "queue-runtime-password")
+        password = await given if inspect.isawaitable(given) else given
+        if not isinstance(password, str):
+            raise ConfigurationError(
+                f"the password function gave a {type(password).__name__}, and not a string"
+            )
+        return {"password": password}
 
     async def acquire(self) -> Session:
         """A session for one call, which must then `release` it."""
@@ -118,6 +161,26 @@ class Connections:
             return self._block_on(self.briefly(use))
         async with self.session() as session:
             return await use(session)
+
+    async def enqueue(self, new_jobs: Sequence[NewJob]) -> Sequence[int | Receipt]:
+        """A blocking call writes on its own thread if it can, which saves two hops and two back."""
+        if session := self._session_for_caller():
+            with suppress(WouldWait):
+                receipts, discarded = session.enqueue_in_caller(new_jobs)
+                if discarded:
+                    await self.briefly(lambda s: report_discards(s.store, self.events, discarded))
+                return receipts
+        return await self.briefly(lambda session: session.enqueuer.enqueue(new_jobs))
+
+    def _session_for_caller(self) -> Session | None:
+        """A greenlet gets none, since its write would stop all the others."""
+        if not forms.on_callers_thread() or threads_are_greenlets():
+            return None
+        open_now = list(self._open_sessions().items())
+        held = (session for loop, session in open_now if session.holders and not loop.is_closed())
+        session: Session | None = next(held, None) or background.kept_for(self, self.bind())
+        usable = session and session.is_open() and session.store.database.writes_in_caller
+        return session if usable else None
 
     def joined(self, tx: object) -> object:
         """The transaction that a call joins. A framework may have one open without `tx=`."""

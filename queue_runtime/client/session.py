@@ -1,6 +1,7 @@
 """A runtime's open connections on one event loop. Concurrent enqueues there share a commit."""
 
 import asyncio
+import contextlib
 import contextvars
 from collections.abc import Sequence
 from functools import partial
@@ -112,6 +113,24 @@ class Session:
         if bound is not self.bound or self._has_failed:
             return False
         return not self.opening.done() or (self.is_open() and not self.store.database.is_stale())
+
+    def enqueue_in_caller(
+        self, new_jobs: Sequence[NewJob]
+    ) -> tuple[Sequence[int | Receipt], list[Row]]:
+        """From any thread: store the jobs there, or raise `WouldWait`. Gives the discards too."""
+        notifier, announced = self.store.notifier, set[str]()
+        operation = self.bound.with_effects(enqueue.enqueue(new_jobs), False)
+        try:
+            done = self.store.database.write_in_caller(
+                self.bound.queries(operation, announced, notifier.id)
+            )
+        except DatabaseError:
+            self._has_failed = True
+            raise
+        if notifier.is_heard(announced):
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.opening.get_loop().call_soon_threadsafe(notifier.publish, announced)
+        return done
 
     def is_open(self) -> bool:
         return self.opening.done() and not (self.opening.cancelled() or self.opening.exception())

@@ -23,10 +23,11 @@ from queue_runtime.driver.protocol import (
     Queries,
     Rows,
     SyncTransaction,
+    WouldWait,
     drive,
     drive_async,
 )
-from queue_runtime.driver.urls import anchored, load_driver, redact, url_text
+from queue_runtime.driver.urls import anchored, is_temporary, load_driver, redact, url_text
 
 __all__ = [
     "TABLE_PREFIX",
@@ -49,9 +50,11 @@ __all__ = [
     "Rows",
     "Statement",
     "SyncTransaction",
+    "WouldWait",
     "anchored",
     "drive",
     "drive_async",
+    "is_temporary",
     "load_driver",
     "redact",
     "url_text",

@@ -22,6 +22,10 @@ class DatabaseFull(DatabaseUnavailable):
     """The server has no room for another connection. A worker that is starting waits for some."""
 
 
+class WouldWait(Exception):
+    """`write_in_caller` has done nothing, since it would have had to wait."""
+
+
 class Access(Enum):
     READ = "reads only"
     ONE_WRITE = "is one statement, with its announcement"
@@ -75,6 +79,9 @@ Adopted: TypeAlias = SyncTransaction | Callable[[], Awaitable[AsyncTransaction]]
 class Database(ABC):
     """Open connections, on one event loop."""
 
+    writes_in_caller: ClassVar[bool] = False
+    """Whether `write_in_caller` is worth trying."""
+
     @abstractmethod
     async def run(self, queries: Queries[T], access: Access) -> T:
         """Run the queries, and commit or else roll back. Failures are `DatabaseError`s.
@@ -82,6 +89,10 @@ class Database(ABC):
         A caller that is cancelled or times out must leave no lock held, no connection lost and
         nothing waiting on a server.
         """
+
+    def write_in_caller(self, queries: Queries[T]) -> T:
+        """From any thread: run one transaction there and then, or raise `WouldWait`."""
+        raise WouldWait
 
     @abstractmethod
     async def close(self) -> None:
@@ -175,6 +186,10 @@ class Driver(ABC):
     @abstractmethod
     def adopt(self, tx: object) -> Adopted:
         """Wrap the application's `tx=`, or raise `InvalidInput`."""
+
+    def url_for_children(self) -> str:
+        """A URL by which a child process reaches this same database."""
+        return self.url
 
     def bulk(self) -> Bulk:
         """What `queue-runtime copy` needs."""

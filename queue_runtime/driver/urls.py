@@ -15,7 +15,8 @@ KEYWORD_FORM = re.compile(r"\s*\w+\s*=")
 """Matches the start of libpq's other way to name a database: `host=h dbname=d`."""
 
 _EXAMPLES = "sqlite:///jobs.db or postgresql://user@host/db"
-_RELATIVE_FILE = re.compile(r"(?i)\s*(sqlite(?:\+\w+)?:///)(?![/?]|:memory:|\s*$)")
+_SQLITE = r"sqlite(?:\+\w+)?:///"
+_RELATIVE_FILE = re.compile(rf"(?i)\s*({_SQLITE})(?![/?]|:memory:|\s*$)")
 _AFTER_USER = re.compile(r"(?s)^(?:[^/@]*://)?[^:/]*:(?!//)(.*)@")
 _IN_QUERY = re.compile(r"(?is)password\s*=\s*(.*?)(?=&\w+=|$)")
 # Whoever forgot the quotes has a password that goes on until the next well-known keyword.
@@ -67,6 +68,11 @@ def anchored(url: str) -> str:
     """A SQLite URL with its path made absolute, so that it means the same after a `chdir`."""
     match = _RELATIVE_FILE.match(url)
     return f"{match[1]}{os.path.join(os.getcwd(), url[match.end() :])}" if match else url
+
+
+def is_temporary(url: str) -> bool:
+    """Whether the database ends with the runtime that opens it."""
+    return bool(re.fullmatch(rf"(?is){_SQLITE}:memory:(\?.*)?", url.strip()))
 
 
 @cache

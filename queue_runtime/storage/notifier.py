@@ -45,6 +45,12 @@ class Notifier:
             for both in self._subscribers.get(topic, ()):
                 both[from_afar]()
 
+    def is_heard(self, topics: Collection[str]) -> bool:
+        """From any thread: whether `publish` might call anyone."""
+        return Topic.ANYTHING in topics or any(
+            map(self._subscribers.get, [*topics, Topic.ANYTHING])
+        )
+
     def receive(self, message: str | None) -> None:
         """From the driver. Our own messages were already published when they committed."""
         sender, topics = read(message, tuple[str, list[str]], ("", [Topic.ANYTHING]))

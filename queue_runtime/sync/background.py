@@ -14,7 +14,8 @@ import sys
 import time
 from _queue import Empty
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar, cast
 
 from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.sync.calls import BlockingCall
@@ -42,7 +43,8 @@ S = TypeVar("S", bound=Session)
 B = TypeVar("B")
 
 
-class _Entry(NamedTuple):
+@dataclass
+class _Entry:
     session: Session
     opened_at: float
     used_at: float
@@ -52,7 +54,7 @@ class KeptSessions:
     """At most one for each owner. Being kept counts as a use, so no call is the last to leave."""
 
     def __init__(self) -> None:
-        self._entries: dict[object, _Entry] = {}  # the least recently used is first
+        self._entries: dict[object, _Entry] = {}
         self._changing = asyncio.Lock()
 
     def __bool__(self) -> bool:
@@ -64,18 +66,22 @@ class KeptSessions:
     async def get(self, owner: object, bound: B, open: Callable[[B], S]) -> S:
         # The old session has to be closed before a new one opens what may be the same file.
         async with self._changing:
-            now = time.monotonic()
-            entry = self._entries.get(owner)
-            if entry and now - entry.opened_at < LIFETIME_SECONDS and entry.session.serves(bound):
-                session, opened_at, _ = self._entries.pop(owner)
-            else:
+            if (session := self.use(owner, bound)) is None:
                 await self._drop(owner)
                 if len(self._entries) == MOST_RUNTIMES:
-                    await self._drop(next(iter(self._entries)))
-                session, opened_at = open(bound), now
+                    await self._drop(min(self._entries, key=lambda o: self._entries[o].used_at))
+                session, now = open(bound), time.monotonic()
                 session.join()
-            self._entries[owner] = _Entry(session, opened_at, now)
+                self._entries[owner] = _Entry(session, now, now)
             return cast(S, session)
+
+    def use(self, owner: object, bound: object) -> Any:
+        """From any thread: the owner's session, if one is kept and is as good as a new one."""
+        entry, now = self._entries.get(owner), time.monotonic()
+        if entry and now - entry.opened_at < LIFETIME_SECONDS and entry.session.serves(bound):
+            entry.used_at = now
+            return entry.session
+        return None
 
     async def give_back(self, owner: object) -> None:
         async with self._changing:
@@ -171,6 +177,12 @@ _keeping: dict[asyncio.AbstractEventLoop, KeptSessions] = {}
 def kept_on(loop: asyncio.AbstractEventLoop) -> KeptSessions | None:
     """Only a background loop keeps sessions."""
     return _keeping.get(loop)
+
+
+def kept_for(owner: object, bound: object) -> Any:
+    """From any thread: the session that is kept for `owner`, or None. It may close at any time."""
+    background = _current
+    return background.kept.use(owner, bound) if background and background.is_usable() else None
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:

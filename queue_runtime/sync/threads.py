@@ -190,6 +190,14 @@ def start_thread(fn: Callable[[], Any], name: str) -> asyncio.Future[ThreadResul
     return future
 
 
+async def in_thread(fn: Callable[[], T], name: str) -> T:
+    result: T
+    result, error = await start_thread(fn, name)
+    if error is not None:
+        raise error
+    return result
+
+
 def on_event_loop() -> asyncio.AbstractEventLoop | None:
     """The event loop that is running in this thread, if any."""
     try:

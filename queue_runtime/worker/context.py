@@ -181,6 +181,11 @@ class Context(Steps, Generic[Deps]):
         outcome = attempt.succeeded(result)
         settlement = Settlement(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)
         adopted = await bound.adopt(tx, sync=sync)
+        if adopted.autocommit:
+            raise InvalidInput(
+                "ctx.complete was given a tx= with no transaction open, so the handler's writes"
+                " could not commit with the job's completion; begin one around both"
+            )
         attempt.completed_itself = True
         operation = complete.complete_in_handler(settlement, [Topic.FINISHED])
         await bound.write_in(adopted, operation, Access.TRANSACTION)

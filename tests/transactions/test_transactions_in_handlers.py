@@ -221,3 +221,24 @@ async def test_a_completion_held_open_on_sqlite_delays_other_outcomes_and_loses_
         async with runtime.worker(lease=0.5, poll_interval=0.05):
             for handle in await runtime.enqueue_many([holder.call(), other.call()]):
                 await reaches(handle, "completed", attempt=1, errors=[])
+
+
+@pytest.mark.parametrize(
+    ("db", "kind", "options"),
+    [
+        ("sqlite", "aiosqlite", {"isolation_level": None}),
+        ("postgres", "psycopg_async", {"autocommit": True}),
+    ],
+    indirect=["db"],
+)
+async def test_a_connection_with_no_transaction_open_is_refused(db, runtime, kind, options):
+    @runtime.task(context=True, max_attempts=1)
+    async def work(ctx: Context) -> None:
+        async with application(db, kind, **options) as app:
+            await ctx.complete(tx=app.tx)
+
+    handle = await work.enqueue()
+    await soon(runtime.work(until_idle=True))
+    job = await handle.job()
+    assert job.state == "discarded"
+    assert "no transaction open" in job.errors[0].message
