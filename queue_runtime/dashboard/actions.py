@@ -3,9 +3,10 @@
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from queue_runtime import InvalidInput, Job, Runtime, State
+from queue_runtime.dashboard import bulk
 from queue_runtime.dashboard.formatting import amount, exactly, plural
 from queue_runtime.dashboard.inputs import (
     Broadcast,
@@ -21,15 +22,8 @@ from queue_runtime.dashboard.inputs import (
     Selection,
     Tokens,
 )
+from queue_runtime.dashboard.responses import Done
 from queue_runtime.dashboard.typed import Mistake
-
-
-class Done(NamedTuple):
-    """A script gets `data`. A browser is told `message`, at `path` or where it came from."""
-
-    message: str
-    data: dict[str, Any]
-    path: str | None = None
 
 
 class Actions:
@@ -48,8 +42,8 @@ class Actions:
             "/jobs/{id:int}/signal": self._signal,
             "/jobs/signal": self._signal_many,
             "/jobs/retry": self._retry_many,
-            "/jobs/cancel": partial(_in_bulk, jobs.cancel_many, "Cancelled"),
-            "/jobs/delete": partial(_in_bulk, jobs.delete_many, "Deleted"),
+            "/jobs/cancel": partial(bulk.change, jobs.cancel_many, "Cancelled"),
+            "/jobs/delete": partial(bulk.change, jobs.delete_many, "Deleted"),
             "/queues/pause": partial(_by_names, queues.pause, "Paused"),
             "/queues/resume": partial(_by_names, queues.resume, "Resumed"),
             "/schedules/pause": partial(_by_name, schedules.pause, "Paused schedule"),
@@ -78,7 +72,7 @@ class Actions:
 
     async def _signal_many(self, given: Broadcast) -> Done:
         send = partial(self._runtime.jobs.signal_many, given.name, given.value, key=given.key)
-        return await _in_bulk(send, "Signalled", given)
+        return await bulk.change(send, "Signalled", given)
 
     async def _clone(self, id: int, given: Correction) -> Done:
         return _report(await self._runtime.jobs.clone(id, given.args))
@@ -87,7 +81,7 @@ class Actions:
         jobs, filter, completed = self._runtime.jobs, given.filter, 0
         if filter and State.COMPLETED in (given.states or State):
             completed = len(await jobs.ids(**filter | {"states": [State.COMPLETED]}))
-        done = await _in_bulk(jobs.retry_many, "Retried", given)
+        done = await bulk.change(jobs.retry_many, "Retried", given)
         if not completed:
             return done
         message = f"{done.message} {completed:,} had completed already."
@@ -171,17 +165,6 @@ def _report(job: Job) -> Done:
     else:
         message = f"Job {job.id} is now {'paused' if job.paused else job.state}."
     return Done(message, {"job": job}, f"/jobs/{job.id}")
-
-
-async def _in_bulk(call: Callable[..., Awaitable[int]], verb: str, given: Selection) -> Done:
-    filter = given.filter
-    changed = await call(**filter)
-    message = f"{verb} {plural(changed, 'job')}."
-    if given.only and (left := len(list(filter["ids"] or ())) - changed):
-        message += (
-            f" Left {left:,} that had changed meanwhile, or that another job needs or blocks."
-        )
-    return Done(message, {"changed": changed})
 
 
 async def _by_names(call: Callable[[str], Awaitable[object]], verb: str, given: Names) -> Done:

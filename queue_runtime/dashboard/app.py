@@ -27,12 +27,12 @@ from queue_runtime import (
 )
 from queue_runtime.dashboard import requests, responses
 from queue_runtime.dashboard.access import Access, Authorize, SecurityHeaders
-from queue_runtime.dashboard.actions import Actions, Done
-from queue_runtime.dashboard.cache import Cache
+from queue_runtime.dashboard.actions import Actions
 from queue_runtime.dashboard.inputs import Nothing
 from queue_runtime.dashboard.once import Once
+from queue_runtime.dashboard.responses import Done
 from queue_runtime.dashboard.shards import ShardList
-from queue_runtime.dashboard.views import NO_JOBS, View, Views
+from queue_runtime.dashboard.views import NO_JOBS, Cache, View, Views
 
 SUSPICIOUS = 2.0
 """Seconds after which a slow page asks whether the database is there at all, and waits for that."""

@@ -1,10 +1,12 @@
 """Changing many jobs: first a confirmation that lists them, then a change of those alone."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from queue_runtime import Filter, InvalidInput, Runtime, State
-from queue_runtime.dashboard import packing
-from queue_runtime.dashboard.inputs import Proposal
+from queue_runtime.dashboard.formatting import plural
+from queue_runtime.dashboard.inputs import Proposal, Selection, pack
+from queue_runtime.dashboard.responses import Done
 
 SHOWN = 10
 
@@ -39,9 +41,20 @@ async def confirmation(runtime: Runtime[Any], given: Proposal) -> dict[str, Any]
         "completed": len(completed),
         "reruns": State.COMPLETED in states and given.verb == "retry",
         "jobs": list(await jobs.list(ids=ids[-SHOWN:], sort="-id")),
-        "form": terms | {"states": chosen, "only": packing.pack(ids)},
+        "form": terms | {"states": chosen, "only": pack(ids)},
     }
 
 
 def _shown(filter: Filter) -> dict[str, Any]:
     return {name: value for name, value in filter.items() if value != {}}
+
+
+async def change(call: Callable[..., Awaitable[int]], verb: str, given: Selection) -> Done:
+    filter = given.filter
+    changed = await call(**filter)
+    message = f"{verb} {plural(changed, 'job')}."
+    if given.only and (left := len(list(filter["ids"] or ())) - changed):
+        message += (
+            f" Left {left:,} that had changed meanwhile, or that another job needs or blocks."
+        )
+    return Done(message, {"changed": changed})

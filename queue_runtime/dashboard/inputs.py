@@ -1,12 +1,17 @@
 """What a request may say, in its query, a form or a JSON body."""
 
+import base64
+import zlib
+from collections.abc import Sequence
 from datetime import datetime
+from itertools import accumulate, pairwise
 from typing import Annotated, Any, Literal, cast
 
+import msgspec
 from msgspec import Meta, Struct
 
-from queue_runtime import Filter, State
-from queue_runtime.dashboard import packing, typed
+from queue_runtime import Filter, InvalidInput, State
+from queue_runtime.dashboard import typed
 from queue_runtime.dashboard.typed import Mistake
 
 Seconds = Annotated[float, Meta(title="duration")]
@@ -62,7 +67,7 @@ class Selection(Nothing):
             terms["args"] = (self.args or {}) | args
         if words:
             terms["search"] = [*(self.search or ()), *words]
-        only = packing.unpack(terms.pop("only")) if "only" in terms else None
+        only = unpack(terms.pop("only")) if "only" in terms else None
         if lists := [set(some) for some in (self.ids, ids or None, only) if some is not None]:
             terms["ids"] = sorted(set.intersection(*lists))
         return cast(Filter, terms)
@@ -72,6 +77,8 @@ class Listing(Selection):
     sort: str = "-id"
     after: str | None = None
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+    within: Annotated[Seconds, Meta(ge=0, le=60)] = 1.2
+    """How long a search looks before it gives what it has found."""
 
 
 class Groups(Selection):
@@ -142,3 +149,23 @@ class Hold(Bucket, kw_only=True):
 class Tokens(Named):
     tokens: float
     key: str | None = None
+
+
+MAX_PACKED = 16 * 1024 * 1024
+"""Unpacked, which is room for several million ids."""
+
+
+def pack(ids: Sequence[int]) -> str:
+    """Many ids as one short text, so that a confirmation's form can carry its jobs."""
+    gaps = msgspec.json.encode([id - before for before, id in pairwise([0, *ids])])
+    if len(gaps) > MAX_PACKED:
+        raise InvalidInput(f"{len(ids):,} jobs are too many to confirm at once; narrow the filter")
+    return base64.urlsafe_b64encode(zlib.compress(gaps)).decode()
+
+
+def unpack(text: str) -> list[int]:
+    try:
+        gaps = zlib.decompressobj().decompress(base64.urlsafe_b64decode(text), MAX_PACKED)
+        return list(accumulate(msgspec.json.decode(gaps, type=list[int])))
+    except (ValueError, zlib.error, msgspec.MsgspecError):
+        raise InvalidInput("only must be the value that a confirmation gave") from None

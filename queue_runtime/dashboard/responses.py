@@ -4,7 +4,7 @@ import re
 import secrets
 from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import jinja2
@@ -24,7 +24,6 @@ from queue_runtime import (
     UniqueConflict,
 )
 from queue_runtime.dashboard import charts, formatting, graph, timeline
-from queue_runtime.dashboard.actions import Done
 from queue_runtime.dashboard.requests import form_of, path_of, prefix_of, wants_json
 
 _NOTICE = "queue_runtime_notice"
@@ -47,6 +46,14 @@ _templates = jinja2.Environment(
 _templates.filters.update(formatting.FILTERS)
 _templates.globals.update(states=list(State), throughput=charts.throughput, waits=charts.waits)
 _templates.globals.update(draw_graph=graph.draw, draw_timeline=timeline.draw)
+
+
+class Done(NamedTuple):
+    """A script gets `data`. A browser is told `message`, at `path` or where it came from."""
+
+    message: str
+    data: dict[str, Any]
+    path: str | None = None
 
 
 def link(request: Request, path: str, /, **query: Any) -> str:

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from queue_runtime import Finding, QueueError, Runtime, State
 from queue_runtime.dashboard import requests, responses
 from queue_runtime.dashboard.access import Access
-from queue_runtime.dashboard.cache import Cache
+from queue_runtime.dashboard.views import Cache
 
 PATIENCE = 4
 AT_ONCE = 8

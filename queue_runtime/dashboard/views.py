@@ -1,27 +1,20 @@
 """What each page shows. The JSON API gives the same values."""
 
 import asyncio
-import contextlib
-from collections import deque
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
-from queue_runtime import Job, JobNotFound, Reason, Runtime, State
-from queue_runtime.dashboard import bulk
-from queue_runtime.dashboard.cache import Cache
+from queue_runtime import Runtime, State
+from queue_runtime.dashboard import bulk, job_page
 from queue_runtime.dashboard.inputs import Groups, Listing, Nothing, Proposal, Window
 
 View: TypeAlias = dict[str, Any]
 
-MAX_ANCESTORS = 10
-MAX_CHILDREN = 20
-MAX_BRANCHES = 50
 MAX_KEYS = 20
-MAX_HOLDERS = 10
 MAX_GROUPS = 2**31 - 1
-SEARCH_SECONDS = 1.2
 
 NO_JOBS: View = {
     "jobs": [],
@@ -33,22 +26,45 @@ NO_JOBS: View = {
 }
 """The list, while its filter has a mistake."""
 
-_UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
+
+T = TypeVar("T")
+
+COSTLY = 0.05
+"""Seconds. An answer that came sooner is not kept."""
+REST = 20
+LONGEST = 30
+MAX_ENTRIES = 100
 
 
 @dataclass
-class Branch:
-    """A job in a tree. `more` says that it has children which are left out."""
+class _Entry:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    value: Any = None
+    expires: float = 0
 
-    id: int
-    kind: str
-    state: State
-    children: "list[Branch]" = field(default_factory=list)
-    more: bool = False
 
-    @classmethod
-    def of(cls, job: Job) -> "Branch":
-        return cls(job.id, job.kind, job.state)
+class Cache:
+    """Keeps open dashboards from loading a large database.
+
+    A costly answer is shared for `REST` times as long as it took, up to `LONGEST` seconds.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+
+    async def get(self, key: str, read: Callable[[], Awaitable[T]]) -> T:
+        if len(self._entries) > MAX_ENTRIES:
+            self.clear()
+        entry = self._entries.setdefault(key, _Entry())
+        async with entry.lock:
+            if (started := time.monotonic()) >= entry.expires:
+                entry.value = await read()
+                if (cost := time.monotonic() - started) >= COSTLY:
+                    entry.expires = started + cost + min(cost * REST, LONGEST)
+            return cast(T, entry.value)
+
+    def clear(self) -> None:
+        self._entries = {}
 
 
 class Views:
@@ -97,7 +113,7 @@ class Views:
         if given.q and filter.keys() & {"args", "search"} and sort != "id":
             sort = "-id"
         is_slow = filter.keys() & {"args", "search", "error"}
-        within = SEARCH_SECONDS if is_slow and sort in ("id", "-id") else None
+        within = given.within if is_slow and sort in ("id", "-id") else None
         page = await self._runtime.jobs.list(
             sort=sort, after=given.after, limit=given.limit, within=within, **filter
         )
@@ -114,19 +130,7 @@ class Views:
         return await bulk.confirmation(self._runtime, given) | {"terms": given.terms}
 
     async def job(self, id: int, given: Nothing) -> View:
-        jobs = self._runtime.jobs
-        job, explanation = await jobs.get(id), await jobs.explain(id)
-        return {
-            "job": job,
-            "explanation": explanation,
-            "held_by": await self._holders(job) if explanation.reason == Reason.CHILDREN else [],
-            "steps": await jobs.steps(id),
-            "signals": await jobs.signals(id),
-            "logs": await jobs.logs(id),
-            "graph": await jobs.graph(id),
-            "ancestors": await self._ancestors(job),
-            "tree": await self._tree(job),
-        }
+        return await job_page.read(self._runtime, id)
 
     async def edit(self, id: int, given: Nothing) -> View:
         job = await self._runtime.jobs.get(id)
@@ -158,14 +162,6 @@ class Views:
         workers = self._runtime.workers
         return {"workers": await workers.list(), "lost": await workers.lost()}
 
-    async def _holders(self, parent: Job) -> list[View]:
-        """The first of its unfinished children, and why each is."""
-        jobs, found = self._runtime.jobs, []
-        for child in await jobs.list(parent_id=parent.id, states=_UNFINISHED, limit=MAX_HOLDERS):
-            with contextlib.suppress(JobNotFound):
-                found.append({"job": Branch.of(child), "explanation": await jobs.explain(child.id)})
-        return found
-
     async def _queues(self) -> list[View]:
         queues, counts = await asyncio.gather(
             self._cache.get("queues", self._runtime.queues.list),
@@ -187,26 +183,3 @@ class Views:
             {**asdict(limit), "keys": await limits.keys(limit.name, limit=MAX_KEYS)}
             for limit in await limits.list()
         ]
-
-    async def _ancestors(self, job: Job) -> list[Branch]:
-        found: list[Branch] = []
-        while job.parent_id and len(found) < MAX_ANCESTORS:
-            try:
-                job = await self._runtime.jobs.get(job.parent_id)
-            except JobNotFound:
-                break
-            found.insert(0, Branch.of(job))
-        return found
-
-    async def _tree(self, job: Job) -> Branch:
-        """The top of the tree, level by level: `jobs.tree` would read all of a huge one."""
-        root = Branch.of(job)
-        unread, room = deque([root]), MAX_BRANCHES
-        while unread:
-            branch, wanted = unread.popleft(), min(room, MAX_CHILDREN)
-            page = await self._runtime.jobs.list(parent_id=branch.id, limit=max(wanted, 1))
-            branch.children = [Branch.of(child) for child in page[:wanted]]
-            branch.more = page.cursor is not None or len(page) > wanted
-            room -= len(branch.children)
-            unread += branch.children
-        return root

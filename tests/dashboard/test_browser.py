@@ -170,8 +170,7 @@ async def test_pages_fit_a_phone_and_say_when_they_are_paused_or_stale(t, send, 
 
 
 @pytest.mark.direct
-async def test_an_outage_is_named_and_pages_recover_by_themselves(postgres, page, monkeypatch):
-    monkeypatch.setattr("queue_runtime.dashboard.app.SUSPICIOUS", 0.5)
+async def test_an_outage_is_named_and_pages_recover_by_themselves(postgres, page):
     with postgres.connect() as connection:
         port = connection.info.port
     condition = page.locator("#condition")

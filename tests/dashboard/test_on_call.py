@@ -29,10 +29,9 @@ async def test_one_box_takes_an_id_an_argument_or_words(t, client):
     assert "Search for it as text" in text_of(await client.get('/jobs?q=order="4711"'))
 
 
-async def test_a_long_search_says_how_far_it_looked_and_goes_on(t, client, monkeypatch):
-    monkeypatch.setattr("queue_runtime.dashboard.views.SEARCH_SECONDS", 0)
+async def test_a_long_search_says_how_far_it_looked_and_goes_on(t, client):
     await t.runtime.enqueue_many(Call("a", {"n": n}) for n in range(6000))
-    page = await client.get("/jobs?q=n=0")
+    page = await client.get("/jobs?q=n=0&within=0")
     assert "Looked as far as job" in text_of(page)
     while 'a #1 {"n": 0}' not in text_of(page):
         page = await follow(client, page, "Keep looking")
@@ -107,11 +106,10 @@ async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, cl
     assert "2 failed attempts" in text
 
 
-async def test_a_wal_that_cannot_be_emptied_is_a_warning(sqlite, monkeypatch):
-    monkeypatch.setattr("queue_runtime_drivers.sqlite.LONG_WAL", 2**21)
+async def test_a_wal_that_cannot_be_emptied_is_a_warning(sqlite):
     async with sqlite.runtime() as runtime:
         assert [finding.check for finding in await runtime.database.check()] == ["workers"]
-        await runtime.enqueue_many([Call("a", {"text": "x" * 2**19})] * 5)
+        await runtime.enqueue_many([Call("a", {"text": "x" * 2**19})] * 70)
         assert "the WAL has grown" in str(await runtime.database.check())
 
 

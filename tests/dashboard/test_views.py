@@ -4,7 +4,7 @@ import re
 import pytest
 
 from queue_runtime import Call, Context, Runtime
-from queue_runtime.dashboard.cache import COSTLY, Cache
+from queue_runtime.dashboard.views import COSTLY, Cache
 from tests.dashboard.reading import get, links_of, text_of
 
 
