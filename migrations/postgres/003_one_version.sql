@@ -104,3 +104,21 @@ ALTER TABLE {nudges} ADD CONSTRAINT migrated_meanwhile_so_try_again CHECK (
     due_at < 95617584000000000 OR subject = 'limit'
     OR current_setting('transaction_isolation') = 'read committed'
 ) NOT VALID;
+
+-- `runtime.entries`. An entry has a `value`, or else counts its `members`.
+CREATE TABLE {entries} (
+    name text COLLATE "C" PRIMARY KEY,
+    value text,
+    members bigint NOT NULL DEFAULT 0,
+    is_final smallint,
+    expires_at bigint
+);
+
+CREATE INDEX queue_runtime_entries_expiry ON {entries} (expires_at);
+
+CREATE TABLE {entry_members} (
+    name text COLLATE "C" NOT NULL,
+    member text COLLATE "C" NOT NULL,
+    value text NOT NULL,
+    PRIMARY KEY (name, member)
+);

@@ -78,3 +78,21 @@ WHERE id = job_id AND job.waits = reason;
 DELETE FROM {held};
 UPDATE {nudges} SET due_at = due_at - 95617584000000000 WHERE due_at >= 95617584000000000;
 UPDATE {schedules} SET next_at = next_at - 95617584000000000 WHERE next_at >= 95617584000000000;
+
+-- `runtime.entries`. An entry has a `value`, or else counts its `members`.
+CREATE TABLE {entries} (
+    name text PRIMARY KEY,
+    value text,
+    members integer NOT NULL DEFAULT 0,
+    is_final integer,
+    expires_at integer
+);
+
+CREATE INDEX queue_runtime_entries_expiry ON {entries} (expires_at);
+
+CREATE TABLE {entry_members} (
+    name text NOT NULL,
+    member text NOT NULL,
+    value text NOT NULL,
+    PRIMARY KEY (name, member)
+);

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from queue_runtime import values
 from queue_runtime.api.database import DatabaseAdmin
+from queue_runtime.api.entries import Entries
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.api.limits import Limits
 from queue_runtime.api.producer import Producer
@@ -92,6 +93,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         )
         self.limits = Limits(self._connections, self._registry)
         self.workers = Workers(self._connections)
+        self.entries = Entries(self._connections, max_payload)
         self._more_queues: set[str] = set()
         """Served by default, though no task names them."""
         self.database = DatabaseAdmin(self._connections)

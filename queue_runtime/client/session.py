@@ -75,6 +75,8 @@ class Session:
     results: Results
     watchers: Watchers
     enqueuer: Enqueuer
+    entry_reader: Writer
+    entry_writer: Writer
 
     def __init__(
         self,
@@ -149,6 +151,8 @@ class Session:
         self.results = Results(self.store, self.listener)
         self.watchers = Watchers(self.store)
         self.enqueuer = Enqueuer(self.store)
+        self.entry_reader = Writer(self.store, self.store, reconcile=False)
+        self.entry_writer = Writer(self.store, self.store, reconcile=False)
         if may_migrate:
             self._indexing = asyncio.create_task(migrator.finish_in_background(self.store))
 
@@ -161,6 +165,8 @@ class Session:
                     self._indexing.cancel()
                     await asyncio.wait([self._indexing])
                 await self.enqueuer.close()
+                await self.entry_reader.close()
+                await self.entry_writer.close()
                 await self.results.stop()
                 await self.watchers.stop()
                 await self.listener.stop()

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+from queue_runtime.sync.forms import to_loop
 from queue_runtime.sync.threads import start_thread
 
 
@@ -53,6 +54,7 @@ async def entered(blocks: Iterable[AbstractContextManager[object]]) -> AsyncIter
 
 
 async def _in_thread(fn: Callable[[], Any]) -> Any:
+    await to_loop()
     result, error = await start_thread(fn, "queue-runtime-extension")
     if error is not None:
         raise error

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from queue_runtime.model.row import Row
+from queue_runtime.operations import entries
 from queue_runtime.operations.jobs import discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
@@ -77,6 +78,7 @@ def tidy() -> Operation[bool]:
     yield from crashes.forget_old()
     more_schedules = yield from schedules.forget_removed()
     more_holds = yield from limits.forget_ended_holds()
+    more_entries = yield from entries.forget_expired()
     yield from activity.forget_old()
     gates = yield from query(
         f"""
@@ -86,7 +88,7 @@ def tidy() -> Operation[bool]:
         }} RETURNING 1
         """
     )
-    return more_schedules or more_holds or len(gates) == BATCH_SIZE
+    return more_schedules or more_holds or more_entries or len(gates) == BATCH_SIZE
 
 
 _MOST_JOBS = 5000

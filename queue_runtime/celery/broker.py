@@ -1,0 +1,236 @@
+"""The runtime as Celery's broker: a kombu transport that stores each message as a job."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import cached_property, partial
+from itertools import count
+from typing import Any, TypeVar
+
+from amqp.protocol import queue_declare_ok_t
+from celery import Celery
+from kombu.connection import Connection
+from kombu.exceptions import OperationalError
+from kombu.transport import virtual
+
+from queue_runtime import (
+    ConfigurationError,
+    DatabaseUnavailable,
+    Handle,
+    InvalidInput,
+    Runtime,
+    State,
+    Unique,
+)
+from queue_runtime.celery.messages import Message
+
+T = TypeVar("T")
+
+logger = logging.getLogger("queue_runtime")
+
+OUTAGE_PATIENCE = 60.0
+"""A running task's sends and results wait this long for the database to come back."""
+_REMEMBERED_SENDS = 100
+_ONE_DAY = 86400
+
+given_tx: ContextVar[object] = ContextVar("queue_runtime_celery_tx", default=None)
+_keys: ContextVar[Iterator[str] | None] = ContextVar("queue_runtime_celery_keys", default=None)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def transaction(tx: object) -> contextlib.AbstractContextManager[None]:
+    """Tasks that are sent in this block commit or vanish with `tx`, a blocking transaction."""
+    return setting(given_tx, tx)
+
+
+def at_most_once(key: str) -> contextlib.AbstractContextManager[None]:
+    """If this block is run again with the same key, what it has already sent is not sent twice."""
+    return setting(_keys, (f"{key}:{number}" for number in count()))
+
+
+class Outbox:
+    """What a running task sends to take its own place: its retry, or its replacement.
+
+    Celery sends those and then raises, which would roll them back with the task's `atomic()`. So
+    they wait here until the task has ended.
+    """
+
+    def __init__(self, running: Message) -> None:
+        self.running = running
+        self.retry: Message | None = None
+        self.replacement: list[Callable[[], object]] = []
+        self.is_replacing = False
+
+    def is_retry(self, message: Message) -> bool:
+        new, old = message.headers, self.running.headers
+        is_same_task = (new["id"], new["task"]) == (old["id"], old["task"])
+        return is_same_task and new["retries"] > old.get("retries", 0) and self.retry is None
+
+
+outbox: ContextVar[Outbox | None] = ContextVar("queue_runtime_celery_outbox", default=None)
+
+
+def write(change: Callable[[], object]) -> None:
+    """Now, unless it is part of a task's replacement."""
+    if (box := outbox.get()) and box.is_replacing:
+        box.replacement.append(change)
+    else:
+        patiently(change)
+
+
+def patiently(use: Callable[[], T]) -> T:
+    """In a worker, a short outage must not break a chain or lose a result."""
+    deadline = time.monotonic() + OUTAGE_PATIENCE
+    while True:
+        try:
+            return use()
+        except DatabaseUnavailable:
+            if outbox.get() is None or time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
+
+
+class Broker:
+    """`options` are given to every job."""
+
+    def __init__(self, app: Celery, runtime: Runtime[Any], options: Mapping[str, Any]) -> None:
+        self.app = app
+        self.runtime = runtime
+        self._options = options
+        self._thread = threading.local()
+        self._has_named_events = False
+        # kombu pools connections by their transport's class, so each application has its own.
+        self._transport = type("Transport", (_Transport,), {"broker": self})
+
+    def install(self) -> None:
+        app = self.app
+        app.connection_for_read = partial(self._connect, app.connection_for_read)
+        app.connection_for_write = partial(self._connect, app.connection_for_write)
+        app.producer_or_acquire = app.default_producer = self._producer_or_shared
+        app._pool = None
+        if "amqp" in vars(app):
+            app.amqp._producer_pool = None
+
+    def _connect(
+        self, elsewhere: Callable[..., Any], url: str | None = None, **options: Any
+    ) -> Any:
+        """An application may still talk to some other broker, by its URL."""
+        conf = self.app.conf
+        if url and url not in (conf.broker_url, conf.broker_read_url, conf.broker_write_url):
+            return elsewhere(url, **options)
+        return Connection(transport=self._transport)
+
+    def _producer_or_shared(self, producer: Any = None) -> contextlib.AbstractContextManager[Any]:
+        """With Celery's pool of ten, a thread that has SQLite's lock could wait for the others."""
+        return contextlib.nullcontext(producer or self._producer)
+
+    @cached_property
+    def _producer(self) -> Any:
+        return self.app.amqp.Producer(self.app.connection_for_write(), auto_declare=False)
+
+    @property
+    def recently_sent(self) -> dict[str, Handle[Any]]:
+        """By this thread, under Celery's ids."""
+        sent: dict[str, Handle[Any]] = vars(self._thread).setdefault("sent", {})
+        return sent
+
+    def publish(self, message: Message) -> None:
+        if "task" not in message.headers:
+            self._refuse(message)
+        elif "tx" in message.properties:
+            raise InvalidInput("send the task inside `with queue_runtime.celery.transaction(tx):`")
+        elif (box := outbox.get()) and box.is_retry(message):
+            message.calls(self.app)  # a route that leads nowhere is refused to the sender
+            box.retry = message
+        else:
+            try:
+                write(self.sender(message))
+            except DatabaseUnavailable as error:
+                raise OperationalError(str(error)) from error
+
+    def sender(self, message: Message) -> Callable[[], None]:
+        """Checks the message, and gives a function that enqueues it."""
+        calls = message.calls(self.app, **self._options)
+        if keys := _keys.get():
+            once = partial(Unique, period=_ONE_DAY, states=list(State))
+            calls = [call.using(unique=once(key=next(keys))) for call in calls]
+
+        def send() -> None:
+            handles = self.runtime.enqueue_many_sync(calls, given_tx.get())
+            sent = self.recently_sent
+            sent[message.id] = handles[0]
+            if len(sent) > _REMEMBERED_SENDS:
+                del sent[next(iter(sent))]
+
+        return send
+
+    def _refuse(self, message: Message) -> None:
+        conf = self.app.conf
+        if message.exchange == conf.event_exchange:
+            # Raising would fail a task, or a send that has already been stored.
+            if not self._has_named_events:
+                self._has_named_events = True
+                logger.warning("Celery's events are dropped; use the dashboard or runtime.events()")
+        elif conf.task_protocol == 1:
+            raise ConfigurationError("task_protocol = 1 is not supported; remove that setting")
+        else:
+            raise InvalidInput(
+                f"the message for {message.exchange or message.routing_key!r} is not a Celery task,"
+                " and there is no broker to carry it"
+            )
+
+
+class _Channel(virtual.Channel):
+    """It keeps no state, so all threads share one."""
+
+    def basic_publish(
+        self, message: dict[str, Any], exchange: str, routing_key: str, **_: Any
+    ) -> None:
+        properties = dict(message["properties"])
+        properties.pop("delivery_info", None)
+        self.connection.broker.publish(
+            Message(
+                message["body"],
+                message["headers"],
+                properties,
+                message["content-type"],
+                message["content-encoding"],
+                exchange,
+                routing_key,
+            )
+        )
+
+    def queue_declare(self, queue: Any = None, passive: bool = False, **_: Any) -> Any:
+        """A passive declaration is how monitors ask for a queue's length."""
+        jobs = self.connection.broker.runtime.jobs
+        length = jobs.count_sync(queues=[queue], states=[State.AVAILABLE]) if passive else 0
+        return queue_declare_ok_t(queue, length, 0)
+
+    def exchange_declare(self, *args: Any, **kwargs: Any) -> None:
+        """Routes are read from the application's settings."""
+
+    queue_bind = exchange_declare
+
+    def basic_consume(self, *args: Any, **kwargs: Any) -> None:
+        raise ConfigurationError(
+            "this application has no broker to consume from; run `queue-runtime worker`"
+        )
+
+    basic_get = queue_purge = queue_delete = basic_consume
+
+
+class _Transport(virtual.Transport):
+    Channel = _Channel
+    driver_type = driver_name = "queue-runtime"
+    broker: Broker

@@ -1,0 +1,229 @@
+"""A Celery message as a job: its arguments, its queue, its priority and its time.
+
+The job's `args` and `kwargs` are the task's, so that people can read, search and correct them. Its
+third argument, `celery`, is the envelope: the rest of the message. A body that is not plain JSON
+stays in the envelope as Celery's serializer made it.
+"""
+
+import base64
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from celery import Celery, Signature
+from celery.utils.functional import maybe_list
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.common import Broadcast
+from kombu.message import Message as KombuMessage
+from kombu.serialization import dumps, prepare_accept_content
+from kombu.transport.virtual.exchange import TopicExchange
+from kombu.utils import json as kombu_json
+
+from queue_runtime import Call, InvalidInput, Job
+
+JSON = "application/json"
+_NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+_LOWEST_FIRST = ("redis", "rediss", "sentinel")
+"""On these brokers priority 0 is the most urgent. On the others it is the least."""
+
+
+@dataclass
+class Message:
+    """What Celery hands to a broker."""
+
+    body: str | bytes
+    headers: dict[str, Any]
+    properties: dict[str, Any] = field(default_factory=dict)
+    content_type: str = JSON
+    content_encoding: str = "utf-8"
+    exchange: str = ""
+    routing_key: str = ""
+
+    @classmethod
+    def of_job(cls, job: Job, arguments: Mapping[str, Any] | None = None) -> "Message":
+        """A job that Celery did not send has no id, and may have no envelope at all."""
+        arguments = job.args if arguments is None else arguments
+        stored = arguments.get("celery") or {}
+        envelope = kombu_json.loads(stored if isinstance(stored, str) else json.dumps(stored))
+        if "body" in envelope:
+            body = base64.b64decode(envelope.pop("body"))
+        else:
+            envelope.pop("canvas", None)
+            assert not isinstance(stored, str)
+            canvas = stored.get("canvas", _NO_CANVAS)
+            body = kombu_json.dumps(
+                [arguments.get("args", []), arguments.get("kwargs", {}), canvas]
+            )
+        message = cls(body, **{"headers": {}, "routing_key": job.queue, **envelope})
+        message.headers["task"] = job.kind
+        if not message.headers.get("id"):
+            id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created_at.timestamp()}"))
+            message.headers.update(id=id, root_id=id)
+            message.properties["correlation_id"] = id
+        return message
+
+    @property
+    def id(self) -> str:
+        return str(self.headers["id"])
+
+    @property
+    def time_limits(self) -> tuple[float | None, float | None]:
+        """The hard one, and the soft one."""
+        hard, soft = self.headers.get("timelimit") or (None, None)
+        return hard, soft
+
+    def eta(self, app: Celery) -> datetime | None:
+        eta = self.headers.get("eta")
+        return maybe_make_aware(maybe_iso8601(eta), app.timezone) if eta else None
+
+    def repeats(self, other: "Message") -> bool:
+        """Whether a job that was made for the one could serve the other."""
+
+        def essentials(message: Message) -> object:
+            is_json = message.content_type == JSON and "compression" not in message.headers
+            body = json.loads(message.body) if is_json else message.body
+            priority = message.properties.get("priority") or 0
+            return body, message.exchange, message.routing_key, priority, message.time_limits
+
+        return essentials(self) == essentials(other)
+
+    def for_kombu(self, app: Celery, *, redelivered: bool) -> KombuMessage:
+        """It refuses to decode a body whose type is not in `accept_content`."""
+        route = {"exchange": self.exchange, "routing_key": self.routing_key}
+        return KombuMessage(
+            self.body,
+            content_type=self.content_type,
+            content_encoding=self.content_encoding,
+            headers=self.headers,
+            properties=self.properties,
+            delivery_info={**route, "redelivered": redelivered},
+            accept=prepare_accept_content(app.conf.accept_content),
+        )
+
+    def calls(self, app: Celery, **options: Any) -> list[Call[Any]]:
+        """One for each queue that the message is routed to."""
+        options["priority"] = _priority(app, self.properties.get("priority"))
+        if eta := self.eta(app):
+            options["run_at"] = eta
+        if hard_limit := self.time_limits[0]:
+            options["timeout"] = hard_limit
+        if self.headers["id"]:
+            options["tags"] = [tag_of(self.id)]
+        queues = queues_of(app, self.exchange, self.routing_key)
+        return [self._call({**options, "queue": queue}) for queue in queues]
+
+    def _call(self, options: Mapping[str, Any]) -> Call[Any]:
+        kind, envelope = self.headers["task"], dict(vars(self))
+        body = envelope.pop("body")
+        # An application gives its own `argsrepr` to keep the real arguments from people's eyes.
+        is_secret = self.properties.get("argsrepr") or self.properties.get("kwargsrepr")
+        if self.content_type == JSON and "compression" not in self.headers and not is_secret:
+            try:
+                args, kwargs, canvas = msgspec.json.decode(body)
+                readable = {**msgspec.json.decode(kombu_json.dumps(envelope)), "canvas": canvas}
+                return Call(kind, {"args": args, "kwargs": kwargs, "celery": readable}, **options)
+            except (msgspec.DecodeError, InvalidInput):
+                pass  # Celery's JSON also has NaN, lone surrogates, and nesting of any depth
+        raw = body.encode(self.content_encoding) if isinstance(body, str) else body
+        envelope["body"] = base64.b64encode(raw).decode()
+        return Call(kind, {"celery": kombu_json.dumps(envelope)}, **options)
+
+
+def tag_of(task_id: str) -> str:
+    return f"celery:{task_id}"
+
+
+def was_sent_by_celery(job: Job) -> bool:
+    return any(tag.startswith(tag_of("")) for tag in job.tags)
+
+
+def _priority(app: Celery, given: int | None) -> int:
+    scheme = str(app.conf.broker_write_url or "").partition(":")[0].partition("+")[0]
+    return int(given or 0) if scheme in _LOWEST_FIRST else -int(given or 0)
+
+
+def queues_of(app: Celery, exchange: str, routing_key: str) -> list[str]:
+    """The queues that an AMQP broker would deliver to, given the bindings in `task_queues`."""
+    if not exchange:
+        return [routing_key]
+    found = []
+    for queue in list(app.amqp.queues.values()):
+        for binding in queue.bindings or [queue]:
+            if binding.exchange is None or binding.exchange.name != exchange:
+                continue
+            if isinstance(queue, Broadcast):
+                raise InvalidInput(
+                    f"{exchange!r} is a broadcast queue, and a job runs on one worker only;"
+                    " route the task to an ordinary queue"
+                )
+            if _matches(binding.exchange.type, binding.routing_key, routing_key):
+                found.append(queue.name)
+    if not found:
+        raise InvalidInput(
+            f"no queue in task_queues is bound to exchange {exchange!r} with routing key"
+            f" {routing_key!r}, so the task would be lost"
+        )
+    return list(dict.fromkeys(found))
+
+
+def _matches(exchange_type: str, bound_key: str, routing_key: str) -> bool:
+    if exchange_type == "topic":
+        topic = TopicExchange(None)
+        return bool(topic._match(topic.key_to_pattern(bound_key), routing_key))
+    return exchange_type == "fanout" or (exchange_type == "direct" and bound_key == routing_key)
+
+
+def route_of(app: Celery, options: Mapping[str, Any]) -> tuple[str, str]:
+    """The exchange and the routing key, from what Celery's router gives."""
+    queue, exchange, key = options.get("queue"), options.get("exchange"), options.get("routing_key")
+    if exchange and key:
+        return getattr(exchange, "name", exchange), key
+    queue = queue or app.amqp.default_queue
+    if queue.exchange and queue.exchange.type != "direct":
+        return queue.exchange.name, key or queue.routing_key
+    return "", queue.name
+
+
+def call(signature: Signature) -> Call[Any]:
+    """One Celery task as a `Call`, for `ctx.run`, `ctx.gather`, `after=` or a schedule.
+
+    Its job's result is what the task returns, after any retries and replacements.
+    """
+    if not isinstance(signature, Signature) or signature.subtask_type:
+        raise InvalidInput(
+            f"call() takes the signature of one task, such as add.s(1, 2), and not {signature!r};"
+            " for several, give each to ctx.run or ctx.gather"
+        )
+    app, name = signature.app, signature.task
+    args, kwargs = signature.args, signature.kwargs
+    task = app.tasks.get(name)
+    defaults = task._get_exec_options() if task else {}
+    options = {k: v for k, v in {**defaults, **signature.options}.items() if v is not None}
+    options = app.amqp.router.route(options, name, args, kwargs, task)
+    if task and task.typing and hasattr(task, "__header__"):
+        task.__header__(*args, **kwargs)
+
+    # The job's own options count from when it is enqueued, which may be long after this.
+    native = {"delay": options.pop("countdown", None), "expires": options.pop("expires", None)}
+    headers, properties, body, _ = app.amqp.as_task_v2(
+        options.pop("task_id", None),
+        name,
+        args,
+        kwargs,
+        callbacks=maybe_list(options.pop("link", None)),
+        errbacks=maybe_list(options.pop("link_error", None)),
+        **{"origin": "queue-runtime", "ignore_result": task and task.ignore_result, **options},
+    )
+    headers.update(options.get("headers") or {})
+    for kept in ("priority", "argsrepr", "kwargsrepr"):
+        properties[kept] = options.get(kept)
+    content_type, encoding, data = dumps(body, options.get("serializer", app.conf.task_serializer))
+    message = Message(data, headers, properties, content_type, encoding, *route_of(app, options))
+    first, *more = message.calls(app, **{k: v for k, v in native.items() if v})
+    if more:
+        raise InvalidInput(f"{name} is routed to {len(more) + 1} queues, and a Call is one job")
+    return first.using(tags=None)

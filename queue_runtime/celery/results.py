@@ -1,0 +1,272 @@
+"""The runtime as Celery's result backend: states, results, groups and chords, in its entries."""
+
+import base64
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from celery import Celery, current_app, states
+from celery.backends.base import KeyValueStoreBackend
+from celery.canvas import maybe_signature
+from celery.exceptions import ChordError, TimeoutError
+from celery.result import GroupResult, allow_join_result, result_from_tuple
+from celery.utils.functional import _regen
+
+from queue_runtime import InvalidInput, JobCancelled, JobFailed, JobNotFound, Runtime
+from queue_runtime.celery.broker import Broker, at_most_once, given_tx, patiently, write
+
+logger = logging.getLogger("queue_runtime")
+
+CHORD_KEEP = 30 * 86400
+"""A chord is forgotten this long after a part of it last returned."""
+FIRST_POLL = 0.005
+SLOWEST_POLL = 0.25
+SUSPICIOUS_WAIT = 0.4
+
+
+def install(broker: Broker) -> None:
+    app, configured = broker.app, broker.app._get_backend
+
+    def choose() -> Any:
+        backend = configured() if keeps_its_backend(app) else Results(app, broker.runtime)
+        for name in ("wait_for_pending", "iter_native"):
+            setattr(backend, name, partial(_guarded_wait, broker, getattr(backend, name)))
+        return backend
+
+    app._get_backend = choose
+    app._backend_cache = app._local.backend = None
+
+
+def keeps_its_backend(app: Celery) -> bool:
+    """Results that lived in the broker move here with the messages."""
+    url = app.backend_cls or app.conf.result_backend
+    if not isinstance(url, str):
+        return url is not None
+    backend, broker = urlsplit(url), urlsplit(str(app.conf.broker_write_url or ""))
+    is_the_broker = backend.scheme and backend[:2] == broker[:2]
+    return not is_the_broker and (backend.scheme or url) not in ("", "rpc", "disabled")
+
+
+def _guarded_wait(
+    broker: Broker, wait: Callable[..., Any], result: Any, *args: Any, **options: Any
+) -> Any:
+    """Refuses to wait for a task whose transaction is still open, since no worker can see it."""
+    given, check_at = options.get("on_interval"), time.monotonic() + SUSPICIOUS_WAIT
+
+    def on_interval() -> None:
+        nonlocal check_at
+        if given:
+            given()
+        if time.monotonic() > check_at:
+            check_at = float("inf")
+            _check_committed(broker, result)
+
+    return wait(result, *args, **{**options, "on_interval": on_interval})
+
+
+def _check_committed(broker: Broker, result: Any) -> None:
+    sent = broker.recently_sent
+    if handle := next((sent[id] for id in _ids_behind(result) if id in sent), None):
+        try:
+            with contextlib.suppress(OSError, JobFailed, JobCancelled):
+                handle.result_sync(timeout=0)  # which refuses inside Django's `atomic()`
+        except JobNotFound:
+            if given_tx.get() is not None:
+                raise InvalidInput(
+                    f"no worker can run job {handle.id} until this transaction ends;"
+                    " wait for its result after the commit"
+                ) from None
+
+
+def _ids_behind(result: Any) -> Iterator[str]:
+    while result is not None:
+        yield getattr(result, "id", "")
+        for member in getattr(result, "results", ()):
+            yield from _ids_behind(member)
+        result = getattr(result, "parent", None)
+
+
+def _backend_of_current_app() -> Any:
+    return current_app.backend
+
+
+class Results(KeyValueStoreBackend):
+    key_t = str
+    supports_native_join = supports_autoexpire = supports_result_compression = True
+
+    def __init__(self, app: Celery, runtime: Runtime[Any]) -> None:
+        super().__init__(app, url="queue-runtime://")
+        self.thread_safe = True
+        self._entries = runtime.entries
+
+    def __reduce__(self) -> Any:
+        return _backend_of_current_app, ()
+
+    def get(self, key: str) -> str | bytes | None:
+        return self.mget([key])[0]
+
+    def mget(self, keys: Sequence[str]) -> list[str | bytes | None]:
+        found = patiently(partial(self._entries.get_sync, keys))
+        return [_payload(found[key]) if key in found else None for key in keys]
+
+    def set(self, key: str, value: str | bytes, *, final: bool = False) -> None:
+        put = partial(self._entries.put_sync, key, _text(value), keep=self.expires or None)
+        patiently(partial(put, final=final, tx=given_tx.get()))
+
+    def delete(self, key: str) -> None:
+        patiently(partial(self._entries.delete_sync, [key], tx=given_tx.get()))
+
+    def _store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Any = None,
+        **_: Any,
+    ) -> Any:
+        """As in Celery's own stores a success is never overwritten, but here that needs no read."""
+        meta = self._get_result_meta(result, state, traceback, request)
+        meta["task_id"] = str(task_id)
+        self.set(self.get_key_for_task(task_id), self.encode(meta), final=state == states.SUCCESS)
+        return result
+
+    def wait_for_pending(
+        self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
+    ) -> Any:
+        for _, meta in self.get_many([result.id], **options):
+            result._maybe_set_cache(meta)
+        return result.maybe_throw(propagate=propagate, callback=callback)
+
+    def get_many(
+        self,
+        task_ids: Iterable[str],
+        timeout: float | None = None,
+        interval: float | None = None,
+        on_message: Callable[[Any], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+        max_iterations: int | None = None,
+        **_: Any,
+    ) -> Iterator[tuple[str, Any]]:
+        """Gives each task as it becomes ready. `on_message` also hears of the states before."""
+        self._ensure_not_eager()
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        last_seen: dict[str, object] = dict.fromkeys(task_ids)
+        pause, polls = FIRST_POLL, 0
+        while True:
+            ids, started = list(last_seen), time.monotonic()
+            payloads = self.mget([self.get_key_for_task(id) for id in ids])
+            took = time.monotonic() - started
+            for id, payload in zip(ids, payloads, strict=True):
+                if payload != last_seen[id]:
+                    last_seen[id] = payload
+                    if payload is None:
+                        continue
+                    meta = self.decode_result(payload)
+                    if on_message:
+                        on_message(meta)
+                    if meta["status"] in states.READY_STATES:
+                        del last_seen[id]
+                        yield id, meta
+            polls += 1
+            if not last_seen or polls == max_iterations:
+                return
+            if on_interval:
+                on_interval()
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("The operation timed out.")
+            # For a large group, asking must not take most of the time.
+            time.sleep(min(max(pause, 4 * took), left))
+            pause = min(pause * 1.5, interval or SLOWEST_POLL, SLOWEST_POLL)
+
+    # A chord's parts are the members of one entry, so a part that runs twice is counted once. The
+    # part that completes the count sends the body, and nothing polls.
+
+    def _chord_keys(self, group_id: str) -> "_ChordKeys":
+        return _ChordKeys(self.get_key_for_chord(group_id))
+
+    def _put_for_chord(self, key: str, value: str | bytes) -> None:
+        put = self._entries.put_sync
+        write(partial(put, key, _text(value), keep=CHORD_KEEP, tx=given_tx.get()))
+
+    def apply_chord(self, header_result_args: Sequence[Any], body: Any, **_: Any) -> None:
+        group_id, results = header_result_args
+        keys = self._chord_keys(group_id)
+        write(partial(self._entries.delete_sync, keys.all, tx=given_tx.get()))
+        if not isinstance(results, _regen) and any(isinstance(r, GroupResult) for r in results):
+            # The body is given a nested list, whose shape the parts alone do not tell.
+            header = self.app.GroupResult(group_id, results)
+            self._put_for_chord(keys.shape, self.encode(header.as_tuple()))
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        """Celery calls this before it sends the last part. One chord may be applied many times."""
+        self._put_for_chord(self._chord_keys(group_id).size, f"{chord_size} {uuid.uuid4().hex}")
+
+    def add_to_chord(self, group_id: str, result: Any) -> None:
+        add = partial(self._entries.add_sync, keep=CHORD_KEEP)
+        patiently(partial(add, self._chord_keys(group_id).added, str(result.id), ""))
+
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
+        if not (request.group and request.id):
+            return
+        keys = self._chord_keys(request.group)
+        part = _text(self.encode([request.group_index, state, self.encode_result(result, state)]))
+        add = partial(self._entries.add_sync, keys.parts, str(request.id), part, keep=CHORD_KEEP)
+        returned = patiently(add)
+        found = patiently(partial(self._entries.get_sync, [keys.size, keys.added]))
+        if keys.size in found:
+            size, application = str(_payload(found[keys.size])).split()
+            if returned == int(size) + int(found.get(keys.added, 0)):
+                self._end_chord(keys, maybe_signature(request.chord, app=self.app), application)
+
+    def _end_chord(self, keys: "_ChordKeys", body: Any, application: str) -> None:
+        """A chord that fails is kept, so that retrying its dead letters still runs its body."""
+        try:
+            results = self._chord_results(keys)
+            with at_most_once(f"chord:{application}"):
+                body.delay(results)
+        except Exception as cause:
+            logger.error("the body of a chord cannot run: %r", cause)
+            if self.get(keys.failed) is None:
+                error = cause if isinstance(cause, ChordError) else ChordError(repr(cause))
+                self.chord_error_from_stack(body, error)
+                self._put_for_chord(keys.failed, "")
+        else:
+            patiently(partial(self._entries.delete_sync, keys.all))
+
+    def _chord_results(self, keys: "_ChordKeys") -> list[Any]:
+        members = patiently(partial(self._entries.members_sync, keys.parts))
+        parts = [(id, *self.decode(_payload(part))) for id, part in members.items()]
+        for id, _, state, result in parts:
+            if state in states.PROPAGATE_STATES:
+                cause = self.exception_to_python(result)
+                raise ChordError(f"Dependency {id} raised {cause!r}") from cause
+        if shape := self.get(keys.shape):
+            header = result_from_tuple(self.decode(shape), self.app)
+            with allow_join_result():
+                return list(header.get(timeout=self.app.conf.result_chord_join_timeout))
+        parts.sort(key=lambda part: float("inf") if part[1] is None else part[1])
+        return [result for *_, result in parts]
+
+
+class _ChordKeys:
+    def __init__(self, chord: str) -> None:
+        self.all = [f"{chord}.{name}" for name in ("parts", "size", "added", "shape", "failed")]
+        self.parts, self.size, self.added, self.shape, self.failed = self.all
+
+
+def _text(payload: str | bytes) -> str:
+    """An entry holds text, and some serializers give bytes."""
+    if isinstance(payload, str):
+        return f"text:{payload}"
+    return f"base64:{base64.b64encode(payload).decode()}"
+
+
+def _payload(text: str) -> str | bytes:
+    form, _, rest = text.partition(":")
+    return rest if form == "text" else base64.b64decode(rest)

@@ -1,0 +1,273 @@
+"""Running a job as a Celery task.
+
+Celery's tracer calls the task, stores its result and sends what follows it. This module does the
+part of Celery's worker: revokes, expiry, time limits, and what becomes of the message afterwards.
+"""
+
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+from billiard.einfo import ExceptionInfo
+from celery import Task, signals, states
+from celery.app import trace
+from celery.exceptions import Reject, WorkerLostError
+from celery.utils.imports import symbol_by_name
+from celery.worker.request import Request
+from kombu.utils import json as kombu_json
+
+import queue_runtime
+from queue_runtime import Cancel, Context, Job, Snooze, State
+from queue_runtime.celery import control
+from queue_runtime.celery.broker import Broker, Outbox, outbox, patiently, setting
+from queue_runtime.celery.interrupts import interruptible
+from queue_runtime.celery.messages import Message, was_sent_by_celery
+
+received_logger = logging.getLogger("celery.worker.strategy")
+
+REQUEUE_DELAY = 1.0
+SLOWEST_POLL = 30.0
+_AWAITED_KEEP = 30 * 86400
+_SHOWN_RESULT = 16_000
+
+# What one run of a job leaves in its metadata for the next.
+_HEADERS = "celery_retry_headers"
+_REPORTED = "celery_reported"
+_REQUEUED = "celery_requeued"
+_REPLACED = "celery_replaced"
+_REVOKED = "celery_revoked"
+
+
+class Retry(queue_runtime.Retry):
+    """The job's errors then show Celery's reason."""
+
+    reason = ""
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class TaskRunner:
+    """Runs the jobs of one task. `worker` is the sender of the worker's signals."""
+
+    def __init__(self, task: Task, broker: Broker, worker: Any) -> None:
+        self._task = task
+        self._app = broker.app
+        self._broker = broker
+        self._runtime = broker.runtime
+        self._worker = worker
+        self._request_class = symbol_by_name(task.Request)
+        self._tracer: Callable[..., Any] | None = None
+        task.on_replace = partial(_replace_later, task.on_replace)
+
+    def run(
+        self,
+        ctx: Context[Any],
+        args: list[Any] | None = None,
+        kwargs: dict[str, Any] | None = None,
+        celery: Any = None,
+    ) -> Any:
+        job = ctx.job
+        self._app.set_current()
+        message = _current(job, {"args": args or [], "kwargs": kwargs or {}, "celery": celery})
+        if job.metadata.get(_REPLACED) == job.id:
+            return self._result_of_replacement(ctx, message)
+        box = Outbox(message)
+        with setting(outbox, box):
+            request = self._receive(ctx, message)
+            try:
+                with interruptible(ctx, message.time_limits[1] or self._task.soft_time_limit):
+                    traced = self._trace(request)
+            except Reject as reject:  # from a hook, such as `on_success`
+                self._reject(ctx, request, reject)
+            return self._finish(ctx, request, box, traced)
+
+    def _request(self, job: Job, message: Message) -> Request:
+        is_new = job.attempt <= 1 + message.headers.get("retries", 0)
+        redelivered = not is_new or bool(job.crashes or job.metadata.get(_REQUEUED))
+        return self._request_class(
+            message.for_kombu(self._app, redelivered=redelivered),
+            app=self._app,
+            task=self._task,
+            hostname=self._worker.hostname,
+        )
+
+    def _receive(self, ctx: Context[Any], message: Message) -> Request:
+        job = ctx.job
+        keys, awaited = control.revocation_keys(message), _awaited_key(message)
+        found = patiently(partial(self._runtime.entries.get_sync, [*keys, awaited]))
+        if awaited in found:
+            message.headers["ignore_result"] = False
+        request = self._request(job, message)
+        if received_logger.isEnabledFor(logging.INFO):
+            data = {"id": request.id, "name": request.name, "eta": request.eta}
+            data |= {"args": request.argsrepr, "kwargs": request.kwargsrepr}
+            received_logger.info(trace.LOG_RECEIVED, data, extra={"data": data})
+
+        if job.metadata.get(_REVOKED) != job.id:  # or else someone has retried it since
+            is_expired = bool(request.expires and request.expires < datetime.now(UTC))
+            if is_expired or any(control.applies_to(job, found[k]) for k in keys if k in found):
+                reason = "expired" if is_expired else "revoked"
+                request._announce_revoked(reason, False, None, is_expired)
+                ctx.update_metadata({_REVOKED: job.id, _REPORTED: _run_of(job)})
+                raise Cancel(reason)
+        signals.task_received.send(sender=self._worker, request=request)
+        return request
+
+    def _trace(self, request: Request) -> Any:
+        if self._tracer is None:  # as late as this, since monitoring libraries replace it
+            self._tracer = trace.build_tracer(
+                self._task.name, self._task, hostname=self._worker.hostname, app=self._app
+            )
+        _, _, canvas = request.message.payload
+        details = {**request.request_dict, "is_eager": False, **(canvas or {})}
+        return self._tracer(request.id, request.args, request.kwargs, details)
+
+    def _finish(self, ctx: Context[Any], request: Request, box: Outbox, traced: Any) -> Any:
+        job, message = ctx.job, box.running
+        state = traced.info.state if traced.info else states.SUCCESS
+        error: Any = traced.info.retval if traced.info else None
+        if state == states.RETRY and box.retry and box.retry.repeats(message):
+            self._retry(ctx, box.retry, error)
+
+        successors = box.replacement + ([self._broker.sender(box.retry)] if box.retry else [])
+        is_awaited = state in (states.RETRY, states.IGNORED) and not was_sent_by_celery(job)
+        if successors and is_awaited:
+            entries = self._runtime.entries
+            patiently(partial(entries.put_sync, _awaited_key(message), "", keep=_AWAITED_KEEP))
+        for send in successors:
+            patiently(send)
+        if successors and is_awaited:
+            ctx.update_metadata({_REPLACED: job.id})
+            raise Snooze(0)
+
+        if state == states.SUCCESS:
+            return _shown(traced, request) if was_sent_by_celery(job) else traced.retval
+        if state == states.REJECTED:
+            self._reject(ctx, request, error)
+        if state == states.FAILURE:
+            ctx.update_metadata({_REPORTED: _run_of(job)})
+            raise error
+        return None
+
+    def _retry(self, ctx: Context[Any], retry: Message, reason: Any) -> NoReturn:
+        """The same job runs again. Celery counts its retries, so the job's attempts stay ahead."""
+        job = ctx.job
+        update = self._runtime.jobs.update_sync
+        patiently(partial(update, job.id, max_attempts=job.max_attempts + 1))
+        ctx.update_metadata({_HEADERS: [job.id, kombu_json.dumps(retry.headers)]})
+        eta = retry.eta(self._app)
+        verdict = Retry(max((eta - datetime.now(UTC)).total_seconds(), 0) if eta else 0)
+        verdict.reason = str(reason)
+        raise verdict from reason.exc
+
+    def _reject(self, ctx: Context[Any], request: Request, reject: Reject) -> NoReturn:
+        if reject.requeue:
+            ctx.update_metadata({_REQUEUED: True})
+            raise Snooze(REQUEUE_DELAY)
+        self._fail(request, reject)
+        ctx.update_metadata({_REPORTED: _run_of(ctx.job)})
+        raise reject
+
+    def _result_of_replacement(self, ctx: Context[Any], message: Message) -> Any:
+        """A native job stands for the task's whole life, also when other jobs take its place."""
+        job = ctx.job
+        result = self._task.AsyncResult(message.id)
+        if not result.ready():
+            age = ((job.attempted_at or job.created_at) - job.created_at).total_seconds()
+            raise Snooze(min(0.1 + age / 10, SLOWEST_POLL))
+        ctx.update_metadata({_REPLACED: None, _REPORTED: _run_of(job)})
+        return result.maybe_throw()
+
+    def report_end(self, job: Job) -> None:
+        """Tell Celery of a job that ended without the tracer's knowledge.
+
+        Otherwise its result would be pending for ever, and its chord would never end.
+        """
+        if job.metadata.get(_REPORTED) == _run_of(job):
+            return
+        self._app.set_current()
+        message, cause = _current(job), job.errors[-1].message if job.errors else ""
+        try:
+            request = self._request(job, message)
+        except Exception as error:  # such as a body whose type is not accepted
+            self._task.backend.mark_as_failure(message.id, error)
+            return
+        if job.state == State.CANCELLED:
+            has_run, is_expired = job.cancel_requested, cause.startswith("expired")
+            reason = "terminated" if has_run else "expired" if is_expired else "revoked"
+            request._announce_revoked(reason, has_run, None, is_expired)
+        elif cause.startswith("TimeoutError"):
+            request.on_timeout(False, message.time_limits[0] or self._task.time_limit)
+        else:
+            self._fail(request, WorkerLostError(cause))
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        try:
+            raise error
+        except Exception:
+            info = ExceptionInfo()
+        self._task.backend.mark_as_failure(
+            request.id, error, request=request._context, store_result=request.store_errors
+        )
+        signals.task_failure.send(
+            sender=self._task,
+            task_id=request.id,
+            exception=error,
+            args=request.args,
+            kwargs=request.kwargs,
+            traceback=info.traceback,
+            einfo=info,
+        )
+
+
+def has_time_limit(job: Job) -> bool:
+    """Whether this call has one of its own. It is asked of every job, so it decodes little."""
+    envelope = job.args.get("celery")
+    if isinstance(envelope, str):
+        envelope = kombu_json.loads(envelope)
+    return bool(envelope and any(envelope["headers"].get("timelimit") or ()))
+
+
+def _current(job: Job, arguments: dict[str, Any] | None = None) -> Message:
+    """A clone has its original's metadata, so what is kept there names its job."""
+    message = Message.of_job(job, arguments)
+    owner, headers = job.metadata.get(_HEADERS, (None, None))
+    if owner == job.id:
+        message.headers = kombu_json.loads(headers)
+    return message
+
+
+def _run_of(job: Job) -> list[int]:
+    return [job.id, job.attempt]
+
+
+def _awaited_key(message: Message) -> str:
+    """This entry says that a native job needs the result, even of a task that would ignore it."""
+    return f"celery-awaited-{message.id}"
+
+
+def _replace_later(on_replace: Callable[[Any], Any], signature: Any) -> Any:
+    if (box := outbox.get()) is None:
+        return on_replace(signature)
+    before, box.is_replacing = box.is_replacing, True
+    try:
+        return on_replace(signature)
+    finally:
+        box.is_replacing = before
+
+
+def _shown(traced: Any, request: Request) -> Any:
+    """The job's own result is for people to read, so one that is large or not JSON is described."""
+    if traced.retval is None or request.ignore_result:
+        return None
+    try:
+        text = kombu_json.dumps(traced.retval)
+        if len(text) <= _SHOWN_RESULT and text.count("[") + text.count("{") < 100:
+            return msgspec.json.decode(text)
+    except (TypeError, ValueError, RecursionError):
+        pass
+    return str(traced.retstr).encode(errors="backslashreplace").decode()

@@ -1,0 +1,121 @@
+import pickle
+import threading
+
+import pytest
+from celery import chain, chord, group
+from celery.exceptions import ChordError, TimeoutError
+
+from tests.support.waiting import PATIENCE
+
+
+@pytest.fixture
+def echo(app):
+    return app.task(lambda value: value, name="echo")
+
+
+def test_a_task_reports_its_progress(app, working):
+    heard, seen = [], threading.Event()
+
+    @app.task(name="export", bind=True)
+    def export(self):
+        self.update_state(state="PROGRESS", meta={"done": 1})
+        seen.wait(PATIENCE)
+        return "done"
+
+    def hear(meta):
+        heard.append((meta["status"], meta["result"]))
+        seen.set()
+
+    result = export.delay()
+    with pytest.raises(TimeoutError):
+        result.get(timeout=0.01)
+    with working():
+        assert result.get(PATIENCE, on_message=hear) == "done"
+    assert heard == [("PROGRESS", {"done": 1}), ("SUCCESS", "done")]
+    assert pickle.loads(pickle.dumps(result)).get() == "done"
+    result.forget()
+    assert result.state == "PENDING"
+
+
+def test_a_group_can_be_saved_and_restored(app, add, drain):
+    saved = group(add.s(n, n) for n in range(3))()
+    saved.save()
+    drain()
+    assert app.GroupResult.restore(saved.id).get() == [0, 2, 4]
+
+
+def test_chords_of_every_shape_need_no_polling_task(db, app, runtime, add, echo, drain):
+    @app.task(name="grow", bind=True)
+    def grow(self):
+        self.add_to_chord(add.s(5, 5))
+        return 0
+
+    @app.task(name="fan_out", bind=True)
+    def fan_out(self):
+        raise self.replace(group(add.s(1, 1), add.s(2, 2)))
+
+    pair = [add.s(1, 1), add.s(2, 2)]
+    cases = [
+        (chord((add.s(n, 0) for n in range(60)), echo.s()), list(range(60))),
+        (chord([], echo.s()), []),
+        (chord([add.s(1, 1) | add.s(1), chord(pair, echo.s())], echo.s()), [3, [2, 4]]),
+        (chord([add.s(0, 0), chord(pair, group(echo.s(), echo.s()))], echo.s()), None),
+        (chord([fan_out.s(), add.s(0, 1).set(ignore_result=True)], echo.s()), [[2, 4], 1]),
+        (chord([grow.s()], echo.s()), [0, 10]),
+    ]
+    results = [canvas.delay() for canvas, _ in cases]
+    drain()
+    for result, (_, expected) in zip(results, cases, strict=True):
+        found = result.get(timeout=0)
+        if expected is None:
+            assert found == [0, [[2, 4], [2, 4]]]
+        else:
+            assert (sorted(found) if expected == [0, 10] else found) == expected
+    assert runtime.jobs.count_sync(kinds=["celery.chord_unlock"]) == 0
+    assert db.sql("SELECT count(*) FROM queue_runtime_entry_members") == [(0,)]
+
+
+def test_a_part_that_runs_twice_counts_once(runtime, add, echo, drain):
+    result = chord([add.s(1, 1), add.s(2, 2).set(countdown=3600)], echo.s())()
+    first, delayed = runtime.jobs.ids_sync()
+    for id in (None, first, delayed, delayed):
+        assert result.ready() == (runtime.jobs.get_sync(delayed).state == "completed")
+        if id:
+            runtime.jobs.retry_sync(id)
+        drain()
+    assert (result.get(), runtime.jobs.count_sync(kinds=["echo"])) == ([2, 4], 1)
+
+
+def test_a_failed_chord_calls_its_errback_and_ends_after_a_retry(app, runtime, add, echo, drain):
+    errors = []
+    on_error = app.task(lambda request, error, traceback: errors.append(error), name="on_error")
+    result = chord([add.s(1, 1), add.s(1, "x")], echo.s().on_error(on_error.s()))()
+    drain()
+    (dead,) = runtime.jobs.list_sync(states=["discarded"])
+    runtime.jobs.retry_sync(dead.id)
+    drain()
+    with pytest.raises(ChordError, match="TypeError"):
+        result.get(follow_parents=False)
+    assert (len(errors), runtime.jobs.count_sync(kinds=["echo"])) == (1, 0)
+
+    runtime.jobs.retry_sync(dead.id, {**dead.args, "args": [1, 2]})
+    drain()
+    assert app.AsyncResult(result.id).get() == [2, 3]
+
+
+def test_an_application_keeps_its_own_backend(db, app, add, echo, working, tmp_path):
+    app.conf.update(result_backend=f"file://{tmp_path}", result_chord_retry_interval=0.05)
+    with working():
+        result = chain(add.s(1, 1), echo.s())()
+        assert result.get(PATIENCE, interval=0.01) == 2
+    assert (tmp_path / f"celery-task-meta-{result.id}").exists()
+    assert db.sql("SELECT count(*) FROM queue_runtime_entries") == [(0,)]
+
+
+@pytest.mark.parametrize("backend", ["rpc://", "redis://old.invalid:6379/1"])
+def test_results_that_lived_in_the_broker_move_with_it(app, add, drain, backend):
+    app.conf.update(broker_url="redis://old.invalid:6379/0", result_backend=backend)
+    assert app.backend.as_uri().startswith("queue-runtime:")
+    result = add.delay(1, 1)
+    drain()
+    assert result.get() == 2

@@ -1,0 +1,238 @@
+import logging
+import threading
+import time
+from contextlib import closing
+
+import pytest
+from celery import Task, chain, signals
+from celery.exceptions import (
+    Ignore,
+    MaxRetriesExceededError,
+    Reject,
+    SoftTimeLimitExceeded,
+    TaskRevokedError,
+    TimeLimitExceeded,
+)
+
+from queue_runtime import Call, Context, InvalidInput, JobFailed
+from queue_runtime.celery import call, transaction
+from tests.support.waiting import PATIENCE
+
+
+def spin():
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def test_a_failure_is_a_dead_letter_whose_retry_resumes_the_chain(app, runtime, add, drain):
+    @app.task(name="divide")
+    def divide(a, b):
+        return a / b
+
+    result = chain(divide.s(6, 0), add.s(1))()
+    drain()
+    (job,) = runtime.jobs.list_sync()
+    assert (job.state, job.attempt) == ("discarded", 1)
+    assert job.errors[0].message == "ZeroDivisionError: division by zero"
+    assert "a / b" in job.errors[0].traceback
+    assert isinstance(app.AsyncResult(result.parent.id).result, ZeroDivisionError)
+
+    runtime.jobs.retry_sync(job.id, {**job.args, "args": [6, 3]})
+    drain()
+    assert result.get() == 3
+
+
+def test_celerys_retries_are_attempts_of_one_job_however_many(app, runtime, working):
+    seen = []
+
+    @app.task(name="flaky", bind=True, max_retries=22, default_retry_delay=0)
+    def flaky(self):
+        seen.append((self.request.retries, self.request.delivery_info["redelivered"]))
+        raise self.retry()
+
+    with working(), pytest.raises(MaxRetriesExceededError):
+        flaky.delay().get(PATIENCE)
+    (job,) = runtime.jobs.list_sync(kinds=["flaky"])
+    assert seen == [(n, False) for n in range(23)]
+    assert (job.state, len(job.errors)) == ("discarded", 23)
+
+
+def test_a_retry_waits_for_its_countdown(app, runtime, drain):
+    @app.task(name="fetch", autoretry_for=[OSError], retry_kwargs={"countdown": 600})
+    def fetch():
+        raise OSError("no route")
+
+    result = fetch.delay()
+    drain()
+    (job,) = runtime.jobs.list_sync()
+    assert (result.state, job.state) == ("RETRY", "retryable")
+    assert job.errors[0].message == "Retry: Retry in 600s: OSError('no route')"
+    assert 590 < (job.run_at - job.attempted_at).total_seconds() < 630
+
+
+@pytest.mark.parametrize("how", ["retry", "changed retry", "swallowed retry", "replace"])
+def test_what_takes_a_tasks_place_survives_its_rollback(db, app, add, drain, how):
+    ended = []
+
+    @app.task(name="again", bind=True, default_retry_delay=0)
+    def again(self, n):
+        if self.request.retries:
+            return ended.append(n)
+        with closing(db.connect()) as never_committed, transaction(never_committed):
+            if how == "replace":
+                raise self.replace(again.s(1).set(retries=1))
+            self.retry([2] if how == "changed retry" else None, throw=how != "swallowed retry")
+        return None
+
+    again.delay(1)
+    drain()
+    assert ended == [2 if how == "changed retry" else 1]
+
+
+def test_ignore_and_reject(app, runtime, working):
+    @app.task(name="picky", bind=True)
+    def picky(self, how):
+        if self.request.delivery_info["redelivered"]:
+            return "second time"
+        raise Ignore() if how == "ignore" else Reject("no", requeue=how == "requeue")
+
+    ignored, rejected, requeued = map(picky.delay, ["ignore", "reject", "requeue"])
+    with working():
+        assert requeued.get(PATIENCE) == "second time"
+    assert (ignored.state, rejected.state) == ("PENDING", "FAILURE")
+    states = [job.state for job in runtime.jobs.list_sync(kinds=["picky"])]
+    assert states == ["completed", "discarded", "completed"]
+
+
+def test_base_classes_and_signals_hear_everything_once(app, drain, connect):
+    heard = []
+
+    class Audited(Task):
+        def __call__(self, *args):
+            heard.append("call")
+            return super().__call__(*args)
+
+        def on_failure(self, error, *_):
+            heard.append(repr(error))
+
+    @app.task(name="audited", base=Audited, bind=True)
+    def audited(self):
+        raise ValueError(self.request.id)
+
+    names = "worker_init worker_process_init worker_ready task_received task_prerun task_failure"
+    names += " task_postrun worker_shutting_down worker_process_shutdown worker_shutdown"
+    for name in names.split():
+        connect(getattr(signals, name), lambda name=name, **_: heard.append(name))
+    audited.apply_async(task_id="order-7")
+    drain()
+    assert heard.index("worker_ready") < heard.index("worker_shutting_down")
+    heard.remove("worker_ready")
+    expected = names.replace("worker_ready", "").split()
+    assert heard == [*expected[:4], "call", "ValueError('order-7')", *expected[4:]]
+
+
+def test_a_rate_limit_is_one_of_the_runtimes(app, runtime, drain):
+    slow = app.task(lambda: None, name="slow", rate_limit="2/h")
+    results = [slow.delay(), slow.delay()]
+    drain()
+    assert sorted(result.state for result in results) == ["PENDING", "SUCCESS"]
+    (limit,) = runtime.limits.list_sync()
+    assert (limit.name, limit.rate, limit.per) == ("slow", 1, 1800)
+
+
+def test_a_revoked_or_expired_task_never_runs(app, runtime, drain, connect):
+    ran, heard = [], []
+    note = app.task(lambda n: ran.append(n), name="note")
+    connect(signals.task_revoked, lambda expired, **_: heard.append(expired))
+    app.control.revoke("not-sent-yet")
+    stamped = note.s(4).set(countdown=86400)
+    stamped.stamp(batch="june")
+    results = [
+        note.apply_async([0], task_id="not-sent-yet"),
+        note.delay(1),
+        note.apply_async([2], countdown=86400),
+        note.apply_async([3], expires=-1),
+        stamped.delay(),
+    ]
+    app.control.revoke([results[1].id, results[2].id])
+    assert results[2].state == "REVOKED"
+    app.control.revoke_by_stamped_headers({"batch": ["june"]})
+    note.delay("spared")
+    drain()
+    assert (ran, sorted(heard)) == (["spared"], [False] * 4 + [True])
+    assert {result.state for result in results} == {"REVOKED"}
+
+    cancelled = runtime.jobs.list_sync(states=["cancelled"])
+    assert len(cancelled) == 5
+    runtime.jobs.retry_sync(cancelled[1].id)
+    drain()
+    assert ran == ["spared", 1]
+
+
+def test_a_running_task_is_stopped_only_by_terminate(app, runtime, add, working):
+    started = threading.Event()
+
+    @app.task(name="endless")
+    def endless():
+        started.set()
+        spin()
+
+    with working() as worker:
+        result = chain(endless.s(), add.si(1, 1))().parent
+        assert started.wait(PATIENCE)
+        result.revoke()
+        assert result.state == "PENDING"
+        result.revoke(terminate=True)
+        with pytest.raises(TaskRevokedError):
+            result.get(PATIENCE)
+        worker.wait_sync(until_idle=True)
+    assert [job.state for job in runtime.jobs.list_sync(kinds=["endless", "add"])] == ["cancelled"]
+
+
+def test_time_limits_hold_without_child_processes_too(app, working):
+    endless = app.task(spin, name="endless")
+    with working():
+        soft, hard = (endless.apply_async(**{n: 0.1}) for n in ("soft_time_limit", "time_limit"))
+        assert isinstance(soft.get(PATIENCE, propagate=False), SoftTimeLimitExceeded)
+        assert isinstance(hard.get(PATIENCE, propagate=False), TimeLimitExceeded)
+
+
+def test_a_flow_runs_celery_tasks_as_children(app, runtime, add, fail, working):
+    quiet = app.task(lambda: "quiet", name="quiet", ignore_result=True)
+
+    @app.task(name="roundabout", bind=True, default_retry_delay=0)
+    def roundabout(self):
+        raise self.replace(quiet.s()) if self.request.retries else self.retry()
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context) -> list:
+        calls = [call(add.s(1, 2)), Call("add", {"args": [3, 4]}), call(roundabout.s())]
+        results = [child.value for child in await ctx.gather("all", calls)]
+        try:
+            await ctx.run("fail", call(fail.s()))
+        except JobFailed as failed:
+            results.append(failed.job.errors[-1].message)
+        return results
+
+    with working():
+        result = flow.enqueue_sync().result_sync(PATIENCE)
+    assert result == [3, 7, "quiet", "KeyError: 'no such order'"]
+    with pytest.raises(InvalidInput, match="one task"):
+        call(add.s(1, 1) | add.s(1))
+
+
+def test_a_setting_that_has_no_effect_is_named(app, add, drain, caplog):
+    app.conf.update(worker_max_tasks_per_child=10, task_send_sent_event=True)
+    app.steps["worker"].add(object)
+    with caplog.at_level(logging.WARNING, "queue_runtime"):
+        result = add.delay(1, 1)
+        drain()
+    assert result.get() == 2
+    words = [
+        "events are dropped",
+        "worker_max_tasks_per_child",
+        "task_send_sent_event",
+        "bootsteps",
+    ]
+    assert all(word in line for word, line in zip(words, caplog.messages, strict=True))

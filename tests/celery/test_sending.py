@@ -1,0 +1,151 @@
+import math
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from uuid import uuid4
+
+import pytest
+from celery import Celery, chord
+from kombu import Exchange, Queue
+from kombu.common import Broadcast
+from kombu.exceptions import ContentDisallowed, OperationalError
+
+from queue_runtime import ConfigurationError, InvalidInput, Runtime
+from queue_runtime.celery import adopt, transaction
+
+unpickled = []
+
+
+def test_a_task_becomes_a_job_that_can_be_read_and_found(runtime, add, drain):
+    result = add.delay(2, b=3)
+    (job,) = runtime.jobs.list_sync(args={"kwargs.b": 3}, search=result.id)
+    assert (job.kind, job.queue, job.args["args"]) == ("add", "celery", [2])
+    assert result.state == "PENDING"
+    drain()
+    assert result.get() == runtime.jobs.get_sync(job.id).result == 5
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"serializer": "pickle"}])
+def test_whatever_celery_can_send_arrives_equal(app, drain, options):
+    app.conf.accept_content = ["json", "pickle"]
+    echo = app.task(lambda value: value, name="echo")
+    values = [Decimal("1.10"), uuid4(), datetime.now(UTC), b"\xff", math.inf, 10**40, 0.1]
+    values += ["a\0b", nested(120), {"b": 1, "a": None}, {"$decimal": "1"}, "\ud800"]
+    results = [echo.apply_async([value], **options) for value in values]
+    drain()
+    assert [result.get() for result in results] == values
+
+
+class Trap:
+    def __reduce__(self):
+        return note_unpickling, ()
+
+
+def note_unpickling():
+    unpickled.append(True)
+
+
+def test_nothing_is_unpickled_unless_it_is_accepted(app, runtime, add, drain):
+    result = add.apply_async([Trap(), 1], serializer="pickle")
+    drain()
+    assert isinstance(result.get(propagate=False), ContentDisallowed)
+    assert runtime.jobs.count_sync(kinds=["add"], states=["discarded"]) == 1
+    assert not unpickled
+
+
+def test_arguments_that_the_sender_hides_are_not_shown(runtime, add, drain):
+    result = add.apply_async(["4111", "1111"], argsrepr="(<card>)")
+    assert "4111" not in str(runtime.jobs.list_sync()[0].args).replace(result.id, "")
+    drain()
+    assert result.get() == "41111111"
+
+
+def test_a_send_joins_the_transaction_that_it_is_given(db, app, runtime, add, drain):
+    total = app.task(lambda n: sum(n), name="total")
+    with closing(db.connect()) as connection:
+        with transaction(connection):
+            add.delay(1, 1)
+        connection.rollback()
+        with transaction(connection):
+            result = chord([add.s(1, 2), add.s(3, 4)], total.s())()
+            with pytest.raises(InvalidInput, match="until this transaction ends"):
+                result.get(timeout=30)
+        assert runtime.jobs.count_sync() == 0
+        connection.commit()
+    drain()
+    assert (result.get(), runtime.jobs.count_sync()) == (10, 3)
+    with pytest.raises(InvalidInput, match=r"transaction\(tx\)"):
+        add.apply_async([1, 1], tx=connection)
+
+
+def test_countdown_and_eta_are_when_the_job_is_due(app, runtime, add):
+    app.conf.timezone = "Asia/Tokyo"
+    eta = datetime.now(UTC) + timedelta(days=3)
+    add.apply_async([1, 1], eta=eta)
+    add.apply_async([1, 1], countdown=3600)
+    first, second = runtime.jobs.list_sync(states=["scheduled"])
+    assert first.run_at == eta
+    assert timedelta(minutes=59) < second.run_at - second.created_at <= timedelta(hours=1)
+
+
+@pytest.mark.parametrize(("broker", "order"), [("amqp://", [9, 5, 0]), ("redis://", [0, 5, 9])])
+def test_a_priority_means_what_it_did_on_the_old_broker(app, drain, broker, order):
+    app.conf.broker_url, ran = broker, []
+    note = app.task(lambda n: ran.append(n), name="note")
+    for priority in (5, 0, 9):
+        note.apply_async([priority], priority=priority)
+    drain(concurrency=1)
+    assert ran == order
+
+
+def test_routes_and_bindings_choose_the_queue(app, runtime, add, fail, drain):
+    media = Exchange("media", "topic")
+    app.conf.task_routes = {"add": {"queue": "sums"}}
+    app.conf.task_queues = [
+        Queue("celery"),
+        Queue("video", media, "video.#"),
+        Queue("audit", media, "#.hd"),
+        Broadcast("everyone"),
+    ]
+    add.delay(1, 1)
+    add.apply_async([1, 1], exchange="media", routing_key="video.cut.hd")
+    assert [job.queue for job in runtime.jobs.list_sync()] == ["sums", "video", "audit"]
+    with pytest.raises(InvalidInput, match="would be lost"):
+        add.apply_async([1, 1], exchange="media", routing_key="audio")
+    with pytest.raises(InvalidInput, match="broadcast"):
+        fail.apply_async(queue="everyone")
+    drain()
+    assert runtime.jobs.count_sync(states=["completed"]) == 3
+
+
+def test_what_needs_a_broker_is_refused(app, add):
+    with pytest.raises(InvalidInput, match="'ping' needs a broker"):
+        app.control.ping()
+    with pytest.raises(InvalidInput, match="'active' needs a broker"):
+        app.control.inspect().active()
+    with pytest.raises(InvalidInput, match="not a Celery task"), app.producer_or_acquire() as p:
+        p.publish({"hello": 1}, routing_key="chat")
+    with pytest.raises(ConfigurationError, match="already been adopted"):
+        adopt(app, Runtime())
+    with pytest.raises(InvalidInput, match="does not take 'queue'"):
+        adopt(Celery(set_as_current=False), Runtime(), queue="mail")
+
+
+def test_an_outage_is_the_error_that_celery_raises(tmp_path):
+    app = Celery(set_as_current=False)
+    adopt(app, Runtime(f"postgresql:///none?host={tmp_path}", timeout=0.1))
+    with pytest.raises(OperationalError):
+        app.send_task("add")
+
+
+def test_purging_spares_native_jobs(app, runtime, add):
+    runtime.task(lambda: None, name="native", queue="celery").enqueue_sync()
+    add.delay(1, 1)
+    with app.connection_for_read() as connection:
+        assert connection.default_channel.queue_declare("celery", passive=True).message_count == 2
+    assert app.control.purge() == 1
+    assert [job.kind for job in runtime.jobs.list_sync()] == ["native"]
