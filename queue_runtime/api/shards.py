@@ -198,7 +198,7 @@ class ShardsWorker:
     stop_sync = sync_form(stop)
 
     def _attempts_started(self) -> int:
-        return sum(shard.worker._in_flight.started for shard in self._shards if shard.worker)
+        return sum(shard.worker._slots.attempts_started for shard in self._shards if shard.worker)
 
     async def _start(self) -> None:
         """Returns once each has had its head start, and any one is serving."""

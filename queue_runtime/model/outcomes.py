@@ -101,10 +101,18 @@ class Notes(Struct, frozen=True):
         return Notes(new.progress or self.progress, metadata)
 
 
-class Settlement(Struct, gc=False):
+class PendingOutcome(Struct, eq=False, gc=False):
     """An outcome on its way to the database. `row` is the job as it was claimed."""
 
     row: Row
     outcome: Outcome
     keep: int | None
     notes: Notes | None = None
+    duration: float = 0.0
+    """The seconds that the handler ran."""
+    completed_itself: bool = False
+    """Whether the handler may have completed the job in a transaction of its own."""
+
+    def replace_with(self, outcome: Outcome) -> None:
+        """For when the database refuses the outcome, or else the notes."""
+        self.outcome, self.notes = outcome, None

@@ -1,4 +1,4 @@
-"""Claiming from one queue whenever it may have work and there are free slots."""
+"""The claimer: claiming from one queue whenever it may have work and there are free slots."""
 
 import asyncio
 import time
@@ -15,14 +15,14 @@ from queue_runtime.operations.jobs import claim
 from queue_runtime.operations.jobs.claim import Bookmark, Claimed, Request
 from queue_runtime.operations.limits import waitlists
 from queue_runtime.storage.store import Store
-from queue_runtime.storage.writer import Write, WriteSource
-from queue_runtime.worker.in_flight import InFlight
+from queue_runtime.storage.writer import Write, Writer, WriteSource
 from queue_runtime.worker.processes.pool import IdleProcesses
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.shared_resources import SharedResources
+from queue_runtime.worker.slots import Reservation, Slots
 
 MAX_CLAIM = 250
-"""More slots than this are filled by several claims, so that the host gets a turn between."""
+"""More slots than this are filled by several claims, so that the host's tasks run in between."""
 DEEP_BACKLOG = 2000
 
 
@@ -60,7 +60,8 @@ class Claimer(WriteSource):
         queue: str,
         settings: Settings,
         store: Store,
-        in_flight: InFlight,
+        writer: Writer,
+        slots: Slots,
         idle_processes: IdleProcesses,
         resources: SharedResources,
         may_claim: Callable[[], bool],
@@ -69,7 +70,8 @@ class Claimer(WriteSource):
         self._queue = queue
         self._settings = settings
         self._store = store
-        self._in_flight = in_flight
+        self._writer = writer
+        self._slots = slots
         self._idle_processes = idle_processes
         self._may_claim = may_claim
         self._position = Position()
@@ -89,18 +91,7 @@ class Claimer(WriteSource):
         self._limited = [kind for kind, task in tasks.items() if task.limits]
         self._pass_over_due = time.monotonic()
         self._must_pass_over = False
-        in_flight.on_room[queue] = self._has_room
-        self._share = resources.share(queue, settings.queues[queue], self._has_room)
-        if self._share:
-            in_flight.on_free_slot[queue] = self._share.vacate
-
-    @property
-    def free_slots(self) -> int:
-        return self._settings.queues.get(self._queue, 0) - self._in_flight.busy.get(self._queue, 0)
-
-    @property
-    def has_room(self) -> bool:
-        return self.free_slots > 0 and not (self._share and self._share.is_exhausted)
+        slots.open(queue, self._wake, resources.share(queue, settings.queues[queue], self._wake))
 
     @property
     def is_behind(self) -> bool:
@@ -108,7 +99,7 @@ class Claimer(WriteSource):
         return self._may_have_work or not self._between_claims.is_set()
 
     def poke(self) -> None:
-        self._has_room(may_have_work=True)
+        self._wake(may_have_work=True)
 
     def suspend(self) -> None:
         """Claim no ordinary job until `resume`."""
@@ -116,42 +107,42 @@ class Claimer(WriteSource):
 
     def resume(self) -> None:
         self._suspended = False
-        self._has_room()
+        self._wake()
 
-    def _has_room(self, may_have_work: bool = False) -> None:
+    def _wake(self, may_have_work: bool = False) -> None:
         self._may_have_work |= may_have_work
         if self._may_have_work:
-            self._in_flight.writer.wake(self)
+            self._writer.wake(self)
 
-    async def start_suspect(self, suspect: Row) -> Row | None:
+    async def claim_suspect(self, suspect: Row) -> Row | None:
         """The job as it was claimed, if there is a slot and its limits admit it."""
         while not self._between_claims.is_set():
             await self._between_claims.wait()
-        if not (self.has_room and self._may_claim()):
+        if not (self._slots.has_room(self._queue) and self._may_claim()):
             return None
         request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
-        number = self._begin()
+        reservation = self._reserve()
+        runs: list[list[Row]] = []
         try:
-            claimed = await self._store.write(partial(claim.claim_and_admit, request))
-            self._start(claimed)
+            runs = (await self._store.write(partial(claim.claim_and_admit, request))).runs
         finally:
-            self._end(number)
-        return claimed.runs[0][0] if claimed.runs else None
+            self._slots.fill(reservation, runs, start=self._may_claim())
+            self._allow_next_claim()
+        return runs[0][0] if runs else None
 
     def take(self) -> Write | None:
-        slots = min(self.free_slots, MAX_CLAIM)
-        held_back = self._suspended or self._in_flight.completer.is_behind
-        if slots <= 0 or held_back or not (self._between_claims.is_set() and self._may_claim()):
+        if self._suspended or not (self._between_claims.is_set() and self._may_claim()):
             return None
-        if self._share and not (slots := self._share.take(slots)):
+        if not (slots := self._slots.ask(self._queue, MAX_CLAIM)):
             return None
         self._may_have_work = False
-        processes = self._idle_processes.take(slots)
-        if self._idle_processes.kinds and not processes:
+        kinds = self._with_processes if self._idle_processes.count > 0 else self._without_processes
+        if self._idle_processes.kinds and kinds is self._without_processes:
             self._idle_processes.when_free(self.poke)
-        kinds = self._with_processes if processes else self._without_processes
         if not kinds.all:
             return None
+        reservation = self._reserve(processes=slots)
+        processes = reservation.processes
         if processes and (self._found_only_processes or not self._without_processes.all):
             slots = processes  # to pick more would only lock jobs that cannot start
         admits = not kinds.plain or (self._admitting and bool(kinds.special))
@@ -162,7 +153,7 @@ class Claimer(WriteSource):
             expect_bare=self._expect_bare,
             expect_most_kinds=self._expect_most_kinds,
         )
-        sent = _Sent(self._begin(), time.monotonic(), request, kinds, admits)
+        sent = _Sent(reservation, time.monotonic(), request, kinds, admits)
         if admits:
             work, access = partial(claim.claim_and_admit, request), Access.TRANSACTION
         else:
@@ -172,8 +163,7 @@ class Claimer(WriteSource):
     def _claimed(self, sent: "_Sent", claimed: Claimed) -> None:
         request, special = sent.request, sent.kinds.special
         self.loop.recovered()
-        self._start(claimed)
-        self._idle_processes.add(request.processes)
+        self._slots.fill(sent.reservation, claimed.runs, start=self._may_claim())
         self._position.moved(request, claimed, time.monotonic() - sent.at)
         if claimed.runs:
             self._expect_bare = claimed.were_bare
@@ -186,43 +176,26 @@ class Claimer(WriteSource):
         elif special and not claimed.runs:  # a job that needs admitting may be in the way
             self._admitting = more = True
         self._may_have_work |= more
-        self._end(sent.number)
+        self._allow_next_claim()
         locks_rows = self._store.bound.driver.dialect.locks_rows
         if self._limited and locks_rows and not more and time.monotonic() >= self._pass_over_due:
             self._must_pass_over = True
             self.loop.wake()
 
     def _failed(self, sent: "_Sent", error: Exception) -> None:
-        self._idle_processes.add(sent.request.processes)
-        if self._share:
-            self._share.fill(0)
+        self._slots.fill(sent.reservation, [], start=False)
         self._may_have_work = True
-        self._in_flight.claims_in_flight.remove(sent.number)
         pause = 0 if isinstance(error, Contended) else self.loop.failed(error)
-        asyncio.get_running_loop().call_later(pause, self._end, sent.number)
+        asyncio.get_running_loop().call_later(pause, self._allow_next_claim)
 
-    def _begin(self) -> int:
-        in_flight = self._in_flight
+    def _reserve(self, processes: int = 0) -> Reservation:
         self._between_claims.clear()
-        in_flight.claims_started += 1
-        in_flight.claims_in_flight.add(in_flight.claims_started)
-        return in_flight.claims_started
+        return self._slots.reserve(self._queue, processes)
 
-    def _end(self, number: int) -> None:
-        self._in_flight.claims_in_flight.discard(number)
+    def _allow_next_claim(self) -> None:
         self._between_claims.set()
-        if self.free_slots > 0:
-            self._has_room()
-
-    def _start(self, claimed: Claimed) -> None:
-        count = len(claimed.runs) if self._may_claim() else 0
-        if self._share:
-            count = self._share.fill(count)
-        self._in_flight.give_back([row for run in claimed.runs[count:] for row in run])
-        if runs := claimed.runs[:count]:
-            if in_process := self._idle_processes.kinds:
-                self._idle_processes.add(-sum(run[0].kind in in_process for run in runs))
-            self._in_flight.start(self._queue, runs)
+        if self._slots.free(self._queue) > 0:
+            self._wake()
 
     async def _pass_over_locked_jobs(self) -> None:
         """Each poll finds such a job available, and so leads here again."""
@@ -254,7 +227,7 @@ class _Kinds(NamedTuple):
 class _Sent(NamedTuple):
     """A claim that is under way."""
 
-    number: int
+    reservation: Reservation
     at: float
     request: Request
     kinds: _Kinds

@@ -14,7 +14,7 @@ from queue_runtime.driver import Access
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
-from queue_runtime.model.outcomes import Notes, Settlement
+from queue_runtime.model.outcomes import Notes, PendingOutcome
 from queue_runtime.model.workflows.retries import StepOptions, StepPolicy
 from queue_runtime.operations.jobs import complete
 from queue_runtime.storage.effects import Topic
@@ -179,7 +179,7 @@ class Context(Steps, Generic[Deps]):
         attempt = self._attempt
         bound = attempt.services.store.bound
         outcome = attempt.succeeded(result)
-        settlement = Settlement(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)
+        pending = PendingOutcome(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)
         adopted = await bound.adopt(tx, sync=sync)
         if adopted.autocommit:
             raise InvalidInput(
@@ -187,7 +187,7 @@ class Context(Steps, Generic[Deps]):
                 " could not commit with the job's completion; begin one around both"
             )
         attempt.completed_itself = True
-        operation = complete.complete_in_handler(settlement, [Topic.FINISHED])
+        operation = complete.complete_in_handler(pending, [Topic.FINISHED])
         await bound.write_in(adopted, operation, Access.TRANSACTION)
 
     def sleep(

@@ -11,9 +11,9 @@ from queue_runtime.model.row import Row
 from queue_runtime.operations.workers import crashes
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.claimer import Claimer
-from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.shared_resources import SharedResources
+from queue_runtime.worker.slots import Slots
 
 
 class CrashIsolation:
@@ -23,14 +23,14 @@ class CrashIsolation:
         self,
         settings: Settings,
         store: Store,
-        in_flight: InFlight,
+        slots: Slots,
         claimers: Mapping[str, Claimer],
         resources: SharedResources,
     ) -> None:
         self.loop = Loop("running the suspects of crashes", self._step)
         self._settings = settings
         self._store = store
-        self._in_flight = in_flight
+        self._slots = slots
         self._claimers = claimers
         self._resources = resources
 
@@ -40,7 +40,7 @@ class CrashIsolation:
             return None
         async with self._resources.isolation:
             try:
-                return 0 if await self._try(suspect) else None
+                return 0 if await self._isolate(suspect) else None
             finally:
                 for claimer in self._resources.claimers:
                     claimer.resume()
@@ -60,21 +60,21 @@ class CrashIsolation:
     def _has_room(self, suspect: Row) -> bool:
         if is_solitary(suspect):
             return self._resources.is_idle
-        return self._claimers[suspect.queue].has_room
+        return self._slots.has_room(suspect.queue)
 
-    async def _try(self, suspect: Row) -> bool:
+    async def _isolate(self, suspect: Row) -> bool:
         """Gives whether to go on to the next."""
         claimer, alone = self._claimers[suspect.queue], is_solitary(suspect)
         length = isolation_seconds(suspect, self._settings.lease)
-        for held in self._resources.claimers if alone else [claimer]:
-            held.suspend()
+        for each in self._resources.claimers if alone else [claimer]:
+            each.suspend()
         # Long jobs are not waited out: a crash beside them is excused, and earns a longer wait.
         patience = time.monotonic() + length
         while not self._has_room(suspect) and (left := patience - time.monotonic()) > 0:
             await _until(lambda: self._has_room(suspect), min(left, self._settings.poll_interval))
             if (still := await self._next()) is None or still.id != suspect.id:
                 return True
-        if (claimed := await claimer.start_suspect(suspect)) is None:
+        if (claimed := await claimer.claim_suspect(suspect)) is None:
             return False
         logger.warning(
             "job %d (%r) was running in %d crashes in a row, so it runs %s",
@@ -85,7 +85,7 @@ class CrashIsolation:
         )
         if not alone:
             claimer.resume()
-        await _until(lambda: (claimed.id, claimed.token) not in self._in_flight.claims, length)
+        await _until(lambda: (claimed.id, claimed.token) not in self._slots.claims, length)
         return True
 
 

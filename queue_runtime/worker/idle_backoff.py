@@ -1,4 +1,4 @@
-"""Resting, so that a process can serve many runtimes that have nothing to do."""
+"""Backing off when idle, so that a process can serve many runtimes that have nothing to do."""
 
 import random
 import time
@@ -8,20 +8,20 @@ from queue_runtime.client.loops import Listener, Loop
 from queue_runtime.operations.maintenance import poll
 from queue_runtime.storage.store import Store
 from queue_runtime.values import SECOND
-from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.slots import Slots
 
 QUIET_POLLS = 3
-"""A worker rests when it has claimed nothing for this long, and wakes this early for a timer."""
+"""A back-off starts when nothing was claimed for this long, and ends this early for a timer."""
 MOST_POLLS = 30
-"""The longest between two looks at a resting database."""
+"""The longest between two looks at an idle database."""
 CHORE_POLLS = 600
-"""A rest ends after about this long, so that pruning and the other chores are done."""
+"""A back-off ends after about this long, so that pruning and the other chores are done."""
 
 
 class IdleBackoff:
-    """At rest, the timers of a worker's loops are paused, and one query stands in for them all.
+    """Meanwhile the timers of a worker's loops are paused, and one query stands in for them all.
 
     It runs whenever a notification arrives, and else more seldom the more runtimes there are.
     """
@@ -31,7 +31,7 @@ class IdleBackoff:
         settings: Settings,
         store: Store,
         listener: Listener,
-        in_flight: InFlight,
+        slots: Slots,
         lease: Lease,
         loops: Sequence[Loop],
         runtimes: int,
@@ -40,7 +40,7 @@ class IdleBackoff:
         self._settings = settings
         self._store = store
         self._listener = listener
-        self._in_flight = in_flight
+        self._slots = slots
         self._lease = lease
         self._loops = loops
         self._interval = min(runtimes, MOST_POLLS) * settings.poll_interval
@@ -54,7 +54,7 @@ class IdleBackoff:
     async def _step(self) -> float:
         quiet = QUIET_POLLS * self._settings.poll_interval
         try:
-            left = await self._time_to_rest() - quiet
+            left = await self._time_until_needed() - quiet
         except Exception:
             self._end()
             raise
@@ -65,13 +65,13 @@ class IdleBackoff:
         listening = self._listener.listening.is_set()
         return min(left, self._interval if listening else self._settings.poll_interval)
 
-    async def _time_to_rest(self) -> float:
-        in_flight = self._in_flight
-        claims, self._claims_seen = self._claims_seen, in_flight.claims_started
+    async def _time_until_needed(self) -> float:
+        slots = self._slots
+        claims, self._claims_seen = self._claims_seen, slots.claims_started
         if self._until is None and claims != self._claims_seen:
             return 0
         wait = await self._store.read(poll.until_needed(self._settings.served))
-        if in_flight.attempts:
+        if slots.attempts:
             return 0
         waits = [CHORE_POLLS * self._settings.poll_interval]
         if wait is not None:

@@ -16,8 +16,9 @@ from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.store import Store
 from queue_runtime.values import SECOND
 from queue_runtime.worker.attempt.attempt import Stop
-from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.slots import Slots
+from queue_runtime.worker.stuck import Stuck
 
 _SLOW_RENEWAL = 0.1
 _MARGIN = 0.9
@@ -26,27 +27,32 @@ _MARGIN = 0.9
 
 class Lease:
     def __init__(
-        self, settings: Settings, store: Store, in_flight: InFlight, on_regained: Callable[[], None]
+        self,
+        settings: Settings,
+        store: Store,
+        slots: Slots,
+        stuck: Stuck,
+        on_regained: Callable[[], None],
     ) -> None:
         self.loop = Loop("renewing the lease", self._step, min(settings.renew_interval / 2, 1))
         self._settings = settings
         self._store = store
-        self._in_flight = in_flight
+        self._slots = slots
+        self._stuck = stuck
         self._on_regained = on_regained
         self._renewed_at = self._valid_until = -math.inf
-        self._rest = 0.0
+        self._idle_delay = 0.0
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
         self._outages: deque[tuple[float, float]] = deque(maxlen=100)
-        in_flight.stuck.on_change = self.loop.wake
 
     @property
     def is_valid(self) -> bool:
         return time.monotonic() < self._valid_until
 
-    def stretch(self, rest: float) -> None:
-        """A worker at rest renews this much less often, for a lease that is longer to match."""
-        self._rest = rest
+    def stretch(self, idle_delay: float) -> None:
+        """An idle worker renews this much less often, for a lease that is longer to match."""
+        self._idle_delay = idle_delay
         self.loop.wake()
 
     def has_had_time(self, lease: float) -> bool:
@@ -59,13 +65,13 @@ class Lease:
 
     async def _step(self) -> float:
         await self.renew()
-        return self._settings.renew_interval + self._rest
+        return self._settings.renew_interval + self._idle_delay
 
     async def renew(self, store: Store | None = None) -> None:
         settings = self._settings
         names = [plan.name for plan in settings.plans]
-        profile = replace(settings.profile, stuck=self._in_flight.stuck.job_ids, rest=self._rest)
-        length = settings.lease + 2 * self._rest
+        profile = replace(settings.profile, stuck=self._stuck.job_ids, idle_delay=self._idle_delay)
+        length = settings.lease + 2 * self._idle_delay
         work = partial(workers.renew, settings.id, profile, names, round(length * SECOND))
         started = time.monotonic()
         until = started + length * _MARGIN
@@ -88,7 +94,7 @@ class Lease:
 
     def _lapsed(self) -> None:
         """Another worker may now be given the same group or slot, whatever we can reach."""
-        for attempt in list(self._in_flight.running):
+        for attempt in list(self._slots.running):
             if attempt.is_exclusive:
                 logger.warning("the lease has lapsed, so job %d is stopped", attempt.rows[0].id)
                 attempt.stop(Stop.LOST)

@@ -1,4 +1,4 @@
-"""Taking turns to answer notifications, so that one enqueue does not send a fleet to claim."""
+"""Answering notifications in shifts, so that one enqueue does not send a fleet to claim."""
 
 import asyncio
 import time
@@ -16,8 +16,8 @@ from queue_runtime.worker.settings import Settings
 SMALL_FLEET = 4
 """Up to this many workers all answer everything."""
 ON_DUTY = 2
-"""With two, a turn has no gap even if one has died, or their clocks differ by a little."""
-TURN = 0.05
+"""With two, a shift has no gap even if one has died, or their clocks differ by a little."""
+SHIFT = 0.05
 _ROSTER_POLLS = 5
 _TIME_TO_CLAIM = 0.02
 
@@ -30,10 +30,10 @@ class _Claimer(Protocol):
 
 
 class NotificationDuty:
-    """Workers with the same queues and tasks find their turns from the clock and their order.
+    """Workers with the same queues and tasks find their shifts from the clock and their order.
 
     One that is on duty and cannot take what waits calls all of the others. Nothing depends on
-    the turns being right, since every worker also polls.
+    the shifts being right, since every worker also polls.
     """
 
     def __init__(self, settings: Settings, store: Store, claimers: Mapping[str, _Claimer]) -> None:
@@ -46,8 +46,8 @@ class NotificationDuty:
         self._answered: set[str] = set()
 
     def on_duty(self, answer: Callable[[], None]) -> None:
-        turn = int(time.time() / TURN)
-        if self._size <= SMALL_FLEET or (turn - self._place) % self._size < ON_DUTY:
+        shift = int(time.time() / SHIFT)
+        if self._size <= SMALL_FLEET or (shift - self._place) % self._size < ON_DUTY:
             answer()
 
     def heard_of_work(self, queue: str) -> None:

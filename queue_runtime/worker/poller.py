@@ -11,9 +11,9 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
-from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.slots import Slots
 
 
 class Poller:
@@ -21,7 +21,7 @@ class Poller:
         self,
         settings: Settings,
         store: Store,
-        in_flight: InFlight,
+        slots: Slots,
         leadership: Leadership,
         events: Events,
         on_suspects: Callable[[], None],
@@ -29,7 +29,7 @@ class Poller:
         self.loop = Loop("polling", self.poll)
         self._settings = settings
         self._store = store
-        self._in_flight = in_flight
+        self._slots = slots
         self._leadership = leadership
         self._events = events
         self._on_suspects = on_suspects
@@ -38,7 +38,7 @@ class Poller:
 
     async def poll(self) -> float:
         settings = self._settings
-        running = self._in_flight.running  # claimed before the query, so it must show them
+        running = self._slots.running  # claimed before the query, so it must show them
         polled = await self._store.read(read_poll(settings.id, settings.served))
         self._store.notifier.publish(
             [*map(queue_topic, polled.ready), *[Topic.WAKE_UP] * polled.wake_ups_due]
@@ -80,12 +80,11 @@ class Poller:
 
     async def _release_strays(self, polled: PollResult) -> None:
         """A claim can commit although its reply is lost. Nothing else would free those jobs."""
-        in_flight = self._in_flight
-        unknown = {(id, token) for id, (token, _) in polled.claims.items()} - in_flight.claims
-        oldest_in_flight = min(in_flight.claims_in_flight, default=in_flight.claims_started + 1)
-        strays = {c for c in unknown if c in self._strays and self._strays[c] < oldest_in_flight}
-        self._strays = {c: self._strays.get(c, in_flight.claims_started) for c in unknown}
+        slots = self._slots
+        unknown = {(id, token) for id, (token, _) in polled.claims.items()} - slots.claims
+        strays = {c for c in unknown if c in self._strays and slots.has_answers_to(self._strays[c])}
+        self._strays = {c: self._strays.get(c, slots.claims_started) for c in unknown}
         if strays:
             found = await self._store.read(rows.fetch([id for id, _ in strays]))
             lost = [row for row in found if (row.id, row.token) in strays]
-            in_flight.give_back(lost)
+            slots.release(lost)

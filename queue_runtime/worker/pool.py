@@ -12,12 +12,13 @@ import anyio
 from anyio.abc import TaskGroup
 
 from queue_runtime import values
-from queue_runtime.client.events import logger
+from queue_runtime.client.events import logger, report_discards
 from queue_runtime.client.loops import Listener, Loop
 from queue_runtime.client.registry import Registry
 from queue_runtime.client.session import Session
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.model.process_pool import ProcessPool
+from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.maintenance import poll
@@ -25,14 +26,18 @@ from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Writer
 from queue_runtime.sync.forms import block, sync_form, to_loop
 from queue_runtime.sync.threads import on_event_loop
 from queue_runtime.values import SECOND, Duration
-from queue_runtime.worker.attempt.logs import capturing
+from queue_runtime.worker.attempt.attempt import Attempt, Services
+from queue_runtime.worker.attempt.executor import ErrorHooks, Executor
+from queue_runtime.worker.attempt.logs import JobLogs, capturing
 from queue_runtime.worker.claimer import Claimer
+from queue_runtime.worker.completer import Completer
+from queue_runtime.worker.context import Context
 from queue_runtime.worker.crash_isolation import CrashIsolation
 from queue_runtime.worker.idle_backoff import IdleBackoff
-from queue_runtime.worker.in_flight import InFlight
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.maintenance import Maintenance
@@ -40,9 +45,12 @@ from queue_runtime.worker.notification_duty import NotificationDuty
 from queue_runtime.worker.poller import Poller
 from queue_runtime.worker.processes.executor import ProcessExecutor
 from queue_runtime.worker.processes.pool import Processes
+from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings, check_concurrency
 from queue_runtime.worker.shared_resources import SharedResources
 from queue_runtime.worker.shutdown import Shutdown
+from queue_runtime.worker.slots import Slots
+from queue_runtime.worker.stuck import Stuck
 
 THROTTLE_HORIZON = 5 * SECOND
 """`until_idle` waits for throttled jobs that will start within this time."""
@@ -72,7 +80,7 @@ class Worker:
         shared: Store,
         own: Store,
         vital: Store,
-        children: Processes,
+        processes: Processes,
         resources: SharedResources,
     ) -> None:
         """Handlers use `shared`, the pool's loops `own`, and the lease alone `vital`."""
@@ -82,20 +90,47 @@ class Worker:
         self._context = contextvars.copy_context()
         self._store = own
         self._listener = listener
-        self._in_flight = InFlight(settings, registry, own, shared, deps, ProcessExecutor(children))
-        self._lease = Lease(
-            settings, vital, self._in_flight, partial(own.notifier.publish, [Topic.ANYTHING])
+        self._events = events = registry.events
+        self._writer = writer = Writer(own, shared)
+        self._reads = Writer(shared, shared)
+        self._hooks = ErrorHooks(registry.on_error)
+        self._logs = None if registry.job_logs is None else JobLogs(registry.job_logs, writer)
+        self._stuck: Stuck = Stuck(settings.id, events, lambda: self._lease.loop.wake())
+        self._reporter: Reporter = Reporter(own, writer, lambda: self._slots.running)
+        services = Services(
+            registry=registry,
+            store=shared,
+            writer=writer,
+            reads=self._reads,
+            deps=deps,
+            shard=settings.shard,
+            make_context=Context,
+            notes_changed=self._reporter.loop.wake,
+            store_notes=self._reporter.store_notes,
+            on_stop=self._stuck.told_to_stop,
+            on_end=self._attempt_ended,
+            keep_log=self._logs.keep if self._logs else None,
         )
+        executor = Executor(self._hooks, ProcessExecutor(processes) if processes.is_used else None)
+        self._completer: Completer = Completer(
+            settings.id, own, writer, events, self._reporter, lambda: self._slots.offer_room()
+        )
+        self._slots: Slots = Slots(
+            settings, services, processes.idle, executor, self._completer, self._reporter
+        )
+        own.on_discards = self._discarded
+        on_regained = partial(own.notifier.publish, [Topic.ANYTHING])
+        self._lease: Lease = Lease(settings, vital, self._slots, self._stuck, on_regained)
         self._leadership = Leadership(settings, own, registry.events)
         self._claimers: dict[str, Claimer] = {}
-        self._children = children
-        self._isolation = CrashIsolation(settings, own, self._in_flight, self._claimers, resources)
+        self._processes = processes
+        self._isolation = CrashIsolation(settings, own, self._slots, self._claimers, resources)
         self._resources = resources
         self._duty = NotificationDuty(settings, own, self._claimers)
         self._poller = Poller(
             settings,
             own,
-            self._in_flight,
+            self._slots,
             self._leadership,
             registry.events,
             self._isolation.loop.wake,
@@ -107,7 +142,9 @@ class Worker:
         self._subscriptions = ExitStack()
         self._group: TaskGroup | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._shutdown = Shutdown(settings, own, self._in_flight, self._leadership)
+        self._shutdown = Shutdown(
+            settings, own, self._slots, self._hooks, self._reporter, self._leadership
+        )
         self._stopping = self._shutdown.requested
 
     @property
@@ -121,17 +158,17 @@ class Worker:
 
     def health(self) -> Health:
         """A snapshot, from memory."""
-        loops = [*self._loops, *self._children.loops]
+        loops = [*self._loops, *self._processes.loops]
         faults = [f"{loop.name}: {loop.fault}" for loop in loops if loop.fault]
         stopping = self._stopping.is_set()
         if not (stopping or self._lease.is_valid):
             faults.append("the lease has lapsed")
-        stuck = self._in_flight.stuck
+        stuck = self._stuck
         faults += stuck.faults(self._settings.queues)
         warnings = [*stuck.warnings, *(self._maintenance.warnings if self.is_leader else ())]
         if fault := self._listener.loop.fault:
             warnings.append(f"{self._listener.loop.name}: {fault}")
-        running = dict.fromkeys(self._settings.queues, 0) | self._in_flight.busy
+        running = self._slots.busy
         stopped = self._supervisor is not None and self._supervisor.done()
         return Health(not (faults or stopped), stopping, self.is_leader, running, faults, warnings)
 
@@ -160,27 +197,27 @@ class Worker:
         if not until_idle:
             await self._stopping.wait()
             return
-        in_flight = self._in_flight
+        slots = self._slots
         self._maintenance.schedules_alone = True
         self._maintenance.scheduling.wake()
         horizon = 0 if self._store.bound.clock else THROTTLE_HORIZON  # a set clock stands still
         pause = 0.002
         while not self._stopping.is_set():
             await asyncio.sleep(pause)
-            claims = in_flight.claims_started
-            if not in_flight.is_idle:
+            claims = slots.claims_started
+            if not slots.is_idle:
                 pause = 0.005
                 continue
             with contextlib.suppress(DatabaseError):
                 busy = await self._store.read(poll.has_work(self._settings.served, horizon))
-                if not busy and in_flight.is_idle and claims == in_flight.claims_started:
+                if not busy and slots.is_idle and claims == slots.claims_started:
                     return
             pause = min(2 * pause, 0.1)
 
     wait_sync = sync_form(wait)
 
     async def stop(self, grace: Duration | None = None) -> None:
-        """Stop claiming, give running jobs the grace, and release the rest.
+        """Stop claiming, give running jobs the grace, and release the others.
 
         A second call can shorten the grace. Cancelling this call ends the grace now.
         """
@@ -199,7 +236,7 @@ class Worker:
 
     stop_sync = sync_form(stop)
 
-    async def _start(self, start_children: Callable[[], Awaitable[None]]) -> None:
+    async def _start(self, start_processes: Callable[[], Awaitable[None]]) -> None:
         """Whatever fails here reaches the caller. Later failures are retried."""
         settings = self._settings
         if not settings.definitions:
@@ -207,7 +244,7 @@ class Worker:
         for definition in settings.definitions.values():
             definition.signature.check()
             definition.signature.providers.check(self._overrides)
-        await start_children()
+        await start_processes()
         self._listener.start()
         try:
             await self._sign_on()
@@ -234,9 +271,9 @@ class Worker:
         await self._leadership.step()
 
     async def _supervise(self, started: asyncio.Event) -> None:
-        """One task owns the task group, so that it is never held across the caller's code."""
-        maintenance, in_flight, duty = self._maintenance, self._in_flight, self._duty
-        with self._subscriptions, self._resources.joined(in_flight, self._claimers):
+        """One task owns the task group, so that it is never open across the caller's code."""
+        maintenance, slots, duty = self._maintenance, self._slots, self._duty
+        with self._subscriptions, self._resources.joined(slots, self._claimers):
             async with anyio.create_task_group() as self._group:
                 wake = maintenance.waking.wake
                 self._subscribe(Topic.WAKE_UP, wake, partial(duty.on_duty, wake))
@@ -247,14 +284,14 @@ class Worker:
                 for part in (
                     self._lease,
                     self._isolation,
-                    in_flight.completer,
-                    in_flight.reporter,
+                    self._completer,
+                    self._reporter,
                 ):
                     self._run(part.loop)
                 for loop in (*timed, duty.calling):
                     self._run(loop)
                 if self._resources.runtimes > 1:
-                    self._rest_when_idle(timed)
+                    self._back_off_when_idle(timed)
                 for queue in self._settings.queues:
                     self._open_claimer(queue)
                 started.set()
@@ -262,12 +299,12 @@ class Worker:
                 await self._shutdown.run()
                 self._group.cancel_scope.cancel()
 
-    def _rest_when_idle(self, timed: list[Loop]) -> None:
+    def _back_off_when_idle(self, timed: list[Loop]) -> None:
         backoff = IdleBackoff(
             self._settings,
             self._store,
             self._listener,
-            self._in_flight,
+            self._slots,
             self._lease,
             timed,
             self._resources.runtimes,
@@ -292,17 +329,31 @@ class Worker:
                 queue,
                 self._settings,
                 self._store,
-                self._in_flight,
-                self._children.idle,
+                self._writer,
+                self._slots,
+                self._processes.idle,
                 self._resources,
                 self._may_claim,
             )
-            in_turn = partial(self._duty.heard_of_work, queue)
-            self._subscribe(queue_topic(queue), claimer.poke, in_turn)
+            on_duty = partial(self._duty.heard_of_work, queue)
+            self._subscribe(queue_topic(queue), claimer.poke, on_duty)
             self._subscribe(workers.peers_topic(queue), claimer.poke)
             self._claimers[queue] = claimer
             self._run(claimer.loop)
         self._claimers[queue].poke()
+
+    def _attempt_ended(self, attempt: Attempt) -> None:
+        self._stuck.ended(attempt)
+        if self._logs:
+            self._logs.ended(attempt)
+
+    async def _discarded(self, jobs: list[Row]) -> None:
+        """Those that this worker ran are reported with their outcome, which knows more."""
+        own = self._slots.claims
+        others = [job for job in jobs if (job.id, job.token) not in own]
+        for job in others:
+            self._reporter.count_failed(job.queue)
+        await report_discards(self._store, self._events, others, self.id)
 
     def _may_claim(self) -> bool:
         return self._lease.is_valid and not self._stopping.is_set()
@@ -326,14 +377,14 @@ async def running(
         stack.push_async_callback(own.aclose)
         vital = await shared.reserved(timeout=max(settings.renew_interval, 1))
         stack.push_async_callback(vital.aclose)
-        children = Processes(settings, shared.bound.clock)
-        stack.push_async_callback(children.aclose)
+        processes = Processes(settings, shared.bound.clock)
+        stack.push_async_callback(processes.aclose)
         worker = Worker(
-            settings, registry, deps, session.listener, shared, own, vital, children, resources
+            settings, registry, deps, session.listener, shared, own, vital, processes, resources
         )
         stack.callback(worker._lease.close)
-        stack.push_async_callback(worker._in_flight.writer.close)
-        stack.push_async_callback(worker._in_flight.reads.close)
+        stack.push_async_callback(worker._writer.close)
+        stack.push_async_callback(worker._reads.close)
         stack.push_async_callback(worker.stop)
-        await worker._start(partial(children.start, spec, deps))
+        await worker._start(partial(processes.start, spec, deps))
         yield worker

@@ -7,13 +7,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from queue_runtime.worker import stuck
-from queue_runtime.worker.in_flight import InFlight
 
 GRANT_LASTS = 0.5
 """A claim keeps slots for this long, so that a database which hangs keeps none from the others."""
 
 
-class Slots:
+class SharedSlots:
     """Free slots are divided among the claimers that wait for some, in the order they asked."""
 
     def __init__(self, size: int) -> None:
@@ -26,7 +25,7 @@ class Slots:
         self._hand_out()
 
     def add(self, count: int) -> None:
-        """Those that come free in one turn of the event loop are handed out together."""
+        """Those that come free in one pass of the event loop are handed out together."""
         self.free += count
         if self._line and not self._will_hand_out:
             self._will_hand_out = True
@@ -44,7 +43,7 @@ class Slots:
 class Share:
     """What a claimer asks before it claims."""
 
-    def __init__(self, slots: Slots, wake: Callable[[], None]) -> None:
+    def __init__(self, slots: SharedSlots, wake: Callable[[], None]) -> None:
         self._slots = slots
         self._wake = wake
         self._granted = 0
@@ -83,6 +82,11 @@ class Share:
         self._granted, self._lapse = 0, None
 
 
+class _Slots(Protocol):
+    @property
+    def is_idle(self) -> bool: ...
+
+
 class _Claimer(Protocol):
     def suspend(self) -> None: ...
     def resume(self) -> None: ...
@@ -95,31 +99,31 @@ class SharedResources:
         self.runtimes = runtimes
         self.isolation = asyncio.Lock()
         """A crash ends the whole process, so it tries one suspect at a time."""
-        self._watchdog = ExitStack()
-        self._slots: dict[str, Slots] = {}
-        self._members: dict[InFlight, Mapping[str, _Claimer]] = {}
+        self._watching = ExitStack()
+        self._slots: dict[str, SharedSlots] = {}
+        self._members: dict[_Slots, Mapping[str, _Claimer]] = {}
 
     @property
     def is_idle(self) -> bool:
-        return all(in_flight.is_idle for in_flight in self._members)
+        return all(slots.is_idle for slots in self._members)
 
     @property
     def claimers(self) -> list[_Claimer]:
         return [claimer for of_one in self._members.values() for claimer in of_one.values()]
 
     @contextmanager
-    def joined(self, in_flight: InFlight, claimers: Mapping[str, _Claimer]) -> Iterator[None]:
+    def joined(self, slots: _Slots, claimers: Mapping[str, _Claimer]) -> Iterator[None]:
         if not self._members:
-            self._watchdog.enter_context(stuck.watching())
-        self._members[in_flight] = claimers
+            self._watching.enter_context(stuck.watching())
+        self._members[slots] = claimers
         try:
             yield
         finally:
-            del self._members[in_flight]
+            del self._members[slots]
             if not self._members:
-                self._watchdog.close()
+                self._watching.close()
 
     def share(self, queue: str, concurrency: int, wake: Callable[[], None]) -> Share | None:
         if self.runtimes == 1:
             return None
-        return Share(self._slots.setdefault(queue, Slots(concurrency)), wake)
+        return Share(self._slots.setdefault(queue, SharedSlots(concurrency)), wake)

@@ -16,9 +16,11 @@ from queue_runtime.operations.workers import leader
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.attempt.attempt import Stop
-from queue_runtime.worker.in_flight import InFlight
+from queue_runtime.worker.attempt.executor import ErrorHooks
 from queue_runtime.worker.leadership import Leadership
+from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.slots import Slots
 
 UNWIND = 0.5
 """After the grace, cancelled handlers get this long for their `finally` blocks."""
@@ -28,12 +30,20 @@ OVERTIME = 1.0
 
 class Shutdown:
     def __init__(
-        self, settings: Settings, store: Store, in_flight: InFlight, leadership: Leadership
+        self,
+        settings: Settings,
+        store: Store,
+        slots: Slots,
+        hooks: ErrorHooks,
+        reporter: Reporter,
+        leadership: Leadership,
     ) -> None:
         self.requested = asyncio.Event()
         self._settings = settings
         self._store = store
-        self._in_flight = in_flight
+        self._slots = slots
+        self._hooks = hooks
+        self._reporter = reporter
         self._leadership = leadership
         self._grace_ends = math.inf
 
@@ -43,17 +53,18 @@ class Shutdown:
 
     async def run(self) -> None:
         """The worker's loops must go on meanwhile: they keep the lease and store the outcomes."""
-        in_flight, worker = self._in_flight, self._settings.id
+        slots, worker = self._slots, self._settings.id
         self._leadership.withdraw()
-        await self._until(lambda: not (in_flight.running or in_flight.hooks.under_way), 0)
-        for attempt in in_flight.running:
+        await self._until(lambda: not (slots.running or self._hooks.under_way), 0)
+        for attempt in slots.running:
             attempt.stop(Stop.SHUTDOWN)
-        await self._until(lambda: not in_flight.running, UNWIND)
-        in_flight.abandon()
-        await self._until(lambda: in_flight.is_idle and self._leadership.has_withdrawn, OVERTIME)
+        await self._until(lambda: not slots.running, UNWIND)
+        self._hooks.close()
+        slots.abandon()
+        await self._until(lambda: slots.is_idle and self._leadership.has_withdrawn, OVERTIME)
         signing_off = asyncio.create_task(self._sign_off())
         await self._until(signing_off.done, OVERTIME)
-        if signing_off.cancel() or not in_flight.is_idle:
+        if signing_off.cancel() or not slots.is_idle:
             logger.warning("worker %s stopped in haste: what it holds is left to its lease", worker)
         logger.info("worker %s has stopped", worker)
 
@@ -65,14 +76,14 @@ class Shutdown:
             await self._store.write(partial(workers.retire, worker, 0), Access.ONE_WRITE)
 
     async def _sign_off(self) -> None:
-        settings, in_flight = self._settings, self._in_flight
+        settings, slots = self._settings, self._slots
         try:
-            if in_flight.is_idle:  # whatever is still ours was claimed without a reply
-                in_flight.give_back(await self._store.read(workers.held_by(settings.id)))
-                await self._until(lambda: in_flight.is_idle, OVERTIME)
+            if slots.is_idle:  # whatever is still ours was claimed without a reply
+                slots.release(await self._store.read(workers.held_by(settings.id)))
+                await self._until(lambda: slots.is_idle, OVERTIME)
             retire = partial(workers.retire, settings.id, settings.lease_micros)
             await self._store.write(retire, Access.ONE_WRITE)
-            await in_flight.reporter.store_tallies()
+            await self._reporter.store_tallies()
         except DatabaseError as error:
             logger.warning("worker %s could not sign off: %s", settings.id, error)
 

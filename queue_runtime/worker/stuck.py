@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator, Mapping
 
 from queue_runtime.client.events import Events, EventType, logger
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
-from queue_runtime.worker.attempt.runner import Runner
+from queue_runtime.worker.attempt.executor import Executor
 
 AFTER = 1.0
 """A handler has this many seconds to stop before it counts as stuck."""
 
 
 class Stuck:
-    def __init__(self, worker: str, events: Events) -> None:
+    def __init__(self, worker: str, events: Events, on_change: Callable[[], None]) -> None:
         self.attempts: set[Attempt] = set()
-        self.on_change: Callable[[], None] = lambda: None
+        self._on_change = on_change
         self._worker = worker
         self._events = events
 
@@ -57,7 +57,7 @@ class Stuck:
 
     def _changed(self, event: EventType, attempt: Attempt) -> None:
         self._events.emit(event, attempt.claimed[0], worker=self._worker)
-        self.on_change()
+        self._on_change()
 
 
 def _describe(attempt: Attempt) -> str:
@@ -111,7 +111,7 @@ def _watch(loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) 
 def _report(thread: int) -> bool:
     stack = list(traceback.walk_stack(sys._current_frames().get(thread)))
     for depth, (frame, _) in enumerate(stack):
-        if frame.f_code is Runner.run.__code__ and depth:
+        if frame.f_code is Executor.run.__code__ and depth:
             row = frame.f_locals["attempt"].rows[0]
             calls = traceback.StackSummary.extract(reversed(stack[:depth]))
             logger.warning(

@@ -30,7 +30,7 @@ async def fleet(postgres, monkeypatch):
             options = {"concurrency": 1, "poll_interval": 600, "lease": 1200}
             workers.append(await stack.enter_async_context(runtime.worker(**options)))
         await eventually(lambda: all(w._listener.listening.is_set() for w in workers))
-        await eventually(lambda: all(worker._rota._size == FLEET for worker in workers))
+        await eventually(lambda: all(worker._duty._size == FLEET for worker in workers))
         yield started, go
         go.set()
 

@@ -76,7 +76,7 @@ def end(ctx: Context, how: str) -> None:
             os._exit(3)
         case "killed":
             os.kill(os.getpid(), 9)
-        case "warden killed":
+        case "watchdog killed":
             os.kill(os.getppid(), 9)
             time.sleep(60)
         case "grow":

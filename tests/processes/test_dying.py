@@ -12,7 +12,7 @@ on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 
 
 async def family_in(path):
-    """The child, its warden, and a daemon that it started."""
+    """The child, its watchdog, and a daemon that it started."""
     await eventually(path.exists)
     return [psutil.Process(int(pid)) for pid in path.read_text().split()]
 
@@ -30,7 +30,7 @@ def is_alive(process):
         ("postgres", "segfault", "killed by SIGSEGV"),
         ("sqlite", "exit", "exited with code 3"),
         ("sqlite", "killed", "killed by SIGKILL, as when the system runs out of memory"),
-        ("sqlite", "warden killed", "killed by SIGKILL"),
+        ("sqlite", "watchdog killed", "killed by SIGKILL"),
         ("postgres", "grow", "more than max_memory (209,715,200 bytes)"),
     ],
     indirect=["db"],
@@ -102,7 +102,7 @@ async def test_a_child_that_dies_while_idle_costs_no_job_anything(runtime):
     pid = runtime.task(handlers.pid, process=True)
     async with runtime.worker(process_pool=ONE):
         child = psutil.Process(await soon((await pid.enqueue()).result()))
-        warden = child.parent()
+        watchdog = child.parent()
         child.kill()
-        await eventually(lambda: not warden.is_running())
+        await eventually(lambda: not watchdog.is_running())
         await reaches(await pid.enqueue(), "completed", attempt=1)

@@ -10,7 +10,7 @@ from queue_runtime import InvalidInput
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
 from queue_runtime.model.new_jobs import JobBuilder
-from queue_runtime.model.outcomes import Settlement
+from queue_runtime.model.outcomes import PendingOutcome
 from queue_runtime.model.row import Failure, Wait
 from queue_runtime.model.workflows.records import Record
 from queue_runtime.operations.jobs import claim, complete, enqueue, wake_ups
@@ -136,18 +136,18 @@ class System:
 
         A report on a job that its run no longer holds is stale.
         """
-        settlements = [
-            Settlement(row, OUTCOMES.get(o) if isinstance(o, str) else o, self._keep(row))
+        pending = [
+            PendingOutcome(row, OUTCOMES.get(o) if isinstance(o, str) else o, self._keep(row))
             for _, row, o in reports
         ]
-        quick = [s for s in settlements if complete.is_plain(s)]
+        quick = [s for s in pending if complete.is_plain(s)]
         access = complete.access_for_successes(quick)
         done = (
             self.db.write(complete.store_successes, quick, (), access=access, reconcile=reconcile)
             if quick
             else ()
         )
-        rest = [s for s in settlements if (s.row.id, s.row.token) not in done]
+        rest = [s for s in pending if (s.row.id, s.row.token) not in done]
         stored, busy = (
             self.db.write(complete.store_outcomes, rest, reconcile=reconcile)
             if rest

@@ -104,7 +104,7 @@ class OddHooks(Middleware):
 
 @pytest.mark.parametrize("seed", range(2))
 async def test_each_job_gets_one_outcome_and_frees_its_slot(db, seed, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.attempt.outcomes.PATIENCE", 0.005)
+    monkeypatch.setattr("queue_runtime.worker.attempt.executor.PATIENCE", 0.005)
     choose = random.Random(seed).choice
     runtime = db.runtime(middleware=[OddHooks(choose)] * seed)
     tasks = [

@@ -56,7 +56,7 @@ async def test_logging_that_raises_changes_no_outcome(t, caplog, error):
 
 
 async def test_a_hook_that_never_returns_only_delays_the_outcome(db, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.attempt.outcomes.PATIENCE", 0.01)
+    monkeypatch.setattr("queue_runtime.worker.attempt.executor.PATIENCE", 0.01)
     cancelled = []
 
     class Hanging(Middleware):

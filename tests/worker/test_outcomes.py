@@ -47,7 +47,7 @@ async def test_a_failing_job_backs_off_and_is_discarded_after_its_last_attempt(t
 
 
 @pytest.mark.parametrize(
-    ("verdict", "state", "attempt", "wait", "errors"),
+    ("raised", "state", "attempt", "wait", "errors"),
     [
         (Retry(30), "retryable", 1, 30, ["Retry: the handler asked to be retried"]),
         (Retry(), "retryable", 1, 7, ["Retry: the handler asked to be retried"]),
@@ -56,8 +56,8 @@ async def test_a_failing_job_backs_off_and_is_discarded_after_its_last_attempt(t
         (Cancel("unwanted"), "cancelled", 1, 0, ["unwanted"]),
     ],
 )
-async def test_a_handler_can_decide_its_fate(t, verdict, state, attempt, wait, errors):
-    handle = await raising(t.runtime, verdict, backoff=Constant(7)).enqueue()
+async def test_a_handler_can_choose_its_outcome(t, raised, state, attempt, wait, errors):
+    handle = await raising(t.runtime, raised, backoff=Constant(7)).enqueue()
     await t.drain()
     job = await handle.job()
     assert (job.state, job.attempt, job.run_at) == (state, attempt, t.now + timedelta(seconds=wait))

@@ -15,7 +15,7 @@ from queue_runtime.driver import Access, Batch, Statement
 from queue_runtime.errors import JobCancelled
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Notes, Settlement, Succeeded, Suspended
+from queue_runtime.model.outcomes import Notes, PendingOutcome, Succeeded, Suspended
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import unique
@@ -39,22 +39,22 @@ def is_held_by(row: Row | None, token: int) -> bool:
 
 
 def store_outcomes(
-    settlements: Sequence[Settlement], announce: Collection[str] = (), *, wait: bool = False
+    outcomes: Sequence[PendingOutcome], announce: Collection[str] = (), *, wait: bool = False
 ) -> Operation[Stored]:
     """Any mix of outcomes. A job in neither part of the result was no longer held."""
-    now, locked, busy = yield from rows.lock([s.row.id for s in settlements], wait=wait)
+    now, locked, busy = yield from rows.lock([p.row.id for p in outcomes], wait=wait)
     held = list(
-        {s.row.id: s for s in settlements if is_held_by(locked.get(s.row.id), s.row.token)}.values()
+        {p.row.id: p for p in outcomes if is_held_by(locked.get(p.row.id), p.row.token)}.values()
     )
-    duplicates = [locked[s.row.id] for s in held if s.row.unique_key]
+    duplicates = [locked[p.row.id] for p in held if p.row.unique_key]
     _, successors, busy_duplicates = yield from unique.lock_successors(duplicates, wait=wait)
 
     changes: list[Change] = []
     handovers: list[Change] = []
     suspended: list[tuple[Row, Suspended]] = []
-    for settlement in (s for s in held if s.row.id not in busy_duplicates):
-        before, outcome = locked[settlement.row.id], settlement.outcome
-        after = transitions.noted(replace(before, keep=settlement.keep), settlement.notes)
+    for pending in (p for p in held if p.row.id not in busy_duplicates):
+        before, outcome = locked[pending.row.id], pending.outcome
+        after = transitions.noted(replace(before, keep=pending.keep), pending.notes)
         after = transitions.after_outcome(after, outcome, now)
         if successor := successors.get(before.id):
             after = transitions.superseded(after, now)
@@ -67,7 +67,7 @@ def store_outcomes(
         for round, children in how.rounds.items():
             yield from enqueue.enqueue_children(job, round, children)
 
-    yield from limit_holds.place_holds(limit_holds.holds_asked_for(s.outcome for s in held))
+    yield from limit_holds.place_holds(limit_holds.holds_asked_for(p.outcome for p in held))
     gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
     gone -= yield from dependencies.needed(gone)
     yield from rows.remove(gone)
@@ -86,12 +86,12 @@ def lock_held(claimed: Row) -> Operation[Row]:
     return locked[claimed.id]
 
 
-def complete_in_handler(settlement: Settlement, announce: Collection[str]) -> Operation[None]:
+def complete_in_handler(pending: PendingOutcome, announce: Collection[str]) -> Operation[None]:
     """Raises unless the job completes, so that the handler's own writes roll back."""
-    row = yield from lock_held(settlement.row)
+    row = yield from lock_held(pending.row)
     if row.cancel_requested:
         raise JobCancelled(f"job {row.id} was cancelled, so it cannot complete", job_of(row))
-    yield from store_outcomes([settlement], announce, wait=True)
+    yield from store_outcomes([pending], announce, wait=True)
 
 
 _HELD = """
@@ -114,14 +114,14 @@ _CLAIMS = (("job", int), ("claim", int))
 _DONE = (*_CLAIMS, ("value", str), ("retention", int), ("reported", str))
 
 
-def is_plain(settlement: Settlement) -> bool:
-    row, notes = settlement.row, settlement.notes
+def is_plain(pending: PendingOutcome) -> bool:
+    row, notes = pending.row, pending.notes
     return (
-        type(settlement.outcome) is Succeeded
+        type(pending.outcome) is Succeeded
         and row.awaited is None
         and (notes is None or notes.metadata is None)
         and (row.unique_key is None or _frees_its_key(row.unique_rule))
-        and (settlement.keep != 0 or not (row.parent_id or row.is_parent))
+        and (pending.keep != 0 or not (row.parent_id or row.is_parent))
     )
 
 
@@ -131,27 +131,27 @@ def _frees_its_key(unique_rule: str | None) -> bool:
     return not rule.replace and State.COMPLETED not in rule.states
 
 
-def access_for_successes(plain: Sequence[Settlement]) -> Access:
-    alone = all(s.keep != 0 and s.row.is_plain for s in plain)
+def access_for_successes(plain: Sequence[PendingOutcome]) -> Access:
+    alone = all(p.keep != 0 and p.row.is_plain for p in plain)
     return Access.ONE_WRITE if alone else Access.TRANSACTION
 
 
 def store_successes(
-    plain: Sequence[Settlement], announce: Collection[str]
+    plain: Sequence[PendingOutcome], announce: Collection[str]
 ) -> Operation[set[tuple[int, int]]]:
     """Gives the ids and tokens of the jobs that have completed."""
-    completed = yield from _delete([s.row for s in plain if s.keep == 0])
+    completed = yield from _delete([p.row for p in plain if p.keep == 0])
     done = [
-        (s.row.id, s.row.token, s.outcome.result, s.keep, s.notes and s.notes.progress)  # type: ignore[union-attr]
-        for s in plain
-        if s.keep != 0
+        (p.row.id, p.row.token, p.outcome.result, p.keep, p.notes and p.notes.progress)  # type: ignore[union-attr]
+        for p in plain
+        if p.keep != 0
     ]
     if done:
         found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
         completed.update(map(tuple, found))
     elif completed:
         yield Effects(topics=announce)
-    tied = [s.row for s in plain if not s.row.is_plain and (s.row.id, s.row.token) in completed]
+    tied = [p.row for p in plain if not p.row.is_plain and (p.row.id, p.row.token) in completed]
     yield Effects(changes=((row, NO_JOB) for row in tied))  # to other jobs, it is as good as gone
     return completed
 

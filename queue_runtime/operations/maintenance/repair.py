@@ -8,7 +8,7 @@ from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
 
 from queue_runtime.model import transitions
-from queue_runtime.model.outcomes import Crashed, Settlement
+from queue_runtime.model.outcomes import Crashed, PendingOutcome
 from queue_runtime.model.row import Failure, Row, State, Wait
 from queue_runtime.operations.jobs import complete, logs
 from queue_runtime.operations.jobs.wake_ups import BY_NAME, REASONS
@@ -54,8 +54,8 @@ def rescue(ids: list[int]) -> Operation[list[Row]]:
         "SELECT worker, count(*) FROM {jobs} WHERE worker IS NOT NULL GROUP BY worker"
     )
     lone = {worker for worker, count in counts if count == 1}
-    settlements = [Settlement(job, Crashed(job.worker in lone), job.keep) for job in jobs.values()]
-    stored, _ = yield from complete.store_outcomes(settlements, [Topic.FINISHED, Topic.CONTROL])
+    crashed = [PendingOutcome(job, Crashed(job.worker in lone), job.keep) for job in jobs.values()]
+    stored, _ = yield from complete.store_outcomes(crashed, [Topic.FINISHED, Topic.CONTROL])
     return list(stored.values())
 
 

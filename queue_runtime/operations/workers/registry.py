@@ -54,7 +54,7 @@ class Profile(Struct, frozen=True):
     """The kinds that it runs in its child processes."""
     role: str = ""
     """It is the same for workers that have the same queues and tasks."""
-    rest: float = 0
+    idle_delay: float = 0
     """The seconds that it adds between renewals, since it has nothing to do."""
 
 
@@ -154,7 +154,7 @@ def described(which: str) -> Operation[list[WorkerInfo]]:
 
 def _is_late(profile: Profile, silence: int, lease: int) -> bool:
     """A lease is renewed each quarter of its length, and at least every 2.5 s. Two are missed."""
-    return min((6 + profile.rest) * SECOND, lease * 3 / 5) < silence < lease
+    return min((6 + profile.idle_delay) * SECOND, lease * 3 / 5) < silence < lease
 
 
 def profiles() -> Operation[dict[str, Profile]]:

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from queue_runtime.arguments.payloads import check_size
 from queue_runtime.client.registry import Registry
@@ -20,7 +20,9 @@ from queue_runtime.model.unique import rule_of
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Writer
 from queue_runtime.sync.threads import ThreadResult, start_thread
-from queue_runtime.worker.attempt.results import Ending
+
+Result: TypeAlias = Outcome | BaseException
+"""What has become of a job: its outcome, or the error from which the outcome follows."""
 
 
 class Stop(Enum):
@@ -79,15 +81,15 @@ _ENDED, _ABANDONED = Stage.ENDED, Stage.ABANDONED
 
 class SideWork:
     def __init__(self) -> None:
-        self.held: set[asyncio.Future[Any]] = set()
+        self.shielded: set[asyncio.Future[Any]] = set()
         """What cancelling cannot or must not end: threads, and the storing of a step."""
         self._steps: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
 
     @property
     def under_way(self) -> set[asyncio.Future[Any]]:
-        return self.held.union(self._steps)
+        return self.shielded.union(self._steps)
 
-    async def hold(self, work: asyncio.Future[Any]) -> Any:
+    async def shield(self, work: asyncio.Future[Any]) -> Any:
         """The work's result. If the caller is cancelled, the work goes on."""
         await self.keep(work)
         return work.result()
@@ -97,13 +99,13 @@ class SideWork:
         ended: asyncio.Future[None] = work.get_loop().create_future()
 
         def end(work: asyncio.Future[Any]) -> None:
-            self.held.discard(work)
+            self.shielded.discard(work)
             if not work.cancelled():
                 work.exception()  # or asyncio would log one that nobody is left to hear of
             if not ended.done():
                 ended.set_result(None)
 
-        self.held.add(work)
+        self.shielded.add(work)
         work.add_done_callback(end)
         return ended
 
@@ -146,7 +148,9 @@ class Services:
     make_context: Callable[["Attempt"], Any]
     notes_changed: Callable[[], None]
     store_notes: Callable[["Attempt"], Awaitable[None]]
-    on_stop: Callable[["Attempt"], None]
+    on_stop: Callable[["Attempt"], None] = lambda _: None
+    on_end: Callable[["Attempt"], None] = lambda _: None
+    """It hears only of an attempt that was told to stop, or that has logged."""
     keep_log: Callable[["Attempt", logging.LogRecord], None] | None = None
     shard: str | None = None
 
@@ -156,12 +160,18 @@ class Attempt:
 
     phase: Phase
     # Most attempts set none of these, so they are defaults and not work for `__init__`.
-    verdict: Outcome | BaseException | None = None
+    decided: Result | None = None
+    """How the attempt ends, whatever its handler goes on to do."""
+    results: Mapping[int, Result] = {}
+    """By id, those of the jobs that no handler runs in this process."""
+    errors: Sequence[tuple[Row, BaseException]] = ()
+    """For the `on_error` hooks."""
     waits_for_process = False
-    """Its timeout then counts from when it has one, and is its executor's to keep."""
+    """Its timeout then counts from when it has one, and not from its claim."""
     handler_task: asyncio.Task[Any] | None = None
     """Where the handler runs, if that is on this event loop."""
-    on_handler_end: Callable[[Ending], Awaitable[None]] | None = None
+    on_handler_end: Callable[[BaseException | None], Awaitable[None]] | None = None
+    """It is given what the handler raised."""
     provided: Collection[object] = ()
     """What `Depends` gave the handler."""
     completed_itself = False
@@ -169,6 +179,7 @@ class Attempt:
     notes: Notes | None = None
     stored_notes: Notes | None = None
     _side_work: SideWork | None = None
+    _timer: asyncio.TimerHandle | None = None
 
     def __init__(self, rows: list[Row], definition: Definition, services: Services) -> None:
         self.rows = self.claimed = rows
@@ -205,14 +216,26 @@ class Attempt:
     def has_side_work(self) -> bool:
         return self._side_work is not None and bool(self._side_work.under_way)
 
-    def leave_out(self, ids: set[int]) -> None:
-        """These jobs of a batch will not reach the handler."""
-        self.rows = [row for row in self.rows if row.id not in ids] or self.rows
+    def leave_out(self, results: Mapping[int, Result]) -> None:
+        """These jobs will not reach a handler in this process, and have these results instead."""
+        self.results = results
+        self.rows = [row for row in self.rows if row.id not in results] or self.rows
         vars(self).pop("jobs", None)
 
-    def decide(self, verdict: Outcome | BaseException) -> None:
+    def decide(self, result: Result) -> None:
         """End the attempt in this way, whatever the handler goes on to do. The first stands."""
-        self.verdict = self.verdict or verdict
+        if self.decided is None:
+            self.decided = result
+
+    def start_timeout(self) -> None:
+        if timeout := self.timeout:
+            self._timer = self.phase.task.get_loop().call_later(timeout, self.stop, Stop.TIMEOUT)
+
+    def close(self) -> None:
+        """Let go of all that refers back to the attempt, or it would wait for a collection."""
+        if self._timer:
+            self._timer.cancel()
+        self.on_handler_end, self.errors = None, ()
 
     def stop(self, reason: Stop) -> None:
         if self.phase.stop(reason):

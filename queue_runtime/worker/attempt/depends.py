@@ -15,8 +15,7 @@ from typing import Any
 from queue_runtime.arguments.providers import Function, Provided, Provider, Providers
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
-from queue_runtime.worker.attempt.executors import (
-    Executor,
+from queue_runtime.worker.attempt.handler import (
     awaited,
     result_of_thread,
     until_suspended,
@@ -97,27 +96,27 @@ _Errand = tuple[Callable[[], Any], dict[ContextVar[Any], Any], Future[ThreadResu
 _UNSET = object()
 
 
-class ProvidingExecutor(Executor):
+async def call_with_providers(
+    attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     """Async code runs in the attempt's task, and all sync code on one thread.
 
     So a provider can open a connection that belongs to a thread, for a plain `def` to use.
     """
-
-    async def call(self, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        signature = attempt.definition.signature
-        async with _OneThread(attempt) as thread, contextlib.AsyncExitStack() as stack:
-            resolver = Resolver(
-                signature.providers,
-                attempt.services.registry.overrides,
-                args[0] if attempt.definition.context else attempt.services.make_context(attempt),
-                signature.for_providers(attempt.rows[0].args),
-                thread.run,
-                stack,
-            )
-            handle = partial(_handle, attempt, resolver, thread, args, kwargs)
-            result = await until_suspended(attempt, handle)
-            _raise_if_overruled(attempt)
-            return result
+    signature = attempt.definition.signature
+    async with _OneThread(attempt) as thread, contextlib.AsyncExitStack() as stack:
+        resolver = Resolver(
+            signature.providers,
+            attempt.services.registry.overrides,
+            args[0] if attempt.definition.context else attempt.services.make_context(attempt),
+            signature.for_providers(attempt.rows[0].args),
+            thread.run,
+            stack,
+        )
+        handle = partial(_handle, attempt, resolver, thread, args, kwargs)
+        result = await until_suspended(attempt, handle)
+        _raise_if_overruled(attempt)
+        return result
 
 
 async def _handle(
@@ -142,12 +141,12 @@ def _raise_if_overruled(attempt: Attempt) -> None:
     phase = attempt.phase
     if (phase.interrupted or phase.stopped in (Stop.TIMEOUT, Stop.LOST)) and phase.should_stop():
         raise asyncio.CancelledError
-    if isinstance(attempt.verdict, BaseException):
-        raise attempt.verdict
+    if isinstance(attempt.decided, BaseException):
+        raise attempt.decided
 
 
 class _OneThread:
-    """A thread that is taken at the first call, and held until the block ends.
+    """A thread that is taken at the first call, and kept until the block ends.
 
     Its calls share their context variables, and see those that the task sets meanwhile.
     """

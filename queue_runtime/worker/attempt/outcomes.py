@@ -1,14 +1,11 @@
-"""From how a handler ended to the outcome of each of its jobs, and the `on_error` hooks.
+"""From what a handler returned or raised to the outcome of each of its jobs.
 
 An exception is the application's own object, so reading it can raise too.
 """
 
-import asyncio
-import contextlib
-import inspect
 import logging
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from types import CodeType, TracebackType
 from typing import Any
 
@@ -21,47 +18,71 @@ from queue_runtime.model.outcomes import Cancelled, Discarded, Failed, Outcome, 
 from queue_runtime.model.policy import DEFAULT_BACKOFF, Backoff, ErrorRule
 from queue_runtime.model.row import Failure, Row
 from queue_runtime.values import SECOND, micros, storable
-from queue_runtime.worker.attempt.attempt import Attempt, Stop
-from queue_runtime.worker.attempt.results import Contained, Decided, Ending, Fates, Raised, Returned
-
-_MAX_CACHED = 256
-
-_stacks: dict[tuple[tuple[str, CodeType, int], ...], str] = {}
-"""Formatting reads and parses the source. Jobs tend to fail in the same place, so it is kept."""
-
-
-def _traceback_text(error: BaseException) -> tuple[str, bool]:
-    """The text, and whether it is whole. If the error cannot be read, it is the stack alone."""
-    stack = _stack(vars(BaseException)["__traceback__"].__get__(error))
-    try:
-        is_alone = error.__cause__ is None and error.__context__ is None
-        if is_alone and not isinstance(error, BaseExceptionGroup):
-            return stack + "".join(traceback.format_exception_only(error)), True
-        return "".join(traceback.format_exception(error)), True
-    except (Exception, SystemExit):
-        return stack + type(error).__name__, False
-
-
-def _stack(top: TracebackType | None) -> str:
-    places, entry = [], top
-    while entry:
-        code = entry.tb_frame.f_code
-        places.append((code.co_filename, code, entry.tb_lasti))  # code compares without its file
-        entry = entry.tb_next
-    key = tuple(places)
-    if key and key not in _stacks:
-        if len(_stacks) >= _MAX_CACHED:
-            _stacks.clear()
-        _stacks[key] = "Traceback (most recent call last):\n" + "".join(traceback.format_tb(top))
-    return _stacks.get(key, "")
-
+from queue_runtime.worker.attempt.attempt import NO_RESULT, Attempt, Result, Stop
+from queue_runtime.worker.attempt.handler import Contained
 
 MAX_MESSAGE = 2_000
 MAX_TRACEBACK = 16_000
 _MAX_LOGGED = 200
 _MAX_LOGGED_LINE = 500
 
-_VERDICTS = (Discard, Cancel, Retry, Snooze)
+_CONTROL_FLOW = (Discard, Cancel, Retry, Snooze)
+
+
+def outcomes_of(attempt: Attempt, value: Any, error: BaseException | None) -> list[Outcome]:
+    """One for each claimed job. The errors of those that failed go in `attempt.errors`."""
+    is_plain = value is None and error is None and attempt.decided is None
+    if is_plain and not (attempt.phase.stopped or attempt.results):
+        return [NO_RESULT] * len(attempt.claimed)
+    if (shared := _result_of_all(attempt, error)) is None:
+        results = _returned(attempt, value)
+    else:
+        results = {row.id: shared for row in attempt.rows}
+    results.update(attempt.results)
+    outcomes, errors = [], [*attempt.errors]
+    for row in attempt.claimed:
+        if isinstance(result := results[row.id], BaseException):
+            outcomes.append(outcome := outcome_of(result, row, attempt.definition))
+            if isinstance(outcome, Failed | Discarded):
+                errors.append((row, as_reported(result)))
+        else:
+            outcomes.append(result)
+    attempt.errors = errors
+    return outcomes
+
+
+def _result_of_all(attempt: Attempt, error: BaseException | None) -> Result | None:
+    """A stop or a decision outranks what the handler did. None if what it returned counts."""
+    phase, decided = attempt.phase, attempt.decided
+    if phase.stopped is Stop.TIMEOUT:
+        timed_out = TimeoutError(f"the handler timed out after {attempt.timeout:g} s")
+        timed_out.__cause__ = error
+        return timed_out
+    if phase.interrupted:
+        return Cancelled() if phase.stopped is Stop.CANCEL else Released()
+    # What is raised after a suspension comes from middleware, such as a commit that failed.
+    return decided if error is None or isinstance(decided, BaseException) else error
+
+
+def _returned(attempt: Attempt, value: Any) -> dict[int, Result]:
+    rows = attempt.rows
+    if value is None or not attempt.definition.batch_size:
+        return {row.id: _encoded(attempt, value) for row in rows}
+    if isinstance(value, list | tuple) and len(value) == len(rows):
+        return {
+            row.id: item if isinstance(item, BaseException) else _encoded(attempt, item)
+            for row, item in zip(rows, value, strict=True)
+        }
+    wanted = f"None, or a list with a result or an error for each of its {len(rows)} items"
+    refusal = QueueError(f"a batch handler must return {wanted}")
+    return {row.id: refusal for row in rows}
+
+
+def _encoded(attempt: Attempt, value: Any) -> Result:
+    try:
+        return attempt.succeeded(value)
+    except Exception as error:
+        return discard_for(error, "the handler returned, but its result is unusable")
 
 
 def outcome_of(error: BaseException, row: Row, task: Definition) -> Outcome:
@@ -84,12 +105,12 @@ def outcome_of(error: BaseException, row: Row, task: Definition) -> Outcome:
         delay = _backoff(task.backoff, row, cause) if delay is None else delay
         outcome = Failed(failure, delay, hold)
     # A formatter prints an exception as it is, so only a short and harmless one is attached.
-    attach = is_whole and len(message) <= _MAX_LOGGED and not issubclass(kind, _VERDICTS)
+    attach = is_whole and len(message) <= _MAX_LOGGED and not issubclass(kind, _CONTROL_FLOW)
     _log(row, outcome, _uncontained(error) if attach and _is_harmless(trace) else None)
     return outcome
 
 
-def unjudged(error: BaseException) -> Failed:
+def fallback_outcome(error: BaseException) -> Failed:
     """For when deciding an outcome has itself gone wrong."""
     return Failed(Failure(describe(error)), SECOND)
 
@@ -106,9 +127,9 @@ def cause_of(error: BaseException) -> BaseException:
 
 
 def as_reported(error: BaseException) -> BaseException:
-    """What `on_error` is given: all that was raised, unless the handler chose its own fate."""
+    """What `on_error` is given: all that was raised, unless the handler chose the outcome."""
     cause = cause_of(error)
-    return cause if issubclass(type(cause), _VERDICTS) else _uncontained(error)
+    return cause if issubclass(type(cause), _CONTROL_FLOW) else _uncontained(error)
 
 
 def describe(error: BaseException) -> str:
@@ -131,8 +152,8 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
 
 
 def _hopeless(error: BaseException, rule: ErrorRule) -> list[BaseException]:
-    """The errors that `retry_on` or `discard_on` rules out. A handler's own verdict stands."""
-    failures = (leaf for leaf in _leaves(error) if not issubclass(type(leaf), _VERDICTS))
+    """The errors that `retry_on` or `discard_on` rules out. What a handler chose stands."""
+    failures = (leaf for leaf in _leaves(error) if not issubclass(type(leaf), _CONTROL_FLOW))
     return [failure for failure in failures if not rule.retries(type(failure))]
 
 
@@ -150,18 +171,18 @@ def _text(error: BaseException) -> str:
         return "(the error has no readable message)"
 
 
-def _asked_delay(verdict: BaseException) -> int | None:
+def _asked_delay(request: BaseException) -> int | None:
     """A subclass may have left `delay` unset, or set it to anything."""
     try:
-        return micros(verdict.delay, "delay")  # type: ignore[attr-defined]
+        return micros(request.delay, "delay")  # type: ignore[attr-defined]
     except Exception:
         return None
 
 
-def _asked_hold(verdict: Any, row: Row, task: Definition) -> str | None:
+def _asked_hold(request: Any, row: Row, task: Definition) -> str | None:
     """A hold that cannot be placed is no reason to lose the snooze or the retry."""
     try:
-        return None if verdict.hold is None else task.gate_of(verdict.hold, row.args)
+        return None if request.hold is None else task.gate_of(request.hold, row.args)
     except Exception as error:
         logger.error("job %d (%r) cannot hold its limit: %r", row.id, row.kind, _text(error))
         return None
@@ -197,97 +218,33 @@ def _log(row: Row, outcome: Failed | Discarded, attached: BaseException | None) 
     )
 
 
-def outcomes_of(attempt: Attempt, ending: Ending, left_out: Mapping[int, Ending]) -> Fates:
-    endings = {**_by_job(attempt, _overruled(attempt, ending)), **left_out}
-    fates = Fates([], [])
-    for row in attempt.claimed:
-        match _encoded(attempt, endings[row.id]):
-            case Decided(outcome):
-                fates.outcomes.append(outcome)
-            case Raised(error):
-                fates.outcomes.append(outcome := outcome_of(error, row, attempt.definition))
-                if isinstance(outcome, Failed | Discarded):
-                    fates.errors.append((row, as_reported(error)))
-    return fates
+_MAX_CACHED = 256
+
+_stacks: dict[tuple[tuple[str, CodeType, int], ...], str] = {}
+"""Formatting reads and parses the source. Jobs tend to fail in the same place, so it is kept."""
 
 
-def _overruled(attempt: Attempt, ending: Ending) -> Ending:
-    """A stop or a verdict outranks what the handler did."""
-    phase, verdict = attempt.phase, attempt.verdict
-    if phase.stopped is Stop.TIMEOUT:
-        error = TimeoutError(f"the handler timed out after {attempt.timeout:g} s")
-        error.__cause__ = ending.error if isinstance(ending, Raised) else None
-        return Raised(error)
-    if phase.interrupted:
-        return Decided(Cancelled() if phase.stopped is Stop.CANCEL else Released())
-    if isinstance(verdict, BaseException):
-        return Raised(verdict)
-    # What is raised after a suspension comes from middleware, such as a commit that failed.
-    return ending if verdict is None or isinstance(ending, Raised) else Decided(verdict)
-
-
-def _by_job(attempt: Attempt, ending: Ending) -> dict[int, Ending]:
-    rows = attempt.rows
-    if attempt.definition.batch_size and isinstance(ending, Returned) and ending.value is not None:
-        items = ending.value
-        if isinstance(items, list | tuple) and len(items) == len(rows):
-            return {
-                row.id: Raised(item) if isinstance(item, BaseException) else Returned(item)
-                for row, item in zip(rows, items, strict=True)
-            }
-        wanted = f"None, or a list with a result or an error for each of its {len(rows)} items"
-        ending = Raised(QueueError(f"a batch handler must return {wanted}"))
-    return {row.id: ending for row in rows}
-
-
-def _encoded(attempt: Attempt, ending: Ending) -> Decided | Raised:
-    if not isinstance(ending, Returned):
-        return ending
+def _traceback_text(error: BaseException) -> tuple[str, bool]:
+    """The text, and whether it is whole. If the error cannot be read, it is the stack alone."""
+    stack = _stack(vars(BaseException)["__traceback__"].__get__(error))
     try:
-        return Decided(attempt.succeeded(ending.value))
-    except Exception as error:
-        what = "the handler returned, but its result is unusable"
-        return Raised(discard_for(error, what))
+        is_alone = error.__cause__ is None and error.__context__ is None
+        if is_alone and not isinstance(error, BaseExceptionGroup):
+            return stack + "".join(traceback.format_exception_only(error)), True
+        return "".join(traceback.format_exception(error)), True
+    except (Exception, SystemExit):
+        return stack + type(error).__name__, False
 
 
-PATIENCE = 1.0
-"""An outcome waits this long for the hooks. After that they go on beside it."""
-TIMEOUT = 30.0
-"""A call of a hook is cancelled after this long."""
-
-
-class ErrorHooks:
-    def __init__(self, hooks: Sequence[Callable[..., Any]]) -> None:
-        self.under_way: set[asyncio.Task[None]] = set()
-        self._hooks = hooks
-        self._closed = False
-
-    async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
-        if not (errors and self._hooks):
-            return
-        task = asyncio.create_task(self._call_all(errors))
-        self.under_way.add(task)
-        task.add_done_callback(self.under_way.discard)
-        with contextlib.suppress(asyncio.CancelledError):  # a handler can cancel its own task
-            await asyncio.wait([task], timeout=PATIENCE)
-
-    def close(self) -> None:
-        self._closed = True
-        for task in self.under_way:
-            task.cancel()
-
-    async def _call_all(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
-        for row, error in errors:
-            for hook in list(self._hooks):
-                if not self._closed:
-                    await self._call(hook, row, error)
-
-    async def _call(self, hook: Callable[..., Any], row: Row, error: BaseException) -> None:
-        try:
-            if inspect.isawaitable(reporting := hook(job_of(row), error)):
-                async with asyncio.timeout(TIMEOUT):
-                    await reporting
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException:
-            logger.exception("%r failed, or did not end in time, for job %d", hook, row.id)
+def _stack(top: TracebackType | None) -> str:
+    places, entry = [], top
+    while entry:
+        code = entry.tb_frame.f_code
+        places.append((code.co_filename, code, entry.tb_lasti))  # code compares without its file
+        entry = entry.tb_next
+    key = tuple(places)
+    if key and key not in _stacks:
+        if len(_stacks) >= _MAX_CACHED:
+            _stacks.clear()
+        _stacks[key] = "Traceback (most recent call last):\n" + "".join(traceback.format_tb(top))
+    return _stacks.get(key, "")

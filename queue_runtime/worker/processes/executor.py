@@ -1,4 +1,4 @@
-"""Running an attempt in a child process. Whatever becomes of the child, it gives an ending."""
+"""Running an attempt in a child process. Whatever becomes of that, each job gets a result."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,6 @@ from functools import partial
 from queue_runtime.errors import DatabaseError, ProcessDied, QueueError
 from queue_runtime.model.outcomes import Discarded, Failed
 from queue_runtime.worker.attempt.attempt import Attempt, Stage, Stop
-from queue_runtime.worker.attempt.results import Ending, Fates, Raised, Returned
 from queue_runtime.worker.processes import messages
 from queue_runtime.worker.processes.messages import Done, Noted, Run, Stored
 from queue_runtime.worker.processes.pool import Processes
@@ -15,84 +14,81 @@ from queue_runtime.worker.processes.process import ChildProcess
 
 
 class ProcessExecutor:
-    """The child runs the whole attempt, middleware included, and sends back its outcomes."""
+    """The process runs the whole attempt, middleware included, and sends back its outcomes."""
 
-    def __init__(self, children: Processes) -> None:
-        self.is_used = bool(children.idle.kinds) or children.is_on_demand
-        self._children = children
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
         self._storing: set[asyncio.Task[None]] = set()
 
     def takes(self, attempt: Attempt) -> bool:
         if needs_process := attempt.definition.needs_process:
             attempt.waits_for_process = bool(needs_process(attempt.jobs[0]))
-        return attempt.waits_for_process or attempt.claimed[0].kind in self._children.idle.kinds
+        return attempt.waits_for_process or attempt.claimed[0].kind in self._processes.idle.kinds
 
-    async def run(self, attempt: Attempt) -> Ending | Fates:
+    async def run(self, attempt: Attempt) -> BaseException | None:
         if attempt.waits_for_process:  # its claim has set none aside
-            self._children.idle.add(-1)
+            self._processes.idle.add(-1)
         try:
-            child = await self._child_for(attempt)
+            process = await self._process_for(attempt)
         except QueueError as error:
-            self._children.idle.add(1)
-            return Raised(error)
-        if child is None:
-            self._children.idle.add(1)
-            return Returned()
-        if not (attempt.waits_for_process and (timeout := attempt.timeout)):
-            return await self._run_in(child, attempt)
-        timer = asyncio.get_running_loop().call_later(timeout, attempt.stop, Stop.TIMEOUT)
-        try:
-            return await self._run_in(child, attempt)
-        finally:
-            timer.cancel()
+            self._processes.idle.add(1)
+            return error
+        if process is None:
+            self._processes.idle.add(1)
+            return None
+        if attempt.waits_for_process:
+            attempt.start_timeout()
+        return await self._run_in(process, attempt)
 
-    async def _run_in(self, child: ChildProcess, attempt: Attempt) -> Ending | Fates:
+    async def _run_in(self, process: ChildProcess, attempt: Attempt) -> BaseException | None:
         attempt.completed_itself = True  # it may have, by the time that the worker next looks
-        run = Run(attempt.claimed, self._children.now())
+        run = Run(attempt.claimed, self._processes.now())
         try:
-            reply = await child.ask(run, partial(self._noted, attempt, child))
+            reply = await process.ask(run, partial(self._noted, attempt, process))
         except asyncio.CancelledError:
-            # The attempt lasts as long as the child, which may hold its group's turn or a slot.
-            child.kill(ask_where=attempt.phase.stopped is Stop.TIMEOUT)
-            death = await attempt.side_work.hold(child.ended)
+            # The attempt lasts as long as the process, since its group or a limit may rely on that.
+            process.kill(ask_where=attempt.phase.stopped is Stop.TIMEOUT)
+            death = await attempt.side_work.shield(process.ended)
             killed = ProcessDied("the child process was killed")
             killed.__notes__ = getattr(death, "__notes__", [])
-            return Raised(killed)
+            return killed
         if isinstance(reply, ProcessDied):
-            return Raised(reply)
-        self._children.give_back(child, reply.is_bloated)
-        return _fates(attempt, reply)
+            return reply
+        self._processes.give_back(process, reply.is_bloated)
+        _take_results(attempt, reply)
+        return None
 
-    async def _child_for(self, attempt: Attempt) -> ChildProcess | None:
+    async def _process_for(self, attempt: Attempt) -> ChildProcess | None:
         if not attempt.phase.stopped:
             attempt.phase.enter(Stage.IN_TASK)
             with contextlib.suppress(asyncio.CancelledError):
-                return await self._children.borrow()
+                return await self._processes.borrow()
         return None
 
-    def _noted(self, attempt: Attempt, child: ChildProcess, noted: Noted) -> None:
+    def _noted(self, attempt: Attempt, process: ChildProcess, noted: Noted) -> None:
         attempt.notes = noted.notes
         if noted.at_once:
-            storing = asyncio.create_task(_store_notes(attempt, child))
+            storing = asyncio.create_task(_store_notes(attempt, process))
             self._storing.add(storing)
             storing.add_done_callback(self._storing.discard)
         else:
             attempt.services.notes_changed()
 
 
-async def _store_notes(attempt: Attempt, child: ChildProcess) -> None:
+async def _store_notes(attempt: Attempt, process: ChildProcess) -> None:
     try:
         await attempt.services.store_notes(attempt)
     except DatabaseError as error:
-        child.tell(Stored(error))
+        process.tell(Stored(error))
     else:
-        child.tell(Stored(None))
+        process.tell(Stored(None))
 
 
-def _fates(attempt: Attempt, done: Done) -> Fates:
-    errors = [
+def _take_results(attempt: Attempt, done: Done) -> None:
+    jobs = list(zip(attempt.claimed, done.outcomes, strict=True))
+    attempt.leave_out({row.id: outcome for row, outcome in jobs})
+    attempt.errors = [
         (row, messages.unpack_error(done.errors[row.id], outcome.failure))
-        for row, outcome in zip(attempt.claimed, done.outcomes, strict=True)
+        for row, outcome in jobs
         if row.id in done.errors and isinstance(outcome, Failed | Discarded)
     ]
-    return Fates(done.outcomes, errors)

@@ -22,9 +22,9 @@ from queue_runtime.errors import DatabaseUnavailable, QueueError
 from queue_runtime.model.outcomes import Notes, Outcome
 from queue_runtime.model.row import Row
 from queue_runtime.storage.writer import Writer
-from queue_runtime.worker.attempt.attempt import Attempt, Phase, Services
+from queue_runtime.worker.attempt.attempt import Attempt, Services
+from queue_runtime.worker.attempt.executor import Executor
 from queue_runtime.worker.attempt.outcomes import describe
-from queue_runtime.worker.attempt.runner import Runner
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.processes import importing, messages
 from queue_runtime.worker.processes.messages import (
@@ -75,7 +75,7 @@ class Link:
 
 
 class RelayedAttempt(Attempt):
-    """Its notes go to the worker as they are made, so that they survive the child's death."""
+    """Its notes go to the worker as they are made, so that they survive the process's death."""
 
     link: Link
     _notes: Notes | None = None
@@ -103,9 +103,8 @@ class Server:
         self._link = link
         self._orders = orders
         self._now = orders.now
-        self._runner = Runner(self, self._ended)
+        self._executor = Executor()
         self._attempt: RelayedAttempt | None = None
-        self._errors: dict[int, list[bytes]] = {}
         self._process = psutil.Process()
         self._storing = asyncio.Lock()
         self._stored: asyncio.Future[Stored] | None = None
@@ -131,7 +130,6 @@ class Server:
                 make_context=Context,
                 notes_changed=self._relay_soon,
                 store_notes=self._store_notes,
-                on_stop=lambda _: None,
             )
             self._bloated_at = self._bloat_threshold()
             self._loop = asyncio.get_running_loop()
@@ -160,16 +158,14 @@ class Server:
         definition = self._services.registry.definitions[rows[0].kind]
         self._attempt = attempt = RelayedAttempt(rows, definition, self._services)
         attempt.link = self._link
-        attempt.phase = Phase(self._loop.create_task(self._runner.run(attempt)))
-
-    async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
-        """The `on_error` hooks are the worker's, which also hears of what the child cannot tell."""
-        self._errors = {row.id: messages.pack_error(error) for row, error in errors}
+        self._executor.start([attempt], self._ended)
 
     def _ended(self, attempt: Attempt, outcomes: Sequence[Outcome], duration: float) -> None:
         if notes := attempt.unstored_notes:
             self._link.send(Noted(notes))
-        errors, self._errors, self._attempt = self._errors, {}, None
+        self._attempt = None
+        # The `on_error` hooks run in the worker, which also hears of what this process cannot tell.
+        errors = {row.id: messages.pack_error(error) for row, error in attempt.errors}
         is_bloated = bool(self._bloated_at and self._process.memory_info().rss > self._bloated_at)
         self._link.send(Done(list(outcomes), errors, is_bloated))
 

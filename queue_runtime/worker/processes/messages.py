@@ -41,11 +41,11 @@ class Orders(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The child has imported the tasks, and waits for a job."""
+    """The process has imported the tasks, and waits for a job."""
 
 
 class Refused(NamedTuple):
-    """The child could not start."""
+    """The process could not start."""
 
     reason: str
     is_outage: bool
@@ -82,7 +82,7 @@ class Done(NamedTuple):
 
 
 class RemoteTraceback(Exception):
-    """The cause of such an error. Its text is the traceback in the child."""
+    """The cause of such an error. Its text is the traceback in the process."""
 
 
 class _Bare:

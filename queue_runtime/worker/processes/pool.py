@@ -25,18 +25,18 @@ class IdleProcesses:
     def __init__(self, kinds: Iterable[str] = ()) -> None:
         self.kinds = frozenset(kinds)
         """The kinds that need a process."""
-        self._count = 0
+        self.count = 0
         self._waiting: set[Callable[[], None]] = set()
 
     def take(self, most: int) -> int:
-        taken = max(min(self._count, most), 0)
-        self._count -= taken
+        taken = max(min(self.count, most), 0)
+        self.count -= taken
         return taken
 
     def add(self, count: int) -> None:
         """It is negative for a process that died while idle."""
-        self._count += count
-        while self._count > 0 and self._waiting:
+        self.count += count
+        while self.count > 0 and self._waiting:
             self._waiting.pop()()
 
     def when_free(self, poke: Callable[[], None]) -> None:
@@ -45,14 +45,14 @@ class IdleProcesses:
 
 
 EXIT_PATIENCE = 5.0
-"""A child that is being replaced has this long to exit."""
+"""A process that is being replaced has this long to exit."""
 STOP_PATIENCE = 0.5
 
 
 class Processes:
     """With no task that needs one, it starts nothing.
 
-    `idle` counts the idle children, less the attempts that are claimed and have none yet.
+    `idle` counts the idle processes, less the attempts that are claimed and have none yet.
     """
 
     def __init__(self, settings: Settings, clock: Callable[[], int] | None) -> None:
@@ -60,9 +60,9 @@ class Processes:
         self.loops: list[Loop] = []
         self.now: Callable[[], int | None] = clock or (lambda: None)
         self._options = settings.process_pool
-        self.is_on_demand = settings.may_need_process
-        """Whether some jobs may turn out to need a child. The first such job starts the pool."""
         self._is_needed = settings.processes > 0
+        self.is_used = self._is_needed or settings.may_need_process
+        """If jobs only may need a process, the first that does starts the pool."""
         self._filling: asyncio.Task[None] | None = None
         self._fill: Callable[[], Coroutine[Any, Any, None]]
         self._alive: set[ChildProcess] = set()
@@ -74,12 +74,12 @@ class Processes:
         self._make_deps: bytes
 
     async def start(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
-        """Returns when every child has imported the tasks, and raises if one could not."""
-        self._fill = partial(self._start_children, spec, deps)
+        """Returns when every process has imported the tasks, and raises if one could not."""
+        self._fill = partial(self._start_processes, spec, deps)
         if self._is_needed:
             await self._fill()
 
-    async def _start_children(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
+    async def _start_processes(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
         if sys.platform == "win32":
             raise ConfigurationError("tasks with process=True need Linux or macOS")
         if importing.is_child():
@@ -88,11 +88,11 @@ class Processes:
         self._spec = pickle.dumps(spec(self._options))
         self._make_deps = portable(self._options.deps, deps)
         first = await asyncio.gather(
-            *(self._new_child() for _ in range(size_of(self._options))), return_exceptions=True
+            *(self._new_process() for _ in range(size_of(self._options))), return_exceptions=True
         )
-        for child in first:
-            if not isinstance(child, BaseException):
-                self._keep(child)
+        for process in first:
+            if not isinstance(process, BaseException):
+                self._keep(process)
         if errors := [error for error in first if isinstance(error, BaseException)]:
             raise errors[0]
 
@@ -101,9 +101,9 @@ class Processes:
             self._keepers.append(self._filling)
         for keeper in self._keepers:
             keeper.cancel()
-        for child in self._alive:
-            child.dismiss(STOP_PATIENCE if child in self._idle else 0)
-        if pending := [*self._keepers, *(child.ended for child in self._alive)]:
+        for process in self._alive:
+            process.dismiss(STOP_PATIENCE if process in self._idle else 0)
+        if pending := [*self._keepers, *(process.ended for process in self._alive)]:
             await asyncio.wait(pending, timeout=2 * STOP_PATIENCE)
 
     async def borrow(self) -> ChildProcess:
@@ -117,41 +117,41 @@ class Processes:
             await self._arrived.wait()
         return self._idle.pop()
 
-    def give_back(self, child: ChildProcess, is_bloated: bool) -> None:
-        child.jobs_run += 1
-        if is_bloated or child.jobs_run == self._options.max_jobs:
-            child.dismiss(EXIT_PATIENCE)
+    def give_back(self, process: ChildProcess, is_bloated: bool) -> None:
+        process.jobs_run += 1
+        if is_bloated or process.jobs_run == self._options.max_jobs:
+            process.dismiss(EXIT_PATIENCE)
         else:
-            self._offer(child)
+            self._offer(process)
 
-    def _offer(self, child: ChildProcess) -> None:
-        if not child.ended.done():
-            self._idle.append(child)
+    def _offer(self, process: ChildProcess) -> None:
+        if not process.ended.done():
+            self._idle.append(process)
             self._arrived.set()
             self.idle.add(1)
 
     def _keep(self, first: ChildProcess) -> None:
-        """Fill one place in the pool, with this child and then with its successors."""
-        child: ChildProcess | None = first
+        """Fill one place in the pool, with this process and then with its successors."""
+        process: ChildProcess | None = first
 
         async def step() -> float:
-            nonlocal child
-            child = child or await self._new_child()
+            nonlocal process
+            process = process or await self._new_process()
             loop.recovered()
-            self._offer(child)
-            await asyncio.shield(child.ended)
-            child = None
+            self._offer(process)
+            await asyncio.shield(process.ended)
+            process = None
             return 0
 
         loop = Loop(f"starting child process {len(self.loops) + 1}", step, max_backoff=10)
         self.loops.append(loop)
         self._keepers.append(asyncio.create_task(loop.run()))
 
-    async def _new_child(self) -> ChildProcess:
-        child = ChildProcess(self._cwd, self._options.max_memory)
-        self._alive.add(child)
-        child.ended.add_done_callback(partial(self._forget, child))
-        reply = await child.ask(
+    async def _new_process(self) -> ChildProcess:
+        process = ChildProcess(self._cwd, self._options.max_memory)
+        self._alive.add(process)
+        process.ended.add_done_callback(partial(self._forget, process))
+        reply = await process.ask(
             Orders(
                 argv=sys.argv,
                 main=importing.describe_main(),
@@ -163,14 +163,14 @@ class Processes:
             )
         )
         if type(reply) is Ready:
-            return child
-        child.kill()
+            return process
+        process.kill()
         reason, is_outage = reply if type(reply) is Refused else (reply, False)
         error = DatabaseUnavailable if is_outage else ConfigurationError
         raise error(f"a child process could not start: {reason}")
 
-    def _forget(self, child: ChildProcess, _: object) -> None:
-        self._alive.remove(child)
-        if child in self._idle:
-            self._idle.remove(child)
+    def _forget(self, process: ChildProcess, _: object) -> None:
+        self._alive.remove(process)
+        if process in self._idle:
+            self._idle.remove(process)
             self.idle.add(-1)

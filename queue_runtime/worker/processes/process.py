@@ -22,7 +22,7 @@ _MAX_STACK = 12_000
 
 
 class ChildProcess:
-    """`ended` is done once the child, and all that it started, is dead."""
+    """`ended` is done once the process, and all that it started, is dead."""
 
     def __init__(self, cwd: str, max_memory: int | None) -> None:
         self.jobs_run = 0
@@ -45,7 +45,7 @@ class ChildProcess:
         self.ended = asyncio.create_task(self._attend())
 
     async def ask(self, message: object, on_notes: Callable[[Noted], None] | None = None) -> Any:
-        """The child's reply, or a `ProcessDied`. Meanwhile its logs have the caller's context."""
+        """The process's reply, or a `ProcessDied`. Meanwhile its logs have the caller's context."""
         if self.ended.done():
             return self.ended.result()
         self._reply = self._loop.create_future()
@@ -79,7 +79,7 @@ class ChildProcess:
             self._writer.set_result(writer)
             listening = asyncio.create_task(self._listen(reader))
             try:
-                # If the watchdog is itself killed, the child still holds the lifeline open.
+                # If the watchdog is itself killed, the process still holds the lifeline open.
                 last_words = asyncio.create_task(self._last_words())
                 while not last_words.done() and self._watchdog.poll() is None:
                     await asyncio.wait([last_words], timeout=1)
@@ -99,7 +99,7 @@ class ChildProcess:
         return death
 
     async def _last_words(self) -> str:
-        """The child's stack if it had time to write one, and then the watchdog's line."""
+        """The process's stack if it had time to write one, and then the watchdog's line."""
         report = b""
         with contextlib.suppress(OSError):
             while chunk := await self._loop.sock_recv(self._lifeline, 65536):

@@ -16,7 +16,7 @@ from queue_runtime.sync.calls import BlockingCall, unattended, waiting_call
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.values import refuse
 from queue_runtime.worker.attempt.attempt import Attempt
-from queue_runtime.worker.attempt.results import contained
+from queue_runtime.worker.attempt.handler import contained
 
 Keep: TypeAlias = Callable[[str], Awaitable[None]]
 
@@ -62,7 +62,7 @@ class Function:
             result = self._call()
         else:
             in_thread = asyncio.create_task(self._in_thread(policy.timeout, keep))
-            result, error = await self._attempt.side_work.hold(in_thread)
+            result, error = await self._attempt.side_work.shield(in_thread)
             if error is not None:
                 raise contained(error)
             if result is None:

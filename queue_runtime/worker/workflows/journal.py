@@ -66,7 +66,7 @@ class Journal:
 
     async def store(self, *records: Record) -> None:
         """What the records tell of has happened, so this outlasts a cancelled handler."""
-        await self._attempt.side_work.hold(asyncio.create_task(self._save(records)))
+        await self._attempt.side_work.shield(asyncio.create_task(self._save(records)))
 
     async def store_step(self, record: Record) -> None:
         """The same, without the cost of a task, since the attempt waits for its steps anyway."""

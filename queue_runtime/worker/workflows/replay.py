@@ -35,7 +35,7 @@ from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.sync.forms import call_back
 from queue_runtime.values import Duration, check_name, micros, timestamp
 from queue_runtime.worker.attempt.attempt import Attempt
-from queue_runtime.worker.attempt.results import Ending, Raised, Suspension, contained
+from queue_runtime.worker.attempt.handler import Suspension, contained
 from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.children import Child, Rounds
 from queue_runtime.worker.workflows.functions import Action
@@ -175,9 +175,9 @@ class Replay:
 
     async def _begin(self, name: str, kind: StepKind) -> Record:
         """Claim the name for this run. A record that is finished is given in its turn."""
-        verdict = self._attempt.verdict
-        if verdict is not None:  # the handler caught it, and must not go on
-            raise verdict if isinstance(verdict, BaseException) else Suspension
+        decided = self._attempt.decided
+        if decided is not None:  # the handler caught it, and must not go on
+            raise decided if isinstance(decided, BaseException) else Suspension
         if self._attempt.phase.is_over:  # the step would run, but could not be stored
             raise ClaimLost(f"the handler of job {self._row.id} has ended, so no step can begin")
         if check_name(name, "a step's name") in self._names:
@@ -220,16 +220,15 @@ class Replay:
                 " or use ctx.run for each child"
             )
 
-    async def _close(self, ending: Ending) -> None:
+    async def _close(self, error: BaseException | None) -> None:
         """The handler has ended. A suspension stores what is left along with its outcome."""
         self._turns.close()
         attempt = self._attempt
-        if isinstance(attempt.verdict, Suspended) and not isinstance(ending, Raised):
+        if isinstance(attempt.decided, Suspended) and error is None:
             children.kept_rounds(self._services.store).keep(self._rounds)
             return
-        if attempt.completed_itself and not isinstance(ending, Raised):
+        if attempt.completed_itself and error is None:
             return
-        error = ending.error if isinstance(ending, Raised) else None
         if error is None:
             self._waits.abandon_all()
             self._journal.drop_plain_failures()

@@ -106,7 +106,7 @@ class Tries:
         try:
             await action.run(self._policy, keep)
         except Exception as error:
-            if has_returned or self.attempt.verdict is not None:  # it is not the step that failed
+            if has_returned or self.attempt.decided is not None:  # it is not the step that failed
                 raise
             tried(error=stored_errors.encode(error))
             self._log(error)

@@ -19,7 +19,7 @@ from queue_runtime.operations.workflows import signals
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.values import storable
 from queue_runtime.worker.attempt.attempt import Attempt
-from queue_runtime.worker.attempt.results import Suspension
+from queue_runtime.worker.attempt.handler import Suspension
 from queue_runtime.worker.workflows.journal import Journal
 
 _WAIT_STATUSES = BatchedOperation(signals.wait_statuses, lambda _: Access.READ)

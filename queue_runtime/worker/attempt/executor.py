@@ -1,0 +1,182 @@
+"""The executor: running an attempt, from its stored arguments to an outcome for each job."""
+
+import asyncio
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from queue_runtime.client.events import logger
+from queue_runtime.model.job import job_of
+from queue_runtime.model.outcomes import Cancelled, Outcome
+from queue_runtime.model.policy import was_claimed_too_late
+from queue_runtime.model.row import Row
+from queue_runtime.sync.threads import on_event_loop
+from queue_runtime.worker.attempt.attempt import (
+    Attempt,
+    Phase,
+    Result,
+    Stage,
+    current_attempt,
+)
+from queue_runtime.worker.attempt.depends import call_with_providers
+from queue_runtime.worker.attempt.handler import (
+    Caller,
+    call_in_task,
+    call_in_thread,
+    through_middleware,
+)
+from queue_runtime.worker.attempt.outcomes import discard_for, fallback_outcome, outcomes_of
+
+OnEnd: TypeAlias = Callable[[Attempt, Sequence[Outcome], float], None]
+"""It is given the outcome of each claimed job, and the seconds that the attempt ran."""
+
+
+class Remote(Protocol):
+    """Runs some attempts in another process."""
+
+    def takes(self, attempt: Attempt) -> bool: ...
+
+    async def run(self, attempt: Attempt) -> BaseException | None:
+        """Leaves the jobs' results on the attempt, or else gives the error that prevented that."""
+
+
+class Executor:
+    def __init__(self, hooks: "ErrorHooks | None" = None, remote: Remote | None = None) -> None:
+        self._hooks = hooks
+        self._remote = remote
+
+    def start(self, attempts: Sequence[Attempt], on_end: OnEnd) -> None:
+        """Each runs in a task of its own. `on_end` hears once of each that is not abandoned."""
+        loop = asyncio.get_running_loop()
+        for attempt in attempts:
+            attempt.phase = Phase(loop.create_task(self.run(attempt, on_end)))
+
+    async def run(self, attempt: Attempt, on_end: OnEnd) -> None:
+        current_attempt.set(attempt)
+        phase, started = attempt.phase, time.perf_counter()
+        try:
+            if self._remote and self._remote.takes(attempt):
+                value, error = None, await self._remote.run(attempt)
+            else:
+                value, error = await _call_handler(attempt)
+            if attempt.on_handler_end:
+                phase.enter(Stage.FINISHING)
+                await attempt.on_handler_end(error)
+            if attempt.has_side_work:
+                await _finish_side_work(attempt)
+            if phase.is_over:
+                return
+            phase.enter(Stage.ENDED)
+            duration = time.perf_counter() - started
+            outcomes = outcomes_of(attempt, value, error)
+            if attempt.errors and self._hooks:
+                await self._hooks.report(attempt.errors)
+        except GeneratorExit:
+            raise
+        except BaseException as fault:  # a job with no outcome would stay `running` for ever
+            phase.enter(Stage.ENDED)
+            if phase.stage is Stage.ENDED:
+                outcomes = [fallback_outcome(fault)] * len(attempt.claimed)
+                on_end(attempt, outcomes, time.perf_counter() - started)
+            if isinstance(fault, KeyboardInterrupt):
+                raise
+        else:
+            on_end(attempt, outcomes, duration)
+            current_attempt.set(None)
+        finally:
+            attempt.close()
+
+
+async def _call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
+    """Gives what it returned, and what it raised."""
+    if attempt.phase.stopped or not (arguments := _arguments(attempt)):
+        return None, None
+    caller: Caller = call_in_thread if attempt.definition.in_thread else call_in_task
+    if attempt.definition.signature.providers.provided:
+        caller = call_with_providers
+    attempt.phase.enter(Stage.IN_TASK)
+    try:
+        return await through_middleware(caller, attempt, *arguments), None
+    except KeyboardInterrupt:  # on the loop's thread, this is the host's Ctrl-C
+        raise
+    except BaseException as error:
+        if not (on_event_loop() and asyncio.current_task() is attempt.phase.task):
+            raise  # the loop has gone, and the garbage collector is closing this coroutine
+        return None, error
+
+
+def _arguments(attempt: Attempt) -> tuple[Sequence[Any], Mapping[str, Any]] | None:
+    """Jobs that have expired or do not decode are left out. None if that is all of them."""
+    definition = attempt.definition
+    decoded = []
+    left_out: dict[int, Result] = {}
+    for row in attempt.rows:
+        if row.start_by is not None and was_claimed_too_late(row):
+            left_out[row.id] = Cancelled()
+            continue
+        try:
+            decoded.append(definition.signature.call_arguments(row.args))
+        except Exception as error:
+            left_out[row.id] = discard_for(error, "its arguments do not decode")
+    if left_out:
+        attempt.leave_out(left_out)
+    if not decoded:
+        return None
+    return ([[item for (item,), _ in decoded]], {}) if definition.batch_size else decoded[0]
+
+
+async def _finish_side_work(attempt: Attempt) -> None:
+    phase, side_work = attempt.phase, attempt.side_work
+    phase.enter(Stage.FINISHING)
+    if phase.stopped:
+        side_work.cancel_steps()
+    while side_work.under_way and not phase.is_over:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait(side_work.under_way)
+
+
+PATIENCE = 1.0
+"""An outcome waits this long for the hooks. After that they go on beside it."""
+TIMEOUT = 30.0
+"""A call of a hook is cancelled after this long."""
+
+
+class ErrorHooks:
+    """The `on_error` middleware."""
+
+    def __init__(self, hooks: Sequence[Callable[..., Any]]) -> None:
+        self.under_way: set[asyncio.Task[None]] = set()
+        self._hooks = hooks
+        self._closed = False
+
+    async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
+        if not self._hooks:
+            return
+        task = asyncio.create_task(self._call_all(errors))
+        self.under_way.add(task)
+        task.add_done_callback(self.under_way.discard)
+        with contextlib.suppress(asyncio.CancelledError):  # a handler can cancel its own task
+            await asyncio.wait([task], timeout=PATIENCE)
+
+    def close(self) -> None:
+        self._closed = True
+        for task in self.under_way:
+            task.cancel()
+
+    async def _call_all(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
+        for row, error in errors:
+            for hook in list(self._hooks):
+                if not self._closed:
+                    await self._call(hook, row, error)
+
+    async def _call(self, hook: Callable[..., Any], row: Row, error: BaseException) -> None:
+        try:
+            if inspect.isawaitable(reporting := hook(job_of(row), error)):
+                async with asyncio.timeout(TIMEOUT):
+                    await reporting
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException:
+            logger.exception("%r failed, or did not end in time, for job %d", hook, row.id)

@@ -1,0 +1,102 @@
+"""Calling a handler in this process: through its middleware, in the attempt's task or a thread."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from queue_runtime.sync.threads import ThreadResult
+from queue_runtime.worker.attempt.attempt import Attempt, Stage
+
+Caller: TypeAlias = Callable[[Attempt, Sequence[Any], Mapping[str, Any]], Awaitable[Any]]
+"""Calls the handler alone. If that takes a context, it is the first of the arguments."""
+
+
+class Suspension(BaseException):
+    """Unwinds a handler whose job will wait. `except Exception` does not catch it."""
+
+
+class Contained(Exception):
+    """Carries a `SystemExit` or the like, which would end the event loop if a task raised it."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(f"{type(error).__name__} was raised")
+        self.error = self.__cause__ = error
+
+
+def contained(error: BaseException) -> BaseException:
+    is_fatal = issubclass(type(error), SystemExit | KeyboardInterrupt | GeneratorExit)
+    return Contained(error) if is_fatal else error
+
+
+def call_in_task(
+    attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Awaitable[Any]:
+    if attempt.definition.context:
+        attempt.handler_task = asyncio.current_task()
+    return attempt.definition.fn(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+async def call_in_thread(attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    thread = attempt.start_thread(partial(attempt.definition.fn, *args, **kwargs))
+    result = await result_of_thread(attempt, thread)
+    return None if result is None else await awaited(attempt, result)
+
+
+def through_middleware(
+    caller: Caller, attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Awaitable[Any]:
+    """Middleware always runs in the attempt's task, and a stop cancels it."""
+    if not (attempt.definition.context or attempt.services.registry.around):
+        return caller(attempt, args, kwargs)
+    context = attempt.services.make_context(attempt)
+    if attempt.definition.context:
+        args = (context, *args)
+    call: Callable[[], Awaitable[Any]]
+    call = partial(until_suspended, attempt, partial(caller, attempt, args, kwargs))
+    for around in reversed(attempt.services.registry.around):
+        call = partial(around, context, _ignoring_arguments(call))
+    return call()
+
+
+async def until_suspended(attempt: Attempt, call: Callable[[], Awaitable[Any]]) -> Any:
+    """A suspension ends normally, so that middleware and providers commit what the steps wrote."""
+    try:
+        return await call()
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        if isinstance(attempt.decided, BaseException | None) or attempt.phase.interrupted:
+            if (safe := contained(error)) is error:
+                raise
+            raise safe from error  # middleware may have called from a task of its own
+
+
+async def result_of_thread(attempt: Attempt, thread: asyncio.Future[ThreadResult]) -> Any:
+    """A thread cannot be cancelled, so the attempt lasts as long as it does."""
+    attempt.phase.enter(Stage.IN_THREAD)
+    try:
+        result, error = await attempt.side_work.shield(thread)
+    finally:
+        attempt.phase.enter(Stage.IN_TASK)
+    if error is not None:
+        raise contained(error)
+    return result
+
+
+async def awaited(attempt: Attempt, result: Any) -> Any:
+    """A plain decorator around an `async def` has only made the coroutine. It runs here."""
+    if not inspect.isawaitable(result):
+        return result
+    if attempt.phase.should_stop():
+        if inspect.iscoroutine(result):
+            result.close()
+        raise asyncio.CancelledError
+    attempt.handler_task = asyncio.current_task()
+    return await result
+
+
+def _ignoring_arguments(call: Callable[[], Any]) -> Callable[..., Any]:
+    """So that `call_next(ctx)`, a habit from web frameworks, works as well as `call_next()`."""
+    return lambda *_: call()
