@@ -1,12 +1,20 @@
 """SQL for Postgres 14 and later."""
 
-import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from queue_runtime.driver import Batch, Bind, Bulk, Columns, Ddl, Dialect, Placeholder, Query
-from queue_runtime.errors import ConfigurationError
+from queue_runtime.driver import (
+    Batch,
+    Bind,
+    Bulk,
+    Columns,
+    Ddl,
+    Dialect,
+    Placeholder,
+    Query,
+    schema_name,
+)
 
 from .server import Server
 
@@ -93,11 +101,7 @@ class PostgresDialect(Dialect):
     def __init__(self, schema: str | None, server: Server) -> None:
         super().__init__()
         self._server = server
-        if schema is not None and not re.fullmatch(r"[\w -]{1,63}", schema, re.ASCII):
-            raise ConfigurationError(
-                f"schema={schema!r} must be 1 to 63 letters, digits, spaces, '_' or '-'"
-            )
-        self._schema = schema
+        self._schema = schema_name(schema)
         # Channels are shared by the whole database, and their names end at 63 bytes.
         self._number = zlib.crc32((schema or "public").encode())
         self.channel = f"queue_runtime_{self._number:08x}"

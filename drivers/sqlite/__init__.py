@@ -36,7 +36,7 @@ class SQLiteDriver(Driver):
         listen_url: str | None = None,
         credentials: Credentials | None = None,
     ) -> None:
-        """`schema` and `listen_url` are ignored, so that only the URL changes between databases."""
+        """What only a server needs is ignored, so that only the URL changes between databases."""
         super().__init__(url, schema=schema, listen_url=listen_url, credentials=credentials)
         location, query, *_ = (*re.split(r"\?(?![^=]*/)", url.partition("://")[2], maxsplit=1), "")
         if location and not location.startswith("/"):
@@ -58,11 +58,13 @@ class SQLiteDriver(Driver):
             self._timeout = float(options.pop("timeout", DEFAULT_TIMEOUT))
         except ValueError:
             raise ConfigurationError("the URL's timeout= must be a number of seconds") from None
+        in_url = options.pop("schema", None)
         if options:
             raise ConfigurationError(
-                f"unknown option {min(options)!r} in a SQLite URL; use synchronous or timeout"
+                f"unknown option {min(options)!r} in a SQLite URL; use"
+                " schema, synchronous or timeout"
             )
-        self.dialect = SQLiteDialect()
+        self.dialect = SQLiteDialect(in_url if schema is None else schema)
 
     @cached_property
     def path(self) -> Path:

@@ -1,12 +1,24 @@
 """SQL for SQLite 3.35 and later."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import msgspec
 
-from queue_runtime.driver import Batch, Bind, Bulk, Columns, Ddl, Dialect, Placeholder, Query
+from queue_runtime.driver import (
+    Batch,
+    Bind,
+    Bulk,
+    Columns,
+    Ddl,
+    Dialect,
+    Placeholder,
+    Query,
+    Statement,
+    schema_name,
+)
+from queue_runtime.errors import ConfigurationError
 
 RING_SIZE = 32
 
@@ -43,6 +55,29 @@ class SQLiteDialect(Dialect):
     # sqlite3 opens a transaction only for a statement that starts like this one. It also takes
     # the write lock at once: a read that later turns into a write fails without waiting.
     join_transaction = "UPDATE {leader} SET id = id WHERE 0"
+
+    def __init__(self, schema: str | None) -> None:
+        super().__init__()
+        self._schema = schema_name(schema) or ""
+
+    def before_migrating(self) -> list[str]:
+        """A file holds one queue, so it remembers the schema that its tables were made for."""
+        return [f"CREATE TABLE IF NOT EXISTS {{schema}} AS SELECT '{self._schema}' AS name"]
+
+    def check_schema(self) -> Generator[Statement, Any, None]:
+        if not (yield Statement(self.table_exists, {"name": self.table("schema")})):
+            return
+        for (theirs,) in (yield Statement("SELECT name FROM {schema}")):
+            if theirs != self._schema:
+                found, ours = (
+                    f"schema {n!r}" if n else "no schema" for n in (theirs, self._schema)
+                )
+                raise ConfigurationError(
+                    f"this SQLite file holds a queue with {found}, and the runtime has {ours}."
+                    " A file holds one queue, so give each its own. If they are the same queue,"
+                    " give the runtime that schema (in a URL, ?schema=), or rename it:"
+                    f" UPDATE {self.table('schema')} SET name = '{self._schema}'"
+                )
 
     def in_list(self, cls: type, bind: Bind) -> str:
         return f"IN (SELECT value FROM json_each({bind(_json)}))"

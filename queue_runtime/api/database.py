@@ -93,7 +93,10 @@ class DatabaseAdmin:
         They run in one transaction, which stops the queue while it builds indexes. The `online`
         form does not stop it. That has its own BEGIN and COMMIT, so run it outside a transaction.
         """
-        dialect = self._connections.bind().driver.dialect
+        driver = self._connections.bind().driver
+        dialect = load_driver(
+            driver.url, schema=driver.schema
+        ).dialect  # one that has met no server
         form = migrations.online_script if online else migrations.script
         statements = form(dialect, check_int(after, "after", 0), migrations.target(dialect, to))
         return [dialect.render(sql, {}).sql for sql in statements]

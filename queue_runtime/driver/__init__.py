@@ -10,6 +10,7 @@ from queue_runtime.driver.dialect import (
     Placeholder,
     Query,
     Statement,
+    schema_name,
 )
 from queue_runtime.driver.protocol import (
     Access,
@@ -57,5 +58,6 @@ __all__ = [
     "is_temporary",
     "load_driver",
     "redact",
+    "schema_name",
     "url_text",
 ]

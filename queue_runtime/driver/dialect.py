@@ -17,10 +17,12 @@ Statements are plain SQL with these additions:
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from queue_runtime.errors import ConfigurationError
 
 TABLE_PREFIX = "queue_runtime_"
 
@@ -96,6 +98,15 @@ def _base_type(cls: type) -> type:
     return next(base for base in (str, float, int) if issubclass(cls, base))
 
 
+def schema_name(schema: str | None) -> str | None:
+    """The same name, if it is safe in SQL."""
+    if schema is not None and not re.fullmatch(r"[\w -]{1,63}", schema, re.ASCII):
+        raise ConfigurationError(
+            f"schema={schema!r} must be 1 to 63 letters, digits, spaces, '_' or '-'"
+        )
+    return schema
+
+
 class Ddl:
     """How a schema is changed while it is in use.
 
@@ -167,6 +178,10 @@ class Dialect(ABC):
     def before_migrating(self) -> list[str]:
         """Statements that keep other migrators out until this transaction ends."""
         return []
+
+    def check_schema(self) -> Generator[Statement, Any, None]:
+        """Statements that raise `ConfigurationError` if the tables are another schema's."""
+        yield from ()
 
     def announcing(self, sql: str) -> str | None:
         """One statement that is `sql` and `announce` together, if there is such a thing."""

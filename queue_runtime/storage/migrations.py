@@ -156,6 +156,7 @@ def versions() -> Operation[tuple[int, int]]:
     own = yield from dialect()
     if not (yield from query(own.table_exists, name=f"{TABLE_PREFIX}migrations")):
         return 0, 0
+    yield from own.check_schema()
     ((version, oldest_code),) = yield from query(
         "SELECT coalesce(max(version), 0), coalesce(max(oldest_code), 0) FROM {migrations}"
     )

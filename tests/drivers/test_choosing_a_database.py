@@ -88,3 +88,28 @@ async def test_a_file_that_exists_keeps_its_permissions(sqlite):
         sqlite.path.chmod(0o660)
     await sqlite.runtime().enqueue(Call("k"))
     assert stat.S_IMODE(sqlite.path.stat().st_mode) == 0o660
+
+
+@pytest.mark.parametrize(("first", "second"), [("a", "b"), ("a", None), (None, "b")])
+async def test_two_schemas_never_share_a_sqlite_file(sqlite, first, second):
+    owner, other = sqlite.runtime(schema=first), sqlite.runtime(schema=second)
+    async with owner:
+        with closing(sqlite.connect()) as tx:
+            for call in (
+                other.enqueue(Call("k")),
+                other.enqueue(Call("k"), tx),
+                other.database.migrate(),
+            ):
+                with pytest.raises(ConfigurationError, match="holds one queue") as raised:
+                    await call
+        await owner.enqueue(Call("k"))
+    assert await Runtime(sqlite.url + (f"?schema={first}" if first else "")).jobs.count() == 1
+    sqlite.sql(str(raised.value).partition("rename it: ")[2])
+    assert await other.jobs.count() == 1
+
+
+async def test_of_several_schemas_that_make_a_sqlite_file_at_once_one_gets_it(sqlite):
+    calls = (sqlite.runtime(schema=name).enqueue(Call("k")) for name in (None, "a", "b", "c"))
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    assert sum(isinstance(result, ConfigurationError) for result in results) == 3
+    assert sqlite.sql("SELECT count(*) FROM queue_runtime_jobs") == [(1,)]

@@ -21,8 +21,15 @@ if context.is_offline_mode():
     context.configure(url=given["engine"].url)
     with context.begin_transaction():
         context.run_migrations()
+elif "connection" in given:
+    context.configure(given["connection"])
+    with context.begin_transaction():
+        context.run_migrations()
 else:
     with given["engine"].connect() as connection:
+        for setting in given.get("settings", ()):
+            connection.exec_driver_sql(setting)
+            connection.commit()
         context.configure(connection, target_metadata=sqlalchemy.MetaData(), **given["options"])
         with context.begin_transaction():
             context.run_migrations()
@@ -93,15 +100,50 @@ def test_revisions_make_working_tables_and_may_repeat_themselves(project):
     assert project.runtime.enqueue_sync(Call("k")).job_sync().state == "available"
 
 
-def test_a_queue_in_use_is_upgraded_with_its_jobs(project):
-    project.upgrade("queue.upgrade(to=1)")
+def add_old_job(project, schema=""):
     with project.engine.begin() as connection:
         connection.exec_driver_sql(
-            "INSERT INTO queue_runtime_jobs (created_at, run_at, max_attempts, kind, queue, state,"
-            " args) VALUES (1, 1, 1, 'old', 'default', 'available', '{}')"
+            f"INSERT INTO {schema}queue_runtime_jobs (created_at, run_at, max_attempts, kind,"
+            " queue, state, args) VALUES (1, 1, 1, 'old', 'default', 'available', '{}')"
         )
+
+
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+def test_the_queue_in_the_connections_search_path_is_upgraded_as_its_role(project, whole_db_url):
+    project.runtime.database.migrate_sync(to=2)
+    with project.engine.begin() as connection:
+        connection.exec_driver_sql("CREATE SCHEMA acme AUTHORIZATION pg_monitor")
+    project.config.attributes["settings"] = ["SET search_path = acme", "SET ROLE pg_monitor"]
+    project.upgrade("queue.upgrade(to=1)")
+    add_old_job(project, "acme.")
+    project.upgrade("queue.upgrade(to=3)")
+    assert Runtime(whole_db_url, schema="acme").database.status_sync().version == 3
+    assert project.runtime.database.status_sync().version == 2
+    with project.engine.connect() as connection:
+        owners = "SELECT DISTINCT tableowner FROM pg_tables WHERE schemaname = 'acme'"
+        assert connection.exec_driver_sql(owners).all() == [("pg_monitor",)]
+
+
+def test_a_queue_in_use_is_upgraded_in_a_transaction_that_the_caller_shares(project):
+    project.upgrade("queue.upgrade(to=1)")
+    add_old_job(project)
+    project.revise("queue.upgrade(to=3)")
+    for commits, version in ((False, 1), (True, 3)):
+        with project.engine.connect() as connection:
+            connection.begin()
+            connection.exec_driver_sql("UPDATE alembic_version SET version_num = version_num")
+            project.config.attributes["connection"] = connection
+            command.upgrade(project.config, "head")
+            connection.commit() if commits else connection.rollback()
+        assert project.runtime.database.status_sync().version == version
+    assert [job.kind for job in project.runtime.jobs.list_sync()] == ["old"]
+
+
+def test_a_queue_in_use_is_upgraded_with_its_jobs(project):
+    project.upgrade("queue.upgrade(to=1)")
+    add_old_job(project)
     with pytest.raises(ConfigurationError, match="does not lead to the tables"):
-        project.upgrade("queue.upgrade(to=3, url='sqlite://')")
+        project.upgrade("queue.upgrade(to=3, url='sqlite:///:memory:')")
     (project.versions / "r2.py").unlink()
     project.upgrade("queue.upgrade(to=3)  # mended")
     assert project.runtime.database.status_sync().unbuilt == []
@@ -136,7 +178,7 @@ def test_offline_sql_runs(project, whole_db_url):
     assert (status.version, status.unbuilt) == (3, [])
 
 
-def test_a_schema_is_used_on_postgres_and_ignored_on_sqlite(project, whole_db_url):
+def test_a_schema_is_used(project, whole_db_url):
     project.upgrade(*(f"queue.upgrade(to={version}, schema='My jobs')" for version in (1, 3)))
     assert Runtime(whole_db_url, schema="My jobs").database.status_sync().version == 3
 
