@@ -122,3 +122,6 @@ CREATE TABLE {entry_members} (
     value text NOT NULL,
     PRIMARY KEY (name, member)
 );
+
+-- The gates at which a job has spent added tokens, so that it pays there only once.
+ALTER TABLE {jobs} ADD COLUMN paid text;

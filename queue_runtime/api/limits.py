@@ -52,8 +52,8 @@ class Limits:
         """Change a limit until further notice; 0 halts it. With no values, undo that.
 
         With `key`, only that key changes, and the result is the limit as it applies there.
-        For a rate limit, `limit` is another name for `rate`. Its burst follows a new rate in
-        proportion, unless `burst` is given.
+        For a rate limit, `limit` is another name for `rate`. Unless `burst` is given, that
+        follows the rate in proportion; a longer `per` does not raise it.
         """
 
         def choose(declared: Allowance) -> Allowance | None:
@@ -65,35 +65,48 @@ class Limits:
                 return Allowance.of_slots(limit)
             if None not in (limit, rate):
                 raise InvalidInput("give limit or rate, not both: they are the same thing")
-            amount = check_amount(
-                next(n for n in (rate, limit, declared.amount) if n is not None), "a rate"
-            )
-            scaled = declared.burst * amount / declared.amount if declared.amount else amount
-            usual = max(scaled, min(declared.burst, 1.0)) if amount else 0.0
-            interval = declared.per / SECOND if per is None else per
-            return Allowance.of_rate(amount, interval, usual if burst is None else burst)
+            amount = next(n for n in (rate, limit, declared.amount) if n is not None)
+            return declared.at_rate(amount, declared.per / SECOND if per is None else per, burst)
 
         return await self._run(partial(limits.override, _checked(name), _key(key), choose), tx)
 
     override_sync = sync_form(override)
 
     async def add_tokens(
-        self, name: str, tokens: float, key: object = None, *, tx: object = None
+        self,
+        name: str,
+        tokens: float,
+        key: object = None,
+        *,
+        all_keys: bool = False,
+        tx: object = None,
     ) -> None:
-        """Add to one key's bucket, or without `key` to all that are in use, even past the burst."""
-        work = partial(limits.add_tokens, _checked(name), _key(key), check_amount(tokens, "tokens"))
+        """Add to a bucket, even past the burst.
+
+        A limit with `by` needs a `key`, or `all_keys` for each one that is in use.
+        """
+        amount = check_amount(tokens, "tokens")
+        work = partial(limits.add_tokens, _checked(name), _key(key, all_keys), amount, all_keys)
         await self._run(work, tx)
 
     add_tokens_sync = sync_form(add_tokens)
 
     async def reset(
-        self, name: str, key: object = None, *, drop_added: bool = False, tx: object = None
+        self,
+        name: str,
+        key: object = None,
+        *,
+        drop_added: bool = False,
+        all_keys: bool = False,
+        tx: object = None,
     ) -> None:
         """Top one key's bucket up to the burst, or without `key` all of them.
 
-        Tokens from `add_tokens` stay, unless `drop_added` says to destroy them.
+        Tokens from `add_tokens` stay, unless `drop_added` says to destroy them. That, or
+        refilling a prepaid limit, needs a `key` or `all_keys` as `add_tokens` does.
         """
-        await self._run(partial(limits.reset, _checked(name), _key(key), drop_added), tx)
+        work = partial(limits.reset, _checked(name), _key(key, all_keys), drop_added, all_keys)
+        await self._run(work, tx)
 
     reset_sync = sync_form(reset)
 
@@ -129,5 +142,7 @@ def _checked(name: str) -> str:
     return check_name(name, "a limit's name")
 
 
-def _key(key: object) -> str | None:
+def _key(key: object, all_keys: bool = False) -> str | None:
+    if all_keys and key is not None:
+        raise InvalidInput("give a key or all_keys, not both")
     return None if key is None else limit_key(key)

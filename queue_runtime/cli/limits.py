@@ -10,6 +10,7 @@ from queue_runtime.cli.output import say, show_list
 from queue_runtime.cli.parameters import duration, given
 
 _key = click.option("--key", help="One key, as `limits keys` shows it. By default, all of them.")
+_all_keys = click.option("--all-keys", is_flag=True, help="Change the balance of every key in use.")
 
 
 @click.group(cls=Group, invoke_without_command=True)
@@ -122,11 +123,12 @@ async def resume(name: str, key: str | None) -> None:
 @limits.command("add-tokens")
 @click.argument("name")
 @click.argument("tokens", type=float)
-@_key
-async def add_tokens(name: str, tokens: float, key: str | None) -> None:
+@click.option("--key", help="The key to credit, as `limits keys` shows it.")
+@_all_keys
+async def add_tokens(name: str, tokens: float, key: str | None, all_keys: bool) -> None:
     """Add tokens to a rate limit, even past its burst."""
     async with opened() as runtime:
-        await runtime.limits.add_tokens(name, tokens, key)
+        await runtime.limits.add_tokens(name, tokens, key, all_keys=all_keys)
         say(await runtime.limits.keys(name), f"Added {tokens:g} to the tokens of limit {name}.")
 
 
@@ -134,8 +136,9 @@ async def add_tokens(name: str, tokens: float, key: str | None) -> None:
 @click.argument("name")
 @_key
 @click.option("--drop-added", is_flag=True, help="Also destroy the tokens from add-tokens.")
-async def reset(name: str, key: str | None, drop_added: bool) -> None:
+@_all_keys
+async def reset(name: str, key: str | None, drop_added: bool, all_keys: bool) -> None:
     """Top a rate limit's buckets up to the burst."""
     async with opened() as runtime:
-        await runtime.limits.reset(name, key, drop_added=drop_added)
+        await runtime.limits.reset(name, key, drop_added=drop_added, all_keys=all_keys)
         say(await runtime.limits.keys(name), f"Refilled limit {name}.")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
+from msgspec.structs import replace
+
 from queue_runtime import values
 from queue_runtime.arguments import keys
 from queue_runtime.arguments.signature import Signature, is_async
@@ -189,11 +191,14 @@ class Definition:
 def allowances_of(definitions: Iterable[Definition]) -> dict[str, Allowance]:
     """The tasks' limits by name. Tasks that share a name must agree on what it allows."""
     allowances: dict[str, Allowance] = {}
+    by: dict[str, str] = {}
     for limit in (limit for definition in definitions for limit in definition.limits):
         own = allowance_of(limit)
         if (first := allowances.setdefault(limit.name, own)) != own:
             raise ConfigurationError(f"limit {limit.name!r} is declared as both {first} and {own}")
-    return allowances
+        if limit.by:
+            by[limit.name] = min(limit.by, by.get(limit.name, limit.by))
+    return {name: replace(allowance, by=by.get(name)) for name, allowance in allowances.items()}
 
 
 class _WithItemFields(dict[str, Any]):

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from queue_runtime.arguments import keys
+from queue_runtime.arguments.payloads import read
+from queue_runtime.model.row import Row
 from queue_runtime.values import (
     MAX_KEY_BYTES,
     SECOND,
@@ -28,6 +30,8 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     amount: float
     per: int | None = None
     burst: float = 0.0
+    by: str | None = None
+    """In a declaration, the argument that gives some task's jobs their key."""
 
     @classmethod
     def of_slots(cls, limit: object) -> "Allowance":
@@ -42,6 +46,16 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
             micros(per, "per", positive=True),
             usual_burst if burst is None else check_amount(burst, "burst"),
         )
+
+    def at_rate(self, rate: object, per: object, burst: object) -> "Allowance":
+        """An override. Its usual burst follows the rate, but grows no more than the pace does."""
+        wanted = Allowance.of_rate(rate, per, burst)
+        if burst is not None or not (wanted.amount and wanted.per and self.amount and self.per):
+            return wanted
+        more = wanted.amount / self.amount
+        faster = more * self.per / wanted.per
+        scaled = self.burst * min(more, max(faster, 1.0))
+        return Allowance.of_rate(rate, per, max(scaled, min(self.burst, 1.0)))
 
     @property
     def is_nothing(self) -> bool:
@@ -77,7 +91,8 @@ class ConcurrencyLimit:
 class RateLimit:
     """A bucket per key that gains `rate` tokens each `per` and holds `burst` (default: `rate`).
 
-    A job spends its `cost` when it starts. `by` names the argument whose value is the key.
+    A job spends its `cost` each time that it starts, but pays with added tokens only once.
+    `by` names the argument whose value is the key.
     """
 
     name: str
@@ -118,6 +133,10 @@ def split_gate(gate: str) -> tuple[str, str]:
     """The limit's name and the key."""
     limit, _, key = gate.partition("\n")
     return limit, key
+
+
+def paid_gates(row: Row) -> list[str]:
+    return read(row.paid, list[str], [])
 
 
 def limit_key(value: object) -> str:
@@ -161,7 +180,7 @@ class Terms(Struct, frozen=True, gc=False):
 
     @property
     def grant(self) -> float:
-        """What a prepaid key starts with. Like added tokens, it would never come back."""
+        """The tokens that a prepaid key starts with. Nothing refills them once they are spent."""
         return 0.0 if self.declared.amount else self.declared.burst
 
     def can_ever_fit(self, cost: float | None) -> bool:
@@ -260,14 +279,21 @@ class Gate(Struct):
         """How much room a job of this cost takes."""
         return cost if self.bucket and cost is not None else 1.0
 
-    def take(self, cost: float | None) -> None:
-        """Earned tokens are spent first."""
+    @property
+    def is_shut(self) -> bool:
+        """Whether it is on hold or halted, which stops even a job that has paid."""
+        return bool(self.held_until or (self.terms and self.terms.is_halted))
+
+    def take(self, cost: float | None) -> bool:
+        """Earned tokens are spent first. Gives whether added ones were needed too."""
+        added = self.added
         if self.bucket:
             price = self.price(cost)
             self.tokens = max((self.tokens or 0.0) - price, 0.0)
             self.earned = max((self.earned or 0.0) - price, 0.0)
         else:
             self.used += 1
+        return self.added < added - _ROUNDING
 
     def opens_at(self, price: float) -> int | None:
         """When to look again for a job that does not fit, or None if time alone will not help."""

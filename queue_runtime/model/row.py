@@ -117,6 +117,8 @@ class Row(Struct, omit_defaults=True, gc=False):
     """Its place in fair share's order, which `run_at` holds too. See `fair_share`."""
     rota: str | None = None
     """The limit among whose jobs that turn counts, or "" among those that have none."""
+    paid: str | None = None
+    """The gates at which it has spent added tokens. It does not pay there again."""
 
     @property
     def is_final(self) -> bool:

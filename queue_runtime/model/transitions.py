@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from queue_runtime.arguments.payloads import read
 from queue_runtime.model import crashes, fair_share, policy, unique
 from queue_runtime.model.explanation import time_text
+from queue_runtime.model.limits import paid_gates
 from queue_runtime.model.outcomes import (
     Cancelled,
     Crashed,
@@ -63,6 +64,8 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
 
 
 def _past_group(row: Row) -> Row:
+    if row.paid and row.gate in paid_gates(row):
+        row = replace(row, gate=None)  # it need not wait behind jobs that have yet to pay
     if row.gate:
         return parked(row, row.gate)
     return _awaiting_turn(row) if fair_share.needs_turn(row, None) else woken(row)
@@ -253,6 +256,7 @@ def retried(row: Row, now: int, place: int) -> Row:
         held_until=None,
         result=None,
         crashes=None if row.state == State.COMPLETED else row.crashes,
+        paid=None if row.state == State.COMPLETED else row.paid,
         cancel_requested=None,
         paused=None,
         place=place if row.group_key else None,

@@ -136,6 +136,10 @@ async def test_the_burst_follows_an_overridden_rate_unless_it_is_given(t):
     assert await override(rate=0.1) == (0.1, 60, 1)
     assert await override(rate=5, burst=3, per=1) == (5, 1, 3)
     assert await override(per=timedelta(hours=1)) == (10, 3600, 20)
+    assert await override(360, per=3600) == (360, 3600, 20)
+    assert await override(600, per=3600) == (600, 3600, 20)
+    assert await override(1200, per=3600) == (1200, 3600, 40)
+    assert await override(10, per=1) == (10, 1, 20)
 
 
 async def test_a_cost_that_only_an_override_rules_out_waits_for_it_to_end(t):
@@ -151,11 +155,13 @@ async def test_a_cost_that_only_an_override_rules_out_waits_for_it_to_end(t):
 async def test_tokens_are_added_to_one_key_or_to_all_even_past_the_burst(t):
     work = task_of(t.runtime, RateLimit("api", 1, per=3600, by="key"))
     await t.runtime.enqueue_many(work.call(key) for key in "ab" * 10)
-    await t.runtime.limits.add_tokens("api", 1)  # before any worker has seen these keys
+    await t.runtime.limits.add_tokens(
+        "api", 1, all_keys=True
+    )  # before any worker has seen these keys
     assert await completed(t) == 4
     await t.runtime.limits.add_tokens("api", 3, "a")
     assert await completed(t) == 7
-    await t.runtime.limits.add_tokens("api", 2)
+    await t.runtime.limits.add_tokens("api", 2, all_keys=True)
     assert await completed(t) == 11
 
 

@@ -1,8 +1,10 @@
 """Added tokens are somebody's money: only spending them, or `drop_added`, makes them fewer."""
 
+import asyncio
+
 import pytest
 
-from queue_runtime import ConcurrencyLimit, RateLimit
+from queue_runtime import ConcurrencyLimit, InvalidInput, RateLimit, Retry, Snooze
 from queue_runtime.operations.maintenance import prune
 from queue_runtime.storage.operation import query
 from tests.limits.test_limits_operating import completed, task_of
@@ -16,7 +18,7 @@ CHANGES = {
     "halt the key": lambda limits: limits.override("credits", 0, key="ada"),
     "lower the burst": lambda limits: limits.override("credits", burst=1),
     "raise the rate": lambda limits: limits.override("credits", 1000, key="ada"),
-    "refill": lambda limits: limits.reset("credits"),
+    "refill": lambda limits: limits.reset("credits", all_keys=True),
     "hold": lambda limits: limits.hold("credits", 60),
 }
 
@@ -97,3 +99,100 @@ async def test_added_tokens_are_dropped_when_that_is_asked_for_by_name(t):
     await t.runtime.limits.reset("credits", "ada", drop_added=True)
     found = await t.runtime.limits.keys("credits")
     assert [(key.key, key.tokens) for key in found] == [("ada", 5), ("bob", 105)]
+
+
+async def funded(t, limit, handler, tokens=100):
+    task = t.runtime.task(limits=[limit], context=True)(handler)
+    await t.runtime.limits.add_tokens("credits", tokens, "ada")
+    return task
+
+
+@pytest.mark.parametrize("limit", [PREPAID, RateLimit("credits", 1, 1e9, burst=40, by="key")])
+async def test_a_job_pays_once_however_often_it_starts(t, limit):
+    setbacks = [Snooze(5), Retry(5)]
+
+    async def render(ctx, key: str):
+        await ctx.sleep("rest", 5)
+        await ctx.wait("go")
+        if setbacks:
+            raise setbacks.pop()
+
+    task = await funded(t, limit, render)
+    if limit.rate:  # what the rate has given is spent first
+        await (await task.using(cost=40).enqueue("ada")).signal("go", None)
+    job = await task.using(cost=40).enqueue("ada")
+    await t.drain()
+    assert (await added(t))["ada"] == pytest.approx(60)
+    if limit.rate:
+        await t.runtime.jobs.cancel(job.id - 1)
+    await job.signal("go", None)
+    for _ in range(3):
+        await t.advance(5)
+        await t.drain()
+    assert (await job.job()).state == "completed"
+    assert (await added(t))["ada"] == pytest.approx(60)
+
+
+async def test_a_deploy_costs_nothing_but_running_a_completed_job_again_does(t):
+    started = asyncio.Event()
+
+    async def render(ctx, key: str):
+        if not started.is_set():
+            started.set()
+            await asyncio.Event().wait()
+
+    job = await (await funded(t, PREPAID, render)).using(cost=40).enqueue("ada")
+    async with t.runtime.worker(grace=0):
+        await started.wait()
+    assert (await completed(t), await added(t)) == (1, {"ada": 60})
+    await t.runtime.jobs.retry(job.id)
+    assert (await completed(t), await added(t)) == (1, {"ada": 20})
+
+
+@pytest.mark.parametrize("fair_key", [None, "ada"])
+@pytest.mark.parametrize("shut", [None, "hold", "halt"])
+async def test_a_job_that_has_paid_heeds_a_hold_or_halt_but_not_an_empty_balance(t, shut, fair_key):
+    async def render(ctx, key: str):
+        await ctx.sleep("rest", 5)
+
+    task, limits = await funded(t, PREPAID, render, 40), t.runtime.limits
+    await task.using(cost=40, fair_key=fair_key).enqueue("ada")
+    await t.drain()
+    unpaid = await task.using(cost=40, fair_key=fair_key).enqueue("ada")
+    await t.drain()
+    await t.advance(5)
+    if shut:
+        await (limits.hold("credits", 60) if shut == "hold" else limits.override("credits", 0))
+        assert await completed(t) == 0
+        await (t.advance(60) if shut == "hold" else limits.override("credits"))
+    assert await completed(t) == 1
+    assert (await unpaid.job()).attempted_at is None
+
+
+async def test_a_job_that_is_claimed_after_its_deadline_pays_nothing(t):
+    work = task_of(t.runtime, PREPAID)
+    await t.runtime.limits.add_tokens("credits", 100, "ada")
+    job = await work.using(cost=40, expires=5).enqueue("ada")
+    await t.advance(10)
+    async with t.runtime.worker(leader=False):  # so that only the claim can find it expired
+        async for seen in job.watch():
+            state = seen.state
+    assert (state, await added(t)) == ("cancelled", {"ada": 100})
+
+
+async def test_no_call_changes_every_balance_unless_it_says_so(db, t):
+    task_of(t.runtime, WITH_TRIAL)
+    await t.drain()
+    limits = db.runtime().limits
+    assert [limit.by for limit in await limits.list()] == ["key"]
+    for balances in ({}, {"ada": 6}):
+        for call in (
+            limits.add_tokens("credits", 50),
+            limits.reset("credits"),
+            limits.reset("credits", drop_added=True),
+            limits.add_tokens("credits", 50, "ada", all_keys=True),
+        ):
+            with pytest.raises(InvalidInput, match="all_keys"):
+                await call
+        assert await added(t) == balances
+        await t.runtime.limits.add_tokens("credits", 1, "ada")

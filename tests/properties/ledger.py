@@ -87,7 +87,7 @@ class Ledger:
         assert row.id in self.surprised or not unfinished(children), f"it started too soon: {was}"
         self._issued.add((row.id, row.token))
         self.begun.add(row.id)
-        if RATE in LIMITS[row.kind]:
+        if RATE in LIMITS[row.kind] and not was.paid:
             self.add_tokens(-(1 if row.cost is None else row.cost), now)
 
     def _check_group(self, rows, before):

@@ -140,21 +140,25 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     wanted = _with_processes(runs, request)
     more = len(picked) == request.slots or len(wanted) < len(runs)
     admitted = yield from admission.admit(wanted, request.definitions)
-    runs, slots, *_ = admitted
+    runs, slots, paid, *_ = admitted
     if not runs:
         yield from admission.pass_on(admitted, Effects())
         return Claimed([], more, None)
 
     before = {row.id: row for run in runs for row in run}
-    taken = [(id, encode_slots(slots.get(id))) for id in before]
+    taken = [
+        (id, encode_slots(slots.get(id)), encode_slots(paid.get(id)) or row.paid)
+        for id, row in before.items()
+    ]
     found = yield from query(
         f"""
-        UPDATE {{jobs}} SET {_START}, slots = taken FROM :taken AS admitted WHERE {{id = job}}
+        UPDATE {{jobs}} SET {_START}, slots = taken, paid = spent
+        FROM :taken AS admitted WHERE {{id = job}}
         RETURNING {rows.WITHOUT_ARGS}
         """,
         worker=request.worker,
         lease=request.lease,
-        taken=Batch.of_rows((("job", int), ("taken", str)), taken),
+        taken=Batch.of_rows((("job", int), ("taken", str), ("spent", str)), taken),
     )
     started = {row.id: row for row in starmap(Row, found)}
     for id, row in started.items():

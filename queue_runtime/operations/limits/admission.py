@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from queue_runtime.model import transitions
+from queue_runtime.model import policy, transitions
 from queue_runtime.model.definition import Definition
-from queue_runtime.model.limits import Gate
+from queue_runtime.model.limits import Gate, paid_gates
 from queue_runtime.model.row import Failure, Row, State, claim_order
 from queue_runtime.operations import gates
 from queue_runtime.operations.limits import waitlists
@@ -17,8 +17,11 @@ from queue_runtime.values import storable
 
 
 class Admitted(NamedTuple):
+    """By job id, the gates at which it now holds `slots`, and those at which it has `paid`."""
+
     runs: list[list[Row]]
     slots: dict[int, list[str]]
+    paid: dict[int, list[str]]
     gates: dict[str, Gate]
     now: int
 
@@ -43,21 +46,28 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
     entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
     fronts = yield from waitlists.next_to_wake([locked[n] for n in entered if locked[n].bucket])
 
-    admitted = Admitted([], {}, locked, now)
+    admitted = Admitted([], {}, {}, locked, now)
     refused: list[Change] = []
     for run in runs:
         passed: list[Row] = []
         shared: set[str] = set()  # a batch takes one slot per key, however many jobs it has
         for row in (row for row in run if row.id in needs):
+            if policy.has_expired(row, now):  # the worker will cancel it, so it takes nothing
+                passed.append(row)
+                continue
             wanted = [locked[name] for name in needs[row.id] if name not in shared]
-            if closed := _first_closed(wanted, row, fronts):
+            paid = paid_gates(row)
+            if closed := _first_closed(wanted, row, paid, fronts):
                 if row is run[0] or not row.group_key:
                     refused.append((row, transitions.parked(row, closed.name)))
                 if row.group_key:
                     break
                 continue
             for gate in wanted:
-                gate.take(row.cost)
+                if not (gate.bucket and gate.name in paid) and gate.take(row.cost):
+                    paid.append(gate.name)
+            if paid:
+                admitted.paid[row.id] = paid
             if needs[row.id]:
                 admitted.slots[row.id] = [gate.name for gate in wanted if not gate.bucket]
                 shared.update(admitted.slots[row.id])
@@ -77,8 +87,12 @@ def pass_on(admitted: Admitted, effects: Effects) -> Operation[None]:
     yield effects
 
 
-def _first_closed(wanted: list[Gate], row: Row, fronts: Mapping[str, Waiter]) -> Gate | None:
+def _first_closed(
+    wanted: list[Gate], row: Row, paid: list[str], fronts: Mapping[str, Waiter]
+) -> Gate | None:
     for gate in wanted:
+        if gate.bucket and gate.name in paid and not gate.is_shut:
+            continue
         front = fronts.get(gate.name)
         if gate.room < gate.price(row.cost) or (front and claim_order(front) < claim_order(row)):
             return gate

@@ -67,7 +67,8 @@ class LimitInfo:
     """A limit as it applies now: `limit` at once, or `rate` tokens each `per` seconds.
 
     `declared` describes what the code asks for, which differs while it is `overridden`.
-    `held_until` is the end of a hold on all of its keys.
+    `held_until` is the end of a hold on all of its keys. `by` names the argument that gives a
+    job its key.
     """
 
     name: str
@@ -79,6 +80,7 @@ class LimitInfo:
     overridden: bool
     declared: str
     held_until: datetime | None = None
+    by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +156,7 @@ def _terms(name: str) -> Operation[Terms]:
 
 def describe(name: str, terms: Terms) -> LimitInfo:
     now, overridden = terms.allowance, bool(terms.override or terms.key_override)
-    rest = overridden, str(terms.declared), moment(terms.held_until)
+    rest = overridden, str(terms.declared), moment(terms.held_until), terms.declared.by
     if now.per is None:
         return LimitInfo(name, "concurrency", int(now.amount), None, None, None, *rest)
     return LimitInfo(name, "rate", None, now.amount, now.per / SECOND, now.burst, *rest)
@@ -211,24 +213,33 @@ def resume(name: str, key: str | None) -> Operation[None]:
     yield from _changed(target)
 
 
-def add_tokens(name: str, key: str | None, tokens: float) -> Operation[None]:
-    wanted = yield from _buckets(name, key)
+def add_tokens(name: str, key: str | None, tokens: float, all_keys: bool) -> Operation[None]:
+    wanted = yield from _buckets(name, key, all_keys)
     yield Effects(*(WakeUp(gates.SUBJECT, gate, tokens=tokens) for gate in wanted))
 
 
-def reset(name: str, key: str | None, drop_added: bool) -> Operation[None]:
+def reset(name: str, key: str | None, drop_added: bool, all_keys: bool) -> Operation[None]:
+    changes_balances = drop_added or (yield from _terms(name)).grant
+    wanted = yield from _buckets(name, key, all_keys or not changes_balances)
     kind, reset = (None, gates.START_ANEW) if drop_added else (gates.FILL, 0)
-    wanted = yield from _buckets(name, key)
     yield Effects(*(WakeUp(gates.SUBJECT, gate, kind=kind, reset=reset) for gate in wanted))
 
 
-def _buckets(name: str, key: str | None) -> Operation[list[str]]:
+def _buckets(name: str, key: str | None, all_keys: bool) -> Operation[list[str]]:
     """The gate of one key, or those of all that are in use."""
-    if (yield from _terms(name)).declared.per is None:
+    declared = (yield from _terms(name)).declared
+    if declared.per is None:
         raise InvalidInput(f"{name!r} is a concurrency limit, which has no tokens")
-    if key is None:
-        return (yield from gates.names_in(name)) or [gate_name(name, "")]
-    return [gate_name(name, key)]
+    if key is not None:
+        return [gate_name(name, key)]
+    only = [gate_name(name, "")]
+    in_use = (yield from gates.names_in(name)) or only
+    if not all_keys and (declared.by or in_use != only):
+        raise InvalidInput(
+            f"limit {name!r} has a balance for each key, so say which key; to change every one"
+            " that is in use, pass all_keys=True (on the command line, --all-keys)"
+        )
+    return in_use
 
 
 def keys(name: str, limit: int) -> Operation[list[LimitKey]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
-from queue_runtime.model.limits import Gate, split_gate
+from queue_runtime.model.limits import Gate, paid_gates, split_gate
 from queue_runtime.model.new_jobs import never_fits
 from queue_runtime.model.row import Failure, Row, State, Wait, claim_order
 from queue_runtime.operations import gates
@@ -54,7 +54,25 @@ def reconcile_locked(
     asleep = yield from _lines_asleep([locked[name] for name in matter])
     for name in matter - asleep.keys():
         locked[name].wake_at = None
-    yield from _wake(asleep, locked, now)
+    stalled = yield from _wake(asleep, locked, now)
+    # A job that only joins a waitlist cannot have ended a hold or a halt.
+    yield from _wake_paid(stalled & {w.target for w in wake_ups if w.queue is None})
+
+
+def _wake_paid(stalled: set[str]) -> Operation[None]:
+    """A hold or a halt parks jobs that have paid, perhaps behind one that nothing pays for."""
+    if stalled:
+        found = yield from query(
+            f"""
+            SELECT id, coalesce(place, 0), gate, paid FROM {{jobs}}
+            WHERE gate IN :stalled AND {gates.WAITLISTED} AND waits = 'limit' AND paid IS NOT NULL
+            """,
+            stalled=sorted(stalled),
+        )
+        seen = [
+            (id, place) for id, place, gate, paid in found if gate in paid_gates(Row(paid=paid))
+        ]
+        yield from rows.wake(seen, Wait.LIMIT)
 
 
 def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
@@ -89,8 +107,12 @@ def next_to_wake(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
 
 def _wake(
     asleep: Mapping[str, list[Waitlist]], locked: Mapping[str, Gate], now: int
-) -> Operation[None]:
-    """Wake the jobs that fit, set timers for the rest, and store all of the gates."""
+) -> Operation[set[str]]:
+    """Wake the jobs that fit, set timers for the rest, and store all of the gates.
+
+    Gives the open buckets whose first job time alone will not help.
+    """
+    stalled: set[str] = set()
     fronts = yield from _lock_fronts(asleep, locked)
     chosen: list[Waiter] = []
     for name in asleep:
@@ -101,11 +123,14 @@ def _wake(
         chosen += woken
         if at is None:
             gate.wake_at = None
+            if gate.bucket and not (woken or gate.is_shut):
+                stalled.add(name)
         elif gate.wake_at is None or not now < gate.wake_at <= at:
             gate.wake_at = at
             yield Effects(WakeUp(gates.SUBJECT, name, delay=max(at - now, 1)))
     yield from rows.wake([(waiter.id, waiter.place) for waiter in chosen], Wait.LIMIT)
     yield from gates.store(locked.values(), now)
+    return stalled
 
 
 def _apply(wake_up: WakeUp, gate: Gate, now: int) -> None:
@@ -262,6 +287,8 @@ class Limit(WaitReason):
                 yield WakeUp(self.subject, old.gate)
             if new.gate and new.waits == self.name:
                 yield WakeUp(self.subject, new.gate, new.queue, new.kind)
+                if new.paid:
+                    yield WakeUp(self.subject, new.gate)
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
         if all(wake_up.freed for wake_up in wake_ups):  # as after most jobs
