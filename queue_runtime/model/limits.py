@@ -136,7 +136,7 @@ def split_gate(gate: str) -> tuple[str, str]:
 
 
 def paid_gates(row: Row) -> list[str]:
-    return read(row.paid, list[str], [])
+    return read(row.paid, list[str], []) if row.paid else []
 
 
 def limit_key(value: object) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from queue_runtime.driver import Access
 from queue_runtime.errors import UnknownDependency
-from queue_runtime.model import graphs, transitions
+from queue_runtime.model import graphs, policy, transitions
 from queue_runtime.model.outcomes import NewJob, members
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.operations import unique
@@ -29,7 +29,7 @@ def _is_simple(new_job: NewJob) -> bool:
     """Whether the job can be stored before its id or the time is known."""
     row = new_job.row
     tied = row.unique_key or row.group_key or new_job.children or new_job.after
-    timed = new_job.due_at is not None or row.start_by is not None
+    timed = new_job.due_at is not None or policy.deadline(row, 0) is not None
     return not (tied or timed) and row.fair_key is None
 
 
