@@ -308,7 +308,12 @@ class Jobs:
     cancel_many_sync = sync_form(cancel_many)
 
     async def retry_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
-        """Skips jobs whose unique key is taken."""
+        """Takes only discarded and retryable jobs, unless `states` or `ids` is given.
+
+        Skips jobs whose unique key is taken.
+        """
+        if filter and not filter.keys() & {"states", "ids"}:
+            filter["states"] = [State.DISCARDED, State.RETRYABLE]
         return await matching.change(
             self._connections, filter, partial(control.retry, False, None), tx
         )

@@ -3,7 +3,16 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from functools import partial
 from typing import Any
 
@@ -97,9 +106,7 @@ async def _contenders(reader: Reader, where: Where, order: Order, wanted: int) -
 async def change(
     connections: Connections, filter: Mapping[str, Any], action: Action, tx: object
 ) -> int:
-    where = Where(filter)
-    if where.is_everything:
-        raise InvalidInput("a bulk change needs a filter; states=list(State) names every job")
+    where = _narrowed_by_each(filter)
     if (tx := connections.joined(tx)) is not None:
         return await connections.write(partial(control.on_all, where, action), tx)
     async with connections.session() as session:
@@ -119,6 +126,20 @@ async def change(
             changed += done
             await asyncio.sleep(0.002)  # other writers' turn
     return changed
+
+
+def _narrowed_by_each(filter: Mapping[str, Any]) -> Where:
+    """A search may pass over a condition that says nothing. A change would take too many jobs."""
+    if not filter:
+        raise InvalidInput("a bulk change needs a filter; states=list(State) names every job")
+    filter = {name: list(v) if isinstance(v, Iterator) else v for name, v in filter.items()}
+    for name, value in filter.items():
+        if Where({name: value}).is_everything:
+            raise InvalidInput(
+                f"{name}={value!r} matches every job, so nothing was changed; give this filter a"
+                " value, or leave it out"
+            )
+    return Where(filter)
 
 
 async def gone(jobs: Sequence[Job], exists: Callable[[Sequence[Job]], Any]) -> list[int]:

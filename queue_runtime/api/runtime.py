@@ -1,10 +1,10 @@
 """The runtime: an application's tasks, bound to its database."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
-from functools import partial
-from typing import Any, Generic, Self, Unpack
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial, wraps
+from typing import Any, Generic, Self, Unpack, cast
 
 from typing_extensions import TypeVar
 
@@ -17,6 +17,7 @@ from queue_runtime.api.producer import Producer
 from queue_runtime.api.queues import Queues
 from queue_runtime.api.runtime_spec import spec_of
 from queue_runtime.api.schedules import Schedules
+from queue_runtime.api.selection import Blocks
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.api.workers import Workers
 from queue_runtime.arguments.payloads import DEFAULT_MAX_BYTES
@@ -34,6 +35,19 @@ from queue_runtime.worker.settings import Settings, WorkerOptions
 from queue_runtime.worker.shared_resources import SharedResources
 
 Deps = TypeVar("Deps", default=Any)
+Block = TypeVar("Block", bound=Callable[..., Any])
+
+
+def _also_on_this_thread(block: Block) -> Block:
+    """A blocking form is entered on the background loop, but selects its runtime for its caller."""
+
+    @wraps(block)
+    @contextmanager
+    def selecting(runtime: "Runtime[Any]", /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with block(runtime, *args, **kwargs) as value, runtime._blocks.inside():
+            yield value
+
+    return cast(Block, selecting)
 
 
 class Runtime(Tasks, Producer, Generic[Deps]):
@@ -64,6 +78,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         job_logs: int | str | None = None,
     ) -> None:
         super().__init__()
+        self._blocks = Blocks()
         values.check_int(max_payload, "max_payload", 1, 256 * 1024 * 1024)
         values.check_int(pool_size, "pool_size", 1, 10_000)
         limit = None if timeout is None else values.seconds(timeout, "timeout", positive=True)
@@ -102,6 +117,9 @@ class Runtime(Tasks, Producer, Generic[Deps]):
     def _runtime(self) -> Producer:
         return self
 
+    def _runtimes(self) -> dict[Producer, Blocks]:
+        return {self: self._blocks}
+
     @property
     def dependency_overrides(self) -> dict[Callable[..., Any], Callable[..., Any]]:
         """For tests: by the function in a `Depends`, what to call in its place."""
@@ -119,9 +137,11 @@ class Runtime(Tasks, Producer, Generic[Deps]):
 
     async def __aenter__(self) -> Self:
         await self._connections.hold()
+        self._blocks.enter()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        self._blocks.leave()
         await self._connections.let_go()
 
     @asynccontextmanager
@@ -131,11 +151,12 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         """Hold connections for this block, with `url` and `migrate` if given. Blocks may nest."""
         await self._connections.hold(url, migrate)
         try:
-            yield self
+            with self._blocks.inside():
+                yield self
         finally:
             await self._connections.let_go()
 
-    open_sync = sync_form(open)
+    open_sync = _also_on_this_thread(sync_form(open))
 
     @asynccontextmanager
     async def worker(
@@ -152,7 +173,7 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         async with self._worker(queues, deps, options, SharedResources()) as worker:
             yield worker
 
-    worker_sync = sync_form(worker)
+    worker_sync = _also_on_this_thread(sync_form(worker))
 
     @asynccontextmanager
     async def _worker(

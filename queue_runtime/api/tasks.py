@@ -1,5 +1,6 @@
 """A collection of tasks and schedules."""
 
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from typing import (
     Any,
@@ -16,13 +17,13 @@ from typing import (
 from zoneinfo import ZoneInfo
 
 from queue_runtime.api.producer import Producer
+from queue_runtime.api.selection import Blocks, select
 from queue_runtime.api.task import Task
 from queue_runtime.errors import ConfigurationError, InvalidInput
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.definition import Definition, TaskOptions, allowances_of
 from queue_runtime.model.timetable import Missed, Timetable
 from queue_runtime.values import Duration, check_name, refuse
-from queue_runtime.worker.attempt.attempt import current_attempt
 from queue_runtime.worker.context import Context
 
 P = ParamSpec("P")
@@ -90,7 +91,9 @@ class Tasks:
     def __init__(self) -> None:
         self._definitions: dict[str, Definition] = {}
         self._declarations: dict[str, Declaration] = {}
-        self._includers: list[Tasks] = []
+        self._includers: list[weakref.ref[Tasks]] = []
+        self._kept: list[Tasks] = []
+        """Every includer that is no runtime, and the latest that is. Others may be dropped."""
 
     @property
     def kinds(self) -> list[str]:
@@ -99,15 +102,17 @@ class Tasks:
 
     @property
     def _runtime(self) -> Producer | None:
-        """Of those that include these, the one whose job is running here, or else the latest.
+        return select(self._runtimes)
 
-        So a tenant's job enqueues for that tenant, and each test can build its own application.
-        """
-        if len(self._includers) > 1 and (attempt := current_attempt.get()):
-            for includer in self._includers:
-                if (own := includer._runtime) and own._registry is attempt.services.registry:
-                    return own
-        return self._includers[-1]._runtime if self._includers else None
+    def _runtimes(self) -> dict[Producer, Blocks]:
+        """Those that include these, directly or not."""
+        found: dict[Producer, Blocks] = {}
+        for includer in self._live_includers():
+            found |= includer._runtimes()
+        return found
+
+    def _live_includers(self) -> list["Tasks"]:
+        return [includer for weak in self._includers if (includer := weak())]
 
     @overload
     def task(self, fn: Callable[P, Async[R]], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
@@ -169,7 +174,10 @@ class Tasks:
             self._add(definition)
         for declaration in tasks._declarations.values():
             self._declare(declaration)
-        tasks._includers.append(self)
+        tasks._includers = [weakref.ref(one) for one in (*tasks._live_includers(), self)]
+        if isinstance(self, Producer):
+            tasks._kept = [kept for kept in tasks._kept if not isinstance(kept, Producer)]
+        tasks._kept.append(self)
 
     def _add(self, definition: Definition) -> None:
         for kind in definition.kinds:
@@ -180,14 +188,14 @@ class Tasks:
                 )
         if definition.limits:
             allowances_of([*self._definitions.values(), definition])
-        for includer in self._includers:
+        for includer in self._live_includers():
             includer._add(definition)
         self._definitions.update(dict.fromkeys(definition.kinds, definition))
 
     def _declare(self, declaration: Declaration) -> None:
         if self._declarations.setdefault(declaration.name, declaration) is not declaration:
             raise ConfigurationError(f"two schedules are named {declaration.name!r}")
-        for includer in self._includers:
+        for includer in self._live_includers():
             includer._declare(declaration)
 
 

@@ -18,7 +18,17 @@ _value = click.argument("value", type=parameters.json_or_text, required=False)
 _key = click.option("--key", help="A job ignores a signal with a key that it has been sent before.")
 
 
+def _refuse_empty(filter: dict[str, Any]) -> None:
+    """An unset shell variable must not widen a change."""
+    for name, value in filter.items():
+        if value in ({}, ("",)):
+            raise click.UsageError(
+                f"{name} is empty; give the ids of jobs, or a filter with values"
+            )
+
+
 def _is_one(ids: tuple[int, ...], filter: dict[str, Any]) -> bool:
+    _refuse_empty(filter)
     if not (ids or filter_of(filter)):
         raise click.UsageError("give the ids of jobs, or a filter such as --state or --kind")
     return len(ids) == 1 and not filter_of(filter)
@@ -89,8 +99,6 @@ async def retry(
             _report(await runtime.jobs.retry(ids[0], args, from_step=from_step, restart=restart))
         else:
             selection = await _selection(runtime, ids, filter)
-            if not ids:
-                selection.setdefault("states", [State.DISCARDED, State.RETRYABLE])
             _report_many("Retried", await runtime.jobs.retry_many(**selection))
 
 
@@ -194,6 +202,7 @@ async def signal(id: int, name: str, value: Any, key: str | None) -> None:
 @filter_options
 async def signal_many(name: str, value: Any, key: str | None, **filter: Any) -> None:
     """Send a signal to each unfinished job that matches a filter."""
+    _refuse_empty(filter)
     if not filter_of(filter):
         raise click.UsageError("give a filter, such as --kind or --tag")
     async with opened() as runtime:

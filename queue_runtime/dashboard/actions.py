@@ -79,7 +79,7 @@ class Actions:
 
     async def _retry_many(self, given: Selection) -> Done:
         jobs, filter, completed = self._runtime.jobs, given.filter, 0
-        if filter and State.COMPLETED in (given.states or State):
+        if State.COMPLETED in (given.states or (State if "ids" in filter else ())):
             completed = len(await jobs.ids(**filter | {"states": [State.COMPLETED]}))
         done = await bulk.change(jobs.retry_many, "Retried", given)
         if not completed:

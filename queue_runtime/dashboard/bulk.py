@@ -27,12 +27,14 @@ async def confirmation(runtime: Runtime[Any], given: Proposal) -> dict[str, Any]
     states = set(_APPLIES_TO[given.verb])
     completed = []
     if given.verb == "retry":
+        if given.states is None and "ids" not in filter:
+            states = {State.DISCARDED, State.RETRYABLE}
         completed = list(await jobs.ids(ids=matches, states=[State.COMPLETED]))
         if completed and (given.again or State.COMPLETED in (given.states or ())):
             states.add(State.COMPLETED)
     chosen = sorted(states.intersection(given.states or State))
     ids = await jobs.ids(ids=matches, states=chosen)
-    terms = {name: value for name, value in given.terms.items() if name != "ids"}
+    terms = {k: v for k, v in given.terms.items() if k != "ids" and v not in ({}, [], [""])}
     return {
         "verb": given.verb,
         "filter": _shown(filter),

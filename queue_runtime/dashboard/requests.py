@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from queue_runtime.dashboard import typed
-from queue_runtime.dashboard.inputs import Nothing
+from queue_runtime.dashboard.inputs import Nothing, Selection
 from queue_runtime.dashboard.typed import Mistake
 
 Shape = TypeVar("Shape", bound=Nothing)
@@ -83,6 +83,8 @@ async def read(request: Request, shape: type[Shape]) -> Shape:
         request.state.form = dict(form)
         pairs += form
     fields = _fields_of(shape)
+    if request.method == "POST" and wants_json(request) and issubclass(shape, Selection):
+        _refuse_blank_conditions([*pairs, *members.items()])
     given: dict[str, Any] = {}
     for name, text in pairs:
         if _is_known(request, name, fields):
@@ -92,6 +94,14 @@ async def read(request: Request, shape: type[Shape]) -> Shape:
         if field.is_required and field.name not in given:
             raise Mistake(field.name, f"{field.name} must be {_expected(field)}, and is missing")
     return shape(**{name: _converted(fields[name], value) for name, value in given.items()})
+
+
+def _refuse_blank_conditions(given: list[tuple[str, Any]]) -> None:
+    """A program's unset variable must not widen a change."""
+    for name, value in given:
+        is_blank = value is None or (value == "" and name != "error")
+        if is_blank and name in Selection.__struct_fields__:
+            raise Mistake(name, f"{name} is empty; give this filter a value, or leave it out")
 
 
 def _is_known(request: Request, name: str, fields: dict[str, _Field]) -> bool:

@@ -114,3 +114,25 @@ async def test_the_leader_is_asked_to_resign(t, client, send):
         await eventually(t.runtime.workers.leader)
         assert "Ask to resign" in text_of(await client.get("/workers"))
         assert await post(client, "/workers/resign") == {"asked": True}
+
+
+async def test_a_bulk_retry_by_kind_takes_only_failures(t, client, send):
+    await t.runtime.enqueue_many([send.call("a@b"), send.call("nobody")])
+    await send.using(delay=86400).enqueue("a@b")
+    await t.drain(raise_errors=False)
+    assert (await get(client, "/jobs/confirm", verb="retry", kinds="send"))["count"] == 1
+    assert await post(client, "/jobs/retry", kinds=["send"]) == {"changed": 1}
+    assert [job.state for job in await t.runtime.jobs.list()] == [
+        "completed",
+        "available",
+        "scheduled",
+    ]
+
+
+async def test_an_empty_condition_never_widens_a_change(t, client, send):
+    await send.using(fair_key="acme").enqueue("a@b")
+    for condition in ({"fair_key": None}, {"group": ""}, {"q": ""}, {"metadata": {}}):
+        refused = await client.post("/api/jobs/delete", json={"kinds": ["send"], **condition})
+        assert (refused.status_code, min(condition) in refused.text) == (400, True)
+    assert (await client.post("/api/jobs/delete?kinds=send&fair_key=")).status_code == 400
+    assert await t.runtime.jobs.count() == 1

@@ -191,7 +191,7 @@ async def test_bulk_changes_cover_many_batches_and_count_what_changed(t, jobs):
     await t.runtime.enqueue_many([Call("many")] * 1100 + [Call("other")])
     assert await jobs.cancel_many(kinds=["many"]) == 1100
     assert await jobs.cancel_many(kinds=["many"]) == 0
-    assert await jobs.retry_many(queues=["default"]) == 1100
+    assert await jobs.retry_many(queues=["default"], states=["cancelled"]) == 1100
     assert await jobs.delete_many(kinds=[]) == 0
     assert await jobs.delete_many(kinds=["many"]) == 1100
     assert [(job.kind, job.state) for job in await jobs.list()] == [("other", "available")]
@@ -200,7 +200,7 @@ async def test_bulk_changes_cover_many_batches_and_count_what_changed(t, jobs):
 async def test_a_bulk_change_with_no_filter_is_refused(jobs):
     for change in (jobs.cancel_many, jobs.retry_many, jobs.delete_many):
         for filter in ({}, {"kinds": None}, {"metadata": {}}):
-            with pytest.raises(InvalidInput, match="needs a filter"):
+            with pytest.raises(InvalidInput, match=r"needs a filter|matches every job"):
                 await change(**filter)
 
 

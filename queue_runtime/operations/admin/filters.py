@@ -19,7 +19,10 @@ from queue_runtime.storage.operation import contains
 
 
 class Filter(TypedDict, total=False):
-    """Conditions that a job must all meet. None is no condition; an empty list matches nothing."""
+    """Conditions that a job must all meet. An empty list matches nothing.
+
+    None is no condition in a search, and is refused in a change.
+    """
 
     ids: Iterable[int] | None
     states: Iterable[State | str] | None
