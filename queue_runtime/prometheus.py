@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from queue_runtime import Event, EventType, QueueError, Runtime
+from queue_runtime.event_loop import start_task
 from queue_runtime.extras import how_to_install
 from queue_runtime.values import check_int, seconds
 
@@ -84,12 +85,12 @@ class Metrics:
         tasks = []
         try:
             async with runtime.events(buffer=_BUFFER) as events:
-                tasks.append(asyncio.create_task(self._count(events)))
+                tasks.append(start_task(self._count(events)))
                 if interval is None:
                     yield
                     return
                 await self.refresh(runtime)
-                tasks.append(asyncio.create_task(self._keep_fresh(runtime, interval)))
+                tasks.append(start_task(self._keep_fresh(runtime, interval)))
                 try:
                     yield
                 finally:

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from queue_runtime.driver import DatabaseFull
 from queue_runtime.errors import DatabaseUnavailable
+from queue_runtime.event_loop import start_task
 
 from .server import FAILURES, Connection, Server
 
@@ -75,7 +76,7 @@ class Pool:
         turn = _Turn(asyncio.get_running_loop().create_future(), time.monotonic(), timeout)
         self._turns.append(turn)
         if self._growing is None or self._growing.done():
-            self._growing = asyncio.create_task(self._grow(), context=contextvars.Context())
+            self._growing = start_task(self._grow(), context=contextvars.Context())
         try:
             await asyncio.wait([turn.future])
         except asyncio.CancelledError:
@@ -114,7 +115,7 @@ class Pool:
     def abandon(self, connection: Connection) -> None:
         """Close a connection whose statement may still be running, without holding up its user."""
         self._taken.discard(connection)
-        task = asyncio.create_task(_cancel_and_close(connection))
+        task = start_task(_cancel_and_close(connection))
         self._abandoned.add(task)
         task.add_done_callback(self._abandoned.remove)
         task.add_done_callback(lambda _: connection.terminate())  # even if it never started

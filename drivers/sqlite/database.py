@@ -19,6 +19,7 @@ import aiosqlite
 
 from queue_runtime.driver import Access, Database, Queries, Rows, WouldWait, drive
 from queue_runtime.errors import DatabaseError, DatabaseUnavailable
+from queue_runtime.event_loop import start_task
 
 from .connection import Connection, Settings, is_busy
 from .forks import ForkSafe
@@ -78,7 +79,7 @@ class _Link:
     async def run(self, queries: Queries[T], access: Access) -> T:
         if self._thread is None and not self._closed:
             if self._starting is None or self._starting.done():
-                self._starting = asyncio.create_task(self._start(), context=contextvars.Context())
+                self._starting = start_task(self._start(), context=contextvars.Context())
             await asyncio.shield(self._starting)
         if self._closed or self._thread is None:
             raise DatabaseUnavailable("the runtime was closed during this call")

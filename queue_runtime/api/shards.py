@@ -14,6 +14,7 @@ from queue_runtime.api.runtime import Runtime
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import redact
 from queue_runtime.errors import ConfigurationError, DatabaseError
+from queue_runtime.event_loop import start_task
 from queue_runtime.sync.forms import sync_form, to_loop
 from queue_runtime.values import Duration
 from queue_runtime.worker import settings
@@ -203,7 +204,7 @@ class ShardsWorker:
     async def _start(self) -> None:
         """Returns once each has had its head start, and any one is serving."""
         for shard in self._shards:
-            shard.task = asyncio.create_task(shard.run(), name=f"queue-runtime {shard.name}")
+            shard.task = start_task(shard.run(), name=f"queue-runtime {shard.name}")
             with suppress(TimeoutError):
                 await asyncio.wait_for(shard.tried.wait(), _HEAD_START)
         while not any(shard.worker for shard in self._shards):

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseError
+from queue_runtime.event_loop import start_task
 from queue_runtime.storage.store import Store
 
 
@@ -87,7 +88,7 @@ class Listener:
 
     def start(self) -> None:
         if self._task is None and self._store.bound.notify:
-            self._task = asyncio.create_task(self.loop.run(), context=contextvars.Context())
+            self._task = start_task(self.loop.run(), context=contextvars.Context())
 
     async def stop(self) -> None:
         if self._task:

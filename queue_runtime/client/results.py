@@ -11,6 +11,7 @@ from typing import Any
 
 from queue_runtime.client.loops import Listener, Loop
 from queue_runtime.errors import JobNotFound, QueueError
+from queue_runtime.event_loop import start_task
 from queue_runtime.model.explanation import Explanation, Reason
 from queue_runtime.model.row import Row
 from queue_runtime.operations.admin.explain import explain
@@ -40,7 +41,7 @@ class Results:
     async def final(self, id: int, timeout: float | None) -> Row:
         """The job, once it is final."""
         if self._task is None:
-            self._task = asyncio.create_task(self._run(), context=contextvars.Context())
+            self._task = start_task(self._run(), context=contextvars.Context())
         waiter: asyncio.Future[Row] = asyncio.get_running_loop().create_future()
         if not self._waiters:
             self._progress_at = time.monotonic()
@@ -154,7 +155,7 @@ class Watchers:
 
     async def follow(self, id: int) -> AsyncGenerator[Row]:
         if self._task is None:
-            self._task = asyncio.create_task(self._loop.run(), context=contextvars.Context())
+            self._task = start_task(self._loop.run(), context=contextvars.Context())
         watcher = _Watcher()
         self._by_job.setdefault(id, set()).add(watcher)
         self._loop.wake()

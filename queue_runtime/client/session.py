@@ -13,6 +13,7 @@ from queue_runtime.client.events import Events, report_discards
 from queue_runtime.client.loops import Listener
 from queue_runtime.client.results import Results, Watchers
 from queue_runtime.errors import DatabaseError, SchemaError
+from queue_runtime.event_loop import start_task
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import enqueue
@@ -95,7 +96,7 @@ class Session:
         """Calls that other threads are running on this loop."""
         self._has_failed = False
         self._indexing: asyncio.Task[None] | None = None
-        self.opening = asyncio.create_task(
+        self.opening = start_task(
             self._open(pool_size, timeout, migrate), context=contextvars.Context()
         )
 
@@ -154,7 +155,7 @@ class Session:
         self.entry_reader = Writer(self.store, self.store, reconcile=False)
         self.entry_writer = Writer(self.store, self.store, reconcile=False)
         if may_migrate:
-            self._indexing = asyncio.create_task(migrator.finish_in_background(self.store))
+            self._indexing = start_task(migrator.finish_in_background(self.store))
 
     async def close(self) -> None:
         self.opening.cancel()

@@ -16,6 +16,7 @@ from functools import partial
 from queue_runtime.driver import Access, Rows
 from queue_runtime.driver.dialect import TABLE_PREFIX
 from queue_runtime.errors import Contended, DatabaseError, DatabaseUnavailable, QueueError
+from queue_runtime.event_loop import start_task
 from queue_runtime.storage import migrations
 from queue_runtime.storage.migrations import Index, Migration, Rewrite
 from queue_runtime.storage.operation import query
@@ -107,7 +108,7 @@ class Migrator:
 
     async def _build(self, index: Index, *, broken: bool) -> None:
         self._say(f"{'Rebuilding' if broken else 'Building'} {TABLE_PREFIX}{index.name}.")
-        building = asyncio.create_task(self._run(index.statements(self._dialect, broken=broken)))
+        building = start_task(self._run(index.statements(self._dialect, broken=broken)))
         try:
             while not (await asyncio.wait([building], timeout=4 * PAUSE))[0]:
                 await self._report_builders(index)

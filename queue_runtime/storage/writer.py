@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from queue_runtime.driver import Access
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
+from queue_runtime.event_loop import start_task
 from queue_runtime.storage.operation import Operation, Work
 from queue_runtime.storage.store import Store
 
@@ -108,7 +109,7 @@ class Writer:
 
     def _start(self) -> None:
         # Handlers are started from this task, so it must not have the context of its waker.
-        self._task = asyncio.create_task(self._run(), context=self._context.copy())
+        self._task = start_task(self._run(), context=self._context.copy())
 
     def _give_up_if_unwanted(self) -> None:
         """Or it would go on waiting on the server, and use up a connection there."""

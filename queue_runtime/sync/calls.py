@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from queue_runtime.errors import DatabaseUnavailable, InvalidInput
+from queue_runtime.event_loop import start_task
 from queue_runtime.sync.threads import new_mailbox, on_event_loop
 
 T = TypeVar("T")
@@ -94,7 +95,7 @@ class BlockingCall(Generic[T]):
             self._loop.call_soon_threadsafe(callback, *args)
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        self._task = self._loop.create_task(self._run(coroutine))
+        self._task = start_task(self._run(coroutine))
         self._task.add_done_callback(self._end)
 
     async def _run(self, coroutine: Coroutine[Any, Any, T]) -> _Ending:

@@ -17,6 +17,7 @@ from queue_runtime.client.loops import Listener, Loop
 from queue_runtime.client.registry import Registry
 from queue_runtime.client.session import Session
 from queue_runtime.errors import DatabaseError, InvalidInput
+from queue_runtime.event_loop import default_task_factory, start_task
 from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import discard_hooks
@@ -252,7 +253,7 @@ class Worker:
             await self._shutdown.after_failed_start()
             raise
         started = asyncio.Event()
-        self._supervisor = asyncio.create_task(self._supervise(started), name="queue-runtime")
+        self._supervisor = start_task(self._supervise(started), name="queue-runtime")
         await started.wait()
         logger.info("worker %s is serving %s", self.id, settings.queues)
 
@@ -319,7 +320,8 @@ class Worker:
         assert self._group
         self._loops.append(loop)
         # Not in the context of whoever called `scale`, which every later job would inherit.
-        self._context.run(partial(self._group.start_soon, loop.run, name=loop.name))
+        with default_task_factory():
+            self._context.run(partial(self._group.start_soon, loop.run, name=loop.name))
 
     def _open_claimer(self, queue: str) -> None:
         if not self._settings.definitions:

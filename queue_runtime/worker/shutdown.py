@@ -12,6 +12,7 @@ import anyio
 from queue_runtime.client.events import logger
 from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseError
+from queue_runtime.event_loop import start_task
 from queue_runtime.operations.workers import leader
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.store import Store
@@ -62,7 +63,7 @@ class Shutdown:
         self._hooks.close()
         slots.abandon()
         await self._until(lambda: slots.is_idle and self._leadership.has_withdrawn, OVERTIME)
-        signing_off = asyncio.create_task(self._sign_off())
+        signing_off = start_task(self._sign_off())
         await self._until(signing_off.done, OVERTIME)
         if signing_off.cancel() or not slots.is_idle:
             logger.warning("worker %s stopped in haste: what it holds is left to its lease", worker)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from queue_runtime.client.events import logger
+from queue_runtime.event_loop import start_task
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Cancelled, Outcome
 from queue_runtime.model.policy import was_claimed_too_late
@@ -49,9 +50,8 @@ class Executor:
 
     def start(self, attempts: Sequence[Attempt], on_end: OnEnd) -> None:
         """Each runs in a task of its own. `on_end` hears once of each that is not abandoned."""
-        loop = asyncio.get_running_loop()
         for attempt in attempts:
-            attempt.phase = Phase(loop.create_task(self.run(attempt, on_end)))
+            attempt.phase = Phase(start_task(self.run(attempt, on_end)))
 
     async def run(self, attempt: Attempt, on_end: OnEnd) -> None:
         current_attempt.set(attempt)
@@ -154,7 +154,7 @@ class ErrorHooks:
     async def report(self, errors: Sequence[tuple[Row, BaseException]]) -> None:
         if not self._hooks:
             return
-        task = asyncio.create_task(self._call_all(errors))
+        task = start_task(self._call_all(errors))
         self.under_way.add(task)
         task.add_done_callback(self.under_way.discard)
         with contextlib.suppress(asyncio.CancelledError):  # a handler can cancel its own task

@@ -5,6 +5,7 @@ import contextlib
 from functools import partial
 
 from queue_runtime.errors import DatabaseError, ProcessDied, QueueError
+from queue_runtime.event_loop import start_task
 from queue_runtime.model.outcomes import Discarded, Failed
 from queue_runtime.worker.attempt.attempt import Attempt, Stage, Stop
 from queue_runtime.worker.processes import messages
@@ -68,7 +69,7 @@ class ProcessExecutor:
     def _noted(self, attempt: Attempt, process: ChildProcess, noted: Noted) -> None:
         attempt.notes = noted.notes
         if noted.at_once:
-            storing = asyncio.create_task(_store_notes(attempt, process))
+            storing = start_task(_store_notes(attempt, process))
             self._storing.add(storing)
             storing.add_done_callback(self._storing.discard)
         else:

@@ -11,6 +11,7 @@ from typing import Any
 
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
+from queue_runtime.event_loop import start_task
 from queue_runtime.model.process_pool import ProcessPool, size_of
 from queue_runtime.worker.processes import importing, messages
 from queue_runtime.worker.processes.importing import portable
@@ -110,7 +111,7 @@ class Processes:
         """There is one at hand, unless it has died since the claim or the job is a suspect."""
         if not self._keepers:
             if self._filling is None or self._filling.done():
-                self._filling = asyncio.create_task(self._fill(), context=contextvars.Context())
+                self._filling = start_task(self._fill(), context=contextvars.Context())
             await asyncio.shield(self._filling)
         while not self._idle:
             self._arrived.clear()
@@ -145,7 +146,7 @@ class Processes:
 
         loop = Loop(f"starting child process {len(self.loops) + 1}", step, max_backoff=10)
         self.loops.append(loop)
-        self._keepers.append(asyncio.create_task(loop.run()))
+        self._keepers.append(start_task(loop.run()))
 
     async def _new_process(self) -> ChildProcess:
         process = ChildProcess(self._cwd, self._options.max_memory)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from queue_runtime.errors import ProcessDied
+from queue_runtime.event_loop import start_task
 from queue_runtime.worker.processes import messages
 from queue_runtime.worker.processes.messages import HEADER, Logged, Noted, framed
 
@@ -42,7 +43,7 @@ class ChildProcess:
         self._reply: asyncio.Future[Any] = self._loop.create_future()
         self._on_notes: Callable[[Noted], None] = lambda _: None
         self._context = self._idle_context = contextvars.copy_context()
-        self.ended = asyncio.create_task(self._attend())
+        self.ended = start_task(self._attend())
 
     async def ask(self, message: object, on_notes: Callable[[Noted], None] | None = None) -> Any:
         """The process's reply, or a `ProcessDied`. Meanwhile its logs have the caller's context."""
@@ -77,10 +78,10 @@ class ChildProcess:
         with self._lifeline:
             reader, writer = await asyncio.open_connection(sock=self._link, limit=2**20)
             self._writer.set_result(writer)
-            listening = asyncio.create_task(self._listen(reader))
+            listening = start_task(self._listen(reader))
             try:
                 # If the watchdog is itself killed, the process still holds the lifeline open.
-                last_words = asyncio.create_task(self._last_words())
+                last_words = start_task(self._last_words())
                 while not last_words.done() and self._watchdog.poll() is None:
                     await asyncio.wait([last_words], timeout=1)
                 if sys.platform != "win32":
