@@ -145,7 +145,7 @@ async def test_bulk_changes_take_the_same_filters(db, runtime):
         tx.commit()
     assert await kinds_of(runtime, states=["available"]) == "bcf"
     for nothing in ({"args": {}}, {"search": ""}, {"search": []}):
-        with pytest.raises(InvalidInput, match="needs a filter"):
+        with pytest.raises(InvalidInput, match="matches every job"):
             await runtime.jobs.delete_many(**nothing)
 
 

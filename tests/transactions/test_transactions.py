@@ -172,7 +172,7 @@ async def test_control_calls_commit_and_roll_back_too(db, t):
         await jobs.resume(ids[3], tx=tx)
         await jobs.delete(ids[4], tx=tx)
         assert await jobs.cancel_many(ids=ids[5:7], tx=tx) == 2
-        assert await jobs.retry_many(kinds=["k5"], tx=tx) == 1
+        assert await jobs.retry_many(kinds=["k5"], states=["cancelled"], tx=tx) == 1
         assert await jobs.delete_many(kinds=["k6"], tx=tx) == 1
         assert await jobs.reap("k7", lambda batch: [False] * len(batch), tx=tx) == 1
         await queues.pause("*", tx=tx)
