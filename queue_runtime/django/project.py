@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import inspect
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any, Unpack
 
@@ -19,14 +20,14 @@ from django.utils.module_loading import import_string
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.django.database.connections import NOT_THE_TESTS, DjangoConnections
 from queue_runtime.django.database.in_tests import SharedConnection
-from queue_runtime.django.database.orm import OrmConnections
+from queue_runtime.django.database.orm import OrmConnections, around_handler
 from queue_runtime.errors import ConfigurationError, QueueError
 from queue_runtime.model.options import check_known
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.sync import background
-from queue_runtime.sync.forms import sync_form
+from queue_runtime.sync.forms import sync_form, to_loop
 from queue_runtime.values import refuse
 from queue_runtime.worker.middleware import hooks_of
 from queue_runtime.worker.pool import Worker
@@ -81,6 +82,7 @@ class DjangoRuntime(Runtime[Any]):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._orm = OrmConnections()
+        self._around_workers: list[Callable[[], AbstractAsyncContextManager[None]]] = []
         self._is_loaded = False
         super().__init__(**{"migrate": False, **options.for_runtime}, middleware=[self._orm])
         self._connections.use(options.alias)
@@ -105,6 +107,8 @@ class DjangoRuntime(Runtime[Any]):
         except QueueError as error:
             return self._refuse_calls(error)
         hooks["on_error"] = list(map(self._orm.around_hook, hooks["on_error"]))
+        if hooks["in_thread"]:
+            hooks["around"].append(partial(around_handler, hooks["in_thread"]))
         for name, more in hooks.items():
             getattr(self._registry, name).extend(more)
         return None
@@ -126,11 +130,12 @@ class DjangoRuntime(Runtime[Any]):
         options.setdefault("process_pool", ProcessPool())
         if (pool := options["process_pool"]) and not pool.runtime:
             options["process_pool"] = dataclasses.replace(pool, runtime=with_every_task)
-        try:
-            async with super().worker(queues, deps=deps, **options) as worker:
-                yield worker
-        finally:
-            await self._orm.close_spares()
+        await to_loop()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._orm.close_spares)
+            for around in self._around_workers:
+                await stack.enter_async_context(around())
+            yield await stack.enter_async_context(super().worker(queues, deps=deps, **options))
 
     worker_sync: Any = sync_form(worker)
 

@@ -7,7 +7,7 @@ call that waits for a job.
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,9 +17,14 @@ from django.utils.connection import ConnectionProxy
 
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.session import Session
-from queue_runtime.django.database.addresses import IN_MEMORY, url_of
+from queue_runtime.django.database.addresses import (
+    IN_MEMORY,
+    credentials_of,
+    has_own_credentials,
+    url_of,
+)
 from queue_runtime.django.database.in_tests import BorrowingDriver, SharedConnection, SharingDriver
-from queue_runtime.driver import Access, Driver
+from queue_runtime.driver import Access, Credentials, Driver, anchored
 from queue_runtime.errors import (
     ConfigurationError,
     DatabaseMissing,
@@ -33,7 +38,7 @@ from queue_runtime.storage.operation import Operation, Reader, Work
 from queue_runtime.storage.store import BoundDriver
 from queue_runtime.sync import background, forms
 from queue_runtime.sync.calls import waiting_call
-from queue_runtime.sync.threads import on_event_loop
+from queue_runtime.sync.threads import in_thread, on_event_loop
 
 T = TypeVar("T")
 
@@ -84,7 +89,19 @@ class DjangoConnections(Connections):
     def configured_url(self) -> str:
         if self.mistake:
             raise ConfigurationError(self.mistake)
-        return url_of(self.django)
+        url = url_of(self.django)
+        return self._anchored.get(url) or self._anchored.setdefault(url, anchored(url))
+
+    def _credentials_for(self, url: str) -> Credentials | None:
+        if url == self.url and not self.password and has_own_credentials(connections[self.alias]):
+            return self._ask_backend
+        return super()._credentials_for(url)
+
+    async def _ask_backend(self) -> Mapping[str, str]:
+        return await in_thread(
+            lambda: credentials_of(connections.create_connection(self.alias)),
+            "queue-runtime-password",
+        )
 
     def bind(self, url: str | None = None) -> BoundDriver:
         self.url = self.configured_url()

@@ -11,17 +11,19 @@ import inspect
 import logging
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from functools import cached_property
+from contextvars import ContextVar, copy_context
+from functools import cached_property, partial
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from asgiref.sync import ThreadSensitiveContext
 from django.db import Error, connections
 
+from queue_runtime.django.database.admission import Admission
 from queue_runtime.sync.threads import start_thread
+from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.middleware import Middleware
 
@@ -32,10 +34,12 @@ Wrappers: TypeAlias = dict[str, Any]
 """Django's connection objects by alias. Each must have had `inc_thread_sharing()`."""
 Borrow: TypeAlias = Callable[[object], AbstractContextManager[None]]
 """Lends a test's connections to this thread, for the given job."""
+InThread: TypeAlias = Sequence[Callable[[], AbstractContextManager[Any]]]
 
 logger = logging.getLogger("queue_runtime")
 
 _current: ContextVar["_JobConnections"] = ContextVar("queue_runtime_django_job")
+_in_thread: ContextVar[InThread] = ContextVar("queue_runtime_django_in_thread", default=())
 _thread = threading.local()
 
 
@@ -44,9 +48,11 @@ class OrmConnections(Middleware):
         self._spares = _Spares()
         self.shared: Borrow | None = None
         """While a harness is open, all jobs use the test's connections."""
+        # Django has no signal that comes before a connection is opened.
+        connections.create_connection = partial(self._spares.create, connections.create_connection)
 
     async def around(self, ctx: Context[Any], call_next: Callable[..., Awaitable[Any]]) -> Any:
-        return await self._with_connections(call_next)
+        return await self._with_connections(call_next, current_attempt.get())
 
     def around_hook(self, hook: Callable[..., Any]) -> Callable[..., Awaitable[None] | None]:
         """An async `on_error` runs after its job has ended, and may use the ORM too."""
@@ -58,13 +64,19 @@ class OrmConnections(Middleware):
         return wrapped
 
     def in_thread(self) -> AbstractContextManager[None]:
-        return (_current.get(None) or _JobConnections(self._spares, self.shared)).lend(keep=False)
+        return job.lend(keep=False) if (job := _current.get(None)) else self.outside_jobs()
+
+    def outside_jobs(self) -> AbstractContextManager[None]:
+        """Connections for this thread, for code that is no part of a job."""
+        return _JobConnections(self._spares, self.shared).lend(keep=False)
 
     async def close_spares(self) -> None:
         await start_thread(self._spares.close, "queue-runtime-orm")
 
-    async def _with_connections(self, run: Callable[[], Awaitable[T]]) -> T:
-        job = _JobConnections(self._spares, self.shared)
+    async def _with_connections(
+        self, run: Callable[[], Awaitable[T]], attempt: Attempt | None = None
+    ) -> T:
+        job = _JobConnections(self._spares, self.shared, attempt)
         _current.set(job)
         try:
             async with ThreadSensitiveContext(executor=job):
@@ -73,11 +85,52 @@ class OrmConnections(Middleware):
             await job.end()
 
 
+async def around_handler(
+    hooks: InThread, ctx: Context[Any], call_next: Callable[..., Awaitable[Any]]
+) -> Any:
+    """The innermost `around`. It has the `in_thread` hooks entered for the async ORM's queries.
+
+    A middleware's own queries get none, since it may not yet have set what its hook reads.
+    """
+    token = _in_thread.set(hooks)
+    try:
+        return await call_next()
+    finally:
+        _in_thread.reset(token)
+
+
+def within(hooks: InThread, call: Callable[[], T]) -> T:
+    with contextlib.ExitStack() as stack:
+        for hook in hooks:
+            stack.enter_context(hook())
+        return call()
+
+
+def _with_hooks(call: Callable[[], T], hooks: InThread) -> Callable[[], T]:
+    """asgiref runs its last argument in a context of its own, where a hook must set variables."""
+    if isinstance(call, partial) and call.args and isinstance(call.args[-1], partial):
+        return partial(call.func, *call.args[:-1], partial(within, hooks, call.args[-1]))
+    return partial(copy_context().run, within, hooks, call)
+
+
 class _Spares:
     """Open connections that no job is using. The latest is taken first, so the rest can age."""
 
     def __init__(self) -> None:
         self._idle: deque[Wrappers] = deque()
+        self._admissions: dict[str, Admission] = {}
+
+    def create(self, create: Callable[[str], Any], alias: str) -> Any:
+        """Django's connection object. On a job's thread, it connects when the server has room."""
+        wrapper = create(alias)
+        is_limited = wrapper.vendor == "postgresql" and not wrapper.settings_dict["OPTIONS"].get(
+            "pool"
+        )
+        if is_limited and getattr(_thread, "job", None):
+            admission = self._admissions.setdefault(alias, Admission(alias, self.close))
+            wrapper.get_new_connection = partial(_admitted, admission, wrapper.get_new_connection)
+            _adopt(wrapper, _thread.wrappers)
+        return wrapper
 
     def take(self) -> Wrappers:
         try:
@@ -91,6 +144,8 @@ class _Spares:
                 self._idle.appendleft(oldest)
         if good := _still_good(wrappers):
             self._idle.append(good)
+        for admission in list(self._admissions.values()):
+            admission.wake()
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
@@ -98,6 +153,11 @@ class _Spares:
                 for wrapper in self._idle.pop().values():
                     with contextlib.suppress(Error):
                         wrapper.close()
+
+
+def _admitted(admission: Admission, connect: Callable[[Any], Any], parameters: Any) -> Any:
+    job = getattr(_thread, "job", None)
+    return admission.connect(job, partial(connect, parameters)) if job else connect(parameters)
 
 
 def _still_good(wrappers: Wrappers) -> Wrappers:
@@ -118,7 +178,12 @@ class _JobConnections(Executor):
     no other job. They keep their connections to the job's end, as `aiterator` needs.
     """
 
-    def __init__(self, spares: _Spares, shared: Borrow | None) -> None:
+    def __init__(
+        self, spares: _Spares, shared: Borrow | None, attempt: Attempt | None = None
+    ) -> None:
+        self.attempt = attempt
+        self.is_ending = False
+        self._on_loan: dict[int, Wrappers] = {}
         self._spares = spares
         self._shared = shared
         self._kept: Wrappers | None = None
@@ -130,11 +195,19 @@ class _JobConnections(Executor):
         return ThreadPoolExecutor(1, "queue-runtime-orm")
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        call: Callable[[], T] = partial(fn, *args, **kwargs)
+        if hooks := _in_thread.get():
+            call = _with_hooks(call, hooks)
+
         def run() -> T:
             with self.lend(keep=True):
-                return fn(*args, **kwargs)
+                return call()
 
         return self._thread.submit(run)
+
+    def open_aliases(self) -> list[str]:
+        all_held = [*self._on_loan.values(), self._kept or {}]
+        return [alias for held in all_held for alias, w in list(held.items()) if w.connection]
 
     def lend(self, *, keep: bool) -> AbstractContextManager[None]:
         """Give this thread the job's connections."""
@@ -149,13 +222,16 @@ class _JobConnections(Executor):
         with self._changing:
             kept, self._kept = self._kept, None
         wrappers = self._spares.take() if kept is None else kept
+        _thread.job, _thread.wrappers, self._on_loan[id(wrappers)] = self, wrappers, wrappers
         try:
             with lent(wrappers):
                 try:
                     yield
                 finally:
-                    _adopt_new(wrappers)
+                    for wrapper in connections.all(initialized_only=True):
+                        _adopt(wrapper, wrappers)
         finally:
+            del _thread.job, _thread.wrappers, self._on_loan[id(wrappers)]
             if not ((keep or kept is not None) and self._keep(wrappers)):
                 self._spares.give_back(wrappers)
 
@@ -168,7 +244,8 @@ class _JobConnections(Executor):
 
     async def end(self) -> None:
         """Like a thread handler, a query that outlives a timeout holds the job's slot."""
-        if "_thread" in vars(self):
+        self.is_ending = "_thread" in vars(self)
+        if self.is_ending:
             ending = self._thread.submit(self._give_back)
             self._thread.shutdown(wait=False)
             await asyncio.shield(asyncio.wrap_future(ending))
@@ -180,12 +257,11 @@ class _JobConnections(Executor):
             self._spares.give_back(kept)
 
 
-def _adopt_new(wrappers: Wrappers) -> None:
-    """Take in the connections that Django has made on this thread."""
-    for wrapper in connections.all(initialized_only=True):
-        if wrappers.get(wrapper.alias) is not wrapper:
-            wrapper.inc_thread_sharing()
-            wrappers[wrapper.alias] = wrapper
+def _adopt(wrapper: Any, wrappers: Wrappers) -> None:
+    """Take in a connection that Django has made on this thread."""
+    if wrappers.get(wrapper.alias) is not wrapper:
+        wrapper.inc_thread_sharing()
+        wrappers[wrapper.alias] = wrapper
 
 
 def is_lent() -> bool:

@@ -1,11 +1,15 @@
 """Enqueueing Django's tasks, and running them."""
 
+import asyncio
+import contextlib
 import inspect
 import json
 import re
-import traceback
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import Context as Variables
+from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -13,13 +17,16 @@ from django.utils import timezone
 
 from queue_runtime.api.task import Task
 from queue_runtime.api.tasks import Tasks
+from queue_runtime.client.events import Event, EventType, logger
+from queue_runtime.django.database.orm import within
 from queue_runtime.django.project import runtime
 from queue_runtime.django.tasks_framework import framework
 from queue_runtime.django.tasks_framework.results import result_of, stored_in, with_value
 from queue_runtime.errors import ConfigurationError, JobNotFound, QueueError
-from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.job import Job
 from queue_runtime.model.options import check_known
+from queue_runtime.model.row import State
+from queue_runtime.sync.threads import on_event_loop, start_thread
 from queue_runtime.values import check_queue
 from queue_runtime.worker.context import Context
 
@@ -28,7 +35,19 @@ _BaseTaskBackend: Any = framework("backends.base").BaseTaskBackend
 
 _RETRYING = ("max_attempts", "backoff", "retry_on", "discard_on")
 _OPTIONS = (*_RETRYING, "timeout", "expires", "keep", "limits")
+_ENDINGS = {
+    EventType.JOB_CANCELLED,
+    EventType.JOB_COMPLETED,
+    EventType.JOB_DISCARDED,
+    EventType.JOB_FAILED,
+    EventType.JOB_RELEASED,
+    EventType.JOB_SNOOZED,
+}
+_RECEIVERS_TIME = 10.0
+"""How long a worker that has stopped waits for the receivers of `task_finished`."""
 
+_runs: dict[int, "_Run"] = {}
+_last_heard: list[Event] = []
 _tasks: dict[str, Task[..., Any]] = {}
 """The runtime's task for each kind. Django makes a backend for each thread, so they are here."""
 
@@ -53,9 +72,8 @@ class TaskBackend(_BaseTaskBackend):
             self.mistakes.append(f"TASKS[{alias!r}]: {error}")
             self._options = {}
         if self._options.keys().isdisjoint(_RETRYING):
-            self._options["discard_on"] = (
-                Exception  # a task that a crash interrupts still runs again
-            )
+            # A task that a crash interrupts still runs again.
+            self._options["discard_on"] = BaseException
         self._any_task = self._register(f"django.tasks.{alias}", _run)
 
     def validate_task(self, task: Any) -> None:
@@ -135,62 +153,104 @@ def _as_json(value: Any) -> Any:
 def _run(ctx: Context[Any], /, **django_task: Any) -> Any:
     run = _Run(ctx.job)
     run.start()
-    try:
-        value = _as_json(run.task.call(*run.args, **run.result.kwargs))
-    except Exception as error:
-        run.fail(error)
-        raise
-    return run.succeed(value)
+    with run.noting_errors():
+        run.value = _as_json(run.task.call(*run.args, **run.result.kwargs))
+    return run.value
 
 
 async def _run_async(ctx: Context[Any], /, **django_task: Any) -> Any:
     run = _Run(ctx.job)
     await sync_to_async(run.start)()
-    try:
-        value = _as_json(await run.task.acall(*run.args, **run.result.kwargs))
-    except Exception as error:
-        await sync_to_async(run.fail)(error)
-        raise
-    return await sync_to_async(run.succeed)(value)
+    with run.noting_errors():
+        run.value = _as_json(await run.task.acall(*run.args, **run.result.kwargs))
+    return run.value
 
 
 class _Run:
-    """The signals of one attempt. A receiver's error is logged, and never fails the job."""
+    """One attempt, which is remembered until its outcome is stored."""
+
+    value: Any = None
+    error: BaseException | None = None
 
     def __init__(self, job: Job) -> None:
-        self._job = job
         self.result = result_of(job)
         self.task = self.result.task
         context = [base.TaskContext(task_result=self.result)] if self.task.takes_context else []
         self.args = [*context, *self.result.args]
+        self.variables = copy_context()
+        _runs[job.id] = self
 
     def start(self) -> None:
-        self._send(signals.task_started, self.result)
+        _send(signals.task_started, self.result)
 
-    def succeed(self, value: Any) -> Any:
-        self._send(signals.task_finished, with_value(self._finished("SUCCESSFUL"), value))
-        return value
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.error = error
+            raise
 
-    def fail(self, error: Exception) -> None:
-        """Call it inside `except`, where Django's receiver finds the traceback to log."""
-        if not self._is_final(error):
+
+@contextlib.asynccontextmanager
+async def _sending_task_finished() -> AsyncIterator[None]:
+    """Around a worker: send the signal once a task's final outcome is stored.
+
+    A handler cannot know of a timeout, a cancel or a result that is too large.
+    """
+    sending: set[asyncio.Future[Any]] = set()
+    loop = asyncio.get_running_loop()
+
+    def hear(event: Event) -> None:
+        job = event.job
+        if event.type not in _ENDINGS or not job or on_event_loop() is not loop:
             return
-        path = f"{type(error).__module__}.{type(error).__qualname__}"
-        text = "".join(traceback.format_exception(error))
-        self.result.errors.append(base.TaskError(exception_class_path=path, traceback=text))
-        self._send(signals.task_finished, self._finished("FAILED"))
+        # Every worker of the process hears this event, and the first sends the signal.
+        if not stored_in(job) or (_last_heard and _last_heard[0] is event):
+            return
+        _last_heard[:] = [event]
+        run = _runs.pop(job.id, None)
+        if job.finalized_at:
+            send = partial(_finished, job, run)
+            variables = run.variables if run else Variables()
+            sent = variables.run(start_thread, send, "queue-runtime-signal")
+            sending.add(sent)
+            sent.add_done_callback(sending.discard)
 
-    def _is_final(self, error: Exception) -> bool:
-        if isinstance(error, Snooze | Discard | Cancel):
-            return not isinstance(error, Snooze)
-        rule = runtime._definitions[self._job.kind].errors
-        may_retry = isinstance(error, Retry) or rule.retries(type(error))
-        return not may_retry or self._job.attempt >= self._job.max_attempts
+    runtime._registry.events.listeners.append(hear)
+    try:
+        yield
+    finally:
+        runtime._registry.events.listeners.remove(hear)
+        if sending:
+            await asyncio.wait(sending, timeout=_RECEIVERS_TIME)
 
-    def _finished(self, status: str) -> Any:
-        return replace(
-            self.result, status=base.TaskResultStatus(status), finished_at=timezone.now()
-        )
 
-    def _send(self, signal: Any, result: Any) -> None:
-        signal.send_robust(type(self.task.get_backend()), task_result=result)
+def _finished(job: Job, run: _Run | None) -> None:
+    """Receivers run as the task did: with its context variables, inside the `in_thread` hooks."""
+    _, *hooks = runtime._registry.in_thread  # the first lends the connections of a running job
+
+    def send() -> None:
+        result = result_of(job)
+        if run and job.state is State.COMPLETED:
+            result = with_value(result, run.value)
+        if run and run.error:
+            try:
+                raise run.error
+            except (Exception, SystemExit):  # Django's receiver logs the one that is being handled
+                _send(signals.task_finished, result)
+        else:
+            _send(signals.task_finished, result)
+
+    try:
+        within([runtime._orm.outside_jobs, *(hooks if run else ())], send)
+    except Exception:
+        logger.exception("could not send task_finished for job %d", job.id)
+
+
+def _send(signal: Any, result: Any) -> None:
+    """A receiver's error is logged, and never fails the job."""
+    signal.send_robust(type(result.task.get_backend()), task_result=result)
+
+
+runtime._around_workers.append(_sending_task_finished)

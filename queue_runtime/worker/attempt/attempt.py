@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -180,6 +181,8 @@ class Attempt:
     stored_notes: Notes | None = None
     _side_work: SideWork | None = None
     _timer: asyncio.TimerHandle | None = None
+    _pauses: Sequence[list[float]] = ()
+    """When each began, and when it ended if it has."""
 
     def __init__(self, rows: list[Row], definition: Definition, services: Services) -> None:
         self.rows = self.claimed = rows
@@ -229,7 +232,26 @@ class Attempt:
 
     def start_timeout(self) -> None:
         if timeout := self.timeout:
-            self._timer = self.phase.task.get_loop().call_later(timeout, self.stop, Stop.TIMEOUT)
+            self._timer = self.phase.task.get_loop().call_later(timeout, self._time_out, 0.0)
+
+    @contextmanager
+    def timeout_paused(self) -> Iterator[None]:
+        """From any thread: the time that this block takes is added to the timeout."""
+        pause = [time.monotonic()]
+        vars(self).setdefault("_pauses", []).append(pause)
+        try:
+            yield
+        finally:
+            pause.append(time.monotonic())
+
+    def _time_out(self, added: float) -> None:
+        now = time.monotonic()
+        paused = sum([*pause, now][1] - pause[0] for pause in self._pauses)
+        if paused > added:
+            loop = self.phase.task.get_loop()
+            self._timer = loop.call_later(max(paused - added, 0.01), self._time_out, paused)
+        else:
+            self.stop(Stop.TIMEOUT)
 
     def close(self) -> None:
         """Let go of all that refers back to the attempt, or it would wait for a collection."""

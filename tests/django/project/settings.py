@@ -39,5 +39,6 @@ TEMPLATES = [
 TASKS = {
     "default": {"BACKEND": "queue_runtime.django.TaskBackend", "QUEUES": ["default", "mail"]},
     "patient": {"BACKEND": "queue_runtime.django.TaskBackend", "OPTIONS": {"MAX_ATTEMPTS": 2}},
+    "hasty": {"BACKEND": "queue_runtime.django.TaskBackend", "OPTIONS": {"TIMEOUT": 0.05}},
 }
 globals().update(json.loads(os.environ["SHOP_SETTINGS"]))

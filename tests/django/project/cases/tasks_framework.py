@@ -97,6 +97,16 @@ class Backend(TestCase):
             self.assertIsInstance(logs.records[-1].exc_info[1], cls or Order.DoesNotExist)
         self.assertEqual(error.exception_class_path, "shop.models.Order.DoesNotExist")
 
+    def test_task_finished_says_what_was_stored_however_the_task_ended(self):
+        for task in (tasks.too_slow, tasks.leave, tasks.too_large):
+            result = task.enqueue()
+            self.heard.clear()
+            with self.assertLogs(framework().__name__), self.assertLogs("queue_runtime"):
+                self.t.drain(raise_errors=False)
+            result.refresh()
+            self.assertEqual(self.statuses(), ["RUNNING", "FAILED"])
+            self.assertEqual((result.status, result.errors), ("FAILED", self.last.errors))
+
     def test_retries_and_the_context(self):
         result = tasks.second_try.enqueue()
         with self.assertLogs("queue_runtime"):

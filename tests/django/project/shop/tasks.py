@@ -1,4 +1,5 @@
 import asyncio
+import sys
 
 from django.db import connection, transaction
 
@@ -104,3 +105,18 @@ def second_try(context):
     if context.attempt == 1:
         raise ValueError("not\nyet")
     return [context.attempt, context.task_result.id, context.task_result.status]
+
+
+@task(backend="hasty")
+async def too_slow():
+    await asyncio.Event().wait()
+
+
+@task
+def leave():
+    sys.exit(3)
+
+
+@task
+def too_large():
+    return "x" * 17 * 2**20
