@@ -141,6 +141,8 @@ class Results(KeyValueStoreBackend):
     ) -> Any:
         for _, meta in self.get_many([result.id], **options):
             result._maybe_set_cache(meta)
+            if meta["status"] in states.PROPAGATE_STATES and options.get("on_interval"):
+                options["on_interval"]()  # it raises the error of the task that failed first
         return result.maybe_throw(propagate=propagate, callback=callback)
 
     def get_many(

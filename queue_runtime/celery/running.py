@@ -5,6 +5,9 @@ part of Celery's worker: revokes, expiry, time limits, and what becomes of the m
 """
 
 import logging
+import os
+import threading
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -17,6 +20,7 @@ from celery.app import trace
 from celery.exceptions import Reject, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
+from celery.worker.state import task_ready
 from kombu.utils import json as kombu_json
 
 import queue_runtime
@@ -32,6 +36,7 @@ REQUEUE_DELAY = 1.0
 SLOWEST_POLL = 30.0
 _AWAITED_KEEP = 30 * 86400
 _SHOWN_RESULT = 16_000
+_noting_success = threading.Lock()  # Celery's list of successes is made for one thread
 
 # What one run of a job leaves in its metadata for the next.
 _HEADERS = "celery_retry_headers"
@@ -78,11 +83,21 @@ class TaskRunner:
         box = Outbox(message)
         with setting(outbox, box):
             request = self._receive(ctx, message)
+            request.on_accepted(os.getpid(), time.monotonic())
             try:
                 with interruptible(ctx, message.time_limits[1] or self._task.soft_time_limit):
                     traced = self._trace(request)
             except Reject as reject:  # from a hook, such as `on_success`
-                self._reject(ctx, request, reject)
+                request.on_failure(ExceptionInfo(), return_ok=True)
+                _end_rejected(ctx, reject)
+            except BaseException:
+                task_ready(request)
+                raise
+            if traced.info:
+                request.on_success((True, traced.retval, traced.runtime))
+            else:
+                with _noting_success:
+                    request.on_success((False, traced.retstr, traced.runtime))
             return self._finish(ctx, request, box, traced)
 
     def _request(self, job: Job, message: Message) -> Request:
@@ -147,7 +162,7 @@ class TaskRunner:
         if state == states.SUCCESS:
             return _shown(traced, request) if was_sent_by_celery(job) else traced.retval
         if state == states.REJECTED:
-            self._reject(ctx, request, error)
+            _end_rejected(ctx, error)
         if state == states.FAILURE:
             ctx.update_metadata({_REPORTED: _run_of(job)})
             raise error
@@ -163,14 +178,6 @@ class TaskRunner:
         verdict = Retry(max((eta - datetime.now(UTC)).total_seconds(), 0) if eta else 0)
         verdict.reason = str(reason)
         raise verdict from reason.exc
-
-    def _reject(self, ctx: Context[Any], request: Request, reject: Reject) -> NoReturn:
-        if reject.requeue:
-            ctx.update_metadata({_REQUEUED: True})
-            raise Snooze(REQUEUE_DELAY)
-        self._fail(request, reject)
-        ctx.update_metadata({_REPORTED: _run_of(ctx.job)})
-        raise reject
 
     def _result_of_replacement(self, ctx: Context[Any], message: Message) -> Any:
         """A native job stands for the task's whole life, also when other jobs take its place."""
@@ -222,6 +229,14 @@ class TaskRunner:
             traceback=info.traceback,
             einfo=info,
         )
+
+
+def _end_rejected(ctx: Context[Any], reject: Reject) -> NoReturn:
+    if reject.requeue:
+        ctx.update_metadata({_REQUEUED: True})
+        raise Snooze(REQUEUE_DELAY)
+    ctx.update_metadata({_REPORTED: _run_of(ctx.job)})
+    raise reject
 
 
 def has_time_limit(job: Job) -> bool:

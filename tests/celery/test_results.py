@@ -103,6 +103,12 @@ def test_a_failed_chord_calls_its_errback_and_ends_after_a_retry(app, runtime, a
     assert app.AsyncResult(result.id).get() == [2, 3]
 
 
+def test_waiting_for_a_chord_raises_the_error_of_its_part(add, fail, echo, drain):
+    result = chord([add.s(1, 1), fail.s()], echo.s())()
+    with pytest.raises(KeyError):
+        result.get(PATIENCE, on_interval=lambda *_: drain())
+
+
 def test_an_application_keeps_its_own_backend(db, app, add, echo, working, tmp_path):
     app.conf.update(result_backend=f"file://{tmp_path}", result_chord_retry_interval=0.05)
     with working():

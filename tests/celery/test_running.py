@@ -13,6 +13,7 @@ from celery.exceptions import (
     TaskRevokedError,
     TimeLimitExceeded,
 )
+from celery.worker.request import Request
 
 from queue_runtime import Call, Context, InvalidInput, JobFailed
 from queue_runtime.celery import call, transaction
@@ -108,7 +109,14 @@ def test_ignore_and_reject(app, runtime, working):
 def test_base_classes_and_signals_hear_everything_once(app, drain, connect):
     heard = []
 
+    class Watched(Request):
+        def on_failure(self, *args, **kwargs):
+            heard.append("request")
+            super().on_failure(*args, **kwargs)
+
     class Audited(Task):
+        Request = Watched
+
         def __call__(self, *args):
             heard.append("call")
             return super().__call__(*args)
@@ -128,6 +136,7 @@ def test_base_classes_and_signals_hear_everything_once(app, drain, connect):
     drain()
     assert heard.index("worker_ready") < heard.index("worker_shutting_down")
     heard.remove("worker_ready")
+    assert heard.pop(heard.index("task_postrun") + 1) == "request"
     expected = names.replace("worker_ready", "").split()
     assert heard == [*expected[:4], "call", "ValueError('order-7')", *expected[4:]]
 
