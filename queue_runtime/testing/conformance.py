@@ -2,24 +2,39 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from datetime import UTC, datetime
+import itertools
+import tempfile
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime, timedelta
 from typing import Any
+from unittest import SkipTest
 
 from queue_runtime.api.runtime import Runtime
-from queue_runtime.driver import Access, Batch, Statement, load_driver
-from queue_runtime.errors import DatabaseError, InvalidInput
-from queue_runtime.model.limits import ConcurrencyLimit
+from queue_runtime.driver import Access, Batch, Statement, WouldWait, load_driver
+from queue_runtime.errors import (
+    ConfigurationError,
+    Contended,
+    DatabaseError,
+    DatabaseUnavailable,
+    InvalidInput,
+)
+from queue_runtime.model.call import Call
+from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
+from queue_runtime.model.policy import Constant
 from queue_runtime.model.unique import Unique
 from queue_runtime.operations.jobs.before_commit import with_effects
 from queue_runtime.storage import migrations, rows
 from queue_runtime.storage.notifier import Notifier
-from queue_runtime.storage.operation import Operation, clock, query
+from queue_runtime.storage.operation import Operation, clock, dialect, query
 from queue_runtime.storage.store import BoundDriver, Store
+from queue_runtime.testing.harness import harness
 from queue_runtime.values import moment
+from queue_runtime.worker.context import Context
 
 _PATIENCE = 30
 _TEXT = "'; -- %s ? $1 :name {jobs} \\ \" \n \N{SNOWMAN} \N{GRINNING FACE}"
+_NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
 
 @contextlib.asynccontextmanager
@@ -42,8 +57,27 @@ async def _queues(store: Store) -> list[str]:
     return sorted(name for (name,) in await store.read(query("SELECT name FROM {queues}")))
 
 
+async def _fails(call: Awaitable[object], error: type[Exception]) -> bool:
+    try:
+        await call
+    except error:
+        return True
+    return False
+
+
+class _RollBack(Exception):
+    pass
+
+
 class DriverConformance:
     """Subclass this as `Test...`, with a pytest fixture `url` that names an empty database."""
+
+    def transaction(self, url: str) -> AbstractAsyncContextManager[object]:
+        """Override this to test `tx=`: give an application's connection, in a transaction.
+
+        It commits when the block ends, and rolls back if the block raises.
+        """
+        raise SkipTest("override transaction() to test tx=")
 
     async def test_migrations_apply_once(self, url: str) -> None:
         async with _store(url) as store:
@@ -170,3 +204,181 @@ class DriverConformance:
         assert len({handle.id for handle in handles}) == 10
         assert sorted(ran) == [*range(300), 999]
         assert [number for number in ran if not 20 <= number < 300] == [*range(20), 999]
+
+    async def test_a_join_finds_rows_and_every_lock_clause_runs(self, url: str) -> None:
+        def locking(clause: str) -> Operation[list[str]]:
+            found = yield from query(
+                "SELECT name FROM {queues} WHERE name IN {SELECT wanted FROM :batch AS batch}"
+                f" {clause}",
+                batch=Batch.of_rows((("wanted", str),), [("a",), ("c",)]),
+            )
+            return [name for (name,) in found]
+
+        join = "SELECT name FROM :batch AS batch JOIN {queues} ON {name = wanted}"
+        async with _store(url) as store:
+            for name in "ab":
+                await store.write(lambda: _add_queue(name))  # noqa: B023
+            for clause in ("{for_update}", "{skip_locked}", "{pin}", "{skip_pinned}"):
+                assert await store.write(lambda: locking(clause)) == ["a"]  # noqa: B023
+            batch = Batch.of_rows((("wanted", str),), [("b",), ("c",)])
+            assert [name for (name,) in await store.read(query(join, batch=batch))] == ["b"]
+
+    async def test_a_closed_database_refuses_calls(self, url: str) -> None:
+        async with _store(url) as store:
+            pass
+        assert await _fails(_queues(store), DatabaseUnavailable)
+        assert await _fails(store.write(lambda: _add_queue("a")), DatabaseUnavailable)
+
+    async def test_a_write_in_the_caller_is_done_whole_or_not_begun(self, url: str) -> None:
+        async with _store(url) as store:
+            queries = store.bound.queries(_add_queue("a"), set())
+            try:
+                store.database.write_in_caller(queries)
+            except WouldWait:
+                await store.database.run(queries, Access.TRANSACTION)
+            assert await _queues(store) == ["a"]
+
+    async def test_contending_transactions_lose_no_update(self, url: str) -> None:
+        def count() -> Operation[int]:
+            ((term,),) = yield from query("SELECT term FROM {leader} {for_update}")
+            yield from query("UPDATE {leader} SET term = :next", next=term + 1)
+            return int(term)
+
+        async with _store(url) as one, _store(url) as other, asyncio.timeout(_PATIENCE):
+            terms = await asyncio.gather(*(store.write(count) for store in (one, other) * 15))
+        assert sorted(terms) == list(range(min(terms), min(terms) + 30))
+
+    async def test_contending_producers_store_one_job_for_a_unique_key(self, url: str) -> None:
+        runtimes: list[Runtime[Any]] = [Runtime(url), Runtime(url)]
+        tasks = [one.task(lambda n: n, name="once", unique=Unique()) for one in runtimes]
+        async with runtimes[0], runtimes[1], asyncio.timeout(_PATIENCE):
+            await asyncio.gather(*(task.enqueue(n) for n in range(10) for task in tasks * 2))
+            assert await runtimes[0].jobs.count() == 10
+
+    async def test_a_lock_that_the_application_holds_is_skipped_or_reported(self, url: str) -> None:
+        skip, wait = "SELECT id FROM {leader} {skip_locked}", "UPDATE {leader} SET term = 0"
+
+        def locks_rows() -> Operation[bool]:
+            return (yield from dialect()).locks_rows
+
+        async with _store(url) as store, self.transaction(url) as tx, asyncio.timeout(_PATIENCE):
+            adopted = await store.bound.adopt(tx, sync=False)
+            await store.bound.write_in(adopted, query(wait), Access.TRANSACTION)
+            assert await store.read(query("SELECT id FROM {leader}")), "a reader must not wait"
+            if await store.read(locks_rows()):
+                assert not await store.write(lambda: query(skip))
+                assert await _fails(store.write(lambda: query(wait), patient=False), Contended)
+            else:
+                async with contextlib.aclosing(await store.another(1, 0.1)) as hasty:
+                    assert await _fails(hasty.write(lambda: query(wait)), DatabaseUnavailable)
+
+    async def test_jobs_commit_and_roll_back_with_a_transaction(self, url: str) -> None:
+        runtime: Runtime[Any] = Runtime(url)
+        echo = runtime.task(lambda text: text, name="echo")
+        kinds = (echo, echo.using(group="g"), echo.using(unique=Unique()))
+        async with runtime, asyncio.timeout(_PATIENCE):
+            with contextlib.suppress(_RollBack):
+                async with self.transaction(url) as tx:
+                    await runtime.enqueue_many([task.call("undone") for task in kinds], tx)
+                    raise _RollBack
+            async with self.transaction(url) as tx:
+                handles = [await runtime.enqueue(task.call(_TEXT), tx) for task in kinds]
+                assert await runtime.jobs.count() == 0
+            async with runtime.worker(poll_interval=0.05):
+                assert [await handle.result() for handle in handles] == [_TEXT] * 3
+            assert await runtime.jobs.count() == 3
+
+    async def test_a_job_completes_with_its_handlers_transaction(self, url: str) -> None:
+        async with self.transaction(url):
+            runtime: Runtime[Any] = Runtime(url)
+
+        @runtime.task(context=True, backoff=Constant(0), max_attempts=2)
+        async def work(ctx: Context[Any]) -> int:
+            async with self.transaction(url) as tx:
+                await ctx.complete(ctx.job.attempt, tx=tx)
+                if ctx.job.attempt == 1:
+                    raise _RollBack
+            return 0
+
+        async with runtime.worker(poll_interval=0.05), asyncio.timeout(_PATIENCE):
+            assert await (await work.enqueue()).result() == 2
+
+    async def test_a_workflow_runs_each_step_once_across_its_waits(self, url: str) -> None:
+        runtime: Runtime[Any] = Runtime(url)
+        ran: list[str] = []
+
+        async def note(text: str) -> str:
+            ran.append(text)
+            return text
+
+        @runtime.task
+        async def double(number: int) -> int:
+            return 2 * number
+
+        @runtime.task(context=True)
+        async def flow(ctx: Context[Any]) -> list[Any]:
+            first = await ctx.step("first", note, _TEXT)
+            await ctx.sleep("night", timedelta(hours=8))
+            reply = await ctx.wait("reply", str)
+            children = await ctx.gather("children", map(double.call, (1, 2)))
+            return [first, await ctx.step("last", note, reply), *(c.value for c in children)]
+
+        async with harness(runtime, url, now=_NOW) as test, asyncio.timeout(_PATIENCE):
+            handle = await flow.enqueue()
+            await test.drain()
+            await runtime.jobs.signal(handle.id, "reply", "yes")
+            await test.drain()
+            assert ran == [_TEXT]
+            await test.advance(timedelta(hours=8))
+            await test.drain()
+            assert await handle.result() == [_TEXT, "yes", 2, 4]
+        assert ran == [_TEXT, "yes"]
+
+    async def test_a_schedule_fires_once_a_tick_and_its_jobs_are_pruned(self, url: str) -> None:
+        runtime: Runtime[Any] = Runtime(url)
+        ticks: list[datetime] = []
+
+        @runtime.task(keep=60, limits=[RateLimit("slow", 1)])
+        async def tick() -> None:
+            ticks.append(await runtime.database.now())
+
+        async with harness(runtime, url, now=_NOW) as test, asyncio.timeout(_PATIENCE):
+            await runtime.schedules.put("hourly", tick.call(), cron="30 * * * *")
+            for minutes in (30, 0, 60, 10):
+                await test.advance(timedelta(minutes=minutes))
+                await test.drain()
+            assert ticks == [_NOW + timedelta(minutes=minutes) for minutes in (30, 90)]
+            assert await runtime.jobs.count() == 0
+
+    async def test_failures_are_found_grouped_and_retried(self, url: str) -> None:
+        runtime: Runtime[Any] = Runtime(url)
+
+        @runtime.task(max_attempts=1)
+        async def fail(name: str) -> None:
+            raise ValueError('a "quoted" \\ word')
+
+        async with runtime, asyncio.timeout(_PATIENCE):
+            await runtime.enqueue_many(map(fail.call, ("Alice", "Bob")))
+            await runtime.work(until_idle=True)
+            (group,) = await runtime.jobs.failures()
+            assert (group.count, "quoted" in repr(group)) == (2, True)
+            assert [job.args for job in await runtime.jobs.list(search="aLICE")] == [
+                {"name": "Alice"}
+            ]
+            assert await runtime.jobs.retry_many(states=["discarded"]) == 2
+
+    async def test_a_queue_is_copied_in_and_out_with_its_ids(self, url: str) -> None:
+        try:
+            load_driver(url).bulk()
+        except ConfigurationError as error:
+            raise SkipTest(str(error)) from None
+        with tempfile.TemporaryDirectory() as folder:
+            urls = (f"sqlite:///{folder}/first.db", url, f"sqlite:///{folder}/last.db")
+            first: Runtime[Any] = Runtime(urls[0])
+            await first.enqueue_many([Call("k", {"text": _TEXT})] * 3)
+            jobs = list(await first.jobs.list())
+            for source, target in itertools.pairwise(urls):
+                await Runtime(source).database.copy_to(target)
+            last: Runtime[Any] = Runtime(urls[2])
+            assert list(await last.jobs.list()) == jobs
+            assert (await last.enqueue(Call("k"))).id > max(job.id for job in jobs)
