@@ -118,6 +118,10 @@ def _announce_logging() -> None:
     root = logging.getLogger()
     given = {"loglevel": root.level, "logfile": None, "format": None, "colorize": False}
     if not signals.setup_logging.send(sender=None, **given):
+        if root.level > logging.DEBUG and not logging.getLogger("celery").level:
+            # At INFO these show every task's result, which Celery's worker by default does not.
+            for each in map(logging.getLogger, ("celery.app.trace", "celery.worker.strategy")):
+                each.setLevel(each.level or max(root.level, logging.WARNING))
         signals.after_setup_logger.send(sender=None, logger=root, **given)
         tasks = logging.getLogger("celery.task")
         signals.after_setup_task_logger.send(sender=None, logger=tasks, **given)

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["TaskBackend", "runtime"]
 
-_HOMES = {"runtime": "project", "TaskBackend": "tasks_framework.backend"}
-
 
 def __getattr__(name: str) -> Any:
     """The runtime needs the settings, and the backend a tasks framework, so each waits for use."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "runtime":
+        return import_module(f"{__name__}.project").the_runtime()
+    if name == "TaskBackend":
+        return import_module(f"{__name__}.tasks_framework.backend").TaskBackend
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Unpack
 
@@ -140,7 +140,16 @@ class DjangoRuntime(Runtime[Any]):
     worker_sync: Any = sync_form(worker)
 
 
-runtime = DjangoRuntime._from_settings()
+_made_once = cache(DjangoRuntime._from_settings)
+
+
+def the_runtime() -> DjangoRuntime:
+    """Reading the settings imports the project's package, which may itself ask for the runtime."""
+    getattr(settings, "QUEUE_RUNTIME", None)
+    return _made_once()
+
+
+runtime = the_runtime()
 
 
 def set_up() -> DjangoRuntime:
