@@ -1,10 +1,11 @@
 """The runtime as Celery's broker: a kombu transport that stores each message as a job."""
 
+import asyncio
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import count
@@ -33,6 +34,7 @@ logger = logging.getLogger("queue_runtime")
 
 OUTAGE_PATIENCE = 60.0
 """A running task's sends and results wait this long for the database to come back."""
+_OUTAGE_POLL = 0.5
 _REMEMBERED_SENDS = 100
 _ONE_DAY = 86400
 
@@ -60,10 +62,10 @@ def at_most_once(key: str) -> contextlib.AbstractContextManager[None]:
 
 
 class Outbox:
-    """What a running task sends to take its own place: its retry, or its replacement.
+    """What a running task has written that waits until it has ended.
 
-    Celery sends those and then raises, which would roll them back with the task's `atomic()`. So
-    they wait here until the task has ended.
+    Celery sends a task's retry or replacement and then raises, which would roll that back with the
+    task's `atomic()`. And a result costs less if the event loop stores it than if a thread waits.
     """
 
     def __init__(self, running: Message) -> None:
@@ -71,6 +73,8 @@ class Outbox:
         self.retry: Message | None = None
         self.replacement: list[Callable[[], object]] = []
         self.is_replacing = False
+        self.takes_result = False
+        self.store_result: Callable[[], Awaitable[None]] | None = None
 
     def is_retry(self, message: Message) -> bool:
         new, old = message.headers, self.running.headers
@@ -98,7 +102,18 @@ def patiently(use: Callable[[], T]) -> T:
         except DatabaseUnavailable:
             if outbox.get() is None or time.monotonic() > deadline:
                 raise
-            time.sleep(0.5)
+            time.sleep(_OUTAGE_POLL)
+
+
+async def patiently_awaited(use: Callable[[], Awaitable[T]]) -> T:
+    deadline = time.monotonic() + OUTAGE_PATIENCE
+    while True:
+        try:
+            return await use()
+        except DatabaseUnavailable:
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(_OUTAGE_POLL)
 
 
 class Broker:

@@ -47,17 +47,22 @@ class Message:
     def of_job(cls, job: Job, arguments: Mapping[str, Any] | None = None) -> "Message":
         """A job that Celery did not send has no id, and may have no envelope at all."""
         arguments = job.args if arguments is None else arguments
-        stored = arguments.get("celery") or {}
-        envelope = kombu_json.loads(stored if isinstance(stored, str) else json.dumps(stored))
-        if "body" in envelope:
+        stored, given = (
+            arguments.get("celery"),
+            [arguments.get("args", []), arguments.get("kwargs", {})],
+        )
+        body: str | bytes
+        if isinstance(stored, str):
+            envelope = kombu_json.loads(stored)
             body = base64.b64decode(envelope.pop("body"))
+        elif stored:
+            body = msgspec.json.encode([*given, stored["canvas"]])
+            text = msgspec.json.encode({**stored, "canvas": None})
+            has_types = b'"__type__"' in text  # kombu's mark for a UUID, a time and the like
+            envelope = kombu_json.loads(text) if has_types else msgspec.json.decode(text)
+            del envelope["canvas"]
         else:
-            envelope.pop("canvas", None)
-            assert not isinstance(stored, str)
-            canvas = stored.get("canvas", _NO_CANVAS)
-            body = kombu_json.dumps(
-                [arguments.get("args", []), arguments.get("kwargs", {}), canvas]
-            )
+            envelope, body = {}, kombu_json.dumps([*given, _NO_CANVAS])
         message = cls(body, **{"headers": {}, "routing_key": job.queue, **envelope})
         message.headers["task"] = job.kind
         if not message.headers.get("id"):

@@ -18,7 +18,7 @@ from celery.result import GroupResult, allow_join_result, result_from_tuple
 from celery.utils.functional import _regen
 
 from queue_runtime import InvalidInput, JobCancelled, JobFailed, JobNotFound, Runtime
-from queue_runtime.celery.broker import Broker, at_most_once, given_tx, patiently, write
+from queue_runtime.celery.broker import Broker, at_most_once, given_tx, outbox, patiently, write
 
 logger = logging.getLogger("queue_runtime")
 
@@ -121,6 +121,15 @@ class Results(KeyValueStoreBackend):
     def delete(self, key: str) -> None:
         patiently(partial(self._entries.delete_sync, [key], tx=given_tx.get()))
 
+    def mark_as_done(
+        self, task_id: str, result: Any, request: Any = None, store_result: bool = True, **more: Any
+    ) -> None:
+        is_last_word = request and not (request.chord or request.is_eager or request.ignore_result)
+        if is_last_word and store_result and not more:
+            self.store_result(task_id, result, states.SUCCESS, request=request, is_returned=True)
+        else:
+            super().mark_as_done(task_id, result, request, store_result, **more)
+
     def _store_result(
         self,
         task_id: str,
@@ -128,12 +137,17 @@ class Results(KeyValueStoreBackend):
         state: str,
         traceback: str | None = None,
         request: Any = None,
-        **_: Any,
+        **options: Any,
     ) -> Any:
         """As in Celery's own stores a success is never overwritten, but here that needs no read."""
         meta = self._get_result_meta(result, state, traceback, request)
         meta["task_id"] = str(task_id)
-        self.set(self.get_key_for_task(task_id), self.encode(meta), final=state == states.SUCCESS)
+        key, payload, box = self.get_key_for_task(task_id), self.encode(meta), outbox.get()
+        if box and box.takes_result and options.get("is_returned"):
+            put = partial(self._entries.put, key, _text(payload), keep=self.expires or None)
+            box.store_result = partial(put, final=True)
+        else:
+            self.set(key, payload, final=state == states.SUCCESS)
         return result
 
     def wait_for_pending(

@@ -24,9 +24,16 @@ from celery.worker.state import task_ready
 from kombu.utils import json as kombu_json
 
 import queue_runtime
-from queue_runtime import Cancel, Context, Job, Snooze, State
+from queue_runtime import Cancel, Context, Extension, Job, Snooze, State
 from queue_runtime.celery import control
-from queue_runtime.celery.broker import Broker, Outbox, outbox, patiently, setting
+from queue_runtime.celery.broker import (
+    Broker,
+    Outbox,
+    outbox,
+    patiently,
+    patiently_awaited,
+    setting,
+)
 from queue_runtime.celery.interrupts import interruptible
 from queue_runtime.celery.messages import Message, was_sent_by_celery
 
@@ -65,10 +72,13 @@ class TaskRunner:
         self._runtime = broker.runtime
         self._worker = worker
         self._request_class = symbol_by_name(task.Request)
+        self._has_hooks = self._request_class is not Request or any(
+            trace.task_has_custom(task, hook) for hook in ("on_success", "after_return")
+        )
         self._tracer: Callable[..., Any] | None = None
         task.on_replace = partial(_replace_later, task.on_replace)
 
-    def run(
+    async def run(
         self,
         ctx: Context[Any],
         args: list[Any] | None = None,
@@ -76,13 +86,30 @@ class TaskRunner:
         celery: Any = None,
     ) -> Any:
         job = ctx.job
-        self._app.set_current()
         message = _current(job, {"args": args or [], "kwargs": kwargs or {}, "celery": celery})
+        keys, awaited = control.revocation_keys(message), _awaited_key(message)
+        found = await patiently_awaited(partial(self._runtime.entries.get, [*keys, awaited]))
+        if found.pop(awaited, None) is not None:
+            message.headers["ignore_result"] = False
+        is_revoked = any(control.applies_to(job, revocation) for revocation in found.values())
+        box = Outbox(message)
+        try:
+            return await Extension.in_thread(partial(self._run, ctx, box, is_revoked))
+        finally:
+            if box.store_result:
+                await patiently_awaited(box.store_result)
+
+    def _run(self, ctx: Context[Any], box: Outbox, is_revoked: bool) -> Any:
+        job, message = ctx.job, box.running
+        self._app.set_current()
         if job.metadata.get(_REPLACED) == job.id:
             return self._result_of_replacement(ctx, message)
-        box = Outbox(message)
-        with setting(outbox, box):
-            request = self._receive(ctx, message)
+        # Code that hears of a success may tell someone who then reads the result.
+        box.takes_result = not (
+            self._has_hooks or signals.task_success.receivers or signals.task_postrun.receivers
+        )
+        with setting(outbox, box), self._worker.around_task():
+            request = self._receive(ctx, message, is_revoked)
             request.on_accepted(os.getpid(), time.monotonic())
             try:
                 with interruptible(ctx, message.time_limits[1] or self._task.soft_time_limit):
@@ -110,12 +137,8 @@ class TaskRunner:
             hostname=self._worker.hostname,
         )
 
-    def _receive(self, ctx: Context[Any], message: Message) -> Request:
+    def _receive(self, ctx: Context[Any], message: Message, is_revoked: bool) -> Request:
         job = ctx.job
-        keys, awaited = control.revocation_keys(message), _awaited_key(message)
-        found = patiently(partial(self._runtime.entries.get_sync, [*keys, awaited]))
-        if awaited in found:
-            message.headers["ignore_result"] = False
         request = self._request(job, message)
         if received_logger.isEnabledFor(logging.INFO):
             data = {"id": request.id, "name": request.name, "eta": request.eta}
@@ -124,7 +147,7 @@ class TaskRunner:
 
         if job.metadata.get(_REVOKED) != job.id:  # or else someone has retried it since
             is_expired = bool(request.expires and request.expires < datetime.now(UTC))
-            if is_expired or any(control.applies_to(job, found[k]) for k in keys if k in found):
+            if is_expired or is_revoked:
                 reason = "expired" if is_expired else "revoked"
                 request._announce_revoked(reason, False, None, is_expired)
                 ctx.update_metadata({_REVOKED: job.id, _REPORTED: _run_of(job)})
@@ -279,6 +302,8 @@ def _shown(traced: Any, request: Request) -> Any:
     """The job's own result is for people to read, so one that is large or not JSON is described."""
     if traced.retval is None or request.ignore_result:
         return None
+    if type(traced.retval) in (bool, int):
+        return traced.retval
     try:
         text = kombu_json.dumps(traced.retval)
         if len(text) <= _SHOWN_RESULT and text.count("[") + text.count("{") < 100:

@@ -6,7 +6,8 @@ That is the worker's signals, and an answer to each setting that was meant for i
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from celery import Celery, signals
@@ -55,9 +56,11 @@ class Worker:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self.hostname = default_nodename(None)
+        self.around_task: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         for fixup in app._fixups:
             if isinstance(fixup, DjangoFixup):
                 fixup.worker_fixup = _DjangoCleanUp(app)
+                self.around_task = fixup.worker_fixup.around_task
 
     @contextlib.contextmanager
     def process(self, *, is_child: bool) -> Iterator[None]:
@@ -134,11 +137,18 @@ class _DjangoCleanUp(DjangoWorkerFixup):
     """
 
     def install(self) -> Any:
-        signals.task_prerun.connect(self.on_task_prerun)
-        signals.task_postrun.connect(self.on_task_postrun)
         return self
 
-    def _close_database(self) -> None:
+    @contextlib.contextmanager
+    def around_task(self) -> Iterator[None]:
+        self._close_old_connections()
+        try:
+            yield
+        finally:
+            self._close_old_connections()
+            self.close_cache()
+
+    def _close_old_connections(self) -> None:
         for connection in self._db.connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close_if_unusable_or_obsolete()

@@ -4,16 +4,21 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from queue_runtime.errors import InvalidInput
 from queue_runtime.sync.forms import to_loop
 from queue_runtime.sync.threads import start_thread
+from queue_runtime.worker.attempt.attempt import current_attempt
+from queue_runtime.worker.attempt.handler import result_of_thread
+
+T = TypeVar("T")
 
 
 class Extension:
     """Override any of these, and give an instance to `runtime.extend`.
 
-    None of them is called on an event loop, so they may block.
+    The hooks are not called on an event loop, so they may block.
     """
 
     module: str | None = None
@@ -33,6 +38,14 @@ class Extension:
     def around_worker(self) -> AbstractContextManager[object]:
         """Entered when the worker has started, and left as its block ends."""
         return nullcontext()
+
+    @staticmethod
+    async def in_thread(fn: Callable[[], T]) -> T:
+        """For an `async def` handler: call `fn` just as a plain `def` handler would be called."""
+        if (attempt := current_attempt.get()) is None:
+            raise InvalidInput("Extension.in_thread must be awaited in a handler")
+        result: T = await result_of_thread(attempt, attempt.start_thread(fn))
+        return result
 
 
 async def load(extensions: Iterable[Extension]) -> set[str]:

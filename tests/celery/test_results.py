@@ -2,7 +2,7 @@ import pickle
 import threading
 
 import pytest
-from celery import chain, chord, group
+from celery import chain, chord, group, signals
 from celery.exceptions import ChordError, TimeoutError
 
 from tests.support.waiting import PATIENCE
@@ -35,6 +35,14 @@ def test_a_task_reports_its_progress(app, working):
     assert pickle.loads(pickle.dumps(result)).get() == "done"
     result.forget()
     assert result.state == "PENDING"
+
+
+def test_a_hook_that_hears_of_a_success_finds_its_result_stored(app, add, drain, connect):
+    seen = []
+    connect(signals.task_postrun, lambda task_id, **_: seen.append(app.AsyncResult(task_id).result))
+    add.delay(1, 2)
+    drain()
+    assert seen == [3]
 
 
 def test_a_group_can_be_saved_and_restored(app, add, drain):
