@@ -13,7 +13,7 @@ WHERE {job_id in batch} AND state IN ('caught', 'raised') AND substr(name, 1, 1)
 UPDATE {steps} AS step SET
     name = CASE WHEN state IN ('caught', 'raised') THEN substr(name, 2) ELSE name END,
     kind = coalesce(kind, CASE WHEN result IS NULL THEN 'gather' ELSE 'step' END),
-    state = coalesce(state, 'completed')
+    state = CASE state WHEN 'raised' THEN 'caught' ELSE coalesce(state, 'completed') END
 WHERE {job_id in batch}
     AND (kind IS NULL OR state IN ('caught', 'raised') AND substr(name, 1, 1) = char(21));
 
@@ -99,3 +99,15 @@ CREATE TABLE {entry_members} (
 
 -- The gates at which a job has spent added tokens, so that it pays there only once.
 ALTER TABLE {jobs} ADD COLUMN paid text;
+
+-- A flow's history: the order of its calls, and what a replay is checked against.
+ALTER TABLE {steps} ADD COLUMN turn integer;
+ALTER TABLE {steps} ADD COLUMN code text;
+ALTER TABLE {steps} ADD COLUMN fingerprint text;
+ALTER TABLE {steps} ADD COLUMN required integer;
+ALTER TABLE {steps} ADD COLUMN inside text;
+ALTER TABLE {steps} ADD COLUMN children integer;
+ALTER TABLE {steps} ADD COLUMN failures integer;
+ALTER TABLE {jobs} ADD COLUMN diverged_in text;
+
+CREATE INDEX queue_runtime_jobs_diverged ON {jobs} (diverged_in) WHERE diverged_in IS NOT NULL;

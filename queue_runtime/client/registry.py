@@ -26,6 +26,8 @@ class Registry:
     def __post_init__(self) -> None:
         self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue)
         self.events = Events()
+        self.open_transactions: Callable[[], list[object]] | None = None
+        """A framework's connections that are in a transaction on the calling thread."""
         self.extensions: list[Any] = []
         self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         """What to call in place of a dependency."""

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     DEPENDENCIES = "dependencies"
     SLEEPING = "sleeping"
     SIGNAL = "signal"
+    DIVERGED = "diverged"
     TWIN = "twin"
     GROUP = "group"
     FAIR_SHARE = "fair_share"

@@ -79,14 +79,19 @@ class Suspended(Struct, frozen=True):
     """The children to enqueue, by the name of their gather or run."""
     waits: Wait = Wait.CHILDREN
     until: int | None = None
-    outdated: tuple[str, ...] = ()
-    """The names of the stored records that `records` replace."""
-    has_caught: bool = False
-    """Whether it has got past a step's failure, which must now be kept."""
+    resets_attempts: bool = False
+    """Whether a sleep or a wait has ended since the job's attempts were last counted afresh."""
+
+
+class Diverged(Struct, frozen=True):
+    """A replay by this `code` did not match the job's history."""
+
+    mismatch: str
+    code: str
 
 
 Outcome: TypeAlias = (
-    Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Crashed | Suspended
+    Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Crashed | Suspended | Diverged
 )
 
 

@@ -34,6 +34,7 @@ class Wait(StrEnum):
 
     CHILDREN = "children"
     DEPENDENCIES = "dependencies"
+    DIVERGED = "diverged"
     DUPLICATE = "twin"
     FAIR_SHARE = "fair"
     GROUP = "group"
@@ -102,6 +103,8 @@ class Row(Struct, omit_defaults=True, gc=False):
     """The time that the job is due, while `run_at` holds something else."""
     wait_until: int | None = None
     """When a suspended job's first sleep or timeout ends."""
+    diverged_in: str | None = None
+    """A digest of the code whose replay did not match this job's history."""
     waits_for: int | None = None
     """The dependency that a pending job watches, or the job whose failure cancelled this one."""
     awaited: int | None = None

@@ -17,6 +17,7 @@ from queue_runtime.model.outcomes import (
     Cancelled,
     Crashed,
     Discarded,
+    Diverged,
     Failed,
     NewJob,
     Notes,
@@ -97,7 +98,7 @@ def awaiting_children(row: Row, now: int) -> Row:
 
 def unblocked(row: Row, now: int) -> Row:
     """What the job waited for has happened."""
-    return route(replace(row, waits=None, wait_until=None), now)
+    return route(replace(row, waits=None, wait_until=None, diverged_in=None), now)
 
 
 def resumed(row: Row, now: int) -> Row:
@@ -145,12 +146,16 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
             return route(_refunded(row), now)
         case Suspended():
             return _suspended(_refunded(row), outcome, now)
+        case Diverged(mismatch, code):
+            row = _refunded(_recorded(row, Failure(storable(mismatch, 2_000)), now))
+            return route(replace(row, waits=Wait.DIVERGED, diverged_in=code), now)
     raise AssertionError(outcome)
 
 
 def _suspended(row: Row, how: Suspended, now: int) -> Row:
     """It keeps its unique key and its group's turn, and holds nothing else."""
-    row = replace(row, waits=how.waits, wait_until=how.until)
+    attempt = 0 if how.resets_attempts else row.attempt
+    row = replace(row, waits=how.waits, wait_until=how.until, attempt=attempt)
     return awaiting_children(row, now) if how.waits == Wait.CHILDREN else route(row, now)
 
 
@@ -181,7 +186,7 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
     if failure:
         row = _recorded(row, failure, now)
     row = replace(row, state=state, finalized_at=now, waits=None, standing=None, paused=None)
-    row.waits_for = row.wait_until = None
+    row.waits_for = row.wait_until = row.diverged_in = None
     if row.held_key:
         holds = unique.holds(row) if row.held_key == row.unique_key else {}
         row.held_until = max(filter(None, holds.values()), default=None)
@@ -242,6 +247,8 @@ def is_delayed(row: Row, now: int) -> bool:
 
 def retried(row: Row, now: int, place: int) -> Row:
     """A manual retry. A final job needs its key back first, and goes to the back of its group."""
+    if row.waits == Wait.DIVERGED:
+        return unblocked(replace(row, run_at=now), now)
     if is_delayed(row, now):
         return route(replace(row, run_at=now), now)
     if not row.is_final:

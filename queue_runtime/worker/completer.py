@@ -15,6 +15,7 @@ from queue_runtime.driver import Access
 from queue_runtime.errors import Contended
 from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import (
+    Diverged,
     Failed,
     PendingOutcome,
     Released,
@@ -49,6 +50,7 @@ _EVENTS: dict[object, EventType] = {
     Snoozed: EventType.JOB_SNOOZED,
     Released: EventType.JOB_RELEASED,
     Suspended: EventType.JOB_SUSPENDED,
+    Diverged: EventType.JOB_SUSPENDED,
 }
 
 

@@ -24,8 +24,8 @@ from queue_runtime.worker.attempt.attempt import Attempt, Services
 from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.blocking import in_attempt, sync_form
 from queue_runtime.worker.workflows.children import Child
-from queue_runtime.worker.workflows.functions import Function
 from queue_runtime.worker.workflows.replay import Replay
+from queue_runtime.worker.workflows.steps import Function
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")
@@ -76,7 +76,7 @@ class Steps:
         A step that is interrupted before it is stored runs again. A plain `def` runs in a thread.
         """
         replay = self._replay_for("step")
-        return replay.step(name, Function(self._attempt, name, fn, args, kwargs), self._policy)
+        return replay.step(name, Function(name, fn, args, kwargs), self._policy)
 
     @overload
     def step_sync(
@@ -98,6 +98,7 @@ class Context(Steps, Generic[Deps]):
         self._attempt = attempt
         self._policy = _PLAIN
         self._loop = asyncio.get_running_loop()
+        self._started = self._loop.time()
         self._noting = threading.Lock()
 
     @property
@@ -285,7 +286,7 @@ class Context(Steps, Generic[Deps]):
 
     @cached_property
     def _replay(self) -> Replay:
-        return Replay(self._attempt)
+        return Replay(self._attempt, self._started)
 
     def _replay_for(self, method: str) -> Replay:
         self._refuse_batches(method)

@@ -12,9 +12,11 @@ from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.schedules import ticks
 from queue_runtime.operations.workers import declarations
+from queue_runtime.operations.workflows import divergence
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.workflows.code import digest_of
 
 _ROSTER_POLLS = 2
 _UNPROMPTED_POLLS = 300
@@ -31,20 +33,33 @@ class Declarations:
         self._store = store
         self._fires_ticks = fires_ticks
         self._seen: object = None
+        self._roster: object = None
+        self._roster_changed = False
         self._checks_owed = 0
+        self._codes: dict[str, str] = {}
         self._checked_at = time.monotonic()
 
     def recheck(self) -> None:
         """Twice, because another worker may still be acting on what it read before the change."""
         self._checks_owed = 2
 
+    async def wake_diverged(self) -> None:
+        """Give this worker's code a try at the flows that other code could not replay."""
+        flows = {kind: task for kind, task in self._settings.definitions.items() if task.context}
+        self._codes = {kind: digest_of(task) for kind, task in flows.items()}
+        if flows:
+            for ids in chunks(await self._store.read(divergence.under_other_code(self._codes))):
+                await self._store.write(partial(divergence.try_again, ids), patient=False)
+
     async def _step(self) -> float:
         settings, fires_ticks = self._settings, self._fires_ticks()
-        if settings.plans or self._allowances or settings.discard_hooks or fires_ticks:
+        declares = settings.plans or self._allowances or settings.discard_hooks
+        if declares or self._codes or fires_ticks:
             roster = await self._store.read(declarations.roster())
             stale = time.monotonic() - self._checked_at > _UNPROMPTED_POLLS * settings.poll_interval
             if stale or (roster, fires_ticks) != self._seen:
-                self._seen = (roster, fires_ticks)
+                self._roster_changed |= self._roster not in (None, roster)
+                self._seen, self._roster = (roster, fires_ticks), roster
                 self.recheck()
             if self._checks_owed:
                 await self._check(is_live=roster.get(settings.id, False), fires_ticks=fires_ticks)
@@ -62,6 +77,9 @@ class Declarations:
                 await self._restore_hooks()
             if is_live and self._settings.plans:
                 await self._restore_schedules()
+            if is_live and self._roster_changed:  # one that has left may have stopped some flows
+                await self.wake_diverged()
+                self._roster_changed = False
         except Exception as error:
             self.recheck()
             if not isinstance(error, Contended):

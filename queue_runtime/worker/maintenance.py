@@ -119,7 +119,7 @@ class Maintenance:
         self._findings: list[str] = []
         self.waking = Loop("waking jobs", self.wake_jobs)
         self.scheduling = Loop("scheduling", self._schedule)
-        declarations = Declarations(settings, store, self._schedules_here)
+        self.declarations = declarations = Declarations(settings, store, self._schedules_here)
         self._ticker = Ticker(store, self.scheduling.wake, declarations.recheck)
         guard = StarvationGuard(store, settings.poll_interval)
         duties = [

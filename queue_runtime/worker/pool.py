@@ -266,6 +266,7 @@ class Worker:
             await self._store.write(partial(discard_hooks.declare, settings.id, hooks))
         if settings.plans:
             await self._store.write(partial(schedules.put, settings.plans, declared=True))
+        await self._maintenance.declarations.wake_diverged()
         for _ in range(10):  # so that waiting groups compete by priority from the first claim
             if await self._maintenance.wake_jobs() != 0:
                 break

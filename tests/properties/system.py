@@ -186,7 +186,9 @@ class System:
             return
         self.db.read(dependencies.check_gather, row.id, named)
         name = f"round {row.token}"
-        how = outcomes.Suspended((Record(name, "gather"),), {name: new_jobs}, outdated=("wait",))
+        how = outcomes.Suspended(
+            (Record("wait", "wait", "abandoned"), Record(name, "gather")), {name: new_jobs}
+        )
         self.settle([(run, row, how)])
 
     def wait(self, run, signal, seconds):
@@ -195,7 +197,7 @@ class System:
         due = seconds and now + seconds * SECOND
         kind, waits = ("wait", Wait.SIGNAL) if signal else ("sleep", Wait.SLEEP)
         record = Record("wait", kind, "waiting", signal=signal, started_at=now, due_at=due)
-        self.settle([(run, row, outcomes.Suspended((record,), {}, waits, due, ("wait",)))])
+        self.settle([(run, row, outcomes.Suspended((record,), {}, waits, due))])
 
     def signal(self, id, name, in_transaction=False):
         self.db.call(lambda runtime, tx: runtime.jobs.signal(id, name, tx=tx), in_transaction)

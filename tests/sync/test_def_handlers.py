@@ -85,6 +85,7 @@ async def test_a_steps_own_retries_timeout_and_nesting(t):
     def slow() -> None:
         tries.append(1)
         time.sleep(0.02)
+        raise ConnectionError
 
     @t.runtime.task(context=True)
     def flow(ctx: Context) -> int:

@@ -8,12 +8,6 @@ from queue_runtime import Constant, Context, JobFailed
 from tests.support.waiting import eventually, reaches, soon
 
 
-@pytest.fixture(autouse=True)
-def endless_patience(monkeypatch):
-    """So that a job which suspends has been seen to be stalled."""
-    monkeypatch.setattr("queue_runtime.worker.workflows.turns.PATIENCE", 600)
-
-
 async def in_group(*calls):
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(call) for call in calls]
@@ -157,9 +151,7 @@ async def test_a_wait_in_the_background_does_not_suspend_a_busy_handler(t):
     assert [step.state for step in await t.runtime.jobs.steps(handle.id)] == ["abandoned"]
 
 
-async def test_a_handler_that_waits_in_an_unknown_way_suspends_in_the_end(t, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.workflows.turns.PATIENCE", 0.05)
-
+async def test_a_handler_that_takes_waits_as_completed_suspends(t):
     @t.runtime.task(context=True)
     async def flow(ctx: Context) -> list:
         return [await first for first in asyncio.as_completed([ctx.wait("a"), ctx.wait("b")])]

@@ -64,13 +64,15 @@ async def test_spent_retries_raise_the_same_error_in_every_replay(t, done):
         except StepFailed as error:
             failures.append((str(error), type(error.__cause__), error.__cause__.code))
             await ctx.step("refund", done.append, "refund")
+            await ctx.gather("replay", [])
             raise
 
-    await order.enqueue()
+    handle = await order.enqueue()
     await t.drain(raise_errors=False)
+    assert (await handle.job()).state == "discarded"
     assert done == ["ship", "ship", "refund"]
     text = "step 'ship' failed for good on try 2: Declined: declined with 2"
-    assert failures == [(text, Declined, 2)] * 3
+    assert failures == [(text, Declined, 2)] * 2
 
 
 async def test_retry_on_picks_the_errors_and_verdicts_pass_through(t, done):
@@ -94,6 +96,7 @@ async def test_retry_on_picks_the_errors_and_verdicts_pass_through(t, done):
 async def test_a_steps_timeout_fails_that_try(t, in_thread):
     def block():
         threading.Event().wait(0.1)
+        raise ConnectionError
 
     @t.runtime.task(context=True)
     async def work(ctx: Context):
@@ -104,6 +107,16 @@ async def test_a_steps_timeout_fails_that_try(t, in_thread):
     handle = await work.enqueue()
     await t.drain()
     assert [step.state for step in await t.runtime.jobs.steps(handle.id)] == ["failed"]
+
+
+async def test_a_plain_def_that_returns_after_its_timeout_has_done_its_work(t):
+    @t.runtime.task(context=True)
+    async def work(ctx: Context) -> bool:
+        return await ctx.using(timeout=0.01).step("slow", threading.Event().wait, 0.05)
+
+    handle = await work.enqueue()
+    await t.drain()
+    assert await handle.result(0) is False
 
 
 async def later_step_fails(ctx):
@@ -134,29 +147,6 @@ async def test_a_caught_failure_keeps_its_branch(t, done, card, then):
         await t.advance(1)
     assert ((await handle.job()).state, done) == ("completed", ["card", "invoice"])
     assert codes == [(51, "declined with 51")] * 2
-
-
-@pytest.mark.parametrize("how", ["raise", "wrap", "later", "snooze", "after a sleep"])
-async def test_a_failure_that_ends_the_attempt_runs_again(t, done, card, how):
-    @t.runtime.task(context=True, backoff=Constant(0))
-    async def order(ctx: Context):
-        try:
-            return await ctx.step("card", card)
-        except Declined as declined:
-            await ctx.step("log", done.append, "log")
-            if how == "after a sleep":
-                await ctx.sleep("nap", 1)
-            if how == "wrap":
-                raise RuntimeError from declined
-            if how not in ("later", "snooze"):
-                raise
-        raise Snooze(0) if how == "snooze" else RuntimeError("some steps failed")
-
-    handle = await order.enqueue()
-    for _ in range(2):
-        await t.drain(raise_errors=False)
-        await t.advance(1)
-    assert ((await handle.job()).state, done) == ("completed", ["card", "log", "card"])
 
 
 async def test_a_failure_that_was_suspended_past_outlasts_a_failed_attempt(t, done, card):

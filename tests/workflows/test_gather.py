@@ -183,20 +183,8 @@ async def gather_in_step(ctx, call):
     await ctx.gather("g", [call])
 
 
-async def gather_beside_step(ctx, call):
-    async def outlast():
-        await asyncio.wait([gathering])
-
-    gathering = asyncio.create_task(ctx.gather("g", [call]))
-    await asyncio.gather(gathering, ctx.step("s", outlast))
-
-
 MISUSES = {
     "nested in a step": lambda ctx, call: ctx.step("s", gather_in_step, ctx, call),
-    "beside one": gather_beside_step,
-    "concurrent gathers": lambda ctx, call: asyncio.gather(
-        ctx.gather("a", [call]), ctx.gather("b", [call]), return_exceptions=True
-    ),
     "one of its ancestors": lambda ctx, call: ctx.gather("g", [call.using(group="mine")]),
     "unique": lambda ctx, call: ctx.gather("g", [call.using(unique=Unique())]),
     "a Call": lambda ctx, call: ctx.gather("g", [1]),
@@ -213,6 +201,19 @@ async def test_a_misused_gather_fails_the_attempt_and_stores_no_child(t, double,
     with pytest.raises(InvalidInput, match=cause):
         await t.drain()
     assert [job.state for job in await t.runtime.jobs.list()] == ["retryable"]
+
+
+async def test_gathers_may_run_beside_each_other_and_beside_a_step(t, double):
+    @t.runtime.task(context=True)
+    async def parent(ctx: Context) -> list:
+        (a,), (b,), zero = await asyncio.gather(
+            ctx.gather("a", [double.call(1)]), ctx.gather("b", [double.call(2)]), ctx.step("s", int)
+        )
+        return [a.value, b.value, zero]
+
+    handle = await parent.enqueue()
+    await t.drain()
+    assert await handle.result(0) == [2, 4, 0]
 
 
 async def test_a_debounced_job_cannot_gather(t):

@@ -160,21 +160,17 @@ async def test_a_wait_that_is_already_over_follows_a_step_in_a_provided_transact
     assert steps[-1].state == ("timed_out" if pause == "timeout" else "completed")
 
 
-@pytest.mark.parametrize("how", ["plain step", "wait"])
-async def test_a_handler_that_holds_sqlites_lock_fails_and_stalls_nobody_for_long(sqlite, how):
+async def test_a_handler_that_hides_sqlites_lock_fails_and_stalls_nobody_for_long(sqlite):
     runtime = sqlite.runtime(timeout=0.2)
     sqlite.sql("CREATE TABLE ledger (entry text)")
 
-    async def session():
+    async def wrapped_session():
         async with application(sqlite) as app:
             yield app
 
     @runtime.task(context=True, max_attempts=1)
-    async def pay(ctx: Context, app=Depends(session)):
-        if how == "plain step":
-            await ctx.step("pay", entering(sqlite, app, "pay"))
-        await ctx.using(tx=app.tx).step("book", entering(sqlite, app, "book"))
-        await ctx.sleep("rest", 0)
+    async def pay(ctx: Context, app=Depends(wrapped_session)):
+        await ctx.step("pay", entering(sqlite, app, "pay"))
 
     async with runtime:
         handle = await pay.enqueue()

@@ -7,8 +7,6 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from queue_runtime.model.workflows import stored_errors
-
 
 class StepKind(StrEnum):
     """The method of `Context` that made a step."""
@@ -26,20 +24,17 @@ class StepState(StrEnum):
     WAITING = "waiting"
     """For its time, a signal or children. A `ctx.step` waits for its next try."""
     ABANDONED = "abandoned"
-    """It was waiting, and the handler went on without it."""
+    """The handler gave up on it, as when it lost a race or a timeout fired."""
     COMPLETED = "completed"
     TIMED_OUT = "timed_out"
     FAILED = "failed"
     """Its own retries are spent."""
     CAUGHT = "caught"
-    """It raised, and the handler got past that and then suspended."""
-    RAISED = "raised"
-    """It raised, and the attempt has yet to show whether the handler gets past that."""
+    """It raised, and the handler went on to another call."""
 
 
 ROUNDS = (StepKind.GATHER, StepKind.RUN)
 OPEN = (StepState.WAITING, StepState.ABANDONED)
-PLAIN_FAILURES = (StepState.CAUGHT, StepState.RAISED)
 
 
 class Record(Struct, gc=False):
@@ -54,13 +49,47 @@ class Record(Struct, gc=False):
     signal: str | None = None
     started_at: int | None = None
     due_at: int | None = None
+    turn: int | None = None
+    """Its place in the job's history, as of its last change. Older versions stored none."""
+    code: str | None = None
+    """A digest of the application's code at that time."""
+    fingerprint: str | None = None
+    """A digest of the function or the child's task, and of its plain arguments."""
+    required: int | None = None
+    """Whether a replay by the same code is sure to make this call before any new step."""
+    inside: str | None = None
+    """The step whose function made this call."""
+    children: int | None = None
+    """How many a round has enqueued."""
+    failures: int | None = None
+    """How many of those had not completed when the handler went on."""
     finished_at: int = 0
     position: int = 0
-    """Its rank in the order of storing, or 0 if no earlier run stored it."""
+    """Its rank in the order of first storing, or 0 if no earlier run stored it."""
     took: int = 0
     """Not stored: it dates the start of a step that never read the database's clock."""
     signal_id: int | None = None
-    """Not stored: the signal to mark as taken."""
+    """Not stored: the signal to mark as taken, or as unread again if the wait is abandoned."""
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it has a value or an error to give."""
+        return self.state not in OPEN
+
+    @property
+    def is_history(self) -> bool:
+        """Whether replays keep its place. A step inside another has none of its own."""
+        has_ended = self.is_result or (self.state == StepState.ABANDONED and bool(self.turn))
+        return has_ended and not self.inside
+
+    @property
+    def ends_a_wait(self) -> bool:
+        return self.kind in (StepKind.SLEEP, StepKind.WAIT) and self.is_result
+
+    def abandoned(self) -> "Record":
+        """A step keeps any result, since it has had its effect."""
+        result = self.result if self.kind == StepKind.STEP else None
+        return replace(self, state=StepState.ABANDONED, result=result)
 
 
 class Unread(NamedTuple):
@@ -105,18 +134,3 @@ def ready(record: Record, status: WaitStatus) -> tuple[int, Record] | None:
         return due_at, record
     state = StepState.TIMED_OUT if record.kind == StepKind.WAIT else StepState.COMPLETED
     return due_at, replace(record, state=state)
-
-
-def forgotten_failures(
-    records: Mapping[str, Record], raised: Mapping[str, Exception], last: str, ending: BaseException
-) -> set[str]:
-    """The steps that run again, although they have raised, when `ending` has ended an attempt.
-
-    Those that led to it do. If it is the handler's own error, and not the `last` step's, the
-    handler may be failing because of any step that it has not suspended past, so those do too.
-    """
-    causes = set(map(id, stored_errors.chain(ending)))
-    forgotten = {name for name, error in raised.items() if id(error) in causes}
-    if raised.get(last) is not ending:
-        forgotten |= {name for name, record in records.items() if record.state == StepState.RAISED}
-    return forgotten

@@ -1,12 +1,14 @@
 """Storing an exception as JSON, and making one that the same `except` clauses match.
 
 Nothing is imported or called because of what is stored: a class is looked up among the exception
-classes that this process already has, and its `__init__` is not run.
+classes that this process already has, and its `__init__` is not run. Reading a detail that could
+not be stored is reported, so that no handler takes its absence for an answer.
 """
 
 import contextlib
+import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -18,6 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from queue_runtime.arguments.payloads import read
+from queue_runtime.model.control_flow import Retry, Snooze
 from queue_runtime.values import storable
 
 MAX_MESSAGE = 2_000
@@ -30,6 +33,32 @@ _Value: TypeAlias = tuple[str, Any]
 
 _TYPES: tuple[type, ...] = (tuple, set, frozenset, bytes, Decimal, UUID, datetime, date, timedelta)
 
+_SECRET = re.compile(
+    r"header|cookie|auth(?!or(_|s?$))|credential|password|secret|token|api_?key", re.I
+)
+_USER_IN_URL = re.compile(r"(?<=://)[^/\s'\"]*@")
+_QUERY_IN_URL = re.compile(r"((?:://|url: )[^\s'\"?]{0,2000})\?[^\s'\"]*")
+_STATUS: tuple[str, ...] = (
+    "status_code",
+    "status",
+    "ok",
+    "reason",
+    "reason_phrase",
+    "is_error",
+    "is_success",
+)
+_STATUS += ("is_client_error", "is_server_error", "is_redirect")
+
+Lacks: TypeAlias = Callable[[str], BaseException]
+"""Is told which missing detail was read, and gives what to raise."""
+
+
+class _Response(Struct):
+    """All that is kept of an HTTP response. That of requests is false if its status is bad."""
+
+    status: dict[str, int | bool | str]
+    is_true: bool
+
 
 class _Stored(Struct, omit_defaults=True):
     classes: list[str]
@@ -39,6 +68,9 @@ class _Stored(Struct, omit_defaults=True):
     attributes: dict[str, _Value] = {}
     members: "list[_Stored]" = []
     cause: "_Stored | None" = None
+    responses: dict[str, _Response] = {}
+    missing: list[str] = []
+    """The attributes that could not be stored."""
 
 
 _UNREADABLE = _Stored(["builtins:Exception"], "(the stored error is unreadable)")
@@ -48,8 +80,8 @@ def encode(error: BaseException) -> str:
     return msgspec.json.encode(_stored(error, _MAX_DEPTH)).decode()
 
 
-def decode(text: str) -> Exception:
-    return _rebuilt(read(text, _Stored, _UNREADABLE))
+def decode(text: str, lacks: Lacks) -> Exception:
+    return _rebuilt(read(text, _Stored, _UNREADABLE), lacks)
 
 
 def describe(text: str) -> str:
@@ -58,14 +90,15 @@ def describe(text: str) -> str:
     return f"{name}: {stored.message}" if stored.message else name
 
 
-def chain(error: BaseException) -> list[BaseException]:
-    """The error, with all that it was raised from, was raised during, or groups."""
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, with all that it groups or was raised `from`, unless it asks for another run."""
     found: dict[int, BaseException] = {}
     todo: list[BaseException | None] = [error]
     while todo:
         if (one := todo.pop()) is not None and id(one) not in found:
             found[id(one)] = one
-            todo += [one.__cause__, one.__context__, *_members(one)]
+            if not issubclass(type(one), Retry | Snooze):
+                todo += [one.__cause__, *_members(one)]
     return list(found.values())
 
 
@@ -75,14 +108,54 @@ def _members(error: BaseException) -> tuple[BaseException, ...]:
 
 def _stored(error: BaseException, depth: int) -> _Stored:
     classes = [_name(cls) for cls in type(error).__mro__ if issubclass(cls, Exception)]
-    attributes = {name: kept for name, value in _attributes(error) if (kept := _kept(value))}
-    stored = _Stored(classes or _UNREADABLE.classes, _message(error))
-    stored.args = [_kept(a) or ("", storable(reprlib.repr(a))) for a in error.args[:_MAX_ITEMS]]
-    stored.attributes = dict(list(attributes.items())[:_MAX_ITEMS])
+    attributes = dict(_attributes(error))
+    is_http = any(name.lstrip("_").startswith(("request", "response")) for name in attributes)
+    stored = _Stored(classes or _UNREADABLE.classes, _without_secrets(_message(error), is_http))
+    for arg in error.args[:_MAX_ITEMS]:
+        kept = _kept(_without_secrets(arg, is_http))
+        stored.args.append(kept or ("", _without_secrets(storable(reprlib.repr(arg)), is_http)))
+    for name, value in list(attributes.items())[:_MAX_ITEMS]:
+        is_safe = not _SECRET.search(name) and _without_secrets(value, is_http) is value
+        if (is_safe or value is None) and (kept := _kept(value)):
+            stored.attributes[name] = kept
+        elif response := _response(value):
+            stored.responses[name] = response
+        elif not name.startswith("__"):
+            stored.missing.append(name)
     if depth:
         stored.members = [_stored(member, depth - 1) for member in _members(error)[:_MAX_ITEMS]]
         stored.cause = None if error.__cause__ is None else _stored(error.__cause__, depth - 1)
     return stored
+
+
+def _without_secrets(value: Any, is_http: bool) -> Any:
+    """The same object, unless it is text with a URL that may hold a password or a key."""
+    if type(value) is not str:
+        return value
+    text = _USER_IN_URL.sub("", value)
+    text = _QUERY_IN_URL.sub(r"\1", text) if is_http else text
+    return value if text == value else text
+
+
+def _response(value: Any) -> _Response | None:
+    with contextlib.suppress(Exception):
+        found = {name: getattr(value, name, None) for name in _STATUS}
+        if isinstance(found["status_code"] or found["status"], int):
+            status = {name: v for name, v in found.items() if isinstance(v, int | str)}
+            return _Response(msgspec.to_builtins(status), bool(value))
+    return None
+
+
+class _StoredResponse:
+    def __init__(self, name: str, stored: _Response, lacks: Lacks) -> None:
+        self._name, self._is_true, self._lacks = name, stored.is_true, lacks
+        vars(self).update(stored.status)
+
+    def __bool__(self) -> bool:
+        return self._is_true
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else self._lacks(f"{self._name}.{name}")
 
 
 def _name(cls: type) -> str:
@@ -99,6 +172,8 @@ def _message(error: BaseException) -> str:
 def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
     """Slots too, which is where the built-in errors keep `errno` and the like."""
     for cls in type(error).__mro__:
+        if cls is BaseExceptionGroup:  # its members are stored as such
+            continue
         for name, member in vars(cls).items():
             is_slot = isinstance(member, MemberDescriptorType) and not name.startswith("__")
             if is_slot and (value := getattr(error, name, None)) is not None:
@@ -112,10 +187,16 @@ def _kept(value: Any) -> _Value | None:
     with contextlib.suppress(Exception):
         text = msgspec.json.encode(value)
         tag = _name(cls) if cls in _TYPES or isinstance(value, Enum) else ""
-        if len(text) <= MAX_VALUE_BYTES:
+        if len(text) <= MAX_VALUE_BYTES and not _has_secret_key(value):
             kept = tag, msgspec.json.decode(text)
             return kept if _restored(kept) == value else None
     return None
+
+
+def _has_secret_key(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_SECRET.search(str(k)) or _has_secret_key(v) for k, v in value.items())
+    return isinstance(value, list | tuple) and any(map(_has_secret_key, value))
 
 
 def _restored(kept: _Value) -> Any:
@@ -138,36 +219,51 @@ def _find(base: type, name: str) -> Any:
     return None
 
 
-def _rebuilt(stored: _Stored) -> Exception:
+def _rebuilt(stored: _Stored, lacks: Lacks) -> Exception:
     """As its own class if possible, and otherwise as the nearest base that can be made."""
     for name in stored.classes:
         with contextlib.suppress(Exception):
-            error = _instance(_find(Exception, name), stored)
-            if _message(error) == stored.message:
+            error = _instance(_find(Exception, name), stored, lacks)
+            if _message(error) == stored.message and not stored.missing:
                 return error
             with contextlib.suppress(TypeError):  # its class is final
-                return _instance(_saying(type(error), stored.message), stored)
+                return _instance(_stand_in(type(error), stored, lacks), stored, lacks)
             return error
     return Exception(stored.message)
 
 
-def _instance(cls: Any, stored: _Stored) -> Exception:
+def _instance(cls: Any, stored: _Stored, lacks: Lacks) -> Exception:
     builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    group = (stored.args[0][1], list(map(_rebuilt, stored.members))) if stored.members else ()
+    members = [_rebuilt(member, lacks) for member in stored.members]
+    group = (stored.args[0][1], members) if members else ()
     try:
         error = builtin.__new__(cls, *group)
     except TypeError:  # an extension's class, which has a layout of its own
         error = cls.__new__(cls, stored.message, [])
     object.__setattr__(error, "args", group or tuple(map(_restored, stored.args)))
-    for name, value in stored.attributes.items():
+    attributes = {name: _restored(value) for name, value in stored.attributes.items()}
+    attributes |= {name: _StoredResponse(name, r, lacks) for name, r in stored.responses.items()}
+    for name, value in attributes.items():
         with contextlib.suppress(AttributeError, TypeError):  # it is read-only
-            object.__setattr__(error, name, _restored(value))
+            object.__setattr__(error, name, value)
     if stored.cause:
-        object.__setattr__(error, "__cause__", _rebuilt(stored.cause))
+        object.__setattr__(error, "__cause__", _rebuilt(stored.cause, lacks))
     return cast(Exception, error)
 
 
-def _saying(cls: type, message: str) -> type:
-    """A subclass, for an error whose text came from something that could not be stored."""
-    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "_stands_in": True}
-    return type(cls.__name__, (cls,), {**names, "__str__": lambda _: message})
+def _stand_in(cls: type, stored: _Stored, lacks: Lacks) -> type:
+    """A subclass, for an error that had something which could not be stored."""
+
+    def missing(name: str) -> property:
+        def get(error: Exception) -> Any:
+            if name in vars(error):
+                return vars(error)[name]
+            raise lacks(name.lstrip("_"))
+
+        return property(get, lambda error, value: vars(error).update({name: value}))
+
+    names: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    names["_stands_in"] = True
+    names["__str__"] = lambda _: stored.message
+    names["__repr__"] = lambda _: f"{cls.__name__}({stored.message!r})"
+    return type(cls.__name__, (cls,), names | {name: missing(name) for name in stored.missing})

@@ -14,6 +14,7 @@ from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.workers import crashes
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
+from queue_runtime.operations.workflows import divergence
 from queue_runtime.storage.operation import Operation, clock, query
 from queue_runtime.values import MAX_ID, SECOND, timestamp
 
@@ -46,6 +47,7 @@ def examine(thorough: bool) -> Operation[list[Finding]]:
     return [
         *(yield from _workers(live)),
         *(yield from _unserved(live, most)),
+        *(yield from _diverged(most)),
         *(yield from _pauses()),
         *(yield from _limits(most)),
     ]
@@ -158,6 +160,15 @@ def _count_available(queue: str, kind: str, most: int) -> Operation[int]:
         kind=kind,
     )
     return int(count)
+
+
+def _diverged(most: int) -> Operation[list[Finding]]:
+    found = []
+    for queue, kind, count, id in (yield from divergence.counts(most)):
+        jobs = _counted(count, "job", most)
+        text = f"flows of the task {kind!r} have diverged ({jobs}); `jobs explain {id}` says why"
+        found.append(Finding("jobs", "problem", text, queue, kind))
+    return found
 
 
 def _pauses() -> Operation[list[Finding]]:

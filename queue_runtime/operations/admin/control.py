@@ -160,7 +160,11 @@ def retry(
     jobs = yield from worth_retrying(jobs, strict)
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
-    jobs = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
+    jobs = [
+        job
+        for job in jobs
+        if job.is_final or job.waits == Wait.DIVERGED or transitions.is_delayed(job, now)
+    ]
     rivals = yield from unique.rivals(jobs, ignore=DuplicateReason.COOLDOWN)
     for id, rival in rivals.items() if strict else ():
         raise _key_taken(id, "retried", rival)

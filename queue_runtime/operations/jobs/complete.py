@@ -15,7 +15,7 @@ from queue_runtime.driver import Access, Batch, Statement
 from queue_runtime.errors import JobCancelled
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Notes, PendingOutcome, Succeeded, Suspended
+from queue_runtime.model.outcomes import NewJob, Notes, PendingOutcome, Succeeded, Suspended
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import unique
@@ -86,6 +86,23 @@ def lock_held(claimed: Row) -> Operation[Row]:
     return locked[claimed.id]
 
 
+def start_children(
+    claimed: Row, write: steps.StepWrite, rounds: Mapping[str, Sequence[NewJob]]
+) -> Operation[None]:
+    """For a handler that goes on running. It may be repeated if its reply is lost."""
+    job = yield from lock_held(claimed)
+    yield from steps.store([write], wait=True)
+    started = yield from query(
+        "SELECT DISTINCT round FROM {jobs} WHERE parent_id = :id AND round IN :rounds",
+        id=job.id,
+        rounds=list(rounds),
+    )
+    parent = replace(job, is_parent=1)
+    yield from rows.save([(job, parent)])
+    for round in (round for round in rounds if (round,) not in map(tuple, started)):
+        yield from enqueue.enqueue_children(parent, round, rounds[round])
+
+
 def complete_in_handler(pending: PendingOutcome, announce: Collection[str]) -> Operation[None]:
     """Raises unless the job completes, so that the handler's own writes roll back."""
     row = yield from lock_held(pending.row)
@@ -109,7 +126,9 @@ _COMPLETE = f"""
     ) AS held
     WHERE {{id = job}} RETURNING id, token
 """
-_DELETE = f"DELETE FROM {{jobs}} WHERE id IN {{SELECT id {_HELD}}} RETURNING id, token"
+_DELETE = f"""
+    DELETE FROM {{jobs}} WHERE id IN {{SELECT id {_HELD} AND is_parent IS NULL}} RETURNING id, token
+"""
 _CLAIMS = (("job", int), ("claim", int))
 _DONE = (*_CLAIMS, ("value", str), ("retention", int), ("reported", str))
 

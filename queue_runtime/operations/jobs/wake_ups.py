@@ -15,6 +15,7 @@ from queue_runtime.operations.limits.waitlists import Limit
 from queue_runtime.operations.unique import Debounce
 from queue_runtime.operations.wait_reason import WaitReason
 from queue_runtime.operations.workflows.dependencies import Dependencies, Watchers
+from queue_runtime.operations.workflows.divergence import Divergence
 from queue_runtime.operations.workflows.signals import Signals, Sleep
 from queue_runtime.operations.workflows.trees import Children, Orphans
 from queue_runtime.storage.effects import Change, Effects, Topic, WakeUp, ends, queue_topic
@@ -27,6 +28,7 @@ REASONS: tuple[WaitReason, ...] = (
     Children(),
     Signals(),
     Sleep(),
+    Divergence(),
     Debounce(),
     Group(),
     FairShare(),

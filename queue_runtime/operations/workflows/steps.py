@@ -1,42 +1,53 @@
 """Reading and writing a job's steps, sleeps, waits and gathers."""
 
 from collections.abc import Collection, Sequence
-from itertools import starmap
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
-from queue_runtime.model.workflows.records import Record, StepState
+from queue_runtime.model.workflows.records import Record
 from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, query
 
-_COLUMNS = (
-    ("job", int),
-    ("claim", int),
-    ("name", str),
-    ("kind", str),
-    ("state", str),
-    ("result", str),
-    ("error", str),
-    ("attempts", int),
-    ("signal", str),
-    ("started_at", int),
-    ("due_at", int),
-    ("took", int),
-)
-_INSERT = """
-    INSERT INTO {steps} (
-        job_id, token, name, kind, state, result, error, attempts, signal, started_at, due_at,
-        finished_at
+_STORED = {
+    "name": str,
+    "kind": str,
+    "state": str,
+    "result": str,
+    "error": str,
+    "attempts": int,
+    "signal": str,
+    "started_at": int,
+    "due_at": int,
+    "turn": int,
+    "code": str,
+    "fingerprint": str,
+    "required": int,
+    "inside": str,
+    "children": int,
+    "failures": int,
+}
+"""The first fields of `Record`, in their order."""
+_NAMES = ", ".join(_STORED)
+_COLUMNS = (("job", int), ("claim", int), *_STORED.items(), ("took", int))
+_values = attrgetter(*_STORED, "took")
+# A record's later form replaces its earlier one, so writes may be repeated or overtake each other.
+# Only a step's result is never replaced, since another attempt's transaction may have committed it.
+_INSERT = f"""
+    INSERT INTO {{steps}} AS earlier (job_id, token, {_NAMES}, finished_at)
+    SELECT job, claim, {_NAMES.replace("started_at", "coalesce(started_at, moment - took)")}, moment
+    FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :records AS new WHERE true
+    ON CONFLICT (job_id, name) DO UPDATE SET
+        {", ".join(f"{c} = excluded.{c}" for c in (*list(_STORED)[1:], "token", "finished_at"))}
+"""
+_IF_LATER = """
+    WHERE coalesce(earlier.turn, 0) <= coalesce(excluded.turn, 0) AND (
+        earlier.state <> 'completed' OR earlier.kind <> 'step' OR earlier.result = excluded.result
     )
-    SELECT job, claim, name, kind, state, result, error, attempts, signal,
-        coalesce(started_at, moment - took), due_at, moment
-    FROM (SELECT {now} AS moment) AS clock CROSS JOIN :records AS new WHERE true
-    ON CONFLICT (job_id, name) DO NOTHING
 """
 _IS_HELD = "{id = job} AND token = claim AND state = 'running'"
 _HELD = f"SELECT id, token FROM :claims AS claims CROSS JOIN {{jobs}} WHERE {_IS_HELD} "
@@ -52,51 +63,47 @@ class StepWrite(NamedTuple):
     job: int
     token: int
     records: Sequence[Record]
-    forgotten: Collection[str] = ()
-    """The names whose rows are deleted first, as those of records that have changed are."""
+    resets_attempts: bool = False
+    """Whether the job is to count this attempt as its first."""
 
     @property
-    def only_adds(self) -> bool:
-        return not (self.forgotten or any(record.signal_id for record in self.records))
+    def is_one_statement(self) -> bool:
+        return not (self.resets_attempts or any(record.signal_id for record in self.records))
 
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
-    """By name, in the order in which they were stored."""
+    """By name, in the order of their last change."""
     return (yield from load_together([job_id]))[0]
 
 
 def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
-    found = yield from query(
-        """
-        SELECT name, kind, state, result, error, attempts, signal, started_at, due_at,
-            finished_at, position, job_id
-        FROM {steps} WHERE job_id IN :ids
-        """,
-        ids=list(ids),
-    )
+    sql = f"SELECT job_id, {_NAMES}, finished_at, position FROM {{steps}} WHERE job_id IN :ids"
+    found = [(job, Record(*values)) for job, *values in (yield from query(sql, ids=list(ids)))]
     by_job: dict[int, dict[str, Record]] = {id: {} for id in ids}
-    for *values, job_id in sorted(found, key=itemgetter(-2)):
-        record = Record(*values)
-        by_job[job_id][record.name] = record
+    for job, record in sorted(found, key=lambda pair: (pair[1].turn or 0, pair[1].position)):
+        by_job[job][record.name] = record
     return [dict(by_job[id]) for id in ids]
 
 
 def of_job(job_id: int) -> Operation[list[Step]]:
     yield from rows.get(job_id)
     records = (yield from load(job_id)).values()
-    return [step_of(record) for record in records if record.state != StepState.RAISED]
+    return [step_of(record) for record in records]
 
 
 def access_for(writes: Sequence[StepWrite]) -> Access:
-    return Access.ONE_WRITE if all(write.only_adds for write in writes) else Access.TRANSACTION
+    return (
+        Access.ONE_WRITE if all(write.is_one_statement for write in writes) else Access.TRANSACTION
+    )
 
 
 def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
     """Whether each was written. One that was not may be locked: give it to `store` to find out."""
     if access_for(writes) is Access.TRANSACTION:
         return (yield from lock_and_store(writes))
-    records = [(write, record) for write in writes for record in write.records]
-    added = yield from query(f"{_INSERT_IF_HELD} RETURNING job_id, token", records=_batch(records))
+    added = yield from query(
+        f"{_INSERT_IF_HELD} {_IF_LATER} RETURNING job_id, token", records=_batch(_latest(writes))
+    )
     written = set(map(tuple, added))
     return [(write.job, write.token) in written for write in writes]
 
@@ -127,15 +134,9 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
     if not (yield from _held([write], "{pin}")):
         raise lost(write.job)
     *earlier, step = write.records
-    yield from _write(
-        [StepWrite(write.job, write.token, earlier, {*write.forgotten} - {step.name})]
-    )
-    yield from query(
-        "DELETE FROM {steps} WHERE job_id = :id AND name = :name AND state <> 'completed'",
-        id=write.job,
-        name=step.name,
-    )
-    return bool((yield from query(f"{_INSERT} RETURNING 1", records=_batch([(write, step)]))))
+    yield from _write([write._replace(records=earlier)])
+    sql = f"{_INSERT} WHERE earlier.state <> 'completed' RETURNING 1"
+    return bool((yield from query(sql, records=_batch([(write, step)]))))
 
 
 def lost(job_id: int) -> ClaimLost:
@@ -143,14 +144,8 @@ def lost(job_id: int) -> ClaimLost:
 
 
 def suspend(suspended: Sequence[tuple[Row, Suspended]]) -> Operation[None]:
-    """Store what locked jobs now wait for. The failures that they have got past stay for good."""
-    yield from _write(
-        [StepWrite(job.id, job.token, how.records, how.outdated) for job, how in suspended]
-    )
-    if ids := [job.id for job, how in suspended if how.has_caught]:
-        yield from query(
-            "UPDATE {steps} SET state = 'caught' WHERE job_id IN :ids AND state = 'raised'", ids=ids
-        )
+    """Store what locked jobs now wait for."""
+    return _write([StepWrite(job.id, job.token, how.records) for job, how in suspended])
 
 
 def forget(names: Collection[tuple[int, str]]) -> Operation[None]:
@@ -170,20 +165,27 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
 
 
 def _write(writes: Sequence[StepWrite]) -> Operation[None]:
-    records = [(write, record) for write in writes for record in write.records]
-    yield from forget([(write.job, name) for write in writes for name in write.forgotten])
-    if records:
-        yield from query(_INSERT, records=_batch(records))
-    if taken := [(record.signal_id, record.name) for _, record in records if record.signal_id]:
+    if records := _latest(writes):
+        yield from query(_INSERT + _IF_LATER, records=_batch(records))
+    if taken := [(r.signal_id, r.name if r.is_result else None) for _, r in records if r.signal_id]:
         yield from query(
             "UPDATE {signals} SET taken_by = step FROM :taken AS taken WHERE id = signal",
             taken=Batch.of_rows((("signal", int), ("step", str)), taken),
         )
+    if ids := [write.job for write in writes if write.resets_attempts]:
+        yield from query("UPDATE {jobs} SET attempt = 1 WHERE id IN :ids", ids=ids)
+
+
+def _latest(writes: Sequence[StepWrite]) -> list[tuple[StepWrite, Record]]:
+    """One statement may not change a row twice."""
+    latest: dict[tuple[int, int, str], tuple[StepWrite, Record]] = {}
+    for write in writes:
+        for record in write.records:
+            key = write.job, write.token, record.name
+            if key not in latest or (latest[key][1].turn or 0) <= (record.turn or 0):
+                latest[key] = write, record
+    return list(latest.values())
 
 
 def _batch(records: Sequence[tuple[StepWrite, Record]]) -> Batch:
-    def values(write: StepWrite, r: Record) -> tuple[object, ...]:
-        stored = (r.kind, r.state, r.result, r.error, r.attempts, r.signal, r.started_at, r.due_at)
-        return write.job, write.token, r.name, *stored, r.took
-
-    return Batch.of_rows(_COLUMNS, list(starmap(values, records)))
+    return Batch.of_rows(_COLUMNS, [(w.job, w.token, *_values(record)) for w, record in records])

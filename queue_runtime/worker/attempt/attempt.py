@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from queue_runtime.arguments.payloads import check_size
 from queue_runtime.client.registry import Registry
@@ -156,6 +156,16 @@ class Services:
     shard: str | None = None
 
 
+class Flow(Protocol):
+    """The replay of a handler that has steps, sleeps or waits."""
+
+    def handler_ended(self, error: BaseException | None) -> None:
+        """Its providers and middleware have yet to unwind."""
+
+    async def close(self, *, has_failed: bool) -> None:
+        """All has unwound."""
+
+
 class Attempt:
     """`claimed` has all of its jobs, and `rows` those that reach the handler."""
 
@@ -171,10 +181,13 @@ class Attempt:
     """Its timeout then counts from when it has one, and not from its claim."""
     handler_task: asyncio.Task[Any] | None = None
     """Where the handler runs, if that is on this event loop."""
-    on_handler_end: Callable[[BaseException | None], Awaitable[None]] | None = None
-    """It is given what the handler raised."""
-    provided: Collection[object] = ()
-    """What `Depends` gave the handler."""
+    flow: Flow | None = None
+    futile_retry: str | None = None
+    """Why no retry could help with the handler's error."""
+    must_roll_back = False
+    """Whether providers must not commit when the job suspends, since a step's try has failed."""
+    provided: Sequence[object] = ()
+    """What `Depends` gave the handler, and its providers."""
     completed_itself = False
     lines_logged = 0
     notes: Notes | None = None
@@ -205,6 +218,20 @@ class Attempt:
     def is_exclusive(self) -> bool:
         """Whether a group, a limit or a debounce forbids its overlapping with other jobs."""
         return any(row.group_key or row.slots or rule_of(row).replace for row in self.claimed)
+
+    @property
+    def may_have_history(self) -> bool:
+        task = self.definition
+        return task.context and not task.batch_size and self.rows[0].token > 1
+
+    @property
+    def is_being_cancelled(self) -> bool:
+        return self.phase.stopped is Stop.CANCEL
+
+    def count_afresh(self) -> None:
+        """This is now the job's first attempt. `jobs` stays as it was."""
+        _ = self.jobs
+        self.rows[0].attempt = 1
 
     @property
     def unstored_notes(self) -> Notes | None:
@@ -257,7 +284,7 @@ class Attempt:
         """Let go of all that refers back to the attempt, or it would wait for a collection."""
         if self._timer:
             self._timer.cancel()
-        self.on_handler_end, self.errors = None, ()
+        self.flow, self.errors = None, ()
 
     def stop(self, reason: Stop) -> None:
         if self.phase.stop(reason):

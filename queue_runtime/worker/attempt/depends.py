@@ -16,6 +16,7 @@ from queue_runtime.arguments.providers import Function, Provided, Provider, Prov
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
 from queue_runtime.worker.attempt.handler import (
+    Suspension,
     awaited,
     result_of_thread,
     until_suspended,
@@ -35,7 +36,8 @@ class Resolver:
     arguments: Mapping[str, Any]
     on_thread: Callable[[Callable[[], Any]], Awaitable[Any]]
     stack: AsyncExitStack
-    _made: dict[Function, Any] = field(default_factory=dict)
+    made: list[Any] = field(default_factory=list)
+    _cached: dict[Function, Any] = field(default_factory=dict)
 
     async def values(
         self, provided: Mapping[str, Provided], path: tuple[Function, ...] = ()
@@ -43,12 +45,13 @@ class Resolver:
         values = {}
         for name, (fn, use_cache) in provided.items():
             provider = self.providers.choose(fn, path, self.overrides)
-            if use_cache and provider.fn in self._made:
-                values[name] = self._made[provider.fn]
+            if use_cache and provider.fn in self._cached:
+                values[name] = self._cached[provider.fn]
             else:
                 values[name] = await self._make(provider, (*path, fn))
+                self.made.append(values[name])
                 if use_cache:
-                    self._made[provider.fn] = values[name]
+                    self._cached[provider.fn] = values[name]
         return values
 
     async def _make(self, provider: Provider, path: tuple[Function, ...]) -> Any:
@@ -127,7 +130,7 @@ async def _handle(
     kwargs: Mapping[str, Any],
 ) -> Any:
     values = await resolver.values(resolver.providers.provided)
-    attempt.provided = values.values()
+    attempt.provided = resolver.made
     if attempt.phase.should_stop():  # the stop came while a provider had the thread
         raise asyncio.CancelledError
     call = attempt.definition.signature.with_provided(args, kwargs, values)
@@ -143,6 +146,8 @@ def _raise_if_overruled(attempt: Attempt) -> None:
         raise asyncio.CancelledError
     if isinstance(attempt.decided, BaseException):
         raise attempt.decided
+    if attempt.must_roll_back and attempt.decided:
+        raise Suspension
 
 
 class _OneThread:

@@ -61,11 +61,13 @@ class Executor:
                 value, error = None, await self._remote.run(attempt)
             else:
                 value, error = await _call_handler(attempt)
-            if attempt.on_handler_end:
-                phase.enter(Stage.FINISHING)
-                await attempt.on_handler_end(error)
+            if attempt.flow:
+                attempt.flow.handler_ended(error)
             if attempt.has_side_work:
                 await _finish_side_work(attempt)
+            if attempt.flow:
+                phase.enter(Stage.FINISHING)
+                await attempt.flow.close(has_failed=error is not None)
             if phase.is_over:
                 return
             phase.enter(Stage.ENDED)
@@ -91,7 +93,11 @@ class Executor:
 
 async def _call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
     """Gives what it returned, and what it raised."""
-    if attempt.phase.stopped or not (arguments := _arguments(attempt)):
+    if attempt.phase.stopped:
+        return None, None
+    if not (arguments := _arguments(attempt)):
+        if attempt.may_have_history:
+            await _keep_if_started(attempt)
         return None, None
     caller: Caller = call_in_thread if attempt.definition.in_thread else call_in_task
     if attempt.definition.signature.providers.provided:
@@ -125,6 +131,14 @@ def _arguments(attempt: Attempt) -> tuple[Sequence[Any], Mapping[str, Any]] | No
     if not decoded:
         return None
     return ([[item for (item,), _ in decoded]], {}) if definition.batch_size else decoded[0]
+
+
+async def _keep_if_started(attempt: Attempt) -> None:
+    """A flow whose arguments a deploy has made unreadable waits for code that can read them."""
+    ((id, result),) = attempt.results.items()
+    replay = attempt.services.make_context(attempt)._replay
+    if isinstance(result, Exception) and (diverged := await replay.refuse_arguments(str(result))):
+        attempt.leave_out({id: diverged})
 
 
 async def _finish_side_work(attempt: Attempt) -> None:

@@ -57,20 +57,39 @@ def through_middleware(
     call = partial(until_suspended, attempt, partial(caller, attempt, args, kwargs))
     for around in reversed(attempt.services.registry.around):
         call = partial(around, context, _ignoring_arguments(call))
-    return call()
+    return _after(context._replay.load, call) if attempt.may_have_history else call()
+
+
+async def _after(first: Callable[[], Awaitable[None]], call: Callable[[], Awaitable[Any]]) -> Any:
+    await first()
+    return await call()
 
 
 async def until_suspended(attempt: Attempt, call: Callable[[], Awaitable[Any]]) -> Any:
     """A suspension ends normally, so that middleware and providers commit what the steps wrote."""
     try:
-        return await call()
+        result = await call()
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
+        await _end_flow(attempt, error)
         if isinstance(attempt.decided, BaseException | None) or attempt.phase.interrupted:
             if (safe := contained(error)) is error:
                 raise
             raise safe from error  # middleware may have called from a task of its own
+        return None
+    await _end_flow(attempt, None)
+    return result
+
+
+async def _end_flow(attempt: Attempt, error: BaseException | None) -> None:
+    """Steps that outlive the handler finish while they still have what providers give them."""
+    if attempt.flow:
+        attempt.flow.handler_ended(error)
+        if attempt.phase.stopped:
+            attempt.side_work.cancel_steps()
+        while attempt.has_side_work and not attempt.phase.is_over:
+            await asyncio.wait(attempt.side_work.under_way)
 
 
 async def result_of_thread(attempt: Attempt, thread: asyncio.Future[ThreadResult]) -> Any:

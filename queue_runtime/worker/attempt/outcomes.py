@@ -14,7 +14,15 @@ from queue_runtime.errors import QueueError
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Cancelled, Discarded, Failed, Outcome, Released, Snoozed
+from queue_runtime.model.outcomes import (
+    Cancelled,
+    Discarded,
+    Diverged,
+    Failed,
+    Outcome,
+    Released,
+    Snoozed,
+)
 from queue_runtime.model.policy import DEFAULT_BACKOFF, Backoff, ErrorRule
 from queue_runtime.model.row import Failure, Row
 from queue_runtime.values import SECOND, micros, storable
@@ -40,13 +48,16 @@ def outcomes_of(attempt: Attempt, value: Any, error: BaseException | None) -> li
         results = {row.id: shared for row in attempt.rows}
     results.update(attempt.results)
     outcomes, errors = [], [*attempt.errors]
+    futile = attempt.futile_retry if shared is error else None
     for row in attempt.claimed:
         if isinstance(result := results[row.id], BaseException):
-            outcomes.append(outcome := outcome_of(result, row, attempt.definition))
+            outcomes.append(outcome := outcome_of(result, row, attempt.definition, futile))
             if isinstance(outcome, Failed | Discarded):
                 errors.append((row, as_reported(result)))
         else:
             outcomes.append(result)
+            if isinstance(result, Diverged):
+                logger.error("job %d (%r) has diverged: %r", row.id, row.kind, result.mismatch)
     attempt.errors = errors
     return outcomes
 
@@ -85,20 +96,24 @@ def _encoded(attempt: Attempt, value: Any) -> Result:
         return discard_for(error, "the handler returned, but its result is unusable")
 
 
-def outcome_of(error: BaseException, row: Row, task: Definition) -> Outcome:
+def outcome_of(
+    error: BaseException, row: Row, task: Definition, futile: str | None = None
+) -> Outcome:
+    """`futile` says why no other run could end differently."""
     cause = cause_of(error)
     kind = type(cause)
     hold = _asked_hold(cause, row, task) if issubclass(kind, Snooze | Retry) else None
-    if issubclass(kind, Snooze) and (delay := _asked_delay(cause)) is not None:
+    if issubclass(kind, Snooze) and not futile and (delay := _asked_delay(cause)) is not None:
         return Snoozed(delay, hold)
     if issubclass(kind, Cancel):
         return Cancelled(Failure(_text(cause)))
     hopeless = _hopeless(error, task.errors)
     message = _text(cause) if issubclass(kind, Discard) else describe([*hopeless, cause][0])
+    message += f"\n{futile}" if futile else ""
     trace, is_whole = _traceback_text(_uncontained(error))
     failure = Failure(message, storable(trace, MAX_TRACEBACK))
     outcome: Failed | Discarded
-    if issubclass(kind, Discard) or hopeless:
+    if issubclass(kind, Discard) or hopeless or futile:
         outcome = Discarded(failure)
     else:
         delay = _asked_delay(cause) if issubclass(kind, Retry) else None

@@ -17,7 +17,7 @@ def in_attempt(attempt: Attempt, call: Callable[[], Awaitable[T]], *, may_stop: 
     """Make the call on the attempt's event loop, and wait for it.
 
     A thread cannot be cancelled, so this is where it learns of a stop. It is told only once, as a
-    task is, so that its `finally` blocks can still run steps.
+    task is, so that it can run steps to clean up after a cancel.
     """
 
     async def run() -> T:

@@ -67,6 +67,11 @@ async def given(parent: int, services: Services) -> list[Child[Any]]:
     return children_of(await fetch(ids, services), services)
 
 
+async def of_round(parent: int, round: str, services: Services) -> list[Child[Any]]:
+    ids = (await services.store.read(trees.child_ids(parent))).get(round, [])
+    return children_of(await fetch(ids, services), services)
+
+
 async def dependencies(dependant: int, services: Services) -> list[Child[Any]]:
     return children_of(await services.store.read(jobs_before(dependant)), services)
 
@@ -107,11 +112,6 @@ class Rounds:
                 self.unfinished.add(row.round or "")
         self._tally = self._tally.including(found)
         return self
-
-    async def reread(self, round: str, services: Services) -> list[Child[Any]]:
-        """For a round that has finished since it was read."""
-        ids = [child.id for child in self[round]]
-        return children_of(await fetch(ids, services), services)
 
 
 def _payloads(row: Row) -> tuple[str | None, ...]:

@@ -1,18 +1,22 @@
 """One job's records: those that earlier runs stored, and those that this run has yet to."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from queue_runtime.driver import Access, AsyncTransaction
+from msgspec.structs import replace
+
+from queue_runtime.driver import Access
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable
-from queue_runtime.model.outcomes import Released
-from queue_runtime.model.workflows.records import Record, StepState
+from queue_runtime.model.outcomes import NewJob, Released
+from queue_runtime.model.workflows.records import ROUNDS, Record
+from queue_runtime.operations.jobs import complete
 from queue_runtime.operations.workflows import steps
 from queue_runtime.operations.workflows.steps import StepWrite
 from queue_runtime.storage.writer import BatchedOperation
-from queue_runtime.sync.forms import in_caller
 from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.workflows.code import digest_of
+from queue_runtime.worker.workflows.transactions import Transaction
 
 _OUTAGE_PAUSE = 0.25
 _LOADS = BatchedOperation(steps.load_together, lambda _: Access.READ)
@@ -25,82 +29,106 @@ class WriteLockHeld(DatabaseUnavailable):
 
 
 class Journal:
-    """A result is stored at once. A failure or a deadline is noted, and goes with the next write.
+    """A record is stored, noted or tentative.
 
-    That spares the attempt a write for a failure that ends it, and keeps every write out of the
-    application's transaction's way while that is unwinding.
+    A value is stored before the handler is given it. What is noted goes with the next write, and
+    no step begins before that. A failure, or a call that the handler gave up on, is tentative: it
+    is noted when the handler goes on to another call, and forgotten if the attempt ends first.
     """
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._store = attempt.services.store
+        self.code = digest_of(attempt.definition)
         self.records: dict[str, Record] = {}
-        self._have_rows: set[str] = set()
+        """The latest of each name, stored or noted."""
+        self.tentative: dict[str, Record] = {}
         self._noted: dict[str, Record] = {}
         self._in_doubt: dict[str, Record] = {}
         """Noted records that went into a transaction which the application may roll back."""
+        self._turn = 0
+        self._attempts_used = self._row.attempt - 1
         dialect = self._store.bound.driver.dialect
-        self._batched = _STEPS_ON_NODES if dialect.has_nodes else _STEPS
-        self._has_one_writer = not dialect.locks_rows
-        self._may_block_itself = self._has_one_writer and bool(attempt.provided)
-        self.awaits_provider = False
-        """Whether nothing more can be stored until a provider commits, as it does on suspending."""
-        self._storing_noted = asyncio.Lock()
+        self._operation = _STEPS_ON_NODES if dialect.has_nodes else _STEPS
+        self.has_one_writer = not dialect.locks_rows
+        self._may_block_itself = self.has_one_writer and bool(
+            attempt.definition.signature.providers.provided
+        )
 
-    async def load(self) -> None:
-        self.records = await self._attempt.services.reads.submit(_LOADS, self._row.id)
-        self._have_rows = set(self.records)
+    async def read(self) -> dict[str, Record]:
+        return await self._attempt.services.reads.submit(_LOADS, self._row.id)
+
+    def start_from(self, records: dict[str, Record]) -> None:
+        self.records = records
+        self._turn = max((record.turn or 0 for record in records.values()), default=0)
+
+    def stamped(self, record: Record) -> Record:
+        """The record with the next place in history."""
+        self._turn += 1
+        return replace(record, turn=self._turn, code=self.code)
 
     def note(self, record: Record) -> None:
-        if record != self.records.get(record.name):
-            self.records[record.name] = self._noted[record.name] = record
+        self.tentative.pop(record.name, None)
+        self.records[record.name] = self._noted[record.name] = record
 
-    def drop_plain_failures(self) -> None:
-        """For a handler that has returned with no further step, so that nothing rests on them."""
-        self._noted = {name: r for name, r in self._noted.items() if r.state != StepState.RAISED}
+    def go_on(self, *, to_suspend: bool = False) -> None:
+        """What is tentative becomes final. A failed child may still be retried during a wait."""
+        for record in list(self.tentative.values()):
+            if not (to_suspend and record.kind in ROUNDS and record.failures):
+                self.note(record)
+
+    def has_unstored_signal(self, name: str | None) -> bool:
+        return any(r.signal_id and r.signal == name for r in self._noted.values())
+
+    @property
+    def has_unstored(self) -> bool:
+        return bool(self._noted or self._in_doubt)
 
     async def flush(self) -> None:
-        if self._noted:
-            await self.store()
+        if self.has_unstored:
+            await self._write(self.unstored())
 
-    async def store(self, *records: Record) -> None:
-        """What the records tell of has happened, so this outlasts a cancelled handler."""
-        await self._attempt.side_work.shield(asyncio.create_task(self._save(records)))
-
-    async def store_step(self, record: Record) -> None:
-        """The same, without the cost of a task, since the attempt waits for its steps anyway."""
-        if self._noted or self._storing_noted.locked():
-            return await self.store(record)
+    async def store(self, record: Record) -> None:
+        """What the record tells of has happened, so if this is cancelled it goes with the next."""
         self.records[record.name] = record
-        write = self._write_of([record])
+        self._noted.pop(record.name, None)
         try:
-            return await self._write(write)
+            await self._write(self.unstored(record))
         except asyncio.CancelledError:
-            self._attempt.side_work.keep(asyncio.create_task(self._write(write)))
+            self._noted.setdefault(record.name, self.records[record.name])
             raise
 
-    async def _save(self, records: Sequence[Record]) -> None:
-        for record in records:
-            self._noted.pop(record.name, None)
-            self.records[record.name] = record
-        async with self._storing_noted:  # a step may not begin while another stores these
-            noted = list(self._noted.values())
-            await self._write(self._write_of([*noted, *records]))
-            for record in noted:
-                if self._noted.get(record.name) is record:
-                    del self._noted[record.name]
+    async def start_children(
+        self, records: Sequence[Record], rounds: Mapping[str, Sequence[NewJob]]
+    ) -> None:
+        """For a handler that keeps running. One that suspends starts them with its outcome."""
+        write = self.unstored(*records)
+        try:
+            await self._store.write(partial(complete.start_children, self._row, write, rounds))
+        except ClaimLost:
+            raise self.lose() from None
+        self._written(write)
+        self.records |= {r.name: r for r in records if r.name not in self._noted}
 
-    def _write_of(self, records: Sequence[Record], forgotten: Collection[str] = ()) -> StepWrite:
-        names = [record.name for record in records]
-        outdated = self._have_rows.intersection([*names, *forgotten])
-        self._have_rows.update(names)
-        return StepWrite(self._row.id, self._row.token, records, outdated)
+    def unstored(self, *more: Record) -> StepWrite:
+        records = [*(self._in_doubt | self._noted).values(), *more]
+        resets = self._attempts_used > 0 and any(record.ends_a_wait for record in records)
+        return StepWrite(self._row.id, self._row.token, records, resets)
+
+    def _written(self, write: StepWrite) -> None:
+        for unstored in (self._noted, self._in_doubt):
+            for record in write.records if unstored else ():
+                if unstored.get(record.name) is record:
+                    del unstored[record.name]
+        if write.resets_attempts:
+            self._attempts_used = 0
+            self._attempt.count_afresh()
 
     async def _write(self, write: StepWrite) -> None:
-        while (write.records or write.forgotten) and not self._attempt.phase.is_over:
+        while not self._attempt.phase.is_over:
             try:
-                held = await self._commit(write)
+                is_held = await self._commit(write)
             except DatabaseUnavailable as error:
                 if self._may_block_itself:
                     raise WriteLockHeld(
@@ -110,28 +138,29 @@ class Journal:
                     ) from error
                 await asyncio.sleep(_OUTAGE_PAUSE)
             else:
-                if not held:
+                if not is_held:
                     raise self.lose()
+                self._written(write)
                 return
 
     async def _commit(self, write: StepWrite) -> bool:
         """With the worker's next commit, or alone if it must wait for a lock."""
         writer = self._attempt.services.writer
-        if not self._may_block_itself and await writer.submit(self._batched, write):
+        if not self._may_block_itself and await writer.submit(self._operation, write):
             return True
         return bool(await self._store.write(partial(steps.store, [write], wait=True)))
 
-    async def store_in(self, tx: AsyncTransaction, record: Record, is_provided: bool) -> None:
-        """With what is noted, since the transaction may hold the lock that a flush would need."""
-        bound = self._store.bound
-        self._may_block_itself = self._has_one_writer
-        self.awaits_provider |= self._has_one_writer and is_provided
+    async def store_in(self, tx: Transaction, record: Record) -> None:
+        """On SQLite what is noted goes too, since the transaction has the lock that it needs."""
+        self._may_block_itself = self.has_one_writer
         self._noted.pop(record.name, None)
-        noted, self._noted = self._noted, {}
-        self._in_doubt |= noted
-        operation = steps.store_in_transaction(self._write_of([*noted.values(), record]))
+        noted: dict[str, Record] = {}
+        if self.has_one_writer:
+            noted, self._noted = self._noted, noted
+            self._in_doubt |= noted
+        write = StepWrite(self._row.id, self._row.token, [*noted.values(), record])
         try:
-            is_first = await in_caller(bound.write_in(tx, operation, Access.TRANSACTION))
+            is_first = await tx.write(steps.store_in_transaction(write))
         except ClaimLost:
             raise self.lose() from None
         if not is_first:
@@ -143,14 +172,3 @@ class Journal:
         error = steps.lost(self._row.id)
         self._attempt.decide(error)
         return error
-
-    def last_write(self, forgotten: Collection[str] = ()) -> StepWrite:
-        """All that may be unstored, for when the handler has unwound."""
-        noted, self._noted = self._noted, {}
-        in_doubt, self._in_doubt = self._in_doubt, {}
-        write = self._write_of(list(noted.values()), forgotten)
-        records = [r for name, r in (in_doubt | noted).items() if name not in forgotten]
-        return write._replace(records=records)
-
-    async def close(self, forgotten: Collection[str]) -> None:
-        await self._write(self.last_write(forgotten))

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import Codec
+from queue_runtime.client.events import logger
 from queue_runtime.errors import (
     ClaimLost,
     DatabaseUnavailable,
@@ -17,79 +20,184 @@ from queue_runtime.errors import (
 )
 from queue_runtime.model import graphs
 from queue_runtime.model.call import Call, calls_in
-from queue_runtime.model.outcomes import NewJob, Suspended
+from queue_runtime.model.control_flow import Discard
+from queue_runtime.model.outcomes import Diverged, NewJob, Suspended
+from queue_runtime.model.row import State
 from queue_runtime.model.unique import rule_of
 from queue_runtime.model.workflows import stored_errors
-from queue_runtime.model.workflows.records import (
-    OPEN,
-    PLAIN_FAILURES,
-    ROUNDS,
-    Record,
-    StepKind,
-    StepState,
-    forgotten_failures,
-)
+from queue_runtime.model.workflows.history import History, fingerprint, stored_arguments
+from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
 from queue_runtime.model.workflows.retries import StepPolicy
 from queue_runtime.model.workflows.signal_types import signal_codec
-from queue_runtime.operations.workflows import dependencies, trees
+from queue_runtime.operations.workflows import dependencies, signals, trees
+from queue_runtime.sync.calls import waiting_call
 from queue_runtime.sync.forms import call_back
-from queue_runtime.values import Duration, check_name, micros, timestamp
-from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.values import Duration, check_name, micros, storable, timestamp
+from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
 from queue_runtime.worker.attempt.handler import Suspension, contained
 from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.children import Child, Rounds
-from queue_runtime.worker.workflows.functions import Action
 from queue_runtime.worker.workflows.journal import Journal
-from queue_runtime.worker.workflows.tries import Tries, enclosing_step
-from queue_runtime.worker.workflows.turns import Turns
-from queue_runtime.worker.workflows.waits import Parked, Waits
+from queue_runtime.worker.workflows.scheduler import Scheduler
+from queue_runtime.worker.workflows.steps import Function, Step, enclosing_step
+from queue_runtime.worker.workflows.transactions import Watch, is_uncommitted
+from queue_runtime.worker.workflows.waits import OpenCall, Parked
+
+Work = Callable[[OpenCall], Awaitable[None]]
+"""What a call does when history has no outcome for it. It leaves one in `call.record`."""
 
 
 class Replay:
-    def __init__(self, attempt: Attempt) -> None:
+    """Every kind of call goes through `_call`. A new kind needs only its `Work`."""
+
+    def __init__(self, attempt: Attempt, started: float) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._services = attempt.services
         self._journal = Journal(attempt)
-        self._waits = Waits(attempt, self._journal)
-        self._turns = Turns(attempt, self._waits)
+        self._scheduler = Scheduler(attempt, self._journal, started)
         self._rounds = Rounds(self._row.id)
-        self._loading: asyncio.Task[None] | None = None
         self._is_loaded = self._row.token == 1
-        self._names: dict[str, None] = {}
-        self._errors: dict[str, Exception] = {}
-        """The plain failures that this run's steps have raised."""
-        self._steps_under_way = 0
-        self._gathering = False
-        attempt.on_handler_end = self._close
+        self._loading = asyncio.Lock()
+        self._names: set[str] = set()
+        self._failures: list[tuple[BaseException, str]] = []
+        """What this run's calls have raised, with their names."""
+        self._joined: dict[str, tuple[object, asyncio.Task[Any] | None]] = {}
+        """The steps whose records are in the application's transactions, and in whose task."""
+        self._uncommitted: list[str] = []
+        """Those that had yet to commit when the handler last waited."""
+        self._has_ended = False
+        self._has_returned = False
+        attempt.flow = self
 
-    async def step(self, name: str, action: Action, policy: StepPolicy) -> Any:
+    @property
+    def is_replaying(self) -> bool:
+        return self._scheduler.history.next is not None
+
+    async def load(self) -> None:
+        """Before the handler starts, so that none of its own timeouts counts this."""
+        async with self._loading:
+            if self._is_loaded:
+                return
+            records = await self._journal.read()
+            if self._row.is_parent and any(r.kind in ROUNDS for r in records.values()):
+                kept = children.kept_rounds(self._services.store).take(self._row.id)
+                self._rounds = await kept.refreshed(self._services)
+            for record in records.values():
+                if record.kind in ROUNDS and record.turn is None:  # an older version stored it
+                    record.children = len(self._rounds[record.name])
+            self._journal.start_from(records)
+            # A round is open again while a child that an operator has retried is unfinished.
+            over = [r for r in records.values() if not self._is_reopened(r)]
+            self._scheduler.history = History(over, self._journal.code)
+            self._is_loaded = True
+
+    def _is_reopened(self, record: Record) -> bool:
+        return record.state == StepState.COMPLETED and record.name in self._rounds.unfinished
+
+    async def refuse_arguments(self, problem: str) -> Diverged | None:
+        """A flow that has started is kept for code that can read its arguments."""
+        await self.load()
+        return Diverged(problem, self._journal.code) if self._journal.records else None
+
+    async def _call(self, wanted: Record, work: Work) -> Record:
+        """Look the call up. Give its outcome in its place in history, or else do its work."""
+        if not self._is_loaded:
+            await self.load()
+        scheduler, name = self._scheduler, check_name(wanted.name, "a step's name")
+        call = scheduler.enter(wanted, is_in_thread=waiting_call() is not None)
+        try:
+            self._look_up(call)
+            if name in scheduler.history:
+                await scheduler.replay(call)
+            if call.record.is_result and not self._is_reopened(call.record):
+                return call.record
+            await scheduler.begin(call)
+            if not call.record.position and wanted.kind in (StepKind.STEP, *ROUNDS):
+                self._check_new(call)
+            await work(call)
+            await scheduler.give(call)
+            return call.record
+        except asyncio.CancelledError as cancelled:
+            scheduler.give_up(call)
+            if call.record.state == StepState.ABANDONED:  # a `TimeoutError` has this as its cause
+                self._failures.append((cancelled, name))
+            raise
+        finally:
+            scheduler.leave(call)
+
+    def _look_up(self, call: OpenCall) -> None:
+        wanted = call.record
+        if wanted.name in self._names:
+            raise InvalidInput(
+                f"the name {wanted.name!r} is repeated in this job; each step, sleep, wait and"
+                " gather needs its own. In a loop, put the count in the name"
+            )
+        self._names.add(wanted.name)
+        # The handler's other threads cannot be watched, so no replay is sure to reach their calls.
+        call.is_repeatable = not self._joined and current_attempt.get() is self._attempt
+        if stored := self._journal.records.get(wanted.name):
+            if mismatch := self._scheduler.history.mismatch_with(stored, wanted):
+                raise self._scheduler.diverge(mismatch)
+            call.is_new = stored.state == StepState.ABANDONED
+            call.record = stored
+            if (stored.fingerprint, stored.inside) != (wanted.fingerprint, wanted.inside):
+                call.record = replace(stored, fingerprint=wanted.fingerprint, inside=wanted.inside)
+
+    def _check_new(self, call: OpenCall) -> None:
+        is_checked = not (call.record.inside or self._attempt.is_being_cancelled)
+        if is_checked and (mismatch := self._scheduler.history.mismatch_of_new(call.record)):
+            raise self._scheduler.diverge(mismatch)
+
+    def _decoded(self, record: Record, codec: Codec) -> Any:
+        try:
+            return codec.decode(record.result or "")
+        except Exception as error:  # a model's own validator may raise anything
+            raise self._scheduler.diverge(
+                f"the stored result of {record.name!r} no longer decodes: {error}"
+            ) from error
+
+    # Steps
+
+    async def step(self, name: str, function: Function, policy: StepPolicy) -> Any:
         if policy.has_retries:
             self._refuse_in_steps(f"step {name!r}, which has retries of its own,")
-        self._steps_under_way += 1
+        attempt = self._attempt
+        wanted = Record(name, StepKind.STEP, StepState.WAITING)
+        wanted.inside = enclosing_step(attempt)
+        wanted.fingerprint = function.fingerprint(attempt.provided)
+        step = Step(attempt, self._journal, self._scheduler, function, policy)
         try:
-            with self._attempt.stepping(), self._turns.call():
-                record = await self._begin(name, StepKind.STEP)
-                error = None
-                if record.state in OPEN:
-                    tries = Tries(self._attempt, self._journal, self._turns, record, policy)
-                    if self._row.token > 1:  # it may have lost a race that is being replayed
-                        await self._turns.give_way()
-                    await tries.run(action)
-                    record, error = tries.record, tries.error
-                    await self._turns.take()
+            with attempt.stepping():
+                record = await self._call(wanted, step.run)
         except SystemExit as exit:  # a step may be a task of its own
             raise contained(exit) from exit
         finally:
-            self._steps_under_way -= 1
+            if step.joined is not None:
+                self._joined[name] = step.joined, self._branch()
         if record.state == StepState.COMPLETED:
-            return action.decode(record.result or "")  # the same value now as in a replay
-        stored = record.error or ""
-        if record.state in PLAIN_FAILURES:
-            self._errors[name] = stored_errors.decode(stored) if error is None else error
-            raise self._errors[name]
-        failed = StepFailed(name, record.attempts or 1, stored_errors.describe(stored))
-        raise failed from stored_errors.decode(stored)
+            return self._decoded(record, function.codec)  # the same value now as in a replay
+        error = step.error
+        if error is None:
+            error = stored_errors.decode(record.error or "", partial(self._lacks, name))
+        if record.state == StepState.FAILED:
+            summary = stored_errors.describe(record.error or "")
+            error, error.__cause__ = StepFailed(name, record.attempts or 1, summary), error
+        self._failures.append((error, name))
+        raise error
+
+    def _lacks(self, name: str, detail: str) -> BaseException:
+        """The handler has read a detail of a stored error that could not be stored."""
+        if self._has_ended:  # it is only being reported
+            return AttributeError(f"{detail} was not stored with the error of step {name!r}")
+        mismatch = (
+            f"the handler read {detail} of the error of step {name!r}, which could not be stored."
+            " Read it inside the step, and return or raise what the handler needs"
+        )
+        self._attempt.decide(Diverged(mismatch, self._journal.code))
+        return Suspension()
+
+    # Sleeps and signals
 
     async def sleep(self, name: str, duration: Duration | None, until: datetime | None) -> None:
         if (duration is None) == (until is None):
@@ -97,68 +205,132 @@ class Replay:
         delay = None if duration is None else micros(duration, "a sleep's duration")
         due_at = None if until is None else timestamp(until, "until")
         self._refuse_in_steps("ctx.sleep")
-        with self._turns.call():
-            record = await self._begin(name, StepKind.SLEEP)
-            if record.state in OPEN:
-                due_at = due_at if record.due_at is None else record.due_at
-                await self._park(Parked(replace(record, due_at=due_at), delay))
+
+        async def work(call: OpenCall) -> None:
+            if call.record.due_at is None:
+                call.record = replace(call.record, due_at=due_at)
+            await self._park(Parked(call, delay))
+
+        await self._call(Record(name, StepKind.SLEEP, StepState.WAITING), work)
 
     async def wait(self, name: str, type: Any, signal: str | None, timeout: Duration | None) -> Any:
         delay = None if timeout is None else micros(timeout, "a wait's timeout")
         signal = name if signal is None else check_name(signal, "a signal's name")
         codec = signal_codec(type)
         self._refuse_in_steps("ctx.wait")
-        with self._turns.call():
-            record = await self._begin(name, StepKind.WAIT)
-            if record.state in OPEN:
-                record = await self._park(
-                    Parked(replace(record, signal=signal), delay, codec.decode)
-                )
+
+        async def work(call: OpenCall) -> None:
+            call.record = replace(call.record, signal=signal)
+            await self._park(Parked(call, delay, partial(self._if_signal_fits, codec)))
+
+        record = await self._call(Record(name, StepKind.WAIT, StepState.WAITING), work)
         if record.state == StepState.TIMED_OUT:
-            raise SignalTimeout(f"wait {name!r} timed out before a signal {signal!r} came")
-        return codec.decode(record.result or "")
+            timed_out = SignalTimeout(f"wait {name!r} timed out before a signal {signal!r} came")
+            self._failures.append((timed_out, name))
+            raise timed_out
+        return self._decoded(record, codec)
+
+    async def _if_signal_fits(self, codec: Codec, record: Record) -> Record | None:
+        """One that does not is set aside."""
+        if record.signal_id is None:
+            return record
+        try:
+            codec.decode(record.result or "")
+        except Exception as error:  # a model's own validator may raise anything
+            reason = storable(str(error) if isinstance(error, InvalidInput) else repr(error), 500)
+        else:
+            return record
+        work = partial(signals.set_aside, self._row, record.signal_id, record.name, reason)
+        if not await self._services.store.write(work):
+            raise self._journal.lose()
+        logger.warning("job %d (%r) set a signal aside: %r", self._row.id, self._row.kind, reason)
+        return None
+
+    async def _park(self, parked: Parked) -> None:
+        if self._joined:
+            branch = self._branch()
+            own = {name: tx for name, (tx, task) in self._joined.items() if task is branch}
+            sources = {id(tx): tx for tx in own.values()}
+            open_ = {key for key, tx in sources.items() if await is_uncommitted(tx)}
+            self._uncommitted = [name for name, tx in own.items() if id(tx) in open_]
+        is_alone = self._scheduler.has_one_call
+        parked.holds_lock = self._journal.has_one_writer and (
+            bool(self._uncommitted) or (is_alone and await Watch.holds_lock(self._attempt))
+        )
+        await self._scheduler.park(parked)
+
+    def _branch(self) -> asyncio.Task[Any] | None:
+        """Each call of a thread has a task of its own."""
+        return None if waiting_call() else asyncio.current_task()
+
+    # Children
 
     async def run(self, name: str, call: Call[Any]) -> Any:
         self._refuse_in_steps("ctx.run")
-        for child in await self._round(name, StepKind.RUN, calls_in([call])):
+        (call,) = calls_in([call])
+        wanted = Record(name, StepKind.RUN, StepState.WAITING)
+        wanted.fingerprint = fingerprint(call.kind, stored_arguments(call.args))
+        (child,) = await self._round(wanted, [call])
+        try:
             return child.value
-        raise InvalidInput(f"the child of {name!r} has been deleted; retry this job from that step")
+        except Exception as error:
+            if child.state != State.COMPLETED:
+                self._failures.append((error, name))
+                raise
+            raise self._scheduler.diverge(
+                f"the result of the child of {name!r} no longer decodes: {error}"
+            ) from error
 
     async def gather(self, name: str, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
-        self._refuse_beside_steps()
-        if self._gathering:
-            refusal = InvalidInput(
-                "concurrent gathers are not supported; pass all of the calls to one ctx.gather"
-            )
-            self._attempt.decide(refusal)
-            raise refusal
-        self._gathering = True
-        try:
-            return await self._round(name, StepKind.GATHER, calls)
-        finally:
-            self._gathering = False
+        self._refuse_in_steps("ctx.gather")
+        return await self._round(Record(name, StepKind.GATHER, StepState.WAITING), calls)
 
-    async def _round(
-        self, name: str, kind: StepKind, calls: Iterable[Call[Any]]
-    ) -> list[Child[Any]]:
+    async def _round(self, wanted: Record, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
         if self._row.unique_rule and rule_of(self._row).replace:
             raise InvalidInput(
-                f"a debounced job cannot use ctx.{kind}: a newer call would replace it"
+                f"a debounced job cannot use ctx.{wanted.kind}: a newer call would replace it"
             )
-        with self._turns.call():
-            record = await self._begin(name, kind)
-            if record.state not in OPEN and name not in self._rounds.unfinished:
-                return self._rounds[name]
-            new_jobs = None if record.position else await self._built(calls)
-            if kind == StepKind.GATHER:
-                self._refuse_beside_steps()
-            await self._park(Parked(record, children=new_jobs))
-            if name in self._rounds.unfinished:
-                return await self._rounds.reread(name, self._services)
-            return self._rounds[name]
+        name = wanted.name
+        fresh: list[Child[Any]] | None = None
+
+        async def accept(record: Record) -> Record:
+            nonlocal fresh
+            if name in self._rounds.unfinished or not self._rounds[name]:
+                fresh = await children.of_round(self._row.id, name, self._services)
+            found = self._rounds[name] if fresh is None else fresh
+            if record.failures is None and all(c.state == State.COMPLETED for c in found):
+                return replace(record, failures=0)
+            return record
+
+        async def work(call: OpenCall) -> None:
+            new_jobs = None if call.record.children is not None else await self._built(calls)
+            await self._park(Parked(call, accept=accept, children=new_jobs))
+
+        record = await self._call(wanted, work)
+        found = self._rounds[name] if fresh is None else fresh
+        self._check_children(record, found)
+        return found
+
+    def _check_children(self, record: Record, found: list[Child[Any]]) -> None:
+        """Like a step's, a child's failure is final once the handler has gone on."""
+        expected = 1 if record.kind == StepKind.RUN else record.children or 0
+        failures = sum(child.state != State.COMPLETED for child in found)
+        advice = f"To run them anew, retry this job with from_step={record.name!r}"
+        if len(found) < expected:
+            raise self._scheduler.diverge(
+                f"{expected - len(found):,} of the {expected:,} children of {record.name!r} have"
+                f" been deleted. {advice}"
+            )
+        if record.failures is None:
+            if failures:
+                self._journal.tentative[record.name] = replace(record, failures=failures)
+        elif record.failures != failures:
+            raise self._scheduler.diverge(
+                f"the handler went on from {record.name!r} when {record.failures:,} of its children"
+                f" had not completed, and a retry has made that {failures:,}. {advice}"
+            )
 
     async def _built(self, calls: Iterable[Call[Any]]) -> tuple[NewJob, ...]:
-        await asyncio.sleep(0)  # so that whatever was started beside this shows itself
         listed = await call_back(lambda: calls_in(calls))  # a lazy query may belong to a thread
         store = self._services.store
         above = await store.read(trees.ancestors(self._row)) if self._row.parent_id else []
@@ -168,44 +340,6 @@ class Replay:
             await store.read(dependencies.check_gather(self._row.id, named))
         return new_jobs
 
-    async def _park(self, parked: Parked) -> Record:
-        parked.record = replace(parked.record, state=StepState.WAITING)
-        parked.must_suspend = self._journal.awaits_provider and parked.record.kind not in ROUNDS
-        return await self._turns.park(parked)
-
-    async def _begin(self, name: str, kind: StepKind) -> Record:
-        """Claim the name for this run. A record that is finished is given in its turn."""
-        decided = self._attempt.decided
-        if decided is not None:  # the handler caught it, and must not go on
-            raise decided if isinstance(decided, BaseException) else Suspension
-        if self._attempt.phase.is_over:  # the step would run, but could not be stored
-            raise ClaimLost(f"the handler of job {self._row.id} has ended, so no step can begin")
-        if check_name(name, "a step's name") in self._names:
-            raise InvalidInput(
-                f"the name {name!r} is repeated in this job; each step, sleep, wait and gather"
-                " needs its own. In a loop, put the count in the name"
-            )
-        self._names[name] = None
-        if not self._is_loaded:
-            self._loading = self._loading or asyncio.create_task(self._load())
-            await asyncio.shield(self._loading)
-        if (record := self._journal.records.get(name)) is None:
-            return Record(name, kind, StepState.WAITING)
-        if record.kind != kind:
-            raise InvalidInput(
-                f"the name {name!r} was a {record.kind} in an earlier run of this job"
-            )
-        if record.state not in OPEN:
-            await self._turns.take(record.position)
-        return record
-
-    async def _load(self) -> None:
-        await self._journal.load()
-        if self._row.is_parent and any(r.kind in ROUNDS for r in self._journal.records.values()):
-            kept = children.kept_rounds(self._services.store).take(self._row.id)
-            self._rounds = await kept.refreshed(self._services)
-        self._is_loaded = True
-
     def _refuse_in_steps(self, what: str) -> None:
         if outer := enclosing_step(self._attempt):
             raise InvalidInput(
@@ -213,28 +347,57 @@ class Replay:
                 " Call it from the handler, or from a plain function that the handler awaits"
             )
 
-    def _refuse_beside_steps(self) -> None:
-        if self._steps_under_way:
-            raise InvalidInput(
-                "ctx.gather cannot be nested in a step or run beside one. Await the step first,"
-                " or use ctx.run for each child"
-            )
+    # The end of the run
 
-    async def _close(self, error: BaseException | None) -> None:
-        """The handler has ended. A suspension stores what is left along with its outcome."""
-        self._turns.close()
-        attempt = self._attempt
-        if isinstance(attempt.decided, Suspended) and error is None:
+    def handler_ended(self, error: BaseException | None) -> None:
+        """Its providers and middleware have yet to unwind."""
+        if self._has_ended:
+            return
+        self._has_ended, self._has_returned = True, error is None
+        self._scheduler.close(has_returned=error is None)
+        if error is not None:
+            self._attempt.futile_retry = self._why_a_retry_is_futile(error)
+            self._journal.tentative.clear()
+
+    def _why_a_retry_is_futile(self, escaped: BaseException) -> str | None:
+        causes = set(map(id, stored_errors.causes(escaped)))
+        for error, name in self._failures:
+            record = self._journal.records.get(name)
+            if id(error) in causes and record and name not in self._journal.tentative:
+                advice = f"To make that call anew, retry the job with from_step={name!r}"
+                if record.state == StepState.CAUGHT:
+                    advice += ". To give a step retries of its own, use ctx.using(max_attempts=...)"
+                return f"Every retry would meet this failure of {name!r} again. {advice}"
+        return None
+
+    async def close(self, *, has_failed: bool) -> None:
+        """All has unwound. A suspension stores what is left along with its outcome."""
+        attempt, journal = self._attempt, self._journal
+        self._failures.clear()  # their tracebacks refer back to this
+        self._scheduler.close(has_returned=False)
+        await self._scheduler.closed()
+        if isinstance(attempt.decided, Suspended) and not has_failed:
             children.kept_rounds(self._services.store).keep(self._rounds)
+            if self._uncommitted and not attempt.must_roll_back:
+                await self._refuse_if_rolled_back()
+            if isinstance(attempt.decided, Suspended) and not attempt.phase.stopped:
+                return
+        if attempt.completed_itself and not has_failed:
             return
-        if attempt.completed_itself and error is None:
-            return
-        if error is None:
-            self._waits.abandon_all()
-            self._journal.drop_plain_failures()
-        forgotten: set[str] = set()
-        if error is not None and not attempt.phase.interrupted:
-            last = next(reversed(self._names), "")
-            forgotten = forgotten_failures(self._journal.records, self._errors, last, error)
+        if self._has_returned and not (has_failed or attempt.decided or attempt.phase.interrupted):
+            for record in list(journal.tentative.values()):
+                if record.state == StepState.ABANDONED:
+                    journal.note(record)
+            self._scheduler.waits.abandon_all(but={})
         with contextlib.suppress(ClaimLost, DatabaseUnavailable):
-            await self._journal.close(forgotten)
+            await journal.flush()
+
+    async def _refuse_if_rolled_back(self) -> None:
+        stored = await self._journal.read()
+        for name in self._uncommitted:
+            if name not in stored or stored[name].state != StepState.COMPLETED:
+                self._attempt.decided = Discard(
+                    f"the handler waited inside the transaction of step {name!r}, so suspending the"
+                    " job rolled that step back. End the transaction before the sleep or the wait"
+                )
+                return

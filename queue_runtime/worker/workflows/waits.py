@@ -1,161 +1,182 @@
 """The calls of one handler that cannot go on yet: ending them, or suspending the job for them."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from queue_runtime.client.events import logger
 from queue_runtime.driver import Access
-from queue_runtime.errors import InvalidInput
 from queue_runtime.model.outcomes import NewJob, Suspended
 from queue_runtime.model.row import Wait
 from queue_runtime.model.workflows import records
-from queue_runtime.model.workflows.records import ROUNDS, Record, StepState
+from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage.writer import BatchedOperation
-from queue_runtime.values import storable
 from queue_runtime.worker.attempt.attempt import Attempt
-from queue_runtime.worker.attempt.handler import Suspension
 from queue_runtime.worker.workflows.journal import Journal
 
-_WAIT_STATUSES = BatchedOperation(signals.wait_statuses, lambda _: Access.READ)
+_STATUSES = BatchedOperation(signals.wait_statuses, lambda _: Access.READ)
+
+
+@dataclass(eq=False, slots=True)
+class OpenCall:
+    """A call that the handler has made, and has yet to be given the outcome of."""
+
+    record: Record
+    """As far as it has come."""
+    task: asyncio.Task[Any]
+    is_own: bool
+    """Whether the handler made it itself, and not in a task of its own."""
+    is_in_thread: bool
+    cancels_before: int
+    is_new: bool = True
+    """Whether it has yet to begin, in this run or any other."""
+    is_repeatable: bool = True
+    """False if a replay may have to do something else first, such as a step that rolled back."""
+    is_joined: bool = False
+    """Whether its record is in the application's transaction."""
+    is_given_up: bool = False
+    future: asyncio.Future[None] | None = None
+    """What it awaits while it is blocked."""
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.future is not None and not self.future.done()
+
+    def wake(self) -> None:
+        if self.future and not self.future.done():
+            self.future.set_result(None)
 
 
 @dataclass(eq=False)
 class Parked:
-    """One such call. Its future is given the record as it is once the wait is over."""
+    """A call that waits for a time, a signal or children."""
 
-    record: Record
+    call: OpenCall
     delay: int | None = None
     """From its start to its deadline, for a record that has neither yet."""
-    decode: Callable[[str], Any] = str
+    accept: Callable[[Record], Awaitable[Record | None]] | None = None
+    """Is shown how the wait could end. Gives the record to store, or None to go on waiting."""
     children: tuple[NewJob, ...] | None = None
     """Those that it has yet to enqueue."""
     must_suspend: bool = False
-    future: asyncio.Future[Record] = field(default_factory=asyncio.Future)
-    task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
+    holds_lock: bool = False
+    """Whether the handler has SQLite's write lock, so that nothing can be stored meanwhile."""
+
+
+Finish = Callable[[OpenCall, Record], Record]
+"""Gives an outcome its place in history."""
 
 
 class Waits:
     def __init__(self, attempt: Attempt, journal: Journal) -> None:
         self._attempt = attempt
-        self._row = attempt.rows[0]
-        self._store = attempt.services.store
         self._journal = journal
-        self._parked: dict[asyncio.Future[Record], Parked] = {}
+        self._parked: dict[OpenCall, Parked] = {}
 
-    def __len__(self) -> int:
-        return len(self._parked)
+    def __bool__(self) -> bool:
+        return bool(self._parked)
 
-    def __contains__(self, future: object) -> bool:
-        return future in self._parked
-
-    @property
-    def end_by_themselves(self) -> bool:
-        """Whether the job would soon run again, whatever the rest of its handler has yet to do."""
-        return all(parked.record.kind in ROUNDS for parked in self._parked.values())
-
-    async def until_over(self, parked: Parked) -> Record:
-        self._parked[parked.future] = parked
+    @contextlib.contextmanager
+    def holding(self, parked: Parked) -> Iterator[None]:
+        parked.call.record = replace(parked.call.record, state=StepState.WAITING)
+        self._parked[parked.call] = parked
         try:
-            return await parked.future
+            yield
         finally:
-            del self._parked[parked.future]
+            del self._parked[parked.call]
 
     def _pending(self) -> list[Parked]:
-        return [parked for parked in self._parked.values() if not parked.future.done()]
+        return [parked for parked in self._parked.values() if parked.call.is_blocked]
 
-    async def end_one(self) -> bool:
+    async def end_one(self, finish: Finish) -> bool:
         """Let the call go on that could have done so first. Gives whether anything changed."""
-        pending = self._pending()
-        stored = [parked for parked in pending if parked.children is None]
-        if not stored and all(parked.record.kind in ROUNDS for parked in pending):
+        if not (begun := [parked for parked in self._pending() if parked.children is None]):
             return False
-        names = {parked.record.signal for parked in stored if parked.record.signal}
-        rounds = [parked.record.name for parked in stored if parked.record.kind in ROUNDS]
-        ask = signals.Ask(self._row.id, names, rounds)
-        status = await self._attempt.services.reads.submit(_WAIT_STATUSES, ask)
-        ripe = []
-        for parked in pending:
-            parked.record = records.started(parked.record, parked.delay, status.now)
-            if parked.children is None and not parked.future.done():
-                self._journal.note(parked.record)
-                if not parked.must_suspend and (over := records.ready(parked.record, status)):
-                    ripe.append((*over, parked))
-        if not ripe:
-            return False
-        _, record, parked = min(ripe, key=lambda found: found[0])
-        if await self._fits(parked, record):
-            if record.state != StepState.WAITING:
-                await self._journal.store(record)
-            if not parked.future.done():
-                parked.future.set_result(record)
-        return True
+        names = {parked.call.record.signal for parked in begun if parked.call.record.signal}
+        rounds = [p.call.record.name for p in begun if p.call.record.kind in ROUNDS]
+        ask = signals.Ask(self._attempt.rows[0].id, names, rounds)
+        status = await self._attempt.services.reads.submit(_STATUSES, ask)
+        ready = []
+        for parked in begun:
+            if (call := parked.call).is_blocked:
+                self._note(call, records.started(call.record, parked.delay, status.now))
+                if self._may_end(parked) and (end := records.ready(call.record, status)):
+                    ready.append((*end, parked))
+        if ready:
+            _, record, parked = min(ready, key=lambda found: found[0])
+            await self._end(parked, record, finish)
+        return bool(ready)
 
-    async def _fits(self, parked: Parked, record: Record) -> bool:
-        """A signal that does not is set aside."""
-        if record.signal_id is None:
-            return True
-        try:
-            parked.decode(record.result or "")
-        except Exception as error:  # a model's own validator may raise anything
-            reason = storable(str(error) if isinstance(error, InvalidInput) else repr(error), 500)
-        else:
-            return True
-        work = partial(signals.set_aside, self._row, record.signal_id, record.name, reason)
-        if not await self._store.write(work):
-            raise self._journal.lose()
-        logger.warning("job %d (%r) set a signal aside: %r", self._row.id, self._row.kind, reason)
-        return False
+    def _may_end(self, parked: Parked) -> bool:
+        """A signal still looks unread until the wait that took it is stored."""
+        signal = parked.call.record.signal
+        return not (parked.must_suspend or self._journal.has_unstored_signal(signal))
 
-    def suspend(self) -> None:
-        """Decide the attempt, and unwind the handler."""
-        pending, journal = self._pending(), self._journal
-        waiting = {parked.record.name: parked.record for parked in pending}
-        self.abandon_all()
-        for record in waiting.values():
-            journal.note(record)
-        write, all_records = journal.last_write(), journal.records.values()
-        has_caught = any(record.state == StepState.RAISED for record in all_records)
-        suspended = Suspended(
-            records=tuple(write.records),
-            outdated=tuple(write.forgotten),
-            rounds={p.record.name: p.children for p in pending if p.children},
-            waits=_reason(list(waiting.values())),
-            until=min((r.due_at for r in waiting.values() if r.due_at is not None), default=None),
-            has_caught=has_caught,
-        )
-        self._attempt.decide(suspended)
-        self._unwind(pending)
-
-    def _unwind(self, pending: list[Parked]) -> None:
-        """A handler that waits through other tasks is cancelled, not shown them as done."""
-        handler = self._attempt.handler_task
-        for parked in pending:
-            if handler is None or parked.task is handler:
-                parked.future.set_exception(Suspension())
+    async def _end(self, parked: Parked, ended: Record, finish: Finish) -> None:
+        call = parked.call
+        record = await parked.accept(ended) if parked.accept else ended
+        if record is None or not call.is_blocked:
+            return
+        if record.kind != StepKind.STEP:
+            finish(call, record)
+            if parked.holds_lock:
+                self._journal.note(call.record)
             else:
-                parked.future.cancel()
-        if handler and all(parked.task is not handler for parked in pending):
-            handler.cancel()
+                await self._journal.store(call.record)
+        call.wake()
 
-    def abandon_all(self) -> None:
+    def _note(self, call: OpenCall, record: Record) -> None:
+        if record != self._journal.records.get(record.name):
+            call.record = self._journal.stamped(record)
+            self._journal.note(call.record)
+
+    def _unstarted(self, pending: list[Parked]) -> dict[str, tuple[NewJob, ...]]:
+        rounds = {}
+        for parked in pending:
+            if parked.children is not None:
+                call, rounds[parked.call.record.name] = parked.call, parked.children
+                call.record = replace(call.record, children=len(parked.children))
+        return rounds
+
+    async def start_children(self) -> None:
+        """They need not wait for the rest of the handler."""
+        pending = [p for p in self._pending() if p.children is not None and not p.holds_lock]
+        if rounds := self._unstarted(pending):
+            for parked in pending:
+                parked.call.record = self._journal.stamped(parked.call.record)
+            started = [parked.call.record for parked in pending]
+            await self._journal.start_children(started, rounds)
+            for parked in pending:
+                parked.children = None
+
+    def suspension(self) -> Suspended:
+        pending, journal = self._pending(), self._journal
+        rounds = self._unstarted(pending)
+        journal.go_on(to_suspend=True)
+        waiting = {parked.call.record.name: parked.call.record for parked in pending}
+        self.abandon_all(but=waiting)
+        deadlines = [record.due_at for record in waiting.values() if record.due_at is not None]
+        # These are not noted, since no round may be stored without its children.
+        changed = [r for r in waiting.values() if r != journal.records.get(r.name)]
+        write = journal.unstored(*map(journal.stamped, changed))
+        return Suspended(
+            records=tuple(write.records),
+            rounds={name: children for name, children in rounds.items() if children},
+            waits=_reason(list(waiting.values())),
+            until=min(deadlines, default=None),
+            resets_attempts=write.resets_attempts,
+        )
+
+    def abandon_all(self, but: dict[str, Record]) -> None:
         """So that no signal or child wakes the job for a wait that its handler has left."""
         for record in list(self._journal.records.values()):
-            if record.state == StepState.WAITING:
-                self._journal.note(replace(record, state=StepState.ABANDONED))
-
-    def fail_all(self, error: Exception) -> None:
-        for parked in self._pending():
-            parked.future.set_exception(error)
-
-    def cancel_all(self) -> None:
-        for parked in self._pending():
-            parked.future.cancel()
+            if record.state == StepState.WAITING and record.name not in but:
+                unreached = replace(record.abandoned(), fingerprint=None)
+                self._journal.note(self._journal.stamped(unreached))
 
 
 def _reason(waiting: list[Record]) -> Wait:

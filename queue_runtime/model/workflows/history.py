@@ -1,0 +1,124 @@
+"""What earlier runs of a handler were given, and whether this run still matches it."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from enum import Enum
+from uuid import UUID
+
+from queue_runtime.model.workflows.records import Record, StepState
+
+_PLAIN = (int, str, UUID, Decimal, Enum)
+_TIME = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d|-?P(\d+D|T\d)")
+
+
+def fingerprint(function: str, arguments: Iterable[tuple[int | str, object]]) -> str:
+    """A digest of the function, and one of its plain arguments.
+
+    Objects, times and floats are left out, since they change harmlessly between runs.
+    """
+    plain = [f"{key}={_text(value)}" for key, value in arguments if isinstance(value, _PLAIN)]
+    return f"{_digest(function)} {_digest(repr(sorted(plain)))}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).hexdigest()
+
+
+def stored_arguments(args: Mapping[str, object]) -> list[tuple[str, object]]:
+    """Those of a child that count. They are JSON, in which a time looks like text."""
+    return [(k, v) for k, v in args.items() if not (isinstance(v, str) and _TIME.match(v))]
+
+
+def _text(value: int | str | UUID | Decimal | Enum) -> str:
+    if isinstance(value, Enum):
+        return str(value.name)
+    if isinstance(value, Decimal) and value.is_finite():
+        return str(value.normalize())
+    return hex(value) if isinstance(value, int) else str(value)
+
+
+class History:
+    """The finished records of earlier runs, in the order in which this run is to be given them.
+
+    A record that the handler cannot reach is passed over. A deploy may have put its call later in
+    the code, so if the handler does reach one, all that were passed over take their places again.
+    """
+
+    def __init__(self, records: Iterable[Record], code: str) -> None:
+        self._code = code
+        self._order = [record for record in records if record.is_history]
+        self._ungiven = {record.name: index for index, record in enumerate(self._order)}
+        self._cursor = 0
+        self._unreachable: dict[str, None] = {}
+        self._displaced: dict[str, str] = {}
+        """By fingerprint, the names of stored calls that this run has used for other calls."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._ungiven
+
+    @property
+    def next(self) -> Record | None:
+        """What is to be given next. None once history is over."""
+        while self._cursor < len(self._order):
+            if (record := self._order[self._cursor]).name in self._ungiven:
+                return record
+            self._cursor += 1
+        return None
+
+    def reach(self, name: str) -> None:
+        if self._ungiven[name] < self._cursor:
+            self._cursor = 0
+            self._unreachable.clear()
+
+    def remove(self, name: str) -> None:
+        """The record has been given, or is no longer wanted."""
+        self._ungiven.pop(name, None)
+
+    def pass_over(self, *, is_certain: bool) -> None:
+        """`is_certain` says that nothing but the handler's own choice keeps it from `next`."""
+        if (record := self.next) and is_certain and self.requires(record):
+            self._unreachable[record.name] = None
+        self._cursor += 1
+
+    def requires(self, record: Record) -> bool:
+        """Whether a run that decides as the earlier one did is sure to make this call."""
+        is_result = record.state != StepState.ABANDONED
+        return bool(record.required) and is_result and record.code == self._code
+
+    def result_after(self, name: str) -> Record | None:
+        """The first result still to be given that came after this record."""
+        later = self._order[self._ungiven[name] + 1 :]
+        return next((r for r in later if r.name in self and r.state != StepState.ABANDONED), None)
+
+    def mismatch_with(self, stored: Record, call: Record) -> str | None:
+        """Why a stored record cannot be the one of this call, which has its name."""
+        if stored.kind != call.kind:
+            return f"{call.name!r} is a {call.kind}, but was a {stored.kind} in an earlier run"
+        if stored.fingerprint is None or stored.fingerprint == call.fingerprint:
+            return None
+        has_same_arguments = stored.fingerprint.split()[1:] == (call.fingerprint or "").split()[1:]
+        if stored.code == self._code and not has_same_arguments:
+            return (
+                f"{call.kind} {call.name!r} has other arguments than in an"
+                " earlier run of the same code. Read whatever can change inside a step, and name"
+                " each call after its item rather than its place in a list"
+            )
+        self._displaced[stored.fingerprint] = stored.name
+        return None
+
+    def mismatch_of_new(self, call: Record) -> str | None:
+        """Why a step or a child that has no record may not start."""
+        if name := self._displaced.get(call.fingerprint or ""):
+            return (
+                f"{call.kind} {call.name!r} would repeat what was stored as {name!r}, a name that"
+                " has gone to another call. Give each call the name that it had"
+            )
+        for name in self._unreachable:
+            return (
+                f"{call.kind} {call.name!r} was about to start, but an earlier run of the same code"
+                f" went by way of {name!r}, which this one has not reached. Read whatever the"
+                " handler branches on inside a step"
+            )
+        return None

@@ -1,0 +1,402 @@
+"""Letting the calls of one handler go on in an order that every replay repeats.
+
+History is given first, in its own order. After that, results are given one at a time as they come,
+and the handler reacts to each before it is given the next. When every call waits and nothing else
+can happen, the job suspends. A handler that makes one call at a time passes straight through.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections import deque
+from typing import Any
+
+from msgspec.structs import replace
+
+from queue_runtime.client.events import logger
+from queue_runtime.errors import DatabaseUnavailable
+from queue_runtime.event_loop import start_task
+from queue_runtime.model.control_flow import Discard
+from queue_runtime.model.outcomes import Diverged, Outcome
+from queue_runtime.model.workflows.history import History
+from queue_runtime.model.workflows.records import Record, StepKind, StepState
+from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.attempt.handler import Suspension, until_suspended
+from queue_runtime.worker.workflows.branches import Branches, Timer
+from queue_runtime.worker.workflows.journal import Journal, WriteLockHeld
+from queue_runtime.worker.workflows.waits import OpenCall, Parked, Waits
+
+_TICKS = 8
+"""Passes of the event loop in which a result reaches the handler, through nested task groups."""
+_POLL = 0.25
+"""How often waits are looked at while other work keeps the job running."""
+_GLANCE = 0.005
+_HEADROOM = 1.0
+"""How far off a timer is kept while the calls under it only wait for their place in history."""
+_MAX_FIRED = 1_000
+
+
+class Scheduler:
+    def __init__(self, attempt: Attempt, journal: Journal, started: float) -> None:
+        self._attempt = attempt
+        self._journal = journal
+        self._loop = asyncio.get_running_loop()
+        timeout = attempt.timeout or math.inf
+        self._deadline = started + timeout - min(timeout / 10, 1)
+        self.history = History((), journal.code)
+        self.waits = Waits(attempt, journal)
+        self._calls: set[OpenCall] = set()
+        self._callers: set[asyncio.Task[Any]] = set()
+        self._blocked: dict[asyncio.Future[None], OpenCall] = {}
+        self._replaying: dict[str, OpenCall] = {}
+        self._starting: list[OpenCall] = []
+        self._finished: deque[OpenCall] = deque()
+        self._last_given = 0
+        self._branches_given: set[object] = set()
+        """The tasks that have had a result since the handler's own task last made a call."""
+        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._must_look = False
+        self._looked_at = 0.0
+        self._glance = _GLANCE
+        self._fired = 0
+        self._is_closed = False
+
+    # A call's way: enter, then either replay or begin, maybe park, and give. Last, leave.
+
+    def enter(self, record: Record, is_in_thread: bool) -> OpenCall:
+        task, attempt = asyncio.current_task(), self._attempt
+        assert task
+        handler = attempt.handler_task
+        is_own = task in (handler, attempt.phase.task) or not (handler or self._is_closed)
+        call = OpenCall(record, task, is_own, is_in_thread, task.cancelling())
+        self._check_may_go_on(call)
+        self._calls.add(call)
+        if is_own:
+            self._branches_given.clear()
+        elif task not in self._callers:
+            self._callers.add(task)
+            task.add_done_callback(self._caller_ended)
+        return call
+
+    def _caller_ended(self, task: asyncio.Task[Any]) -> None:
+        self._callers.discard(task)
+        self._changed.set()
+
+    def leave(self, call: OpenCall) -> None:
+        self._calls.remove(call)
+        self._changed.set()
+
+    async def replay(self, call: OpenCall) -> None:
+        """Wait for the call's place in history. If it was given up, the handler does so again."""
+        name, history = call.record.name, self.history
+        if call.record.inside:  # the step around it could not go on meanwhile
+            return history.remove(name)
+        history.reach(name)
+        is_next = (first := history.next) and first.name == name
+        if not (is_next and self._is_alone(call) and first and first.is_result):
+            self._replaying[name] = call
+            try:
+                await self._block(call)
+            finally:
+                self._replaying.pop(name, None)
+        history.remove(name)
+        if not call.is_own:
+            self._branches_given.add(call.task)
+        return None
+
+    async def begin(self, call: OpenCall) -> None:
+        """Wait until history is over, and the handler has reacted to all that it was given."""
+        is_first = len(self._calls) == 1 and not self._task and not self._journal.tentative
+        may_start = (self._is_alone(call) or is_first) and self.history.next is None
+        if may_start or call.record.inside or self._attempt.phase.interrupted:
+            self._let_start(call)
+        else:
+            self._starting.append(call)
+            await self._block(call)
+        self._check_may_go_on(call, has_entered=True)
+
+    async def park(self, parked: Parked) -> None:
+        """Returns once the wait is over, unless the job suspends first."""
+        if self._is_closed and not parked.call.is_own:
+            raise asyncio.CancelledError
+        self._must_look = True
+        with self.waits.holding(parked):
+            await self._block(parked.call)
+
+    def finish(self, call: OpenCall, record: Record) -> Record:
+        """Give a call's outcome its place in history, before it is stored."""
+        if not call.is_own:
+            self._branches_given.add(call.task)
+        # Another branch's result may lead the handler to cancel this one before it is reached.
+        is_required = call.is_own or len(self._branches_given) == 1
+        required = int(is_required and call.is_repeatable)
+        call.record = self._journal.stamped(replace(record, required=required))
+        return call.record
+
+    async def give(self, call: OpenCall) -> None:
+        """Wait until the handler may be given the call's outcome."""
+        if not (self._is_alone(call) or call.record.inside or self._is_closed):
+            self._finished.append(call)
+            await self._block(call)
+        record, journal = call.record, self._journal
+        if record.inside:
+            pass
+        elif (record.turn or 0) > self._last_given:
+            self._last_given = record.turn or 0
+        elif not call.is_joined:  # another has overtaken it while it was being stored
+            call.record = record = journal.stamped(record)
+            self._last_given = record.turn or 0
+            if record.state != StepState.CAUGHT:
+                journal.note(record)
+        if record.state == StepState.CAUGHT:
+            journal.tentative[record.name] = record
+        elif record.state == StepState.FAILED:
+            journal.note(record)
+
+    def give_up(self, call: OpenCall) -> None:
+        """The call was cancelled. That is history if the handler did it, and not the worker."""
+        record, attempt = call.record, self._attempt
+        if call.is_given_up or call.is_joined or record.inside:
+            return
+        if attempt.phase.interrupted or attempt.decided is not None:
+            return
+        call.is_given_up = True
+        was_history = record.name in self.history
+        self.history.remove(record.name)
+        if not (was_history and record.state == StepState.ABANDONED):
+            call.record = self._journal.stamped(record.abandoned())
+            self._last_given = call.record.turn or 0
+            self._journal.tentative[record.name] = call.record
+
+    @property
+    def has_one_call(self) -> bool:
+        return len(self._calls) == 1
+
+    def _is_alone(self, call: OpenCall) -> bool:
+        return call.is_own and len(self._calls) == 1 and not (self._task and self._callers)
+
+    def _let_start(self, call: OpenCall) -> None:
+        if call.is_new:
+            call.is_new = False
+            self._journal.go_on()
+
+    async def _block(self, call: OpenCall) -> None:
+        future = call.future = self._loop.create_future()
+        self._blocked[future] = call
+        self._changed.set()
+        self._task = self._task or start_task(self._run())
+        try:
+            await future
+        finally:
+            del self._blocked[future]
+            call.future = None
+
+    # Ending the run
+
+    def _check_may_go_on(self, call: OpenCall, *, has_entered: bool = False) -> None:
+        attempt = self._attempt
+        decided, phase = attempt.decided, attempt.phase
+        if isinstance(decided, BaseException):  # the handler caught it, and must not go on
+            raise decided
+        if decided is not None:
+            raise Suspension if call.is_own else asyncio.CancelledError
+        is_stopped = phase.interrupted and not attempt.is_being_cancelled
+        is_left_behind = self._is_closed and not call.is_own and not has_entered
+        if is_stopped or is_left_behind or phase.is_over:
+            raise asyncio.CancelledError
+
+    def diverge(self, mismatch: str) -> BaseException:
+        """Stop the flow. Gives what the caller is to raise."""
+        self._stop(Diverged(mismatch, self._journal.code))
+        is_own = self._attempt.handler_task in (None, asyncio.current_task())
+        return Suspension() if is_own else asyncio.CancelledError()
+
+    def _stop(self, result: Outcome | BaseException) -> None:
+        """A handler that waits through other tasks is cancelled, not shown them as done."""
+        self._attempt.decide(result)
+        handler = self._attempt.handler_task
+        is_told = handler in (None, asyncio.current_task()) or self._is_closed
+        for future, call in self._blocked.items():
+            if call.is_own and not future.done():
+                future.set_exception(result if isinstance(result, Exception) else Suspension())
+                is_told = True
+            else:
+                future.cancel()
+        if handler and not is_told:
+            handler.cancel()
+
+    def close(self, *, has_returned: bool) -> None:
+        """The handler has ended. Steps that it left under way finish, and nothing else does."""
+        starts = has_returned and self.history.next is None and self._attempt.decided is None
+        steps = [c for c in self._starting if starts and c.record.kind == StepKind.STEP]
+        self._is_closed = True
+        for call in [*steps, *self._finished]:
+            call.wake()
+        self._starting, self._finished = [], deque()
+        for future in self._blocked:
+            future.cancel()
+        self._changed.set()
+
+    async def closed(self) -> None:
+        if self._task:
+            await asyncio.wait([self._task])
+
+    # The scheduler's own task, which runs while any call is blocked
+
+    async def _run(self) -> None:
+        try:
+            while await self._settled():
+                if (decided := self._attempt.decided) is not None:
+                    self._stop(decided)
+                elif (record := self.history.next) and not self._attempt.phase.interrupted:
+                    await self._give_history(record)
+                elif self._starting or self._finished:
+                    self._go_on()
+                elif self.waits and (self._must_look or self._is_time_to_look):
+                    await self._end_a_wait()
+                else:
+                    await self._suspend_if_idle()
+        except Exception as error:
+            self._stop(error)
+        finally:
+            self._task = None
+
+    async def _settled(self) -> bool:
+        """Let the handler react to what it was last given. Gives whether any call is blocked."""
+        for _ in range(_TICKS):
+            await asyncio.sleep(0)
+        self._changed.clear()
+        return bool(self._blocked) and not self._attempt.phase.is_over
+
+    async def _give_history(self, record: Record) -> None:
+        call = self._replaying.get(record.name)
+        if call and record.is_result:
+            call.wake()
+        elif len(self._calls) > len(self._blocked):
+            await self._change()
+        else:
+            await self._wait_for_handler(record, call)
+
+    async def _wait_for_handler(self, record: Record, call: OpenCall | None) -> None:
+        """It has yet to make the call that is next in history, or to give that call up."""
+        branches = self._branches()
+        is_required = self.history.requires(record)
+        timers = {timer for around in branches.timers.values() for timer in around}
+        # The earlier run gave up on this call, or did not wait for one, so a timer must have fired.
+        due = branches.timers.get(call.future, ()) if call and call.future else ()
+        if not (branches.are_idle if is_required else branches.are_stalled):
+            self._hold_off(timers.difference(due))
+            if self._loop.time() < self._deadline:
+                await self._change()
+                return
+            self.diverge(
+                f"the handler had not reached {record.name!r} by its timeout, and was waiting at"
+                f" {branches.busy_at}"
+            )
+        elif self._fire(due or [timer for timer in timers if is_required and not timer.cancels]):
+            pass
+        elif call is None:
+            self._pass_over(branches)
+        elif later := self.history.result_after(record.name):
+            self.diverge(
+                f"an earlier run gave up on {record.name!r} and went on to {later.name!r}, but this"
+                " one waits for it"
+            )
+        else:
+            call.wake()  # nothing came of giving it up, so it is open again
+
+    def _pass_over(self, branches: Branches) -> None:
+        """All up to a record that has been reached, or that may yet be."""
+        history = self.history
+        while (record := history.next) and record.name not in self._replaying:
+            if history.requires(record) and not branches.are_idle:
+                break
+            history.pass_over(is_certain=not branches.wait_for_locks)
+
+    def _hold_off(self, timers: set[Timer]) -> None:
+        earliest = self._loop.time() + _HEADROOM
+        for timer in timers:
+            if timer.when < earliest and not timer.has_work:
+                timer.move_to(earliest)
+
+    def _fire(self, timers: "tuple[Timer, ...] | list[Timer]") -> bool:
+        if not timers or self._fired == _MAX_FIRED:
+            return False
+        self._fired += 1
+        min(timers, key=lambda timer: timer.when).move_to(self._loop.time())
+        return True
+
+    def _go_on(self) -> None:
+        starting, self._starting = [call for call in self._starting if call.future], []
+        if any(call.is_own for call in starting):
+            for call in self._calls:  # a step may take a while to unwind
+                if call.task.cancelling() > call.cancels_before:
+                    self.give_up(call)
+        for call in starting:
+            self._let_start(call)
+            call.wake()
+        if self._finished:
+            self._finished.popleft().wake()
+
+    @property
+    def _is_time_to_look(self) -> bool:
+        return self._loop.time() - self._looked_at > _POLL
+
+    async def _end_a_wait(self) -> None:
+        self._must_look = False
+        try:
+            self._must_look |= await self.waits.end_one(self.finish)
+        except WriteLockHeld:
+            raise
+        except DatabaseUnavailable:
+            self._must_look = True
+            await asyncio.sleep(_POLL)
+        self._looked_at = self._loop.time()
+
+    async def _suspend_if_idle(self) -> None:
+        if len(self._calls) == len(self._blocked) and not any(f.done() for f in self._blocked):
+            branches = self._branches()
+            timers = [timer.when for around in branches.timers.values() for timer in around]
+            if branches.are_idle and not timers:
+                self._stop(self.waits.suspension())
+            elif branches.are_idle and min(timers) > self._deadline:
+                self._refuse_timer(branches)
+            elif self._loop.time() > self._deadline:
+                row = self._attempt.rows[0]
+                text = "job %d (%r) kept its slot until its timeout, and suspends. It was at %s"
+                logger.warning(text, row.id, row.kind, branches.busy_at)
+                self._stop(self.waits.suspension())
+        if self._attempt.decided is not None:
+            return
+        try:
+            await self.waits.start_children()
+        except DatabaseUnavailable:
+            await asyncio.sleep(_POLL)
+        await self._change()
+
+    def _refuse_timer(self, branches: Branches) -> None:
+        """A job that is under way is kept for the code that mends this."""
+        name = self._blocked[next(iter(branches.timers))].record.name
+        message = (
+            f"{name!r} is under an asyncio or anyio timeout that is longer than the task's own, so"
+            " it could never fire. Use ctx.wait(..., timeout=), or race against ctx.sleep"
+        )
+        is_under_way = any(record.position for record in self._journal.records.values())
+        self._stop(Diverged(message, self._journal.code) if is_under_way else Discard(message))
+
+    def _branches(self) -> Branches:
+        handler = self._attempt.handler_task
+        threads = sum(call.is_in_thread for call in self._blocked.values())
+        return Branches(handler, self._callers, self._blocked, threads, until_suspended.__code__)
+
+    async def _change(self) -> None:
+        """Code between calls tells nobody when it ends, so look again soon, and then less often."""
+        left = self._deadline - self._loop.time()
+        self._glance = min(2 * self._glance, _POLL)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(
+                min(self._glance, max(left, _GLANCE) if left > 0 else _POLL)
+            ):
+                await self._changed.wait()
+            self._glance = _GLANCE

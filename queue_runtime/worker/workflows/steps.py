@@ -1,0 +1,326 @@
+"""Running a step that has no stored result: its function, its retries and its transaction."""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+import sys
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from queue_runtime.arguments.payloads import check_size
+from queue_runtime.arguments.signature import is_async, step_codec
+from queue_runtime.client.events import logger
+from queue_runtime.errors import InvalidInput
+from queue_runtime.event_loop import start_task
+from queue_runtime.model.control_flow import Discard, Retry
+from queue_runtime.model.policy import DEFAULT_BACKOFF
+from queue_runtime.model.workflows import stored_errors
+from queue_runtime.model.workflows.history import fingerprint
+from queue_runtime.model.workflows.records import Record, StepState
+from queue_runtime.model.workflows.retries import StepPolicy
+from queue_runtime.sync.calls import BlockingCall, unattended, waiting_call
+from queue_runtime.sync.threads import ThreadResult
+from queue_runtime.values import SECOND, micros, refuse, storable
+from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.attempt.handler import contained
+from queue_runtime.worker.workflows.journal import Journal
+from queue_runtime.worker.workflows.scheduler import Scheduler
+from queue_runtime.worker.workflows.transactions import Transaction, Watch
+from queue_runtime.worker.workflows.waits import OpenCall, Parked
+
+_inside: contextvars.ContextVar["Step | None"] = contextvars.ContextVar(
+    "queue_runtime_step", default=None
+)
+
+
+def enclosing_step(attempt: Attempt) -> str | None:
+    """The name of the step whose function this code runs in."""
+    step = _inside.get()
+    return step.name if step and step.attempt is attempt and step.is_running else None
+
+
+class Function:
+    """What a step calls, and with what."""
+
+    def __init__(
+        self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        if not callable(fn):
+            raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
+        self.codec = step_codec(fn)
+        self.is_async = is_async(fn)
+        self.call = partial(fn, *args, **kwargs)  # which takes in a `partial` that it is given
+
+    @property
+    def values(self) -> list[object]:
+        call = self.call
+        return [*call.args, *call.keywords.values(), getattr(call.func, "__self__", None)]
+
+    def fingerprint(self, provided: Sequence[object]) -> str:
+        fn = self.call.func
+        name = getattr(fn, "__qualname__", None)
+        if not isinstance(name, str):
+            name = type(fn).__qualname__
+        elif name.endswith("<lambda>"):
+            name = " ".join(getattr(getattr(fn, "__code__", None), "co_names", ()))
+        arguments: list[tuple[int | str, object]]
+        arguments = [*enumerate(self.call.args), *self.call.keywords.items()]
+        if provided:
+            arguments = [a for a in arguments if all(a[1] is not value for value in provided)]
+        return fingerprint(name, arguments)
+
+    def refers_to(self, value: object) -> bool:
+        """Whether it is an argument, a variable from around the function, or a field of either."""
+        near = self.values
+        for cell in getattr(self.call.func, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # it is not set yet
+                near.append(cell.cell_contents)
+        fields = [field for one in near for field in getattr(one, "__dict__", {}).values()]
+        return any(value is one for one in (*near, *fields))
+
+
+class Step:
+    """Afterwards `call.record` says how it ended, and `error` is a plain failure as raised."""
+
+    error: Exception | None = None
+    is_running = False
+    joined: object = None
+    """The connection or session whose transaction has its record."""
+    _tx: Transaction | None = None
+    _watch: Watch | None = None
+    _has_returned = False
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        journal: Journal,
+        scheduler: Scheduler,
+        function: Function,
+        policy: StepPolicy,
+    ) -> None:
+        self.attempt = attempt
+        self._journal = journal
+        self._scheduler = scheduler
+        self._function = function
+        self._policy = policy
+
+    async def run(self, call: OpenCall) -> None:
+        self._call, self.name = call, call.record.name
+        scheduler, policy = self._scheduler, self._policy
+        if call.record.result is not None:  # it went on after an earlier run had given it up
+            done = scheduler.finish(call, replace(call.record, state=StepState.COMPLETED))
+            return await self._journal.store(done)
+        if call.record.due_at is not None:
+            await self._back_off(Parked(call))
+        while (error := await self._try()) is not None:
+            attempts, default = call.record.attempts or 0, self.attempt.rows[0].max_attempts
+            if not policy.covers(error):
+                self.error = error
+                scheduler.finish(call, replace(call.record, state=StepState.CAUGHT))
+                break
+            self._log(error)
+            if not policy.retries(error, attempts, default):
+                scheduler.finish(call, replace(call.record, state=StepState.FAILED))
+                break
+            # What the try wrote must be rolled back before the next, which suspending does.
+            has_written = bool(self._tx or (self._watch and await self._watch.has_writes()))
+            self.attempt.must_roll_back |= has_written
+            await self._back_off(Parked(call, self._delay(error), must_suspend=has_written))
+        return None
+
+    async def _back_off(self, parked: Parked) -> None:
+        parked.holds_lock = await Watch.holds_lock(self.attempt)
+        await self._scheduler.park(parked)
+        await self._scheduler.begin(self._call)
+
+    async def _try(self) -> Exception | None:
+        await self._prepare()
+        self._started = time.monotonic()
+        inside, self.is_running = _inside.set(self), True
+        try:
+            await self._call_function()
+        except Exception as error:
+            attempt = self.attempt
+            is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
+            if self._has_returned or attempt.decided is not None or is_cut_short:
+                raise  # it is not the step that failed
+            self._call.record = self._tried(error=stored_errors.encode(error))
+            return error
+        finally:
+            self.is_running = False
+            _inside.reset(inside)
+        return None
+
+    async def _prepare(self) -> None:
+        """Store all that the step's effect may rest on, unless that must go with its record."""
+        attempt, journal, tx = self.attempt, self._journal, self._policy.tx
+        if not journal.has_one_writer:
+            await journal.flush()
+        if tx is None:
+            provided = attempt.provided
+            if provided and not self._scheduler.has_one_call:  # another step may be using them
+                provided = list(filter(self._function.refers_to, provided))
+            self._watch = await Watch.on(attempt, [*self._function.values, *provided])
+        elif not _is_atomic_block(tx):
+            self._tx = await Transaction.of(attempt, tx)
+            if self._tx.adopted.autocommit:
+                raise InvalidInput(
+                    f"step {self.name!r} was given a tx= with no transaction open, so its writes"
+                    " could not commit with its record; begin one around the step"
+                )
+        elif self._function.is_async:
+            raise InvalidInput(f"step {self.name!r} has tx=atomic(), so it must be a plain `def`")
+        is_due = journal.has_one_writer and journal.has_unstored and not self._tx
+        if is_due and not await Watch.holds_lock(attempt, self._watch):
+            await journal.flush()
+
+    def _tried(self, **changes: str) -> Record:
+        record, took = self._call.record, round((time.monotonic() - self._started) * SECOND)
+        return replace(
+            record, attempts=(record.attempts or 0) + 1, took=took, due_at=None, **changes
+        )
+
+    # Calling the function
+
+    async def _call_function(self) -> None:
+        """With a `tx`, a plain `def` is called here: a connection may belong to this thread."""
+        function, timeout = self._function, self._policy.timeout
+        is_atomic = self._policy.tx is not None and self._tx is None
+        if function.is_async:
+            result = function.call()
+        elif (caller := waiting_call()) and not is_atomic:
+            result = await self._in_caller(caller)
+        elif self._tx:
+            result = function.call()
+        else:
+            in_thread = start_task(self._in_thread(is_atomic))
+            result, error = await self.attempt.side_work.shield(in_thread)
+            if error is not None:
+                raise contained(error)
+            if result is None:
+                return
+        if inspect.isawaitable(result):
+            result = await unattended(self._timed(result, timeout) if timeout else result)
+        await self._keep(result)
+
+    async def _timed(self, work: Awaitable[Any], timeout: float) -> Any:
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await work
+        except TimeoutError as error:
+            if limit.expired():
+                raise self._timed_out() from error
+            raise
+
+    async def _in_caller(self, caller: BlockingCall[Any]) -> Any:
+        """On the thread that waits in `step_sync`."""
+        return await caller.in_caller(partial(contextvars.copy_context().run, self._in_time))
+
+    def _in_time(self) -> Any:
+        """A plain `def` cannot be interrupted. If it returns late, it has still done its work."""
+        timeout = self._policy.timeout
+        try:
+            return self._function.call()
+        except Exception as error:
+            if timeout and time.monotonic() - self._started > timeout:
+                raise self._timed_out() from error
+            raise
+
+    async def _in_thread(self, is_atomic: bool) -> ThreadResult:
+        """Gives the awaitable that the function returned, or None if its result is kept.
+
+        A thread goes on when its handler is cancelled, so its result is kept even then.
+        """
+        work = partial(self._in_atomic_block, asyncio.get_running_loop())
+        thread = self.attempt.start_thread(work if is_atomic else self._in_time)
+        result, error = await asyncio.shield(thread)
+        if error is None and inspect.isawaitable(result):
+            return result, None
+        if error is None and not is_atomic:
+            await self._keep(result)
+        return None, error
+
+    def _in_atomic_block(self, loop: asyncio.AbstractEventLoop) -> None:
+        async def keep(result: Any, connection: object) -> None:
+            self._tx = await Transaction.of(self.attempt, connection)
+            await self._keep(result)
+
+        block: Any = self._policy.tx
+        with block:
+            connection = sys.modules["django.db"].transaction.get_connection(block.using)
+            BlockingCall(loop, keep(self._in_time(), connection)).result()
+
+    def _timed_out(self) -> TimeoutError:
+        return TimeoutError(f"step {self.name!r} timed out after {self._policy.timeout:g} s")
+
+    # Storing its result
+
+    async def _keep(self, result: Any) -> None:
+        call, journal, codec = self._call, self._journal, self._function.codec
+        try:
+            limit = self.attempt.services.registry.max_payload
+            text = check_size(codec.encode(result), limit, codec.what)
+        except Exception as error:
+            self._discard("its result is unusable", error)
+        tx = self._tx or (self._watch and await self._transaction_to_join(self._watch))
+        self._has_returned = True
+        record = self._tried(state=StepState.COMPLETED, result=text)
+        if not call.is_given_up:
+            call.is_repeatable |= tx is not None
+            record = self._scheduler.finish(call, record)
+        elif self.name in journal.tentative:
+            journal.tentative[self.name] = record.abandoned()
+        elif (final := journal.records.get(self.name)) and final.turn == record.turn:
+            record = record.abandoned()
+        if not tx:
+            return await journal.store(record)
+        call.is_joined, self.joined = True, tx.source
+        return await journal.store_in(tx, record)
+
+    async def _transaction_to_join(self, watch: Watch) -> Transaction | None:
+        if not (written := await watch.written_in()):
+            return await watch.lock_holder()
+        try:
+            if len(written) > 1:
+                raise InvalidInput("they are in several transactions. Commit all but one")
+            return await Transaction.of(self.attempt, written[0])
+        except InvalidInput as error:
+            what = "left writes uncommitted that its record cannot commit with. Commit them inside"
+            self._discard(f"{what} the step", error)
+
+    def _discard(self, problem: str, cause: Exception) -> NoReturn:
+        """Each retry would repeat the step's effect, and fail in the same way."""
+        discard = Discard(f"step {self.name!r} returned, but {problem}: {cause}")
+        self.attempt.decide(discard)
+        raise discard from cause
+
+    # Its own retries
+
+    def _log(self, error: Exception) -> None:
+        row, record = self.attempt.rows[0], self._call.record
+        message = storable(stored_errors.describe(record.error or ""), 200)
+        text = "job %d (%r) failed in step %r on try %d: %r"
+        logger.warning(text, row.id, row.kind, self.name, record.attempts, message)
+
+    def _delay(self, error: Exception) -> int:
+        """A backoff is shown the job with the step's count of tries as its `attempt`."""
+        if isinstance(error, Retry) and error.delay is not None:
+            return micros(error.delay, "delay")
+        job = dataclasses.replace(self.attempt.jobs[0], attempt=self._call.record.attempts or 0)
+        backoff = self._policy.backoff or self.attempt.definition.backoff
+        try:
+            return micros(backoff(job, error), "a backoff")
+        except Exception:
+            logger.exception("the backoff of step %r failed, so the default is used", self.name)
+            return micros(DEFAULT_BACKOFF(job, error), "a backoff")
+
+
+def _is_atomic_block(tx: object) -> bool:
+    """Django's `atomic()`, not yet entered, as an async handler can give it."""
+    return type(tx).__module__ == "django.db.transaction"

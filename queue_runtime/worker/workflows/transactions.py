@@ -1,0 +1,254 @@
+"""The application's transactions that a step may write in, so that its record can join them.
+
+A step is watched on Django's connections, its providers' values and its own arguments. Each is
+asked before and after the step what it has written and not committed. One that has no transaction
+open is not sent any statement.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from queue_runtime.driver import Access, AsyncTransaction
+from queue_runtime.errors import InvalidInput
+from queue_runtime.storage.operation import Operation
+from queue_runtime.sync.calls import waiting_call
+from queue_runtime.sync.forms import call_back, in_caller
+from queue_runtime.worker.attempt.attempt import Attempt
+
+T = TypeVar("T")
+
+_CLASSES = {
+    "sqlite3": "sqlite3.Connection",
+    "aiosqlite": "aiosqlite.Connection",
+    "asyncpg": "asyncpg.Connection asyncpg.pool.PoolConnectionProxy",
+    "psycopg": "psycopg.Connection psycopg2.extensions.connection",
+    "async psycopg": "psycopg.AsyncConnection",
+    "connection": "sqlalchemy.engine.Connection",
+    "async connection": "sqlalchemy.ext.asyncio.AsyncConnection",
+    "session": "sqlalchemy.orm.Session",
+    "async session": "sqlalchemy.ext.asyncio.AsyncSession",
+    "scoped": "sqlalchemy.orm.scoped_session sqlalchemy.ext.asyncio.async_scoped_session",
+    "django": "django.db.backends.base.base.BaseDatabaseWrapper",
+}
+_IN_TRANSACTION, _IN_ERROR = 2, 3  # libpq's statuses
+_WRITTEN = """
+    SELECT CASE WHEN txid_current_if_assigned() IS NOT NULL THEN (
+        SELECT CAST(txid_current_if_assigned() AS text) || ' ' || count(*) || ' ' || sum(
+            pg_stat_get_xact_tuples_inserted(relation) + pg_stat_get_xact_tuples_updated(relation)
+            + pg_stat_get_xact_tuples_deleted(relation)
+        ) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'
+            AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
+    ) END
+"""
+
+
+@dataclass
+class Transaction:
+    """One of the application's, on the queue's database. `source` is its connection or session."""
+
+    attempt: Attempt
+    source: object
+    adopted: AsyncTransaction
+
+    @classmethod
+    async def of(cls, attempt: Attempt, source: object) -> "Transaction":
+        """Raises `InvalidInput` if it is on another database."""
+        bound = attempt.services.store.bound
+        if _is_async(source):
+            return cls(attempt, source, await bound.adopt(source, sync=False))
+        adopted = await in_caller(bound.adopt(source, sync=waiting_call() is not None))
+        return cls(attempt, source, adopted)
+
+    async def write(self, operation: Operation[T]) -> T:
+        writing = self.attempt.services.store.bound.write_in(
+            self.adopted, operation, Access.TRANSACTION
+        )
+        return await (writing if _is_async(self.source) else in_caller(writing))
+
+
+class Watch:
+    """What some connections had left uncommitted when a step began."""
+
+    def __init__(self, attempt: Attempt, sources: list[Any]) -> None:
+        self._attempt = attempt
+        self._sources = sources
+        self._before: dict[int, object] = {}
+        self._unflushed: dict[int, set[int]] = {}
+
+    @classmethod
+    async def on(cls, attempt: Attempt, values: Iterable[object]) -> "Watch | None":
+        """None if there is nothing to watch, as for most steps."""
+        sources = {id(value): value for value in values if _kind(value)}
+        if (ambient := attempt.services.registry.open_transactions) and waiting_call():
+            sources |= {id(source): source for source in await call_back(ambient)}
+        if not sources:
+            return None
+        watch = cls(attempt, list(sources.values()))
+        for source in watch._sources:
+            watch._unflushed[id(source)] = _unflushed(source)
+            for connection in _connections(source):
+                watch._before[id(connection)] = await _uncommitted(connection)
+        return watch
+
+    @classmethod
+    async def holds_lock(cls, attempt: Attempt, watch: "Watch | None" = None) -> bool:
+        """Whether the handler has SQLite's write lock."""
+        if attempt.services.store.bound.driver.dialect.locks_rows:
+            return False
+        watch = watch or await cls.on(attempt, attempt.provided)
+        return bool(watch and await watch.lock_holder())
+
+    async def has_writes(self) -> bool:
+        """For a step that has failed, perhaps because its writes cannot be sent."""
+        try:
+            return bool(await self.written_in()) or any(map(_has_failed, self._sources))
+        except Exception:
+            return True
+
+    async def lock_holder(self) -> Transaction | None:
+        """The transaction that had SQLite's write lock when the step began, and still has."""
+        if not self._attempt.services.store.bound.driver.dialect.locks_rows:
+            for source in self._sources:
+                for connection in _connections(source):
+                    if self._before.get(id(connection)) and await _uncommitted(connection):
+                        with contextlib.suppress(InvalidInput):
+                            return await Transaction.of(self._attempt, source)
+        return None
+
+    async def written_in(self) -> list[object]:
+        """Those in which the step has left writes. An ORM's pending ones are sent first."""
+        written: dict[int, object] = {}
+        for source in self._sources:
+            if _unflushed(source) - self._unflushed[id(source)]:
+                await (source.flush() if _is_async(source) else call_back(source.flush))
+            for connection in _connections(source):
+                now = await _uncommitted(connection)
+                if now and now != self._before.get(id(connection)):
+                    written.setdefault(id(connection), source)
+        return list(written.values())
+
+
+async def is_uncommitted(source: object) -> bool:
+    for connection in _connections(source):
+        if await _uncommitted(connection):
+            return True
+    return False
+
+
+def _kind(value: object) -> str | None:
+    cls: type = type(value)
+    return _kind_of_class(cls)
+
+
+@lru_cache(1024)
+def _kind_of_class(cls: type) -> str | None:
+    """Nothing is imported, since no instance exists before its module does."""
+    for kind, names in _CLASSES.items():
+        for module, _, name in (full.rpartition(".") for full in names.split()):
+            if (base := getattr(sys.modules.get(module), name, None)) and issubclass(cls, base):
+                return kind
+    return None
+
+
+def _is_async(source: Any) -> bool:
+    kind = _kind(source) or ""
+    return kind.startswith(("async", "aio")) or type(source).__name__ == "async_scoped_session"
+
+
+def _session(source: Any) -> Any:
+    kind = _kind(source)
+    if kind == "scoped":
+        return _session(source()) if source.registry.has() else None
+    return source.sync_session if kind == "async session" else source if kind == "session" else None
+
+
+def _unflushed(source: Any) -> set[int]:
+    if (session := _session(source)) is None:
+        return set()
+    return set(map(id, [*session.new, *session.dirty, *session.deleted]))
+
+
+def _connections(source: Any) -> Iterator[Any]:
+    """The database library's own, underneath a framework's."""
+    match _kind(source):
+        case "session" | "async session" | "scoped":
+            transaction = (session := _session(source)) and session.get_transaction()
+            # The public `session.connection()` would open one.
+            for connection in {c for c, *_ in getattr(transaction, "_connections", {}).values()}:
+                yield from _connections(connection)
+        case "async connection":
+            yield from _connections(source.sync_connection)
+        case "connection":
+            if not (source.closed or source.invalidated):
+                yield from _connections(source.connection.driver_connection)
+        case "django":
+            yield from _connections(source.connection)
+        case str():
+            yield source
+
+
+async def _uncommitted(connection: Any) -> object:
+    """None if it has written nothing. Otherwise a mark, which changes with each write."""
+    kind = _kind(connection)
+    if not _is_in_transaction(connection, kind):
+        return None
+    if kind == "asyncpg":
+        return await connection.fetchval(_WRITTEN)
+    if kind == "async psycopg":
+        async with connection.cursor() as cursor:
+            await cursor.execute(_WRITTEN)
+            return cursor.pgresult.get_value(0, 0) if await cursor.fetchall() else None
+    if kind == "psycopg":
+        return await call_back(lambda: _written_by_psycopg(connection))
+    sqlite3 = sys.modules["sqlite3"]
+    with contextlib.closing(sqlite3.connect(":memory:", check_same_thread=False)) as nowhere:
+        try:
+            await _first_page(connection, nowhere, kind)
+        except _Status as status:
+            is_writing = status.args[0] in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+            return status.args[1] + 1 if is_writing else None
+    return None
+
+
+def _is_in_transaction(connection: Any, kind: str | None) -> bool:
+    with contextlib.suppress(Exception):  # it is closed, or back in its pool
+        if kind == "asyncpg":
+            return bool(connection.is_in_transaction() and not connection.is_closed())
+        if kind in ("sqlite3", "aiosqlite"):
+            return bool(connection.in_transaction)
+        return bool(connection.info.transaction_status == _IN_TRANSACTION)
+    return False
+
+
+def _has_failed(source: object) -> bool:
+    statuses = [getattr(c, "info", None) for c in _connections(source)]
+    return any(getattr(info, "transaction_status", None) == _IN_ERROR for info in statuses)
+
+
+def _written_by_psycopg(connection: Any) -> object:
+    with connection.cursor() as cursor:
+        cursor.execute(_WRITTEN)
+        row = cursor.fetchone()
+    if isinstance(row, dict):  # the application's row factory
+        row = tuple(row.values())
+    return row[0] if isinstance(row, tuple | list) else cursor.pgresult.get_value(0, 0)
+
+
+class _Status(Exception):
+    """That of a backup's first page, and the count of the connection's changes."""
+
+
+async def _first_page(connection: Any, target: object, kind: str | None) -> None:
+    """Python cannot ask if a connection has the write lock, but a backup from one is refused."""
+
+    def stop(status: int, remaining: int, total: int) -> None:
+        raise _Status(status, connection.total_changes)
+
+    if kind == "aiosqlite":
+        await connection.backup(target, pages=1, progress=stop)
+    else:
+        await call_back(lambda: connection.backup(target, pages=1, progress=stop))

@@ -1,0 +1,321 @@
+"""A worker for generated flows, which are ordinary asyncio, anyio and blocking code.
+
+    python -m tests.workflows.generated FOLDER SEED DSN BOOKS_TABLE [BROKEN_RULE]
+
+After each decision a flow runs a step that writes down the side that it took. Some steps stop the
+worker, and some kill it. What must outlast that is in files of the folder.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import aiosqlite
+import anyio
+import asyncpg
+
+from queue_runtime import Constant, Context, JobFailed, Runtime, SignalTimeout, Snooze, StepFailed
+
+NAMED = ["step", "step", "sleep", "wait", "deadline", "try", "retries", "run"]
+TIMED = ["timeout", "wait_for", "move_on"]
+JOINED = ["race", "race", "anyio race", "gather", "group", "anyio group"]
+PASSING = ["io", "io", "error", "snooze"]
+KILL_EVERY = 60
+
+
+def program(seed, flow):
+    """Whether its handler blocks, its nodes, and the signals that it waits for."""
+    rng, ids, signals = random.Random(f"{seed} {flow}"), itertools.count(), []
+    is_sync = rng.random() < 0.15
+
+    def node(kinds, depth):
+        kind, name = rng.choice(kinds), f"n{next(ids)}"
+        if kind in ("wait", "deadline", "beside"):
+            signals.append(name)
+        return kind, name, [branch(depth + 1) for _ in range(2)] if kind in JOINED else []
+
+    def named(depth):
+        return NAMED if is_sync else NAMED + TIMED + (JOINED if depth < 2 else [])
+
+    def branch(depth):
+        """It ends in a named call, so that timing outside those decides no race."""
+        some = [node(named(depth) + PASSING, depth) for _ in range(rng.randint(0, 2))]
+        return [*some, node(named(depth), depth)]
+
+    only_at_top = [] if is_sync else ["beside", "book"]
+    nodes = [node(named(0) + PASSING + only_at_top, 0) for _ in range(4)]
+    if flow % KILL_EVERY == KILL_EVERY // 2:
+        nodes.insert(rng.randrange(4), node(["kill"], 0))
+    if flow % 20 == 10 and not is_sync:
+        nodes.insert(rng.randrange(4), node(["stop"], 0))
+    if flow % 20 == 0:
+        nodes.insert(0, node(["fickle"], 0))
+    return is_sync, [*nodes, node(["sleep"], 0)], signals
+
+
+class Declined(Exception):
+    pass
+
+
+class World:
+    def __init__(self, folder, dsn, books):
+        self.folder, self.dsn, self.books = folder, dsn, books
+        self.must_stop = asyncio.Event()
+        self._sides = os.open(folder / "sides", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def has_happened(self, flow, name):
+        return (self.folder / f"{flow} {name}").exists()
+
+    def is_first(self, flow, name):
+        is_first = not self.has_happened(flow, name)
+        (self.folder / f"{flow} {name}").touch()
+        return is_first
+
+    def took(self, flow, kind, name, side):
+        os.write(self._sides, f"{flow},{kind},{name},{side}\n".encode())
+
+    async def took_async(self, *side):
+        self.took(*side)
+
+    async def work(self):
+        await asyncio.sleep(random.uniform(0, 0.02))
+
+    async def decline_once(self, flow, name):
+        if self.is_first(flow, name):
+            raise Declined(name)
+
+    async def decline_often(self):
+        if random.random() < 0.7:
+            raise Declined
+
+    async def stop_once(self, flow, name):
+        if self.is_first(flow, name):
+            self.must_stop.set()
+            await asyncio.Event().wait()
+
+    async def kill_once(self, flow, name):
+        if self.is_first(flow, name):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def book(self, connection, flow, name):
+        await connection.execute(f"INSERT INTO {self.books} VALUES ('{flow} {name}')")
+
+    @contextlib.asynccontextmanager
+    async def transaction(self):
+        if self.dsn.startswith("postgres"):
+            connection = await asyncpg.connect(self.dsn, statement_cache_size=0)
+            async with contextlib.AsyncExitStack() as stack:
+                stack.push_async_callback(connection.close)
+                await stack.enter_async_context(connection.transaction())
+                yield connection
+        else:
+            async with aiosqlite.connect(self.dsn, timeout=30) as connection:
+                yield connection
+                await connection.commit()
+
+
+def named_call(ctx, flow, kind, name):
+    """The method to call, its arguments, and the error that makes a side of its own."""
+    retrying = ctx.using(max_attempts=2, backoff=Constant(0.01))
+    return {
+        "step": (ctx, "step", (world.work,), {}, ()),
+        "kill": (ctx, "step", (world.kill_once, flow, name), {}, ()),
+        "sleep": (ctx, "sleep", (0.03,), {}, ()),
+        "wait": (ctx, "wait", (), {}, ()),
+        "deadline": (ctx, "wait", (), {"timeout": 0.05}, SignalTimeout),
+        "try": (ctx, "step", (world.decline_once, flow, name), {}, Declined),
+        "retries": (retrying, "step", (world.decline_often,), {}, StepFailed),
+        "run": (ctx, "run", (child.call(),), {}, JobFailed),
+    }[kind]
+
+
+def pass_once(flow, kind, name):
+    if world.is_first(flow, name):
+        raise ConnectionError if kind == "error" else Snooze(0)
+
+
+def run_sync(ctx, flow, nodes):
+    for kind, name, _ in nodes:
+        side = None
+        if kind == "io":
+            time.sleep(random.uniform(0, 0.02))
+        elif kind in PASSING:
+            pass_once(flow, kind, name)
+        elif kind == "fickle":
+            side = "later" if world.has_happened(flow, name) else "first"
+        else:
+            on, method, args, options, error = named_call(ctx, flow, kind, name)
+            try:
+                getattr(on, f"{method}_sync")(name, *args, **options)
+                side = error and "passed"
+            except error:
+                side = "caught"
+        if side:
+            ctx.step_sync(f"{name} {side}", world.took, flow, kind, name, side)
+        if kind == "fickle":
+            world.is_first(flow, name)
+
+
+async def run(ctx, flow, nodes):
+    for kind, name, branches in nodes:
+        if branches:
+            side = await join(kind, [lambda b=b: run(ctx, flow, b) for b in branches])
+        elif kind in TIMED:
+            side = await under_timeout(kind, lambda name=name: ctx.step(name, world.work))
+        else:
+            side = await one(ctx, flow, kind, name)
+        if side:
+            await ctx.step(f"{name} {side}", world.took_async, flow, kind, name, side)
+        if kind == "fickle":
+            world.is_first(flow, name)
+
+
+async def one(ctx, flow, kind, name):
+    if kind == "io":
+        return await world.work()
+    if kind in PASSING:
+        return pass_once(flow, kind, name)
+    if kind == "fickle":
+        return "later" if world.has_happened(flow, name) else "first"
+    if kind == "book":
+        async with world.transaction() as connection:
+            await ctx.step(name, world.book, connection, flow, name)
+            return pass_once(flow, "error", name)
+    if kind == "beside":
+        await asyncio.gather(ctx.wait(name), uncut(ctx, flow, name))
+        return None
+    if kind == "stop":
+        try:
+            await ctx.step(name, world.stop_once, flow, name)
+        except asyncio.CancelledError:
+            await ctx.step(f"{name} undo", world.took_async, flow, kind, name, "undone")
+            raise
+        return "done"
+    on, method, args, options, error = named_call(ctx, flow, kind, name)
+    try:
+        await getattr(on, method)(name, *args, **options)
+    except error:
+        return "caught"
+    return error and "passed"
+
+
+async def uncut(ctx, flow, name):
+    try:
+        await asyncio.sleep(0.03)
+    except asyncio.CancelledError:
+        if not ctx.cancelled:
+            world.took(flow, "beside", name, "cut off")
+        raise
+    world.took(flow, "beside", name, "ended")
+
+
+async def under_timeout(kind, call):
+    try:
+        if kind == "wait_for":
+            await asyncio.wait_for(call(), 0.02)
+        elif kind == "timeout":
+            async with asyncio.timeout(0.02):
+                await call()
+        else:
+            with anyio.fail_after(0.02):
+                await call()
+    except TimeoutError:
+        return "late"
+    return "in time"
+
+
+async def join(kind, branches):
+    if kind == "gather":
+        await asyncio.gather(*(branch() for branch in branches))
+    elif kind == "group":
+        async with asyncio.TaskGroup() as group:
+            for branch in branches:
+                group.create_task(branch())
+    elif kind == "race":
+        tasks = [asyncio.create_task(branch()) for branch in branches]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            task.result()
+        return "left" if tasks[0] in done else "right"
+    else:
+        ended = []
+
+        async def run_branch(branch, side):
+            await branch()
+            ended.append(side)
+            if kind == "anyio race":
+                group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            for branch, side in zip(branches, ("left", "right"), strict=True):
+                group.start_soon(run_branch, branch, side)
+        return ended[0]
+    return None
+
+
+def break_rule(rule):
+    from queue_runtime.model.workflows.history import History
+    from queue_runtime.worker.attempt.attempt import Attempt
+    from queue_runtime.worker.workflows.branches import Branches
+    from queue_runtime.worker.workflows.journal import Journal
+    from queue_runtime.worker.workflows.scheduler import Scheduler
+    from queue_runtime.worker.workflows.transactions import Watch
+
+    async def at_once(scheduler, call):
+        scheduler._let_start(call)
+
+    async def nothing(*args):
+        return None
+
+    owner, name, broken = {
+        1: (Scheduler, "give_up", lambda *_: None),
+        2: (Scheduler, "begin", at_once),
+        3: (Journal, "go_on", lambda *_, **__: None),
+        4: (Attempt, "is_being_cancelled", property(lambda self: self.phase.interrupted)),
+        5: (Watch, "on", nothing),
+        6: (Branches, "_is_stalled", lambda *_: True),
+        7: (History, "mismatch_of_new", lambda *_: None),
+    }[rule]
+    assert hasattr(owner, name)
+    setattr(owner, name, broken)
+
+
+async def serve():
+    while True:
+        async with runtime.worker(lease=1, poll_interval=0.1, grace=0):
+            await world.must_stop.wait()
+        world.must_stop.clear()
+
+
+if __name__ == "__main__":
+    folder, seed, dsn, books, *rule = sys.argv[1:]
+    logging.disable(logging.CRITICAL)
+    world, runtime = World(Path(folder), dsn, books), Runtime()
+    options = {"context": True, "backoff": Constant(0), "max_attempts": 100}
+
+    @runtime.task(name="child", max_attempts=1)
+    async def child() -> None:
+        await world.decline_often()
+
+    @runtime.task(name="async", **options)
+    async def async_flow(ctx: Context, flow: int) -> None:
+        await run(ctx, flow, program(seed, flow)[1])
+
+    @runtime.task(name="sync", **options)
+    def sync_flow(ctx: Context, flow: int) -> None:
+        run_sync(ctx, flow, program(seed, flow)[1])
+
+    if rule:
+        break_rule(int(*rule))
+    asyncio.run(serve())

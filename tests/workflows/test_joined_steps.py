@@ -1,0 +1,123 @@
+"""A plain step that leaves writes uncommitted is stored in their transaction."""
+
+import sqlite3
+
+import pytest
+
+from queue_runtime import Constant, Context, Depends
+from tests.support.transactions import KINDS, application
+from tests.support.waiting import soon
+
+
+@pytest.fixture
+def ledger(db, t):
+    db.sql("CREATE TABLE ledger (entry text)")
+    return lambda: [entry for (entry,) in db.sql("SELECT entry FROM ledger")]
+
+
+def entering(db, app, entry):
+    table = "ledger" if db.name == "sqlite" else f'"{db.schema}".ledger'
+    return lambda *_: app.execute(f"INSERT INTO {table} VALUES ('{entry}')")
+
+
+@pytest.mark.parametrize(
+    ("db", "kind"),
+    [(name, kind) for name, kinds in KINDS.items() for kind in kinds if kind != "django"],
+    indirect=["db"],
+)
+async def test_the_writes_to_an_argument_happen_once(db, t, ledger, kind):
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def pay(ctx: Context):
+        async with application(db, kind) as app:
+
+            async def enter(tx):
+                await entering(db, app, ctx.job.attempt)()
+
+            await ctx.step("pay", enter, app.tx)
+            await (app.rollback() if ctx.job.attempt == 1 else app.commit())
+        assert ctx.job.attempt == 3
+
+    handle = await pay.enqueue()
+    await soon(t.drain(raise_errors=False))
+    assert ((await handle.job()).state, ledger()) == ("completed", ["2"])
+
+
+async def test_with_a_providers_session_only_a_step_that_wrote_is_rolled_back(db, t, ledger, done):
+    async def application_of_job():
+        async with application(db) as app:
+            yield app
+            await app.commit()
+
+    async def session(app=Depends(application_of_job)):
+        return app.tx
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def pay(ctx: Context, app=Depends(application_of_job), _=Depends(session)):
+        await ctx.step("before", done.append, "before")
+        await ctx.step("book", entering(db, app, "book"))
+        await ctx.step("after", done.append, "after")
+        assert done.count("end") or done.append("end")
+        await ctx.sleep("nap", 1)
+
+    handle = await pay.enqueue()
+    for _ in range(2):
+        await soon(t.drain(raise_errors=False))
+        await t.advance(1)
+    again = ["after"] if db.name == "sqlite" else []  # there the handler has the write lock
+    assert (await handle.job()).state == "completed"
+    assert (ledger(), done) == (["book"], ["before", "after", "end", *again])
+
+
+async def test_a_failed_try_is_not_committed_by_its_provider(db, t, ledger, done):
+    async def session():
+        async with application(db) as app:
+            done.append(app)
+            yield app.tx
+            await app.commit()
+
+    @t.runtime.task(context=True, max_attempts=1)
+    async def pay(ctx: Context, tx=Depends(session)):
+        async def book(tx):
+            await entering(db, done[-1], len(done))()
+            assert len(done) == 2
+
+        await ctx.using(max_attempts=2, backoff=Constant(0)).step("book", book, tx)
+
+    await pay.enqueue()
+    await soon(t.drain())
+    assert ledger() == ["2"]
+
+
+async def test_writes_left_in_another_database_fail_with_the_cause(t, tmp_path):
+    @t.runtime.task(context=True)
+    async def pay(ctx: Context):
+        async def write(connection):
+            connection.execute("INSERT INTO elsewhere VALUES (1)")
+
+        connection = sqlite3.connect(tmp_path / "other.db")
+        try:
+            connection.execute("CREATE TABLE elsewhere (n)")
+            await ctx.step("write", write, connection)
+        finally:
+            connection.close()
+
+    handle = await pay.enqueue()
+    await t.drain()
+    job = await handle.job()
+    assert (job.state, await t.runtime.jobs.steps(job.id)) == ("discarded", [])
+    assert "must share one database" in job.errors[0].message
+
+
+async def test_a_sleep_that_would_roll_a_step_back_is_refused(db, t, ledger):
+    @t.runtime.task(context=True)
+    async def pay(ctx: Context):
+        async with application(db) as app:
+            await ctx.step("book", entering(db, app, "book"), app.tx)
+            await ctx.sleep("nap", 1)
+            await app.commit()
+
+    handle = await pay.enqueue()
+    await soon(t.drain())
+    job = await handle.job()
+    assert (job.state, ledger()) == ("discarded", [])
+    assert "End the transaction before the sleep" in job.errors[0].message
