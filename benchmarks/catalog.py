@@ -6,6 +6,7 @@ from functools import partial
 
 from benchmarks.contenders import CEILING, OURS, PEERS
 from benchmarks.scenarios import (
+    chords,
     crowding,
     draining,
     enqueueing,
@@ -136,6 +137,13 @@ def isolation():
     yield Case("fair:100000", crowded, {"workload": "fair", "tenants": 100_000})
 
 
+def on_celery():
+    no_op, settings = partial(draining.drain, jobs=5_000), {"workload": "celery"}
+    yield Case("celery:no-op", no_op, settings, (OURS, "celery"), rounds=3)
+    for parts in (1_000, 10_000):
+        yield Case(f"celery:chord-{parts}", partial(chords.wide_chord, parts=parts), settings)
+
+
 def operating():
     on_postgres = partial(Case, databases=("postgres",))
     yield Case("search", partial(crowding.search, rows=MILLION))
@@ -162,6 +170,7 @@ CASES = {
         *in_service(),
         *workflows(),
         *isolation(),
+        *on_celery(),
         *operating(),
         SETTINGS,
     )

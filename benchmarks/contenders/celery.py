@@ -1,4 +1,4 @@
-"""Celery's prefork pool on Redis, at its defaults: nothing is written to disk, and no result."""
+"""Celery's prefork pool on Redis, at its defaults: nothing is written to disk."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from celery import Celery
 from celery.signals import worker_init
+from redis import Redis
 
 from benchmarks.contenders import Contender
 from benchmarks.tally import tally
@@ -19,6 +20,12 @@ app = Celery("bench")
 @app.task(name="noop", ignore_result=True)
 def noop(number):
     tally.mark(number)
+
+
+@app.task(name="with_result")
+def with_result(number):
+    tally.mark(number)
+    return number
 
 
 @worker_init.connect
@@ -44,6 +51,10 @@ class Entry(Contender):
         """The first process of a trial to come here starts Redis."""
         socket = Path(tally.path).with_name("redis.sock")
         app.conf.broker_url = f"redis+socket://{socket}"
+        self.keeps_results = self.settings.get("workload") == "celery"
+        if self.keeps_results:
+            app.conf.result_backend = f"redis+socket://{socket}?virtual_host=1"
+            self.results = Redis(unix_socket_path=str(socket), db=1)
         if socket.exists():
             yield
             return
@@ -54,15 +65,17 @@ class Entry(Contender):
 
     async def enqueue_many(self, numbers):
         for number in numbers:
-            noop.delay(number)
+            (with_result if self.keeps_results else noop).delay(number)
 
     @asynccontextmanager
     async def working(self):
         command = [sys.executable, "-m", "celery", "-A", __name__, "-b", app.conf.broker_url]
+        if self.keeps_results:
+            command += ["--result-backend", app.conf.result_backend]
         command += ["worker", f"--concurrency={self.settings['concurrency']}", "--without-mingle"]
         with running(*command, env=os.environ | {"TALLY": tally.path}, stderr=subprocess.DEVNULL):
             yield
 
     async def completed(self, database, enqueued):
-        """It acknowledges a job before it runs it, and here stores nothing afterwards."""
-        return enqueued
+        """It acknowledges a job before it runs it, so only a result shows that it has ended."""
+        return self.results.dbsize() if self.keeps_results else enqueued

@@ -1,5 +1,6 @@
 """queue-runtime at its defaults. The setting `workload` picks the tasks that it registers."""
 
+import asyncio
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -31,6 +32,8 @@ class Entry(Contender):
         return await self.runtime.enqueue(self.call(number))
 
     async def enqueue_many(self, numbers):
+        if self.call is None:
+            return await asyncio.to_thread(lambda: [self.task.delay(n) for n in numbers])
         return await self.runtime.enqueue_many([self.call(number) for number in numbers])
 
     async def enqueue_foreign(self, number):

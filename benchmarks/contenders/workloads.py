@@ -226,3 +226,24 @@ def tree(runtime):
         return sum(child.value for child in await ctx.children())
 
     return total, lambda count: total.call().with_children(map(part.call, range(count)))
+
+
+def celery(runtime):
+    """Celery's own code sends these jobs, so there is no call."""
+    from celery import Celery
+
+    from queue_runtime.celery import adopt
+
+    app = Celery("bench")
+    adopt(app, runtime)
+
+    @app.task(name="total")
+    def total(numbers):
+        return sum(numbers)
+
+    @app.task(name="noop")
+    def noop(number):
+        tally.mark(number)
+        return number
+
+    return noop, None

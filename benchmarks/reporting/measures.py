@@ -183,6 +183,11 @@ def isolation():
     yield share("CPU-bound jobs in two children", "child:cpu-2", 1.8, one)
     title = "Event loop lag meanwhile, p99"
     yield Measure(title, "child:cpu-2", "p99_ms", "ms", target=("under", 20))
+    celery = Reference(("celery:no-op",), "rate", ("celery",))
+    yield share("No-op Celery tasks with results", "celery:no-op", 2, celery)
+    small = Reference(("celery:chord-1000",), "seconds", label="1,000 parts")
+    title = "A Celery chord of 10,000"
+    yield Measure(title, "celery:chord-10000", "seconds", "s", small, ("at most", 12))
     yield share("Fair share among 1,000 tenants", "fair:1000", 0.6)
     fewer = Reference(("fair:1000",), "rate", label="1,000 tenants")
     yield share("Fair share among 100,000 tenants, 1,000,000 jobs", "fair:100000", 0.8, fewer)

@@ -66,7 +66,8 @@ class Message:
         message = cls(body, **{"headers": {}, "routing_key": job.queue, **envelope})
         message.headers["task"] = job.kind
         if not message.headers.get("id"):
-            id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created_at.timestamp()}"))
+            made = uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created_at.timestamp()}")
+            id = _tagged_id(job) or str(made)  # new arguments may have replaced the envelope
             message.headers.update(id=id, root_id=id)
             message.properties["correlation_id"] = id
         return message
@@ -143,7 +144,12 @@ def tag_of(task_id: str) -> str:
 
 
 def was_sent_by_celery(job: Job) -> bool:
-    return any(tag.startswith(tag_of("")) for tag in job.tags)
+    return _tagged_id(job) is not None
+
+
+def _tagged_id(job: Job) -> str | None:
+    prefix = tag_of("")
+    return next((tag.removeprefix(prefix) for tag in job.tags if tag.startswith(prefix)), None)
 
 
 def _priority(app: Celery, given: int | None) -> int:
