@@ -25,7 +25,7 @@ logger = logging.getLogger("queue_runtime")
 _OTHER = "__other__"
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _BUFFER = 200_000
-"""Events are read at each turn of the loop, so only one turn's worth has to fit."""
+"""Events are read at each pass of the loop, so only one pass's worth has to fit."""
 
 _Readings: TypeAlias = dict[tuple[Gauge, tuple[str, ...]], float]
 
@@ -56,14 +56,20 @@ class Metrics:
             return Histogram(name, help, labels, buckets=_BUCKETS, **common)
 
         def gauge(name: str, help: str, *labels: str) -> Gauge:
+            """Of the database, which each process reads for itself."""
             return Gauge(name, help, labels, multiprocess_mode="livemax", **common)
+
+        def own_gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(name, help, labels, multiprocess_mode="livesum", **common)
 
         self._outcomes = counter("job_outcomes", "How attempts ended.", "queue", "kind", "outcome")
         self._run = histogram("job_run_seconds", "Time in the handler.", "queue", "kind")
         self._wait = histogram("job_wait_seconds", "Time from due to started.", "queue")
         self._rescues = counter("job_rescues", "Jobs taken back from dead workers.", "queue")
-        self._stuck = gauge("jobs_stuck", "Handlers that were told to stop, and run on.", "queue")
-        self._leader = gauge("leader", "Whether a worker of this process is the leader.")
+        self._stuck = own_gauge(
+            "jobs_stuck", "Handlers that were told to stop, and run on.", "queue"
+        )
+        self._leader = own_gauge("leader", "Whether a worker of this process is the leader.")
         self._elections = counter("leader_elections", "Times that this process became the leader.")
         self._lost = counter("events_lost", "Events that these metrics missed.")
         self._depth = gauge("queue_depth", "Unfinished jobs.", "queue", "state")

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from queue_runtime import Call, Discard, InvalidInput
+from queue_runtime import Call, ConcurrencyLimit, Context, Discard, InvalidInput, Snooze
 from tests.support.waiting import eventually, reaches, soon
 
 
@@ -115,3 +115,38 @@ async def test_workers_are_listed_while_they_live_and_a_leader_resigns_on_reques
         await eventually(lambda: second.is_leader and not first.is_leader)
         assert (await runtime.workers.leader()).id == second.id
     assert await runtime.workers.list() == []
+
+
+async def test_the_oldest_wait_counts_every_job_that_waits_only_for_a_worker(t):
+    runtime = t.runtime
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context, sleep: int = 0, snooze: int = 0) -> None:
+        if snooze:
+            raise Snooze(snooze)
+        await (ctx.sleep("sleep", sleep) if sleep else ctx.wait("go"))
+
+    limited = runtime.task(lambda: None, name="limited", limits=[ConcurrencyLimit("one", 1)])
+    await flow.using(queue="woken").enqueue(sleep=30)
+    await flow.using(queue="asleep").enqueue(sleep=3600)
+    await flow.using(queue="unsignalled").enqueue()
+    signalled = await flow.using(queue="signalled").enqueue()
+    await flow.using(queue="behind", group="g").enqueue(snooze=3600)
+    waiting = {"woken": 70, "signalled": 100, "grouped": 100, "fair": 100, "limited": 100}
+    not_waiting = ["asleep", "unsignalled", "behind", "paused", "later"]
+    await runtime.work([*waiting, *not_waiting], until_idle=True)
+
+    await signalled.signal("go")
+    await runtime.enqueue_many(
+        [
+            flow.using(queue="grouped", group="g").call(),
+            flow.using(queue="fair", fair_key="acme").call(),
+            limited.using(queue="limited").call(),
+            flow.using(queue="behind", group="g").call(),
+            flow.using(queue="paused", group="g", fair_key="acme", paused=True).call(),
+            flow.using(queue="later", group="g", fair_key="acme", delay=3600).call(),
+        ]
+    )
+    await t.advance(100)
+    waits = {queue.name: queue.oldest_wait for queue in await runtime.queues.list()}
+    assert waits == waiting | dict.fromkeys(not_waiting)

@@ -1,7 +1,10 @@
+import contextlib
 import signal
+import struct
 
 import pytest
 from prometheus_client import CollectorRegistry
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from queue_runtime import Call, Runtime, Snooze
 from queue_runtime.prometheus import Metrics
@@ -99,3 +102,30 @@ async def test_a_failed_reading_is_a_gauge_and_not_an_error(db, runtime, tmp_pat
     await metrics.refresh(Runtime(f"sqlite:///{tmp_path}/gone.db", migrate=False))
     assert value("database_up") == 0
     assert value("queue_depth", queue="default", state="available") == 1
+
+
+async def test_stuck_jobs_add_up_across_processes_and_depth_does_not(runtime, processes, tmp_path):
+    (folder := tmp_path / "metrics").mkdir()
+    await runtime.enqueue_many([Call("hang"), Call("hang"), Call("other")])
+    source = """
+        from queue_runtime.prometheus import Metrics
+
+        runtime = Runtime()
+        runtime.task(lambda: time.sleep(60), name="hang", timeout=0.01)
+
+        async def main():
+            async with Metrics().watch(runtime, every=0.1), runtime.worker(concurrency=1):
+                await asyncio.sleep(60)
+
+        asyncio.run(main())
+    """
+    for _ in range(2):
+        await processes.script(source, PROMETHEUS_MULTIPROC_DIR=str(folder))
+    MultiProcessCollector(merged := CollectorRegistry(), str(folder))
+
+    def read(name, **labels):
+        with contextlib.suppress(struct.error):  # a process is just making its file
+            return merged.get_sample_value(f"queue_runtime_{name}", {"queue": "default", **labels})
+
+    await eventually(lambda: read("jobs_stuck") == 2)
+    await eventually(lambda: read("queue_depth", state="available") == 1)

@@ -6,11 +6,14 @@ from typing import Any
 
 from queue_runtime.arguments.payloads import check_merged_size, merge_metadata, read
 from queue_runtime.driver import Batch
+from queue_runtime.model.row import Standing, Wait
 from queue_runtime.operations.maintenance.prune import WITH_FINAL_JOBS
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.workers import registry as workers
+from queue_runtime.operations.workflows.signals import Signals
+from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Effects, Topic, queue_topic
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 from queue_runtime.values import SECOND, moment
 
 
@@ -57,14 +60,7 @@ def describe(wanted: list[str]) -> Operation[list[Queue]]:
         """,
         names=Batch((("wanted", str),), [wanted]),
     )
-    overdue = yield from query(
-        f"""
-        SELECT queue, {{now}} - min(run_at) FROM {{jobs}}
-        WHERE {IS_DELAYED} AND run_at <= {{now}} AND queue IN :names GROUP BY queue
-        """,
-        names=wanted,
-    )
-    late = {queue: waited for queue, waited in overdue}
+    late = yield from _not_moved_on(wanted)
     return [
         Queue(
             name=name,
@@ -76,6 +72,51 @@ def describe(wanted: list[str]) -> Operation[list[Queue]]:
         )
         for name, paused_at, retention, metadata, waited in sorted(map(tuple, found))
     ]
+
+
+_IS_DUE = "state = 'pending' AND paused IS NULL AND coalesce(due_at, run_at) <= {now}"
+_NOT_MOVED_ON = f"""
+    SELECT queue, {{now}} - min(since) FROM (
+        SELECT queue, min(run_at) AS since FROM {{jobs}}
+        WHERE {IS_DELAYED} AND run_at <= {{now}} AND queue IN :names GROUP BY queue
+        UNION ALL
+        SELECT queue, min(wait_until) FROM {{jobs}}
+        WHERE wait_until <= {{now}} AND paused IS NULL AND queue IN :names GROUP BY queue
+        UNION ALL
+        SELECT queue, min(coalesce(due_at, run_at)) FROM {{jobs}}
+        WHERE {_IS_DUE} AND queue IN :names AND (
+            waits = 'fair' AND gate IS NULL OR waits IN ('fair', 'limit') AND queue IN :unserved
+        ) GROUP BY queue
+        UNION ALL
+        SELECT queue, min(CASE WHEN waits = 'group' THEN coalesce(due_at, run_at) END) FROM {{jobs}}
+        WHERE standing IS NOT NULL AND queue IN :names
+        GROUP BY queue, group_key HAVING min(standing) = {Standing.WAITING:d}
+    ) AS waiting GROUP BY queue
+"""
+
+
+def _not_moved_on(names: list[str]) -> Operation[dict[str, int | None]]:
+    """By queue, the longest wait of a job that is not available only because no worker has acted.
+
+    That is one whose time or signal has come, that lacks a fair turn, or whose group has given
+    nobody its turn. Only a worker can tell whether a limit has room, so with none its jobs count.
+    """
+    served = yield from workers.kinds_by_queue()
+    unserved = [name for name in names if name not in served]
+    found = yield from query(_NOT_MOVED_ON, names=names, unserved=unserved)
+    longest: dict[str, int | None] = {queue: waited for queue, waited in found}
+    signalled = yield from query(
+        f"""
+        SELECT target, {{now}} - due_at FROM {{nudges}}
+        WHERE due_at <= {{now}} AND subject = :subject ORDER BY due_at LIMIT {BATCH_SIZE}
+        """,
+        subject=Signals.subject,
+    )
+    waits = {int(id): waited for id, waited in reversed(signalled)}
+    for job in (yield from rows.fetch(waits, args=False)) if waits else ():
+        if job.waits == Wait.SIGNAL and not job.paused:
+            longest[job.queue] = max(longest.get(job.queue) or 0, waits[job.id])
+    return longest
 
 
 def _longest(*waits: int | None) -> float | None:
