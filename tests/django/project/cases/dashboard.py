@@ -71,6 +71,16 @@ class Dashboard(TestCase):
             self.assertEqual(self.client.get(f"{HOME}api/jobs?limit=no").status_code, 400)
             self.assertEqual(self.client.get(f"{HOME}api/jobs/0999999").status_code, 404)
 
+    def test_the_admin_links_a_viewer_to_it_and_nobody_else(self):
+        self.sign_in("view_queue")
+        link = "/admin/queue_runtime/queue/"
+        index = self.client.get("/admin/")
+        self.assertContains(index, f'href="{link}"')
+        self.assertNotContains(index, "have permission to view")
+        self.assertEqual(self.client.get(link).url, HOME)
+        User.objects.get().user_permissions.clear()
+        self.assertNotContains(self.client.get("/admin/"), link)
+
     def test_the_rest_of_the_admin_is_as_it_was(self):
         self.assertEqual(self.client.get("/admin/queues").url, "/admin/login/?next=/admin/queues")
         self.sign_in(is_superuser=True)
