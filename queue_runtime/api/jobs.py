@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from msgspec.structs import replace
 
@@ -20,10 +20,10 @@ from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
 from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
-from queue_runtime.model.options import columns_of
+from queue_runtime.model.options import check_known, columns_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.workflows.views import Signal, Step
-from queue_runtime.operations.admin import control, explain, graph, rewind, search
+from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search
 from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.filters import Filter, Where
 from queue_runtime.operations.admin.graph import JobGraph
@@ -79,7 +79,7 @@ class Jobs:
         within: Duration | None = None,
         **filter: Unpack[Filter],
     ) -> JobPage:
-        """`sort` is `id`, `priority` or one of the job's times. A leading "-" reverses it.
+        """`sort` is `id`, `priority`, `wait`, `run_time` or one of the job's times; "-" reverses.
 
         With `within`, it gives what it has found in about that time, and a cursor to go on with.
         """
@@ -121,12 +121,16 @@ class Jobs:
     waiting_sync = sync_form(waiting)
 
     async def failures(
-        self, *, limit: int = 100, **filter: Unpack[Filter]
+        self, *, limit: int = 100, messages: int = 5, **filter: Unpack[Filter]
     ) -> Sequence[FailureGroup]:
-        """Jobs grouped by kind and cause, largest first. By default, the discarded ones."""
+        """Jobs grouped by kind and cause, largest first. By default, the discarded ones.
+
+        Each group has this many of its commonest `messages`.
+        """
+        most = check_int(messages, "messages", 0)
         where, limit = Where({"states": [State.DISCARDED], **filter}), check_int(limit, "limit", 1)
         async with self._connections.reader() as reader:
-            return (await matching.failures(reader, where))[:limit]
+            return (await matching.failures(reader, where, most))[:limit]
 
     failures_sync = sync_form(failures)
 
@@ -325,6 +329,19 @@ class Jobs:
         return await matching.change(self._connections, filter, control.delete_unneeded, tx)
 
     delete_many_sync = sync_form(delete_many)
+
+    async def obstacles(
+        self, change: Literal["retry", "cancel", "delete"], **filter: Unpack[Filter]
+    ) -> dict[int, str]:
+        """By id, why that bulk change would pass over a match, though its state allows it."""
+        check_known([change], list(obstacles.BY_VERB), "change")
+        where, found = Where(filter), {}
+        async with self._connections.reader() as reader:
+            async for ids in matching.batches(reader, where):
+                found |= await reader.read(obstacles.of_jobs(change, ids))
+        return found
+
+    obstacles_sync = sync_form(obstacles)
 
     async def reap(
         self,

@@ -31,9 +31,16 @@ class Limits:
 
     list_sync = sync_form(list)
 
-    async def keys(self, name: str, *, limit: int = 1000) -> Sequence[LimitKey]:
-        """The keys that are in use, overridden or held, those with the most waiting jobs first."""
-        work = partial(limits.keys, _checked(name), check_int(limit, "limit", 1))
+    async def keys(
+        self, name: str, *, limit: int = 1000, search: object = None
+    ) -> Sequence[LimitKey]:
+        """The keys that are in use, overridden or held, those with the most waiting jobs first.
+
+        `search` keeps the keys that have this text, and puts the one that equals it first.
+        """
+        work = partial(
+            limits.keys, _checked(name), check_int(limit, "limit", 1), _key(search) or ""
+        )
         return await self._run(work, reads=True)
 
     keys_sync = sync_form(keys)
@@ -91,6 +98,15 @@ class Limits:
 
     add_tokens_sync = sync_form(add_tokens)
 
+    async def remove_tokens(
+        self, name: str, tokens: float, key: object = None, *, tx: object = None
+    ) -> None:
+        """Take back added tokens. It is refused if fewer than that are left."""
+        amount = check_amount(tokens, "tokens")
+        await self._run(partial(limits.remove_tokens, _checked(name), _key(key), amount), tx)
+
+    remove_tokens_sync = sync_form(remove_tokens)
+
     async def reset(
         self,
         name: str,
@@ -99,14 +115,14 @@ class Limits:
         drop_added: bool = False,
         all_keys: bool = False,
         tx: object = None,
-    ) -> None:
-        """Top one key's bucket up to the burst, or without `key` all of them.
+    ) -> dict[str, float]:
+        """Top one key's bucket up to the burst, or without `key` all. Gives the changes, by key.
 
         Tokens from `add_tokens` stay, unless `drop_added` says to destroy them. That, or
         refilling a prepaid limit, needs a `key` or `all_keys` as `add_tokens` does.
         """
         work = partial(limits.reset, _checked(name), _key(key, all_keys), drop_added, all_keys)
-        await self._run(work, tx)
+        return await self._run(work, tx)
 
     reset_sync = sync_form(reset)
 

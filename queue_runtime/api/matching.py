@@ -54,11 +54,11 @@ async def count(reader: Reader, where: Where) -> int:
     return await reader.read(search.count(where))
 
 
-async def failures(reader: Reader, where: Where) -> list[FailureGroup]:
+async def failures(reader: Reader, where: Where, messages: int) -> list[FailureGroup]:
     grouping = Grouping()
     async for ids in batches(reader, where):
         await reader.read(grouping.add(ids))
-    return grouping.largest_first()
+    return grouping.largest_first(messages)
 
 
 async def page(reader: Reader, where: Where, order: Order, limit: int, within: float) -> JobPage:
@@ -80,8 +80,7 @@ async def page(reader: Reader, where: Where, order: Order, limit: int, within: f
     result += map(job_of, found[:limit])
     if len(found) > limit:
         last = found[limit - 1]
-        value = last.due if order.column == "run_at" else getattr(last, order.column)
-        result.cursor = order.cursor(value or 0, last.id)
+        result.cursor = order.cursor(order.value_of(last), last.id)
     return result
 
 

@@ -8,9 +8,12 @@ import click
 from queue_runtime import Job, JobNotFound, Runtime, State
 from queue_runtime.cli import parameters
 from queue_runtime.cli.commands import Command, app_option, opened
-from queue_runtime.cli.output import say
+from queue_runtime.cli.output import note, say
 from queue_runtime.cli.parameters import filter_of, filter_options, given, job_id, json_object
 from queue_runtime.cli.terminal import counted
+
+_EXPLAINED = 10
+_FAILED = {"states": [State.DISCARDED, State.RETRYABLE]}
 
 _ids = click.argument("ids", type=job_id, nargs=-1, metavar="[ID]...")
 _args = click.option("--args", type=json_object, metavar="JSON", help="Replace the arguments.")
@@ -57,6 +60,13 @@ def _report_many(verb: str, changed: int) -> None:
     say({"changed": changed}, f"{verb} {counted(changed, 'job')}.")
 
 
+def _report_left(obstacles: dict[int, str]) -> None:
+    for id, reason in list(obstacles.items())[:_EXPLAINED]:
+        note(f"Job {id} was left, because {reason}.")
+    if len(obstacles) > _EXPLAINED:
+        note(f"So were {len(obstacles) - _EXPLAINED:,} more.")
+
+
 @click.command(cls=Command)
 @_ids
 @filter_options
@@ -68,7 +78,19 @@ async def cancel(ids: tuple[int, ...], **filter: Any) -> None:
             _report(await runtime.jobs.cancel(ids[0]))
         else:
             selection = await _selection(runtime, ids, filter)
-            _report_many("Cancelled", await runtime.jobs.cancel_many(**selection))
+            await _cancel_many(runtime, selection)
+
+
+async def _cancel_many(runtime: Runtime[Any], selection: Any) -> None:
+    states = {State.RUNNING}.intersection(selection.get("states", State))
+    running = selection | {"states": states}
+    asked_before = len(await runtime.jobs.obstacles("cancel", **running))
+    changed = await runtime.jobs.cancel_many(**selection)
+    stopping = await runtime.jobs.count(**running)
+    sentence = f"Cancelled {counted(max(changed + asked_before - stopping, 0), 'job')}."
+    if stopping:
+        sentence += f" Asked {counted(stopping, 'running job')} to stop."
+    say({"changed": changed}, sentence)
 
 
 @click.command(cls=Command)
@@ -100,6 +122,9 @@ async def retry(
         else:
             selection = await _selection(runtime, ids, filter)
             _report_many("Retried", await runtime.jobs.retry_many(**selection))
+            _report_left(
+                await runtime.jobs.obstacles("retry", **({} if ids else _FAILED) | selection)
+            )
 
 
 @click.command(cls=Command)
@@ -123,6 +148,7 @@ def delete(ids: tuple[int, ...], yes: bool, **filter: Any) -> None:
     async def delete_many(selection: Any) -> None:
         async with opened() as runtime:
             _report_many("Deleted", await runtime.jobs.delete_many(**selection))
+            _report_left(await runtime.jobs.obstacles("delete", **selection))
 
     if _is_one(ids, filter):
         asyncio.run(delete_one())

@@ -25,7 +25,7 @@ def jobs() -> None:
     default="-id",
     show_default=True,
     metavar="FIELD",
-    help="id, priority, created_at, run_at, attempted_at or finalized_at; - reverses.",
+    help="id, priority, wait, run_time, or a time such as run_at; - reverses.",
 )
 @click.option("--limit", "-n", default=50, show_default=True, help="How many jobs to show.")
 @click.option("--after", metavar="CURSOR", help="Go on from an earlier page.")
@@ -68,13 +68,27 @@ async def count(**filter: Any) -> None:
 @jobs.command()
 @filter_options
 @click.option("--limit", "-n", default=50, show_default=True, help="How many groups to show.")
-async def failures(limit: int, **filter: Any) -> None:
+@click.option("--split", is_flag=True, help="Show each group's different messages.")
+async def failures(limit: int, split: bool, **filter: Any) -> None:
     """Group discarded jobs by kind and error."""
     async with opened() as runtime:
-        groups = await runtime.jobs.failures(limit=limit, **filter_of(filter))
+        most = limit if split else 5
+        groups = await runtime.jobs.failures(limit=limit, messages=most, **filter_of(filter))
+    if split and not wants_json():
+        parts = [(count, g.kind, text) for g in groups for text, count in g.messages.items()]
+        show_list(parts, lambda p: {"jobs": p[0], "kind": p[1], "error": p[2]}, "No failures.")
+        if more := sum(group.distinct for group in groups) - len(parts):
+            note(f"There are {more:,} more messages: raise --limit.")
+        return
     show_list(
         groups,
-        lambda g: {"jobs": g.count, "kind": g.kind, "latest": g.latest_id, "error": g.error},
+        lambda g: {
+            "jobs": g.count,
+            "kind": g.kind,
+            "latest": g.latest_id,
+            "messages": g.distinct,
+            "error": g.error,
+        },
         "No failures.",
     )
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from queue_runtime import LimitInfo
+from queue_runtime import LimitInfo, Runtime
 from queue_runtime.cli.commands import Group, opened
-from queue_runtime.cli.output import say, show_list
+from queue_runtime.cli.output import note, say, show_list
 from queue_runtime.cli.parameters import duration, given
+from queue_runtime.cli.terminal import counted
 
 _key = click.option("--key", help="One key, as `limits keys` shows it. By default, all of them.")
 _all_keys = click.option("--all-keys", is_flag=True, help="Change the balance of every key in use.")
@@ -45,10 +46,11 @@ async def list_limits() -> None:
 @limits.command()
 @click.argument("name")
 @click.option("--limit", "-n", default=50, show_default=True, help="How many keys to show.")
-async def keys(name: str, limit: int) -> None:
+@click.option("--search", metavar="TEXT", help="Only keys that have this text.")
+async def keys(name: str, limit: int, search: str | None) -> None:
     """List a limit's keys, those with the most waiting jobs first."""
     async with opened() as runtime:
-        found = await runtime.limits.keys(name, limit=limit)
+        found = await runtime.limits.keys(name, limit=limit, search=search)
     show_list(
         found,
         lambda key: {
@@ -59,9 +61,9 @@ async def keys(name: str, limit: int) -> None:
             "added": key.added or None,
             "next start": key.wake_at,
             "held until": key.held_until,
-            "override": key.override,
+            "override": "halted" if key.is_halted else key.override,
         },
-        "No key is in use.",
+        "No such key is in use." if search else "No key is in use.",
     )
 
 
@@ -79,6 +81,7 @@ async def override(name: str, amount: float | None, key: str | None, **rate: Any
         )
     whole = int(amount) if amount is not None and amount.is_integer() else amount
     async with opened() as runtime:
+        await _note_if_new(runtime, name, key)
         _report(await runtime.limits.override(name, whole, key=key, **rate), key)
 
 
@@ -95,6 +98,13 @@ def _report(limit: LimitInfo, key: str | None) -> None:
     say(limit, f"Limit {limit.name} allows {_terms(limit)}{_for(key)}.")
 
 
+async def _note_if_new(runtime: Runtime[Any], name: str, key: str | None) -> None:
+    if key is not None:
+        nearest = await runtime.limits.keys(name, limit=1, search=key)
+        if [found.key for found in nearest] != [key]:
+            note(f"The key {key!r} is new to limit {name}, or idle. Check its spelling.")
+
+
 def _for(key: str | None) -> str:
     return "" if key is None else f" for key {key}"
 
@@ -106,6 +116,7 @@ def _for(key: str | None) -> str:
 async def hold(name: str, length: float, key: str | None) -> None:
     """Start no job under a limit for DURATION. Running jobs go on."""
     async with opened() as runtime:
+        await _note_if_new(runtime, name, key)
         await runtime.limits.hold(name, length, key)
         say(await runtime.limits.keys(name), f"Limit {name} is on hold{_for(key)}.")
 
@@ -128,8 +139,21 @@ async def resume(name: str, key: str | None) -> None:
 async def add_tokens(name: str, tokens: float, key: str | None, all_keys: bool) -> None:
     """Add tokens to a rate limit, even past its burst."""
     async with opened() as runtime:
+        await _note_if_new(runtime, name, key)
         await runtime.limits.add_tokens(name, tokens, key, all_keys=all_keys)
         say(await runtime.limits.keys(name), f"Added {tokens:g} to the tokens of limit {name}.")
+
+
+@limits.command("remove-tokens")
+@click.argument("name")
+@click.argument("tokens", type=float)
+@click.option("--key", help="The key to take them from.")
+async def remove_tokens(name: str, tokens: float, key: str | None) -> None:
+    """Take back tokens that were added."""
+    async with opened() as runtime:
+        await runtime.limits.remove_tokens(name, tokens, key)
+        sentence = f"Took {tokens:g} from the tokens of limit {name}{_for(key)}."
+        say(await runtime.limits.keys(name), sentence)
 
 
 @limits.command()
@@ -140,5 +164,9 @@ async def add_tokens(name: str, tokens: float, key: str | None, all_keys: bool) 
 async def reset(name: str, key: str | None, drop_added: bool, all_keys: bool) -> None:
     """Top a rate limit's buckets up to the burst."""
     async with opened() as runtime:
-        await runtime.limits.reset(name, key, drop_added=drop_added, all_keys=all_keys)
-        say(await runtime.limits.keys(name), f"Refilled limit {name}.")
+        changes = await runtime.limits.reset(name, key, drop_added=drop_added, all_keys=all_keys)
+        sentence = f"Nothing was changed: no bucket of limit {name}{_for(key)} needed it."
+        if changes:
+            buckets, total = counted(len(changes), "bucket"), sum(changes.values())
+            sentence = f"Refilled limit {name}: {total:+g} tokens in {buckets}."
+        say(await runtime.limits.keys(name), sentence)

@@ -91,11 +91,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def argument(text: str) -> tuple[str, Any]:
+def argument(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (equals and name.strip()):
         raise ValueError(f"{text!r} is not NAME=VALUE, such as order=4711")
-    return name.strip(), json_or_text(value)
+    json_or_text(value)
+    return name.strip(), value
 
 
 def job_id(text: str | int) -> int:
@@ -125,9 +126,14 @@ def filter_of(options: dict[str, Any]) -> dict[str, Any]:
         chosen["states"] = [name for names in chosen["states"] for name in names]
     if "arguments" in chosen:
         try:
-            chosen["args"] = _without_repeats(chosen.pop("arguments"))
+            typed = _without_repeats(chosen.pop("arguments"))
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--arg") from None
+        for name, value in typed.items():
+            if re.fullmatch(r"[^\W\d][\w.-]*=-?\d[\d.]*", term := f"{name}={value}"):
+                chosen["query"] = f"{term} {chosen.get('query', '')}"  # a number, or its text
+            else:
+                chosen.setdefault("args", {})[name] = json_or_text(value)
     return chosen
 
 
@@ -152,7 +158,10 @@ def filter_options(command: F) -> F:
         click.option("--metadata", type=json_object, metavar="JSON", help="With these members."),
         many("--arg", "arguments", type=argument, metavar="NAME=VALUE", help="With this argument."),
         many("--search", metavar="TEXT", help="With this in the arguments or the last error."),
+        click.option("--query", metavar="TEXT", help="As typed in the dashboard's search box."),
         click.option("--error", help="With this last error, as `jobs failures` shows it."),
+        click.option("--message", help="With this message, as `jobs failures --split` shows it."),
+        click.option("--has-failed", is_flag=True, default=None, help="With a failed attempt."),
         *(
             click.option(
                 f"--{event}-{side}",

@@ -4,7 +4,6 @@ import hmac
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
-from urllib.parse import urlencode
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
@@ -58,12 +57,13 @@ class Access:
         if self._needs_no_asking(request):
             return None
         if self._authorize is None:
-            raise HTTPException(
-                401,
-                "This dashboard needs its token. Open it with ?token=... in the address,"
-                " or send the header Authorization: Bearer ...",
-                {"WWW-Authenticate": "Bearer"},
+            advice = (
+                "That is not this dashboard's token. It may have been restarted with a new one."
+                if token or "authorization" in request.headers
+                else "This dashboard needs its token. Open it with ?token=... in the address,"
+                " or send the header Authorization: Bearer ..."
             )
+            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
         answer = await self._ask(request)
         if isinstance(answer, Response):
             if request.method == "POST" and "location" in answer.headers:
@@ -122,11 +122,7 @@ class Access:
 
     def _sign_in(self, request: Request) -> Response:
         """The redirect takes the token out of the address bar."""
-        rest = urlencode(
-            [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
-        )
-        target = responses.link(request, requests.path_of(request)) + (rest and f"?{rest}")
-        response = RedirectResponse(target, 303)
+        response = RedirectResponse(responses.address_of(request), 303)
         responses.set_cookie(request, response, _cookie(request), self._session or "")
         return response
 

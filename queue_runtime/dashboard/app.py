@@ -25,11 +25,10 @@ from queue_runtime import (
     Shards,
     UniqueConflict,
 )
-from queue_runtime.dashboard import requests, responses
+from queue_runtime.dashboard import once, requests, responses, typed
 from queue_runtime.dashboard.access import Access, Authorize, SecurityHeaders
 from queue_runtime.dashboard.actions import Actions
-from queue_runtime.dashboard.inputs import Nothing
-from queue_runtime.dashboard.once import Once
+from queue_runtime.dashboard.inputs import Bucket, KeySearch, Nothing
 from queue_runtime.dashboard.responses import Done
 from queue_runtime.dashboard.shards import ShardList
 from queue_runtime.dashboard.views import NO_JOBS, Cache, View, Views
@@ -82,7 +81,6 @@ class _Dashboard:
         self._cache = Cache()
         self._views = Views(runtime, self._cache)
         self._actions = Actions(runtime)
-        self._once: Once[Done] = Once()
 
     def routes(self) -> Sequence[BaseRoute]:
         routes = [
@@ -120,14 +118,27 @@ class _Dashboard:
             return detour
         self._access.check_change(request)
         try:
-            act = partial(action, given=await _given(action, request), **request.path_params)
-            form = requests.form_of(request)
-            sent = (str(request.url), tuple(form.items()))
-            return responses.done(request, await self._once.run(form.get("once"), sent, act))
+            given = await _given(action, request)
+            if isinstance(given, Bucket) and requests.wants_json(request):
+                given.sure = True
+            act = partial(action, given=given, **request.path_params)
+            if key := once.key_of(request, given):
+                act = partial(once.run, self._runtime, key, act)
+            # A browser drops its first request when it sends the second.
+            return responses.done(request, await asyncio.shield(act()))
+        except responses.Question as question:
+            return await self._page(request, "question", {**question.view})
         except (InvalidInput, JobStateError, UniqueConflict) as refusal:
             if requests.wants_json(request) or not (view := self._view_with_form(request)):
                 raise
-            data = await view(given=Nothing(), **request.path_params)
+            shown = Nothing()
+            if view == self._views.limits and (key := request.query_params.get("key")):
+                shown = KeySearch(
+                    name=typed.text(request.query_params.get("name", "")), key=typed.text(key)
+                )
+            elif view == self._views.limits:
+                shown = KeySearch()
+            data = await view(given=shown, **request.path_params)
             return await self._page(request, view.__name__, data, refusal)
         finally:
             self._cache.clear()

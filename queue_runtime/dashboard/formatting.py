@@ -87,16 +87,21 @@ def as_json(value: object, indent: int = 0) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
 
 
+def as_words(search: str) -> str:
+    """A search without the names of arguments, so that their values are found anywhere."""
+    return re.sub(r"[\w.-]+ ?= ?|#", "", search)
+
+
 def query_value(value: object) -> str:
     if isinstance(value, datetime):
         return value.isoformat()
-    return as_json(value) if isinstance(value, dict) else typed.quoted(str(value))
+    return as_json(value) if isinstance(value, dict | bool) else typed.quoted(str(value))
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         *(number, amount, plural, duration, exactly, relative, calendar),
-        *(sentence, around_ids, clip, as_json, query_value),
+        *(sentence, around_ids, clip, as_json, as_words, query_value),
     )
 }

@@ -11,8 +11,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from queue_runtime import Filter, InvalidInput, State
-from queue_runtime.dashboard import typed
-from queue_runtime.dashboard.typed import Mistake
 
 Seconds = Annotated[float, Meta(title="duration")]
 Id = Annotated[int, Meta(title="id")]
@@ -40,6 +38,8 @@ class Selection(Nothing):
     args: dict[str, Any] | None = None
     search: list[str] | None = None
     error: str | None = None
+    message: str | None = None
+    has_failed: bool | None = None
     created_after: datetime | None = None
     created_before: datetime | None = None
     run_after: datetime | None = None
@@ -60,16 +60,11 @@ class Selection(Nothing):
     @property
     def filter(self) -> Filter:
         terms = self.terms
-        ids, args, words = typed.search(terms.pop("q", ""))
-        if clash := args.keys() & (self.args or {}).keys():
-            raise Mistake("q", f"the filter already names the argument {min(clash)}")
-        if args:
-            terms["args"] = (self.args or {}) | args
-        if words:
-            terms["search"] = [*(self.search or ()), *words]
-        only = unpack(terms.pop("only")) if "only" in terms else None
-        if lists := [set(some) for some in (self.ids, ids or None, only) if some is not None]:
-            terms["ids"] = sorted(set.intersection(*lists))
+        if "q" in terms:
+            terms["query"] = terms.pop("q")
+        if "only" in terms:
+            shown = set(unpack(terms.pop("only")))
+            terms["ids"] = sorted(shown if self.ids is None else shown.intersection(self.ids))
         return cast(Filter, terms)
 
 
@@ -83,6 +78,7 @@ class Listing(Selection):
 
 class Groups(Selection):
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
+    messages: Annotated[int, Meta(ge=0, le=10_000)] = 5
 
 
 class Proposal(Selection, kw_only=True):
@@ -131,24 +127,36 @@ class Names(Nothing):
     name: list[str]
 
 
-class Override(Named):
-    limit: float | None = None
-    per: Seconds | None = None
-    burst: float | None = None
+class KeySearch(Nothing):
+    """One limit, and its keys that have some text."""
+
+    name: str | None = None
     key: str | None = None
 
 
 class Bucket(Named):
+    """`sure` says that a person has answered the question, if there is one."""
+
     key: str | None = None
+    sure: bool = False
+
+
+class Override(Bucket):
+    limit: float | None = None
+    per: Seconds | None = None
+    burst: float | None = None
 
 
 class Hold(Bucket, kw_only=True):
     duration: Seconds
 
 
-class Tokens(Named):
+class Refill(Bucket):
+    all_keys: bool = False
+
+
+class Tokens(Refill, kw_only=True):
     tokens: float
-    key: str | None = None
 
 
 MAX_PACKED = 16 * 1024 * 1024

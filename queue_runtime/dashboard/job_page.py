@@ -36,6 +36,7 @@ async def read(runtime: Runtime[Any], id: int) -> dict[str, Any]:
     return {
         "job": job,
         "explanation": explanation,
+        "obstacle": (await jobs.obstacles("retry", ids=[id])).get(id),
         "held_by": await _holders(runtime, job) if explanation.reason == Reason.CHILDREN else [],
         "steps": await jobs.steps(id),
         "signals": await jobs.signals(id),

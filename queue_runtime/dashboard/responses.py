@@ -19,6 +19,7 @@ from queue_runtime import (
     JobNotFound,
     JobStateError,
     NotFound,
+    QueueError,
     SchemaError,
     State,
     UniqueConflict,
@@ -56,6 +57,14 @@ class Done(NamedTuple):
     path: str | None = None
 
 
+class Question(QueueError):
+    """Nothing is changed until a person has pressed `button`."""
+
+    def __init__(self, title: str, detail: str, button: str) -> None:
+        super().__init__(title)
+        self.view = {"title": title, "detail": detail, "button": button}
+
+
 def link(request: Request, path: str, /, **query: Any) -> str:
     """It names no host, so it is right behind any proxy."""
     pairs = [
@@ -65,6 +74,14 @@ def link(request: Request, path: str, /, **query: Any) -> str:
         if item is not None
     ]
     return quote(prefix_of(request) + path) + (f"?{urlencode(pairs)}" if pairs else "")
+
+
+def address_of(request: Request) -> str:
+    """As it was asked for, but without a token."""
+    query = request.url.query
+    if "token" in request.query_params:
+        query = urlencode([p for p in request.query_params.multi_items() if p[0] != "token"])
+    return link(request, path_of(request)) + (query and f"?{query}")
 
 
 def set_cookie(
@@ -80,7 +97,7 @@ def json(data: object, status: int = 200) -> Response:
 
 def tell(request: Request, response: Response, notice: str) -> None:
     """The next page shows it."""
-    set_cookie(request, response, _NOTICE, quote(formatting.clip(notice, 250)), max_age=300)
+    set_cookie(request, response, _NOTICE, quote(formatting.clip(notice, 300)), max_age=300)
 
 
 def _notice(request: Request) -> str:
@@ -92,7 +109,7 @@ def page(
     request: Request, name: str, data: dict[str, Any], refusal: Exception | None = None
 ) -> Response:
     notice, posted = _notice(request), request.method == "POST"
-    here = link(request, path_of(request)) + (request.url.query and f"?{request.url.query}")
+    here = address_of(request)
     html = _templates.get_template(f"{name}.html").render(
         data,
         page=name,

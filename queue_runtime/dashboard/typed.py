@@ -1,7 +1,9 @@
-"""Reading what people type: numbers, durations, times, ids and the search box."""
+"""Reading what people type: numbers, durations, times, ids and JSON."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 
@@ -15,9 +17,6 @@ _SECONDS = {
     **dict.fromkeys(("d", "day"), 86400),
     **dict.fromkeys(("w", "week"), 7 * 86400),
 }
-_QUOTED = r'"(?:[^"\\]|\\.)*"'
-_TERM = re.compile(rf"(?:(?P<name>[^\W\d][\w.-]*) ?= ?)?(?P<value>{_QUOTED}|'[^']*'(?!\S)|\S+)")
-MAX_SEARCH = 2000
 
 
 class Mistake(InvalidInput):
@@ -26,6 +25,14 @@ class Mistake(InvalidInput):
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
         self.field = field
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise Mistake(field, str(error)) from None
 
 
 def quoted(value: str) -> str:
@@ -113,42 +120,10 @@ def _fault(typed: str | bytes, error: Exception) -> str:
     return f"there is a mistake on line {len(lines)}, near column {len(lines[-1]) + 1}"
 
 
-class Search(NamedTuple):
-    ids: list[int]
-    args: dict[str, Any]
-    words: list[str]
-
-
-def search(typed: str) -> Search:
-    """`#1501` is an id, `order=4711` an argument, and the rest words. Quotes keep text together."""
-    if len(typed) > MAX_SEARCH:
-        raise Mistake("q", f"a search may have at most {MAX_SEARCH:,} characters")
-    if typed.startswith("{") and isinstance(pasted := _value(typed), dict):
-        return Search([], pasted, [])
-    found = Search([], {}, [])
-    for term in _TERM.finditer(typed):
-        name, value = term["name"], term["value"]
-        if name in found.args:
-            raise Mistake("q", f"the argument {name} is named twice, and can have only one value")
-        if name:
-            found.args[name] = _value(value)
-        elif re.fullmatch(r"#\d{1,18},?", value):
-            found.ids.extend(ids(value))
-        elif word := _without_quotes(value):
-            found.words.append(word)
-    return found
-
-
 def _value(typed: str) -> Any:
     try:
         return msgspec.json.decode(
             {"True": "true", "False": "false", "None": "null"}.get(typed, typed)
         )
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return _without_quotes(typed)
-
-
-def _without_quotes(typed: str) -> str:
-    if (inner := _unquoted(typed)) is not None:
-        return inner
-    return typed[1:-1] if typed[1:] and typed[0] == typed[-1] in "'\"" else typed
+        return typed[1:-1] if typed[1:] and typed[0] == typed[-1] == "'" else typed

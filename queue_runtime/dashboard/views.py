@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 from queue_runtime import Runtime, State
-from queue_runtime.dashboard import bulk, job_page
-from queue_runtime.dashboard.inputs import Groups, Listing, Nothing, Proposal, Window
+from queue_runtime.dashboard import bulk, job_page, limits
+from queue_runtime.dashboard.inputs import Groups, KeySearch, Listing, Nothing, Proposal, Window
+from queue_runtime.dashboard.typed import blaming
 
 View: TypeAlias = dict[str, Any]
 
-MAX_KEYS = 20
 MAX_GROUPS = 2**31 - 1
 
 NO_JOBS: View = {
@@ -110,9 +110,12 @@ class Views:
     async def jobs(self, given: Listing) -> View:
         """A search can stop and go on only in the order of ids, so the box keeps to that."""
         filter, sort = given.filter, given.sort
-        if given.q and filter.keys() & {"args", "search"} and sort != "id":
+        if "query" in filter and sort != "id":
             sort = "-id"
-        is_slow = filter.keys() & {"args", "search", "error"}
+        if given.q:
+            with blaming("q"):  # so that a mistake is shown at the box
+                await self._runtime.jobs.count(ids=[], query=given.q)
+        is_slow = filter.keys() & {"args", "search", "query", "error", "message"}
         within = given.within if is_slow and sort in ("id", "-id") else None
         page = await self._runtime.jobs.list(
             sort=sort, after=given.after, limit=given.limit, within=within, **filter
@@ -143,8 +146,10 @@ class Views:
     async def failures(self, given: Groups) -> View:
         filter = given.filter
         filter.setdefault("states", [State.DISCARDED])
-        read = partial(self._runtime.jobs.failures, limit=MAX_GROUPS, **filter)
-        groups = await self._cache.get(f"failures {filter}", read)
+        read = partial(
+            self._runtime.jobs.failures, limit=MAX_GROUPS, messages=given.messages, **filter
+        )
+        groups = await self._cache.get(f"failures {given.messages} {filter}", read)
         return {
             "failures": groups[: given.limit],
             "total": {"groups": len(groups), "jobs": sum(group.count for group in groups)},
@@ -155,8 +160,10 @@ class Views:
     async def schedules(self, given: Nothing) -> View:
         return {"schedules": await self._runtime.schedules.list()}
 
-    async def limits(self, given: Nothing) -> View:
-        return {"limits": await self._cache.get("limits", self._limits)}
+    async def limits(self, given: KeySearch) -> View:
+        read = partial(limits.read, self._runtime, given)
+        found = await self._cache.get(f"limits {given}", read)
+        return {"limits": found, "name": given.name, "key": given.key}
 
     async def workers(self, given: Nothing) -> View:
         workers = self._runtime.workers
@@ -175,11 +182,4 @@ class Views:
                 "slots": sum(worker.queues.get(queue.name, 0) for worker in workers),
             }
             for queue in queues
-        ]
-
-    async def _limits(self) -> list[View]:
-        limits = self._runtime.limits
-        return [
-            {**asdict(limit), "keys": await limits.keys(limit.name, limit=MAX_KEYS)}
-            for limit in await limits.list()
         ]

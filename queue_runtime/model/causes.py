@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from http import HTTPStatus
 
 from queue_runtime.values import storable
 
@@ -13,14 +14,25 @@ _NAMING = (
     "KeyError:|argument|attribute|column|constraint|expected|field|got|key|missing|module|name"
     "|named|parameter|property|relation|required|table|type"
 )
+_VERDICT = (
+    "(?:(?:decline|error|exit|failure|http|reason|response|return|status)_?)?"
+    "(?:code|errno|error|outcome|reason|result|signal|state|status)|HTTP|SQLSTATE"
+)
+"""Words whose value says what went wrong, and not to what."""
+_ANSWERING = "answered|expected|got|received|replied|responded|response|returned|with"
+_STATUS = "|".join([*(str(status.value) for status in HTTPStatus), "499|52[0-9]"])
 # The first alternative that fits a piece of the message decides whether that piece is kept.
 _PIECES = re.compile(
     rf"""
       (?P<kept>
           \b[A-Z][A-Za-z0-9]{{0,60}}(?:Error|Exception)\b(?!:\ ')
-        | (?i:\b(?:HTTP|status|code|errno|error|signal|SQLSTATE))[ :=(]{{1,3}}\d{{1,5}}\b(?![-.]\d)
+        | (?i:['"]?\b(?:{_VERDICT})['"]?(?:\ is|\ was)?)[ :=(]{{1,3}}
+          (?:\d{{1,5}}\b(?![-.]\d) | ['"](?:\d{{3}}|[A-Za-z][A-Za-z_.\ -]{{0,40}})['"])
+        | (?i:\bexit(?:ed)?(?:\ with)?)\ -?\d{{1,3}}\b
+        | (?i:\b(?:{_ANSWERING})):?\ (?:{_STATUS})\b
+          (?![-.,]\d | \ (?!(?:after|at|but|for|from|in|instead|on|when|while|with)\b)[a-z])
         | '[1-5]\d\d(?:\ [A-Z][A-Za-z]+){{1,4}}'
-        | \b[45]\d\d(?:\ [A-Z][a-z]+){{1,4}}\b
+        | (?:^|(?<=Error:\ )|(?<=Exception:\ )|(?<=\()) (?:{_STATUS})(?=\)|:?\ [A-Z])
         | (?i:\b(?:{_NAMING})):?\ ['"][A-Za-z_][A-Za-z_.]{{0,60}}\d?['"]
         | '[A-Za-z_.]{{1,60}}'\ (?:object|is\ a\ required|is\ required)
         | ^[A-Za-z_][A-Za-z_.]{{0,60}}\d?$
@@ -44,11 +56,19 @@ _LINK = "For further information visit"
 def cause_of(message: str) -> str:
     """One line. Numbers, ids, addresses, paths and quoted values become `<*>`.
 
-    The names of fields and the codes of statuses stay, since they tell one fault from another.
+    The names of fields and statuses, as codes or as words, stay: they tell faults apart.
     """
-    lines = (line.strip() for line in _PIECES.sub(_masked, message).split("\n"))
-    text = LINE_BREAK.join(line for line in lines if line and not line.startswith(_LINK))
-    return storable(_RUNS.sub(ANY, text), MAX_LENGTH)
+    return storable(_RUNS.sub(ANY, _joined(_PIECES.sub(_masked, message))), MAX_LENGTH)
+
+
+def one_line(message: str) -> str:
+    """A message with its values, as the filter `message` takes it."""
+    return storable(_joined(message), MAX_LENGTH)
+
+
+def _joined(message: str) -> str:
+    lines = (line.strip() for line in message.split("\n"))
+    return LINE_BREAK.join(line for line in lines if line and not line.startswith(_LINK))
 
 
 def _masked(piece: re.Match[str]) -> str:

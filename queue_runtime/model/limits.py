@@ -249,8 +249,10 @@ class Gate(Struct):
             self.frozen = added if self.frozen is None else min(self.frozen, added)
 
     def add(self, tokens: float) -> None:
+        """A negative amount takes back added tokens, and no others."""
         if self.tokens is not None:
-            self.tokens += tokens
+            self.tokens += max(tokens, -self.added)
+            self.frozen = self.frozen and min(self.frozen, self.added)
 
     def fill(self) -> None:
         """Top the bucket up to its burst."""

@@ -6,11 +6,12 @@ match only if its stored JSON holds one of them, which lets a database pass over
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from queue_runtime.arguments import payloads
+from queue_runtime.errors import InvalidInput
 from queue_runtime.values import check_key, refuse
 
 _EXACT_FLOATS = 1e15
@@ -21,15 +22,20 @@ def _json(value: object) -> str:
 
 
 class Argument:
-    """The argument at `path` has `value`. Dots lead into objects, and into lists by position."""
+    """The argument at `path` has one of `values`. Dots lead into objects and lists."""
 
-    def __init__(self, path: object, value: object) -> None:
+    def __init__(self, path: object, *values: object) -> None:
         self._path = check_key(path, "the name of an argument")
-        self._value = payloads.read(payloads.encode(value, "the filter args"), Any, None)
+        self._values = [
+            payloads.read(payloads.encode(value, "the filter args"), Any, None) for value in values
+        ]
 
     @property
     def clues(self) -> list[str]:
-        name, value = self._path.rpartition(".")[2], self._value
+        return [self._clue(value) for value in self._values]
+
+    def _clue(self, value: object) -> str:
+        name = self._path.rpartition(".")[2]
         while isinstance(value, dict) and value:
             name, value = next(iter(value.items()))
         before = "" if name.isdigit() else f"{_json(name)[1:]}:"
@@ -41,10 +47,12 @@ class Argument:
             if is_huge or value == 0 or type(value) in (list, dict)
             else before + _json(value)
         )
-        return [clue[:500]]
+        return clue[:500]
 
     def is_in(self, args: object) -> bool:
-        return any(_contains(found, self._value) for found in _at(args, self._path))
+        return any(
+            _contains(found, value) for found in _at(args, self._path) for value in self._values
+        )
 
 
 def _at(value: object, path: str) -> Iterator[object]:
@@ -97,3 +105,49 @@ _SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 def _folded(text: str) -> str:
     """`lower` alone gives a sigma another form at the end of a word."""
     return text.lower().replace("ς", _SIGMA)
+
+
+MAX_QUERY = 2000
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_TERM = re.compile(rf"(?:(?P<name>[^\W\d][\w.-]*) ?= ?)?(?P<value>{_QUOTED}|'[^']*'(?!\S)|\S+)")
+_PYTHONS = {"True": "true", "False": "false", "None": "null"}
+
+
+class Query(NamedTuple):
+    """What someone typed into a search box. A word may also be in the task's name."""
+
+    ids: list[int]
+    arguments: list[Argument]
+    words: list[Text]
+
+
+def query_of(typed: object) -> Query:
+    """`#1501` is an id, `order=4711` an argument, and the rest words. Quotes keep text together."""
+    if not isinstance(typed, str):
+        raise refuse("the filter query", "text", typed)
+    if len(typed) > MAX_QUERY:
+        raise InvalidInput(f"a search may have at most {MAX_QUERY:,} characters")
+    if typed.startswith("{") and isinstance(pasted := _readings(typed)[0], dict):
+        return Query([], [Argument(*member) for member in pasted.items()], [])
+    found, named = Query([], [], []), set()
+    for term in _TERM.finditer(typed):
+        name, value = term["name"], term["value"]
+        if name in named:
+            raise InvalidInput(f"the argument {name} is named twice, and can have only one value")
+        if name:
+            named.add(name)
+            found.arguments.append(Argument(name, *_readings(value)))
+        elif re.fullmatch(r"#\d{1,18},?", value):
+            found.ids.append(int(value.strip("#,")))
+        elif word := _readings(value)[-1]:
+            found.words.append(Text(word))
+    return found
+
+
+def _readings(typed: str) -> list[Any]:
+    """Whoever types 4713 cannot know whether it is stored as a number or as text, which is last."""
+    try:
+        value = msgspec.json.decode(_PYTHONS.get(typed, typed))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return [typed[1:-1] if typed[1:] and typed[0] == typed[-1] in "'\"" else typed]
+    return [value] if isinstance(value, str) else [value, typed]

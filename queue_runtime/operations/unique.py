@@ -181,7 +181,9 @@ def _start_afresh(reused: list[Row]) -> Operation[None]:
     yield from trees.detach_children([row.id for row in reused if row.is_parent])
 
 
-def rivals(jobs: Sequence[Row], ignore: DuplicateReason | None = None) -> Operation[dict[int, int]]:
+def rivals(
+    jobs: Sequence[Row], ignore: DuplicateReason | None = None, *, look_only: bool = False
+) -> Operation[dict[int, int]]:
     """For locked jobs that are to run again, the id of each one's rival for its key, if any.
 
     A holder that no longer blocks gives way, unless it is one of `jobs`. An earlier job wins.
@@ -190,9 +192,11 @@ def rivals(jobs: Sequence[Row], ignore: DuplicateReason | None = None) -> Operat
     staying = {job.id for job in jobs}
     now, held = yield from rows.holders({_key(row) for row in returning})
     lapsed = [h.id for h in held.values() if not (h.id in staying or blocks(h, now, ignore))]
-    _, locked, _ = yield from rows.lock(lapsed, wait=True)
-    giving_way = {id: holder for id, holder in locked.items() if not blocks(holder, now, ignore)}
-    yield from rows.save((holder, transitions.unkeyed(holder)) for holder in giving_way.values())
+    giving_way = set(lapsed)
+    if not look_only:
+        _, locked, _ = yield from rows.lock(lapsed, wait=True)
+        giving_way = {id for id, holder in locked.items() if not blocks(holder, now, ignore)}
+        yield from rows.save((locked[id], transitions.unkeyed(locked[id])) for id in giving_way)
     owners = {key: holder.id for key, holder in held.items() if holder.id not in giving_way}
     return {
         row.id: owner

@@ -28,7 +28,7 @@ def firefox():
 
 
 @pytest.mark.parametrize("leave", ["a[href$='/jobs/2']", "form.filters button"])
-async def test_after_back_no_tick_or_filter_is_left_that_was_not_meant(t, firefox, leave):
+async def test_after_back_the_same_jobs_are_ticked_and_no_filter_is_left(t, firefox, leave):
     def more():
         t.runtime.enqueue_many_sync([Call("a"), Call("a"), Call("a")])
 
@@ -49,12 +49,11 @@ async def test_after_back_no_tick_or_filter_is_left_that_was_not_meant(t, firefo
         more()
         firefox.back()
         until("document.querySelector('[name=kinds]').value === ''")
-        until("!document.querySelector('input:checked')")
-        find("[name=ids][value='3']").click()
+        until("[...document.querySelectorAll(':checked[name=ids]')].map(b => b.value) == '2,1'")
         find("[name=verb][value=cancel]").click()
         find("form[method=post] button").click()
-        assert find("[role=status]").text == "Cancelled 1 job."
+        assert find("[role=status]").text == "Cancelled 2 jobs."
 
     async with serving(create_app(t.runtime, allow_anyone=True)) as url:
         await asyncio.to_thread(browse, url)
-    assert await t.runtime.jobs.ids(states=["cancelled"]) == [3]
+    assert await t.runtime.jobs.ids(states=["cancelled"]) == [1, 2]

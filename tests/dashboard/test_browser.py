@@ -133,7 +133,7 @@ async def test_ticks_and_filters_mean_what_is_shown_while_the_list_grows(t, page
         await page.wait_for_url(f"**/jobs/{second.id}")
         await more()
         await page.go_back()
-        await expect(page.locator("input:checked")).to_have_count(0)
+        await expect(page.locator("input:checked")).to_have_value(str(first.id))
         await expect(page.get_by_label("Kind")).to_have_value("")
 
         for job in (first, second):
@@ -141,8 +141,12 @@ async def test_ticks_and_filters_mean_what_is_shown_while_the_list_grows(t, page
         await more()
         await refreshed(page)
         await button(page, "Cancel").click()
+        await page.get_by_role("link", name="Go back").click()
+        await expect(page.locator("input:checked")).to_have_count(2)
+        await button(page, "Cancel").click()
         await button(page, "Cancel 2 jobs").click()
         await expect(page.get_by_role("status")).to_have_text("Cancelled 2 jobs.")
+        await expect(page.locator("input:checked")).to_have_count(0)
         assert await t.runtime.jobs.ids(states=["cancelled"]) == [first.id, second.id]
 
 
@@ -217,12 +221,17 @@ async def test_it_works_by_keyboard_behind_nginx_with_https_and_a_prefix(
         )
         try:
             await eventually((tmp_path / "nginx.pid").exists)
-            await page.goto(address := f"https://127.0.0.1:{port}/ops/queue/jobs")
+            address = f"https://127.0.0.1:{port}/ops/queue/jobs"
+            await page.goto(f"{address}?kinds=a")
+            await page.get_by_label("Token").fill("guess")
+            await page.keyboard.press("Enter")
+            await expect(page.get_by_role("alert")).to_contain_text("not this dashboard's token")
             await page.get_by_label("Token").fill("secret")
             await page.keyboard.press("Enter")
             await expect(page.locator("h1")).to_have_text("Jobs")
             (cookie,) = await page.context.cookies()
-            assert (page.url, cookie["secure"], cookie["path"]) == (address, True, "/ops/queue/")
+            assert page.url == f"{address}?kinds=a"
+            assert (cookie["secure"], cookie["path"]) == (True, "/ops/queue/")
             await tab_to(f"a #{job.id}")
             await page.wait_for_url(f"{address}/{job.id}")
             await tab_to("Pause")

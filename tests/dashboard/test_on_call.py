@@ -15,7 +15,9 @@ on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 
 async def test_one_box_takes_an_id_an_argument_or_words(t, client):
     arguments = [{"order": 4711}, {"order": 47110}, {"in": {"order": 4711}}, {"to": "Zoë 5%"}]
+    arguments.append({"order": "4713", "price": "1.10"})
     await t.runtime.enqueue_many(Call("a", args) for args in arguments)
+    await t.runtime.enqueue(Call("send_receipt"))
     for typed, ids in {
         "#2": [2],
         " order=4711 ": [1],
@@ -24,6 +26,11 @@ async def test_one_box_takes_an_id_an_argument_or_words(t, client):
         "zoë %": [4],
         '{"order": 47110}': [2],
         "order=4711 #2": [],
+        "order=4713 price=1.10": [5],
+        'order="4713"': [5],
+        'order="4711"': [],
+        "RECEIPT": [6],
+        "receipt order=4711": [],
     }.items():
         assert [job["id"] for job in (await get(client, "/jobs", q=typed))["jobs"]] == ids, typed
     assert "Search for it as text" in text_of(await client.get('/jobs?q=order="4711"'))
@@ -167,7 +174,7 @@ async def test_a_limit_keeps_its_unit_and_reads_what_people_type(t, client, expo
         assert (limit.rate, limit.per) == (rate, 120)
     page = await press(client, await client.get("/limits"), "Override", limit="many")
     assert "Limit must be a number" in text_of(page, 400) and 'value="many"' in page.text
-    await press(client, await client.get("/limits"), "Add tokens", key="acme", tokens="7")
+    await press(client, await client.get("/limits"), "Add tokens", tokens="7")
     await post(client, "/limits/override", name="exports", key="acme", limit=9)
     await post(client, "/limits/hold", name="exports", key="acme", duration=60)
     page = await client.get("/limits")

@@ -137,6 +137,20 @@ async def test_a_search_pages_in_every_order_and_goes_on_where_its_time_ran_out(
         assert found[-1].looked_to is None
 
 
+async def test_jobs_are_paged_by_their_wait_and_their_run_time(db, runtime):
+    await runtime.enqueue_many([Call("k")] * 4)
+    for id, waited, ran in (1, 5, 20), (2, 30, 1), (3, 10, 10):
+        db.sql(
+            "UPDATE queue_runtime_jobs SET state = 'completed', attempted_at = run_at + ?,"
+            " finalized_at = run_at + ? WHERE id = ?",
+            *(waited, waited + ran, id),
+        )
+    for sort, ids in ("-wait", [2, 3, 1, 4]), ("-run_time", [1, 3, 2, 4]):
+        first = await runtime.jobs.list(sort=sort, limit=2)
+        rest = await runtime.jobs.list(sort=sort, after=first.cursor)
+        assert [job.id for job in first + rest] == ids
+
+
 async def test_bulk_changes_take_the_same_filters(db, runtime):
     await runtime.enqueue_many(Call(kind, args) for kind, args in ARGUMENTS.items())
     assert await runtime.jobs.cancel_many(args={"order": 4711}) == 2
@@ -208,6 +222,13 @@ async def test_failures_are_grouped_by_cause_and_each_filter_hits_exactly_its_gr
         ("'404 Not Found' for 'https://a.io/x?q'", "'404 Not Found' for 'https://a.io/y/z'"),
         ("KeyError: 17", "KeyError: 'a-9f3'"),
         ("DETAIL: Key (name)=(ann) exists", "DETAIL: Key (name)=(bob) exists"),
+        ("NotFound: Order 404 Not Found", "NotFound: Order 417 Not Found"),
+        ("Order 404 Not Found", "Order 7 Not Found"),
+        ("Invoice 503 Is Overdue", "Invoice 502 Is Overdue"),
+        ("it returned 503 rows", "it returned 402 rows"),
+        ("KeyError: 404", "KeyError: 17"),
+        ("status 'fraud' for 'ann'", "status 'fraud' for 'bob'"),
+        ("zip_code 10115 is unknown", "zip_code 20095 is unknown"),
     ],
 )
 def test_values_do_not_split_a_cause(one, other):
@@ -218,6 +239,15 @@ def test_values_do_not_split_a_cause(one, other):
     ("one", "other"),
     [
         ("HTTP 404", "HTTP 503"),
+        ("status 'timeout'", "status 'fraud'"),
+        ('its state was "on hold"', 'its state was "closed"'),
+        ("{'decline_code': 'lost_card'}", "{'decline_code': 'try_again'}"),
+        ("status_code=503", "status_code=402"),
+        ("gateway returned 503", "gateway returned 402"),
+        ("responded with 503 for order 7", "responded with 402 for order 7"),
+        ("HTTPError: 502 Server Error: None", "HTTPError: 503 Server Error: None"),
+        ("the call failed (503)", "the call failed (402)"),
+        ("ffmpeg exited with 1", "ffmpeg exited with 137"),
         ("got '404 Not Found' from it", "got '410 Gone' from it"),
         ("KeyError: 'name'", "KeyError: 'email'"),
         ("S3Error: no", "EC2Error: no"),

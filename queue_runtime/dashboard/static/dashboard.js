@@ -12,11 +12,29 @@ if (location.pathname !== dataset.address.split("?")[0]) {
   history.replaceState(null, "", location.origin + dataset.address);
 }
 
+const boxes = () => [...document.querySelectorAll("[name=ids]")];
+const ticksKey = `queue-runtime-ticks ${dataset.address}`;
+
+function rememberTicks() {
+  const ids = boxes().flatMap((box) => (box.checked ? [box.value] : []));
+  sessionStorage.setItem(ticksKey, ids.join(" "));
+}
+
+function cameBack({ persisted }) {
+  const fromConfirmation = document.referrer.split("?")[0].endsWith("/jobs/confirm");
+  const [visit] = performance.getEntriesByType("navigation");
+  const hasActed = document.querySelector("main > [role=status]");
+  return persisted || visit?.type !== "navigate" || (fromConfirmation && !hasActed);
+}
+
 // Going Back, a browser puts ticks and text into whatever is now at their place.
-addEventListener("pageshow", () => {
+// So they are cleared, and the ticks are given back by id.
+addEventListener("pageshow", (event) => {
   delete dataset.leaving;
   for (const form of document.querySelectorAll("form[autocomplete=off]")) form.reset();
-  for (const box of document.querySelectorAll(".tick input")) box.checked = false;
+  const ids = (cameBack(event) && sessionStorage.getItem(ticksKey)?.split(" ")) || [];
+  for (const box of document.querySelectorAll(".tick input")) box.checked = ids.includes(box.value);
+  if (boxes().length) rememberTicks();
 });
 
 addEventListener("submit", (event) => {
@@ -29,6 +47,7 @@ addEventListener("submit", (event) => {
 });
 
 addEventListener("change", ({ target }) => {
-  if (target.id !== "select-all") return;
-  for (const box of document.querySelectorAll("[name=ids]")) box.checked = target.checked;
+  if (!target.closest(".tick")) return;
+  if (target.id === "select-all") for (const box of boxes()) box.checked = target.checked;
+  rememberTicks();
 });

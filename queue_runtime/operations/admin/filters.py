@@ -37,7 +37,10 @@ class Filter(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     args: Mapping[str, Any] | None
     search: str | Iterable[str] | None
+    query: str | None
     error: str | None
+    message: str | None
+    has_failed: bool | None
     created_after: datetime | None
     created_before: datetime | None
     run_after: datetime | None
@@ -90,16 +93,27 @@ class Where:
         self.ids = None
         if "ids" in given:
             self.ids = sorted(set(map(values.check_id, _items("ids", given.pop("ids")))))
-        self._arguments = _arguments(given.pop("args", {}))
+        typed = matching.query_of(given.pop("query", ""))
+        if typed.ids:
+            self.ids = sorted(
+                set(typed.ids).intersection(typed.ids if self.ids is None else self.ids)
+            )
+        self._arguments = _arguments(given.pop("args", {})) + _few(typed.arguments, "query")
+        self._words: list[matching.Text] = _few(typed.words, "query")
+        self._message = given.pop("message", None)
+        if not isinstance(self._message, str | None):
+            raise values.refuse("the filter message", "text", self._message)
         self._texts = _texts(given.pop("search", ()))
         is_cause = causes.is_cause(values.text_of(given.get("error"), "error"))
         self._cause = given.pop("error") if is_cause else None
         self._terms = {name: term for name in given if (term := self._term(name, given[name]))}
         self._in_args = [self._patterns(wanted.clues) for wanted in self._arguments]
         self._anywhere = [self._patterns(wanted.clues) for wanted in self._texts]
+        self._or_in_kind = [self._patterns(wanted.clues) for wanted in self._words]
         self._listed = "true" if self.ids is None else f"id IN {self._bind(self.ids)}"
-        self.reads_args = bool(self._arguments or self._texts)
-        self.needs_reading = self.reads_args or self._cause is not None
+        self.reads_args = bool(self._arguments or self._texts or self._words)
+        self._reads_error = (self._cause, self._message) != (None, None)
+        self.needs_reading = self.reads_args or self._reads_error
         self.is_everything = self.ids is None and not (self._terms or self.needs_reading)
 
     @property
@@ -125,25 +139,31 @@ class Where:
 
     def of_each_row(self, dialect: Dialect) -> str:
         """All but `ids`, in a form that tempts no planner away from the jobs' own order."""
-        args, message = map(dialect.ascii_lower, ("args", latest_message(dialect)))
+        args, kind, message = map(dialect.ascii_lower, ("args", "kind", latest_message(dialect)))
+
+        def anywhere(patterns: list[str]) -> str:
+            in_error = f"error IS NOT NULL AND {_like(dialect, message, patterns)}"
+            return f"{_like(dialect, args, patterns)} OR {in_error}"
+
         terms = list(self._terms.values())
         terms += [_like(dialect, args, patterns) for patterns in self._in_args]
-        terms += [
-            f"({_like(dialect, args, patterns)}"
-            f" OR error IS NOT NULL AND {_like(dialect, message, patterns)})"
-            for patterns in self._anywhere
-        ]
-        if self._cause is not None:
+        terms += [f"({anywhere(patterns)})" for patterns in self._anywhere]
+        terms += [f"({_like(dialect, kind, p)} OR {anywhere(p)})" for p in self._or_in_kind]
+        if self._reads_error:
             terms.append("error IS NOT NULL")
         return f"CASE WHEN {' AND '.join(terms) or 'true'} THEN 1 ELSE 0 END = 1"
 
-    def accepts(self, args: str | None, headline: str | None, message: str | None) -> bool:
+    def accepts(
+        self, kind: str, args: str | None, headline: str | None, message: str | None
+    ) -> bool:
         """For a job that has passed `of_each_row`. `args` and `message` are JSON."""
         arguments = payloads.read(args, dict, {})
         error = payloads.read(message, str, headline or "")
         return (
             all(wanted.is_in(arguments) for wanted in self._arguments)
             and all(wanted.is_in(arguments) or wanted.is_in(error) for wanted in self._texts)
+            and all(wanted.is_in([kind, error, arguments]) for wanted in self._words)
+            and (self._message is None or self._message == causes.one_line(error))
             and (
                 self._cause in (None, headline)
                 or self._cause == causes.as_filter(causes.cause_of(error))
@@ -159,6 +179,10 @@ class Where:
             return f"{column} = {self._bind(check(value))}"
         if name == "states":
             return _state_term(_items(name, value))
+        if name == "has_failed":
+            if not isinstance(value, bool):
+                raise values.refuse("the filter has_failed", "True or False", value)
+            return f"error IS {'NOT NULL' if value else 'NULL'}"
         if name == "metadata":
             lines = starmap(payloads.metadata_line, _members(name, value))
             return self._contains("metadata", lines, "AND")

@@ -125,7 +125,9 @@ def _accepted(where: Where, likely: Rows) -> Operation[list[int]]:
     )
     accepted = []
     for ids in _portions(likely):
-        found = yield from query(f"SELECT id, {columns} FROM {{jobs}} WHERE id IN :ids", ids=ids)
+        found = yield from query(
+            f"SELECT id, kind, {columns} FROM {{jobs}} WHERE id IN :ids", ids=ids
+        )
         accepted += [id for id, *texts in found if where.accepts(*texts)]
     return sorted(accepted)
 

@@ -4,6 +4,7 @@ import base64
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from heapq import nsmallest
 from itertools import starmap
 from typing import NamedTuple
 
@@ -19,12 +20,23 @@ from queue_runtime.operations.admin.filters import DUE, INDEXED, Where, latest_m
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, dialect, query
 
-SORTS = ("id", "priority", "created_at", "run_at", "attempted_at", "finalized_at")
+SORTS = (
+    "id",
+    "priority",
+    "created_at",
+    "run_at",
+    "attempted_at",
+    "finalized_at",
+    "wait",
+    "run_time",
+)
 
 _KEYS = {
     "run_at": DUE,
     "attempted_at": "coalesce(attempted_at, 0)",
     "finalized_at": "coalesce(finalized_at, 0)",
+    "wait": f"coalesce(attempted_at - {DUE}, 0)",
+    "run_time": "coalesce(finalized_at - attempted_at, 0)",
 }
 
 
@@ -45,6 +57,15 @@ class Order:
         start = None if after is None else _read_cursor(after, sort)
         self.after_id = start.id if start else None
         self.params = {"value": start.value, "id": start.id} if start else {}
+
+    def value_of(self, job: Row) -> int:
+        """The job's key in this order, as the SQL has it."""
+        started, ended = job.attempted_at, job.finalized_at
+        if self.column == "wait":
+            return 0 if started is None else started - job.due
+        if self.column == "run_time":
+            return 0 if started is None or ended is None else ended - started
+        return job.due if self.column == "run_at" else getattr(job, self.column) or 0
 
     def cursor(self, value: int, id: int) -> str:
         text = msgspec.json.encode(_Cursor(self._sort, value, id))
@@ -133,6 +154,8 @@ class FailureGroup:
     """Jobs of one kind whose last errors have one cause. The filter `error` finds just these.
 
     `error` has `<*>` where their messages differ, and `example` is the latest one's first line.
+    They have `distinct` messages. `messages` counts the jobs with each of the commonest, and the
+    filter `message` finds those.
     """
 
     kind: str
@@ -140,6 +163,8 @@ class FailureGroup:
     count: int
     latest_id: int
     example: str = ""
+    distinct: int = 1
+    messages: dict[str, int] = field(default_factory=dict, hash=False)
 
 
 @dataclass(slots=True)
@@ -147,6 +172,7 @@ class _Members:
     count: int = 0
     latest: tuple[int, str] = (0, "")
     headlines: set[str] = field(default_factory=set)
+    messages: Counter[str] = field(default_factory=Counter)
 
 
 class Grouping:
@@ -162,13 +188,14 @@ class Grouping:
             ids=list(ids),
         )
         for kind, headline, message, count, latest in found:
-            cause = causes.cause_of(read(message, str, headline))
-            members = self._groups.setdefault((kind, cause), _Members())
+            text = read(message, str, headline)
+            members = self._groups.setdefault((kind, causes.cause_of(text)), _Members())
+            members.messages[causes.one_line(text)] += count
             members.count += count
             members.latest = max(members.latest, (latest, headline))
             members.headlines.add(headline)
 
-    def largest_first(self) -> list[FailureGroup]:
+    def largest_first(self, messages: int) -> list[FailureGroup]:
         """A group goes by its first line if it has only one, and shares that with no other."""
         uses = Counter(
             (kind, line) for (kind, _), m in self._groups.items() for line in m.headlines
@@ -178,5 +205,9 @@ class Grouping:
             id, line = members.latest
             is_its_own = len(members.headlines) == 1 and uses[kind, line] == 1
             error = line if is_its_own and not causes.is_cause(line) else causes.as_filter(cause)
-            groups.append(FailureGroup(kind, error, members.count, id, line))
+            commonest = nsmallest(messages, members.messages.items(), key=lambda m: (-m[1], m[0]))
+            distinct = len(members.messages)
+            groups.append(
+                FailureGroup(kind, error, members.count, id, line, distinct, dict(commonest))
+            )
         return sorted(groups, key=lambda group: (-group.count, -group.latest_id))

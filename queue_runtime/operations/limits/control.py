@@ -98,6 +98,7 @@ class LimitKey:
     added: float = 0.0
     override: str | None = None
     held_until: datetime | None = None
+    is_halted: bool = False
 
 
 def _json(allowance: Allowance | None) -> str | None:
@@ -218,11 +219,39 @@ def add_tokens(name: str, key: str | None, tokens: float, all_keys: bool) -> Ope
     yield Effects(*(WakeUp(gates.SUBJECT, gate, tokens=tokens) for gate in wanted))
 
 
-def reset(name: str, key: str | None, drop_added: bool, all_keys: bool) -> Operation[None]:
+def remove_tokens(name: str, key: str | None, tokens: float) -> Operation[None]:
+    _, found = yield from _as_they_are((yield from _buckets(name, key, False)))
+    (gate,) = found.values()
+    if tokens > round(gate.added, 6):
+        whose = f"limit {name!r}" if key is None else f"key {key!r} of limit {name!r}"
+        raise InvalidInput(f"{whose} has only {gate.added:g} added tokens left, not {tokens:g}")
+    yield Effects(WakeUp(gates.SUBJECT, gate.name, tokens=-tokens))
+
+
+def reset(
+    name: str, key: str | None, drop_added: bool, all_keys: bool
+) -> Operation[dict[str, float]]:
+    """Gives the change of each bucket that it changes."""
     changes_balances = drop_added or (yield from _terms(name)).grant
     wanted = yield from _buckets(name, key, all_keys or not changes_balances)
+    now, found = yield from _as_they_are(wanted)
+    changes = {}
+    for gate in found.values():
+        before = gate.tokens or 0.0
+        gate.start_anew(now) if drop_added else gate.fill()
+        if change := round((gate.tokens or 0.0) - before, 6):
+            changes[split_gate(gate.name)[1]] = change
     kind, reset = (None, gates.START_ANEW) if drop_added else (gates.FILL, 0)
     yield Effects(*(WakeUp(gates.SUBJECT, gate, kind=kind, reset=reset) for gate in wanted))
+    return changes
+
+
+def _as_they_are(names: list[str]) -> Operation[tuple[int, dict[str, Gate]]]:
+    """The time and the gates, which are not locked: the application's transaction may not."""
+    sql = f"SELECT {gates.COLUMNS} FROM {{gates}} WHERE name IN :names"
+    stored = yield from query(sql, names=names)
+    unseen = set(names).difference(values[0] for values in stored)
+    return (yield from gates.with_terms([*stored, *map(gates.unmade, sorted(unseen))]))
 
 
 def _buckets(name: str, key: str | None, all_keys: bool) -> Operation[list[str]]:
@@ -242,8 +271,8 @@ def _buckets(name: str, key: str | None, all_keys: bool) -> Operation[list[str]]
     return in_use
 
 
-def keys(name: str, limit: int) -> Operation[list[LimitKey]]:
-    """The keys with the most waiting jobs first."""
+def keys(name: str, limit: int, search: str) -> Operation[list[LimitKey]]:
+    """The key that is `search` first, and then those with the most waiting jobs."""
     yield from _terms(name)
     of_limit, bounds = gates.of_limit("name"), gates.bounds(name)
     counted = yield from query(
@@ -261,7 +290,26 @@ def keys(name: str, limit: int) -> Operation[list[LimitKey]]:
     unseen = waiting.keys() - {values[0] for values in stored}
     _, found = yield from gates.with_terms([*stored, *map(gates.unmade, unseen)])
     described = [_describe_key(gate, waiting.get(gate.name, 0)) for gate in found.values()]
-    return sorted(described, key=lambda key: (-key.waiting, -key.in_use, key.key))[:limit]
+    matches = [key for key in described if search.casefold() in key.key.casefold()]
+    return sorted(
+        matches, key=lambda k: (bool(search) and k.key != search, -k.waiting, -k.in_use, k.key)
+    )[:limit]
+
+
+def halted_keys(name: str, most: int) -> Operation[list[str]]:
+    """Up to `most` of the keys that an override of their own has halted."""
+    found = yield from query(
+        f"""
+        SELECT name, override FROM {{key_overrides}} WHERE {gates.of_limit("name")}
+        AND override LIKE '%"amount":0%' ORDER BY name LIMIT {most}
+        """,
+        **gates.bounds(name),
+    )
+    return [
+        split_gate(gate)[1]
+        for gate, text in found
+        if msgspec.json.decode(text, type=Allowance).is_nothing
+    ]
 
 
 def _describe_key(gate: Gate, waiting: int) -> LimitKey:
@@ -275,4 +323,5 @@ def _describe_key(gate: Gate, waiting: int) -> LimitKey:
         added=gate.added,
         override=str(override) if override else None,
         held_until=moment(gate.held_until),
+        is_halted=bool(gate.terms and gate.terms.is_halted),
     )

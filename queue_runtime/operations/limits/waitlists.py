@@ -350,8 +350,12 @@ def _prospect(gate: Gate, until: int | None) -> str:
         return f"it is on hold until {time_text(gate.held_until)}"
     if until:
         return f"the next job can start at {time_text(until)}"
-    if gate.frozen:
-        return f"the limit is halted, and keeps {gate.frozen:g} tokens for when it is restored"
+    if (terms := gate.terms) and terms.is_halted:
+        is_whole = terms.override and terms.override.is_nothing
+        until_then = f", and keeps {gate.frozen:g} tokens" if gate.frozen else ""
+        return (
+            f"{'the limit' if is_whole else 'this key'} is halted{until_then} until it is restored"
+        )
     if gate.bucket:
         return "only add_tokens or a change of the limit will let it start"
     if gate.slots:

@@ -1,0 +1,84 @@
+"""Why a bulk change passes over a job. The changes ask here too, so the answers agree."""
+
+from collections.abc import Callable, Sequence
+
+from queue_runtime.model import transitions
+from queue_runtime.model.row import DEAD, Row, State
+from queue_runtime.model.unique import DuplicateReason
+from queue_runtime.operations import unique
+from queue_runtime.operations.workflows import dependencies, trees
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import Operation, clock
+
+
+def of_jobs(verb: str, ids: Sequence[int]) -> Operation[dict[int, str]]:
+    """By id, a reason that goes on from "Job 7 was left, because". Nothing is changed."""
+    return (yield from BY_VERB[verb]((yield from rows.fetch(ids, args=False))))
+
+
+def _to_retry(jobs: list[Row]) -> Operation[dict[int, str]]:
+    now = yield from clock()
+    given = {job.id for job in jobs}
+    found = {
+        id: f"it was cancelled when job {cause} failed, and comes back when that is retried"
+        for id, cause in (yield from futile(jobs)).items()
+        if cause not in given
+    }
+    due = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
+    rivals = yield from unique.rivals(due, DuplicateReason.COOLDOWN, look_only=True)
+    return {id: f"job {rival} holds its unique key" for id, rival in rivals.items()} | found
+
+
+def futile(jobs: list[Row]) -> Operation[dict[int, int]]:
+    """The jobs that a retry would cancel again at once, each with the job that let it down."""
+    let_down = {j.id: j.waits_for for j in jobs if j.state == State.CANCELLED and j.waits_for}
+    if not let_down:
+        return {}
+    causes = yield from rows.fetch(set(let_down.values()), args=False)
+    mended = {cause.id for cause in causes if cause.state not in DEAD}
+    return {id: cause for id, cause in let_down.items() if cause not in mended}
+
+
+def _to_cancel(jobs: list[Row]) -> Operation[dict[int, str]]:
+    yield from ()
+    asked = (job for job in jobs if job.state == State.RUNNING and job.cancel_requested)
+    return {job.id: "it has already been asked to stop" for job in asked}
+
+
+def _to_delete(jobs: list[Row]) -> Operation[dict[int, str]]:
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
+    busy = _and_ancestors({child.id for child in below if child.state == State.RUNNING}, below)
+    finished = [job for job in jobs if job.is_final]
+    found = dict.fromkeys((yield from unread_by_dependant(finished)), "a dependant needs it")
+    found |= dict.fromkeys((yield from unread_by_parent(finished)), "its parent needs it")
+    found |= dict.fromkeys(busy, "a job below it is running")
+    found |= {job.id: "it is running" for job in jobs if job.state == State.RUNNING}
+    return {job.id: found[job.id] for job in jobs if job.id in found}
+
+
+def unread_by_parent(jobs: list[Row]) -> Operation[set[int]]:
+    """The finished jobs whose parent is unfinished."""
+    above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
+    readers = {row.id for row in (yield from rows.fetch(above, args=False)) if not row.is_final}
+    return {job.id for job in jobs if job.is_final and job.parent_id in readers}
+
+
+def unread_by_dependant(jobs: list[Row]) -> Operation[set[int]]:
+    """Those that have an unfinished dependant, or a descendant with one."""
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
+    members = [job.id for job in jobs] + [child.id for child in below]
+    return _and_ancestors((yield from dependencies.unread(members)), below)
+
+
+def _and_ancestors(ids: set[int], below: list[trees.Descendant]) -> set[int]:
+    for child in reversed(below):
+        if child.id in ids:
+            ids.add(child.parent_id)
+    return ids
+
+
+BY_VERB: dict[str, Callable[[list[Row]], Operation[dict[int, str]]]] = {
+    "retry": _to_retry,
+    "cancel": _to_cancel,
+    "delete": _to_delete,
+}

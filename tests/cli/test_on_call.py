@@ -1,0 +1,37 @@
+"""What whoever is on call asks: why a change did nothing, which task is slow, who waits."""
+
+from queue_runtime import Call, Discard, RateLimit, Unique
+
+
+async def test_a_typed_number_finds_its_text_and_a_query_finds_a_task(cli, runtime):
+    await runtime.enqueue_many(Call("ship", {"order": order}) for order in (4713, "4713", 47130))
+    assert await cli("jobs", "count", "--arg", "order=4713") == "2\n"
+    assert await cli("jobs", "count", "--arg", 'order="4713"') == "1\n"
+    assert await cli("jobs", "count", "--query", "SHIP #3") == "1\n"
+    assert "matches every job" in await cli.error("jobs", "delete", "--query", " ", "--yes")
+
+
+async def test_a_group_is_split_and_a_retry_says_what_it_left(cli, runtime):
+    @runtime.task(unique=Unique())
+    async def charge(card: str) -> None:
+        raise Discard(f"no card '{card}'")
+
+    await runtime.enqueue_many([charge.call("visa"), charge.call("amex")])
+    await runtime.work(until_idle=True)
+    assert "no card 'amex'" in await cli("jobs", "failures", "--split")
+    rival = await charge.enqueue("amex")
+    result = await cli.run("jobs", "retry", "--message", "no card 'amex'")
+    assert result.stdout == "Retried 0 jobs.\n"
+    assert result.stderr == f"Job 2 was left, because job {rival.id} holds its unique key.\n"
+
+
+async def test_tokens_for_a_new_key_are_noted_and_taken_back(cli, runtime):
+    @runtime.task(limits=[RateLimit("credits", 0, by="user")])
+    async def render(user: str) -> None: ...
+
+    await runtime.limits.add_tokens("credits", 1, "ada")
+    assert "is new" in (await cli.run("limits", "add-tokens", "credits", 9, "--key", "ad")).stderr
+    await cli("limits", "remove-tokens", "credits", 7, "--key", "ad")
+    found = await cli.json("limits", "keys", "credits", "--search", "ad")
+    assert [(key["key"], key["tokens"]) for key in found] == [("ad", 2), ("ada", 1)]
+    assert "Nothing was changed" in await cli("limits", "reset", "credits")
