@@ -9,8 +9,8 @@ from functools import partial
 
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.events import logger
-from queue_runtime.driver import Access, Statement, load_driver, redact, url_text
-from queue_runtime.errors import DatabaseMissing, SchemaError
+from queue_runtime.driver import Access, Statement, is_temporary, load_driver, redact, url_text
+from queue_runtime.errors import ConfigurationError, DatabaseMissing, SchemaError
 from queue_runtime.operations.admin import checks
 from queue_runtime.operations.admin.checks import Finding
 from queue_runtime.operations.jobs.before_commit import with_effects
@@ -76,6 +76,8 @@ class DatabaseAdmin:
         This database is only read, and must have no live workers. Nothing can open the other one
         until the copy has been verified. After any failure, call this again.
         """
+        if is_temporary(url_text(url)):
+            raise ConfigurationError("a copy in a :memory: database would end with this call")
         target = BoundDriver(load_driver(url_text(url)), with_effects, notify=False)
         async with (
             self._unchecked(create=False, timeout=copier.TIMEOUT) as ours,

@@ -13,9 +13,7 @@ from contextlib import suppress
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
-from queue_runtime.driver import Access, Queries, Query, Rows, redact
-from queue_runtime.driver.bulk import Bulk
-from queue_runtime.driver.dialect import TABLE_PREFIX, Columns
+from queue_runtime.driver import TABLE_PREFIX, Access, Bulk, Columns, Queries, Query, Rows, redact
 from queue_runtime.errors import ConfigurationError, DatabaseError, SchemaError
 from queue_runtime.storage import migrations
 from queue_runtime.storage.migrations import UNFINISHED_COPY

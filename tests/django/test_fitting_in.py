@@ -137,3 +137,19 @@ def test_a_role_is_assumed_through_a_pooler(small_cluster, missing):
             Site(entry_for(url) | {"OPTIONS": {"assume_role": "owner"}}).script(WORK)
     except Missing as error:
         missing(str(error))
+
+
+@pytest.mark.parametrize(("options", "seconds"), [({}, 600), ({"timeout": 7}, 7)])
+def test_on_sqlite_a_job_waits_longer_for_the_lock_than_a_request(sqlite_site, options, seconds):
+    sqlite_site.entry["OPTIONS"] = options
+    sqlite_site.script(f"""
+        @runtime.task
+        def patience() -> int:
+            return connection.cursor().execute("PRAGMA busy_timeout").fetchone()[0]
+
+        manage("migrate", "queue_runtime", verbosity=0)
+        handle = patience.enqueue_sync()
+        runtime.work_sync(until_idle=True)
+        assert handle.result_sync() == {seconds}000
+        assert patience.fn() == {options.get("timeout", 5)}000
+    """)

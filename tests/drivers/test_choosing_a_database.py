@@ -113,3 +113,8 @@ async def test_of_several_schemas_that_make_a_sqlite_file_at_once_one_gets_it(sq
     results = await asyncio.gather(*calls, return_exceptions=True)
     assert sum(isinstance(result, ConfigurationError) for result in results) == 3
     assert sqlite.sql("SELECT count(*) FROM queue_runtime_jobs") == [(1,)]
+
+
+async def test_a_queue_is_not_copied_into_a_database_that_ends_with_the_call(runtime):
+    with pytest.raises(ConfigurationError, match="would end with this call"):
+        await runtime.database.copy_to("sqlite:///:memory:")

@@ -1,10 +1,12 @@
 import contextlib
+from importlib.util import find_spec
 
 import pytest
 
 from queue_runtime import Call, Runtime
 from queue_runtime.driver import Access, Query, load_driver
 from queue_runtime_drivers.sqlite.connection import CHECKPOINT_BYTES, has_wal_reset_bug
+from tests.support.processes import output_of
 
 
 async def pragmas(url, *names):
@@ -73,3 +75,45 @@ async def test_only_the_queues_own_statistics_are_removed(sqlite):
     sqlite.sql("ANALYZE")
     await sqlite.runtime().enqueue(Call("a"))
     assert sqlite.sql("SELECT tbl FROM sqlite_stat1") == [("orders",)]
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+async def test_a_call_that_outlives_its_loop_ends_quietly_and_the_program_exits(processes):
+    source = """if True:
+        import asyncio, os, sys, threading, time
+        from queue_runtime.driver import Access, Query, load_driver
+        sys.stderr = sys.stdout
+        began, closed, ended = (threading.Event() for _ in range(3))
+
+        def slow():
+            began.set()
+            closed.wait()
+            yield Query("SELECT 1")
+            ended.set()
+
+        async def main():
+            driver = load_driver(os.environ["QUEUE_RUNTIME_URL"])
+            database = await driver.open(size=1, timeout=None, create=True)
+            running = asyncio.create_task(database.run(slow(), Access.TRANSACTION))
+            await asyncio.to_thread(began.wait)
+
+        asyncio.run(main())
+        closed.set()
+        ended.wait()
+        time.sleep(0.1)  # nothing marks the absence of a traceback
+    """
+    assert await output_of(await processes.python("-c", source)) == ""
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+async def test_gevent_may_be_patched_in_after_aiosqlite_is_imported(processes, missing):
+    if not find_spec("gevent"):
+        missing("gevent is not installed")
+    source = """if True:
+        import aiosqlite, queue_runtime, warnings
+        warnings.simplefilter("ignore")
+        from gevent import monkey; monkey.patch_all()
+        runtime = queue_runtime.Runtime()
+        print([runtime.enqueue_sync(queue_runtime.Call("k")).id for _ in range(2)])
+    """
+    assert await output_of(await processes.python("-c", source)) == "[1, 2]\n"

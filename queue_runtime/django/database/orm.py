@@ -38,6 +38,9 @@ InThread: TypeAlias = Sequence[Callable[[], AbstractContextManager[Any]]]
 
 logger = logging.getLogger("queue_runtime")
 
+_SQLITE_PATIENCE = 600.0
+"""All of a worker's jobs may be waiting for SQLite's one write lock, and Django allows 5 s."""
+
 _current: ContextVar["_JobConnections"] = ContextVar("queue_runtime_django_job")
 _in_thread: ContextVar[InThread] = ContextVar("queue_runtime_django_in_thread", default=())
 _thread = threading.local()
@@ -121,12 +124,14 @@ class _Spares:
         self._admissions: dict[str, Admission] = {}
 
     def create(self, create: Callable[[str], Any], alias: str) -> Any:
-        """Django's connection object. On a job's thread, it connects when the server has room."""
+        """Django's connection object. On a job's thread, it waits until the database has room."""
         wrapper = create(alias)
-        is_limited = wrapper.vendor == "postgresql" and not wrapper.settings_dict["OPTIONS"].get(
-            "pool"
-        )
-        if is_limited and getattr(_thread, "job", None):
+        if not getattr(_thread, "job", None):
+            return wrapper
+        if wrapper.vendor == "sqlite":
+            parameters = wrapper.get_connection_params
+            wrapper.get_connection_params = lambda: {"timeout": _SQLITE_PATIENCE, **parameters()}
+        elif wrapper.vendor == "postgresql" and not wrapper.settings_dict["OPTIONS"].get("pool"):
             admission = self._admissions.setdefault(alias, Admission(alias, self.close))
             wrapper.get_new_connection = partial(_admitted, admission, wrapper.get_new_connection)
             _adopt(wrapper, _thread.wrappers)

@@ -1,3 +1,0 @@
-from queue_runtime.driver.protocol import Bulk
-
-__all__ = ["Bulk"]
