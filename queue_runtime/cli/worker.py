@@ -17,7 +17,8 @@ from queue_runtime.cli.probe import Heartbeats
 from queue_runtime.cli.serving import Orders, serve
 from queue_runtime.cli.stopping import Stopping
 from queue_runtime.cli.supervisor import Reloader, Supervisor
-from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool, size_of
+from queue_runtime.cores import usable_cores
+from queue_runtime.model.process_pool import MAX_SIZE
 
 
 @click.command(cls=Command)
@@ -43,8 +44,8 @@ from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool, size_of
     type=click.IntRange(1, MAX_SIZE),
     help="Child processes for process=True tasks, per worker.  [default: share the cores]",
 )
-@click.option("--pool-max-jobs", type=click.IntRange(1), help="Replace a child after this many.")
-@click.option("--pool-max-memory", type=size, help="The most that a child may use, such as 1GB.")
+@click.option("--pool-max-jobs", type=click.IntRange(1), help="Replace a process after this many.")
+@click.option("--pool-max-memory", type=size, help="The most that one may use, such as 1GB.")
 @click.option("--until-idle", is_flag=True, help="Exit when nothing is due or running.")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 @click.option(
@@ -108,7 +109,7 @@ def worker(
         queues=_concurrencies(queues, concurrency) or None,
         options=given({**options, "poll_interval": poll_interval}),
         pool={
-            "size": pool_size or max(size_of(ProcessPool()) // (processes or 1), 1),
+            "size": pool_size or min(max(usable_cores() // (processes or 1), 1), MAX_SIZE),
             "max_jobs": pool_max_jobs,
             "max_memory": pool_max_memory,
         },

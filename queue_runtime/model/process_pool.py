@@ -1,6 +1,5 @@
 """The options of a worker's child processes."""
 
-import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -14,12 +13,12 @@ MAX_SIZE = 1024
 class ProcessPool:
     """The child processes in which a worker runs its `process=True` tasks.
 
-    `size` defaults to one for each core. A child is replaced after `max_jobs`. `max_memory` is in
-    resident bytes: a job that takes its child past it fails, and a child that has kept half of its
-    spare memory is replaced between jobs.
+    `size` defaults to one for each usable core. A process is replaced after `max_jobs`.
+    `max_memory` is in resident bytes: a job that takes its process past it fails, and a process
+    that has kept half of its spare memory is replaced between jobs.
 
-    Each child calls `runtime` for a runtime that no module holds, and `deps` for its `ctx.deps`.
-    Both must be functions that a child can import.
+    Each process calls `runtime` for a runtime that no module holds, and `deps` for its `ctx.deps`.
+    Both must be functions that it can import.
     """
 
     size: int | None = None
@@ -41,8 +40,3 @@ class ProcessPool:
         for name in ("runtime", "deps"):
             if not ((make := getattr(self, name)) is None or callable(make)):
                 raise refuse(f"a process pool's {name}", "a function that makes it", make)
-
-
-def size_of(pool: ProcessPool) -> int:
-    allowed = getattr(os, "sched_getaffinity", None)
-    return pool.size or (len(allowed(0)) if allowed else os.cpu_count() or 1)

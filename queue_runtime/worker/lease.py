@@ -43,12 +43,28 @@ class Lease:
         self._renewed_at = self._valid_until = -math.inf
         self._idle_delay = 0.0
         self._failed = False
+        self._is_stopping = False
         self._timer: asyncio.TimerHandle | None = None
         self._outages: deque[tuple[float, float]] = deque(maxlen=100)
 
     @property
     def is_valid(self) -> bool:
         return time.monotonic() < self._valid_until
+
+    @property
+    def profile(self) -> workers.Profile:
+        return replace(
+            self._settings.profile,
+            stuck=self._stuck.job_ids,
+            idle_delay=self._idle_delay,
+            is_stopping=self._is_stopping,
+            past_timeout=self._slots.past_timeout if self._is_stopping else [],
+        )
+
+    def announce_stop(self) -> None:
+        """So that its jobs use no attempt, even if it is killed before it has signed off."""
+        self._is_stopping = True
+        self.loop.wake()
 
     def stretch(self, idle_delay: float) -> None:
         """An idle worker renews this much less often, for a lease that is longer to match."""
@@ -70,9 +86,8 @@ class Lease:
     async def renew(self, store: Store | None = None) -> None:
         settings = self._settings
         names = [plan.name for plan in settings.plans]
-        profile = replace(settings.profile, stuck=self._stuck.job_ids, idle_delay=self._idle_delay)
         length = settings.lease + 2 * self._idle_delay
-        work = partial(workers.renew, settings.id, profile, names, round(length * SECOND))
+        work = partial(workers.renew, settings.id, self.profile, names, round(length * SECOND))
         started = time.monotonic()
         until = started + length * _MARGIN
         self._valid_until = min(self._valid_until, until)  # the write may shorten it, unanswered

@@ -181,17 +181,19 @@ class Maintenance:
             await self._lease.renew()
             await asyncio.sleep(0.05)
             ids = [id for id, lease in leases.items() if self._lease.has_had_time(lease / SECOND)]
-            rescued = await self._store.write(partial(repair.rescue, ids)) if ids else []
-            if rescued:
-                logger.warning("rescued %d jobs from workers whose lease expired", len(rescued))
-            await emit_with_arguments(
-                self._store, self._events, EventType.JOB_RESCUED, rescued, settings.id
-            )
-            if rescued:
-                await self._store.write(partial(crashes.count_losses, rescued))
-            if len(rescued) == BATCH_SIZE:
+            if ids and await self._take_back(ids) == BATCH_SIZE:
                 return 0
         return min(settings.poll_interval, settings.lease / 4)
+
+    async def _take_back(self, ids: list[int]) -> int:
+        lost, released = await self._store.write(partial(repair.rescue, ids))
+        if lost:
+            logger.warning("rescued %d jobs from workers whose lease expired", len(lost))
+        for event, jobs in ((EventType.JOB_RESCUED, lost), (EventType.JOB_RELEASED, released)):
+            await emit_with_arguments(self._store, self._events, event, jobs, self._settings.id)
+        if lost:
+            await self._store.write(partial(crashes.count_losses, lost))
+        return len(lost) + len(released)
 
     async def _prune(self) -> float:
         poll_interval = self._settings.poll_interval

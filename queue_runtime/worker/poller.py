@@ -51,7 +51,8 @@ class Poller:
             self._events.emit(event, queue=queue, worker=settings.id)
         self._paused = polled.paused
         for attempt in running:
-            if not (attempt.phase.is_over or attempt.phase.stopped):
+            phase = attempt.phase
+            if not phase.is_over and (phase.is_overrunning or not phase.stopped):
                 await self._check(attempt, polled)
         await self._release_strays(polled)
         return min(settings.poll_interval, settings.lease / 2)

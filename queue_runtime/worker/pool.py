@@ -33,7 +33,8 @@ from queue_runtime.sync.threads import on_event_loop
 from queue_runtime.values import SECOND, Duration
 from queue_runtime.worker.attempt.attempt import Attempt, Services
 from queue_runtime.worker.attempt.executor import ErrorHooks, Executor
-from queue_runtime.worker.attempt.logs import JobLogs, capturing
+from queue_runtime.worker.attempt.log_capture import CAPTURE
+from queue_runtime.worker.attempt.logs import JobLogs
 from queue_runtime.worker.claimer import Claimer
 from queue_runtime.worker.completer import Completer
 from queue_runtime.worker.context import Context
@@ -108,6 +109,7 @@ class Worker:
             make_context=Context,
             notes_changed=self._reporter.loop.wake,
             store_notes=self._reporter.store_notes,
+            is_stopping=lambda: self._stopping.is_set(),
             on_stop=self._stuck.told_to_stop,
             on_end=self._attempt_ended,
             keep_log=self._logs.keep if self._logs else None,
@@ -144,9 +146,9 @@ class Worker:
         self._group: TaskGroup | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._shutdown = Shutdown(
-            settings, own, self._slots, self._hooks, self._reporter, self._leadership
+            settings, own, self._slots, self._hooks, self._reporter, self._lease, self._leadership
         )
-        self._stopping = self._shutdown.requested
+        self._stopping: asyncio.Event = self._shutdown.requested
 
     @property
     def id(self) -> str:
@@ -375,7 +377,7 @@ async def running(
     shared = session.store
     async with AsyncExitStack() as stack:
         if registry.job_logs is not None:
-            stack.enter_context(capturing(registry.job_logs))
+            stack.enter_context(CAPTURE.at(registry.job_logs))
         own = await shared.another(size=4, timeout=max(settings.lease / 2, 5))
         stack.push_async_callback(own.aclose)
         vital = await shared.reserved(timeout=max(settings.renew_interval, 1))

@@ -9,11 +9,12 @@ from typing import Literal, TypeAlias, TypedDict
 
 from queue_runtime import values
 from queue_runtime.arguments import keys
+from queue_runtime.cores import usable_cores
 from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
 from queue_runtime.model.policy import Hook
-from queue_runtime.model.process_pool import ProcessPool, size_of
+from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool
 from queue_runtime.model.timetable import Plan
 from queue_runtime.operations.jobs.claim import Served
 from queue_runtime.operations.workers.registry import Profile
@@ -72,7 +73,8 @@ class Settings:
         self.process_pool = pool or ProcessPool()
         self.in_process = [kind for kind, task in definitions.items() if task.in_process and pool]
         self.may_need_process = bool(pool) and any(t.needs_process for t in definitions.values())
-        self.processes = size_of(self.process_pool) if self.in_process else 0
+        self.pool_size = self.process_pool.size or min(usable_cores(), MAX_SIZE)
+        self.processes = self.pool_size if self.in_process else 0
 
         concurrency = check_concurrency(options.get("concurrency", 100))
         if not isinstance(queues, Mapping):

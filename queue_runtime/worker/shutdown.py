@@ -19,6 +19,7 @@ from queue_runtime.storage.store import Store
 from queue_runtime.worker.attempt.attempt import Stop
 from queue_runtime.worker.attempt.executor import ErrorHooks
 from queue_runtime.worker.leadership import Leadership
+from queue_runtime.worker.lease import Lease
 from queue_runtime.worker.reporter import Reporter
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.slots import Slots
@@ -37,6 +38,7 @@ class Shutdown:
         slots: Slots,
         hooks: ErrorHooks,
         reporter: Reporter,
+        lease: Lease,
         leadership: Leadership,
     ) -> None:
         self.requested = asyncio.Event()
@@ -45,6 +47,7 @@ class Shutdown:
         self._slots = slots
         self._hooks = hooks
         self._reporter = reporter
+        self._lease = lease
         self._leadership = leadership
         self._grace_ends = math.inf
 
@@ -55,6 +58,7 @@ class Shutdown:
     async def run(self) -> None:
         """The worker's loops must go on meanwhile: they keep the lease and store the outcomes."""
         slots, worker = self._slots, self._settings.id
+        self._lease.announce_stop()
         self._leadership.withdraw()
         await self._until(lambda: not (slots.running or self._hooks.under_way), 0)
         for attempt in slots.running:
@@ -74,7 +78,8 @@ class Shutdown:
         worker = self._settings.id
         with anyio.move_on_after(OVERTIME, shield=True), contextlib.suppress(DatabaseError):
             await self._store.write(partial(leader.resign, worker), Access.ONE_WRITE)
-            await self._store.write(partial(workers.retire, worker, 0), Access.ONE_WRITE)
+            retire = partial(workers.retire, worker, self._lease.profile, 0)
+            await self._store.write(retire, Access.ONE_WRITE)
 
     async def _sign_off(self) -> None:
         settings, slots = self._settings, self._slots
@@ -82,7 +87,9 @@ class Shutdown:
             if slots.is_idle:  # whatever is still ours was claimed without a reply
                 slots.release(await self._store.read(workers.held_by(settings.id)))
                 await self._until(lambda: slots.is_idle, OVERTIME)
-            retire = partial(workers.retire, settings.id, settings.lease_micros)
+            retire = partial(
+                workers.retire, settings.id, self._lease.profile, settings.lease_micros
+            )
             await self._store.write(retire, Access.ONE_WRITE)
             await self._reporter.store_tallies()
         except DatabaseError as error:

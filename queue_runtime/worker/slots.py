@@ -12,8 +12,9 @@ from typing import NamedTuple
 from queue_runtime.client.events import EventType, logger
 from queue_runtime.model.outcomes import Outcome, PendingOutcome, Released
 from queue_runtime.model.row import Row
-from queue_runtime.worker.attempt.attempt import Attempt, Services
+from queue_runtime.worker.attempt.attempt import Attempt, Services, Stop
 from queue_runtime.worker.attempt.executor import Executor
+from queue_runtime.worker.attempt.outcomes import outcomes_of
 from queue_runtime.worker.completer import Completer
 from queue_runtime.worker.processes.pool import IdleProcesses
 from queue_runtime.worker.reporter import Reporter
@@ -57,7 +58,7 @@ class Slots:
         self._reporter = reporter
         self._queues: dict[str, _Queue] = {}
         self._reservations: set[int] = set()
-        self._left_running: set[int] = set()
+        self._left_running: dict[int, Attempt] = {}
 
     @property
     def running(self) -> list[Attempt]:
@@ -79,6 +80,13 @@ class Slots:
         held = [row for attempt in self.attempts for row in attempt.claimed]
         held += [pending.row for pending in self._completer.pending]
         return {(row.id, row.token) for row in held}
+
+    @property
+    def past_timeout(self) -> list[int]:
+        """The ids of the jobs whose handlers have run on past their timeout."""
+        attempts = self.attempts.union(self._left_running.values())
+        late = [attempt for attempt in attempts if attempt.phase.stopped is Stop.TIMEOUT]
+        return sorted(row.id for attempt in late for row in attempt.claimed)
 
     def has_answers_to(self, claims: int) -> bool:
         """Whether the first so many claims are all over."""
@@ -167,7 +175,11 @@ class Slots:
             self.attempts.remove(attempt)
             logger.warning("the handler of job %d did not stop in time", attempt.claimed[0].id)
             if attempt.side_work.shielded or attempt.is_exclusive:
-                self._left_running.update(row.id for row in attempt.claimed)
+                self._left_running |= {row.id: attempt for row in attempt.claimed}
+            elif attempt.phase.has_timed_out:
+                outcomes = outcomes_of(attempt, None, None)
+                for row, outcome in zip(attempt.claimed, outcomes, strict=True):
+                    self._completer.add(PendingOutcome(row, outcome, attempt.definition.keep))
             else:
                 self.release(attempt.claimed)
             attempt.abandon()

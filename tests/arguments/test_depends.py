@@ -145,13 +145,13 @@ async def test_a_suspension_ends_a_provider_normally(t):
     assert log == ["begin", "begin", "commit", "commit"] * 2
 
 
-async def test_nothing_is_committed_after_a_timeout_even_if_the_thread_returns(runtime):
+async def test_nothing_is_committed_if_a_thread_returns_because_it_has_timed_out(runtime):
     log = []
     generator, *_ = transactions(log)
 
     @runtime.task(context=True, timeout=0.05, max_attempts=1)
     def slow(ctx: Context, tx=Depends(generator)):
-        while not ctx._attempt.phase.stopped:  # `ctx.cancelled` would tell the worker that it knows
+        while not ctx.cancelled:
             time.sleep(0.005)
 
     handle = await slow.enqueue()

@@ -137,3 +137,57 @@ async def test_nothing_is_kept_unless_asked_for(runtime):
     for level in (True, "loud", -1):
         with pytest.raises(InvalidInput, match="job_logs"):
             Runtime(job_logs=level)
+
+
+async def test_lines_are_kept_after_a_job_has_set_logging_up_anew(processes):
+    program = await processes.script("""
+        import logging
+        sys.path.insert(0, os.getcwd())
+        sys.stderr = sys.stdout
+        from tests.processes import handlers
+
+        async def main():
+            runtime = Runtime(job_logs="info")
+            logging.getLogger("shop")
+            async def here(how: str) -> None:
+                handlers.configure(how)
+            there = runtime.task(handlers.configure, process=True)
+            speak_there = runtime.task(handlers.speak, name="speak_there", process=True)
+            pairs = (runtime.task(here), runtime.task(handlers.speak)), (there, speak_there)
+            async with runtime.worker(concurrency=1, process_pool=ProcessPool(1)):
+                for configure, speak in pairs:
+                    for how in ("sparing", "disabling", "verbose", "forced", "apart"):
+                        _, job = await runtime.enqueue_many([configure.call(how), speak.call(how)])
+                        await job.result()
+                        lines = [line.message for line in await runtime.jobs.logs(job.id)]
+                        assert lines == [f"quiet {how}", f"loud {how}"], (how, lines)
+                    say("--")
+            say(logging.root.level, logging.getLogger("shop").handlers)
+
+        if __name__ == "__main__":
+            asyncio.run(main())
+    """)
+    printed = [line for line in (await output_of(program)).splitlines() if "worker" not in line]
+    assert printed[:5] == ["loud sparing", "quiet verbose", "loud verbose", "loud apart", "--"]
+    assert printed[-1] == "30 []"
+
+
+@on_sqlite
+async def test_a_running_job_goes_on_keeping_its_lines_when_logging_is_set_up_anew(processes):
+    program = await processes.script("""
+        import logging.config
+        runtime = Runtime(job_logs="info")
+
+        @runtime.task(context=True, timeout=20, max_attempts=1)
+        async def talk(ctx: Context) -> None:
+            log = logging.getLogger("shop")
+            logging.config.dictConfig({"version": 1, "root": {"level": "ERROR"}})
+            while not await runtime.jobs.logs(ctx.job.id):
+                log.info("still here")
+                await asyncio.sleep(0.02)
+
+        job = talk.enqueue_sync()
+        runtime.work_sync(until_idle=True)
+        say(job.job_sync().state, logging.getLogger("shop").disabled)
+    """)
+    assert await output_of(program) == "completed True\n"

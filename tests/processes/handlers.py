@@ -4,16 +4,20 @@ import asyncio
 import contextvars
 import ctypes
 import logging
+import logging.config
+import multiprocessing
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from queue_runtime import Cancel, Context, Middleware, Snooze, Tasks, current_job
+from queue_runtime import Cancel, Context, Depends, Middleware, Snooze, Tasks, current_job
 
 tasks = Tasks()
 tenant = contextvars.ContextVar("tenant", default=None)
@@ -141,3 +145,95 @@ async def workflow(ctx: Context, log: Path) -> list[int]:
     await ctx.sleep("rest", 3600)
     signalled = await ctx.wait("go", int)
     return [first, child.value, signalled, (await double.enqueue(4)).id]
+
+
+def surroundings() -> list[str | int | float | None]:
+    os.umask(umask := os.umask(0))
+    variables = [os.environ.get(name) for name in ("TENANT", "PATH", "SET_ON_IMPORT")]
+    return [os.getpid(), os.getcwd(), umask, signal.getitimer(signal.ITIMER_REAL)[0], *variables]
+
+
+async def meddle(folder: str) -> None:
+    os.chdir(folder)
+    os.umask(0o777)
+    os.environ["TENANT"] = "acme"
+    del os.environ["PATH"]
+    signal.alarm(600)
+    __import__("sets_a_variable")
+
+
+def thread_name():
+    yield threading.current_thread().name
+
+
+def alarmed(ctx: Context, provider: str = Depends(thread_name)) -> list[str]:
+    def ring(*_):
+        raise TimeoutError("rang")
+
+    signal.signal(signal.SIGALRM, ring)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        time.sleep(60)
+    except TimeoutError as error:
+        rang = str(error)
+    step = ctx.step_sync("where", lambda: threading.current_thread().name)
+    return [rang, provider, step, ctx.step_sync("async", asyncio.sleep, 0, "on the loop")]
+
+
+def own_loop() -> str:
+    return asyncio.run(asyncio.sleep(0, threading.current_thread().name))
+
+
+def fork(shared: int, each: int) -> list[int | None]:
+    """Three forks share some megabytes, and each has some more of its own."""
+
+    def hold():
+        kept.append(b"y" * (each * 2**20))
+        time.sleep(60)
+
+    kept[:] = [b"x" * (shared * 2**20)]
+    forks = [multiprocessing.get_context("fork").Process(target=hold) for _ in range(3)]
+    for one in forks:
+        one.start()
+    time.sleep(60 if each else 1)
+    kept.clear()
+    for one in forks:
+        one.terminate()
+        one.join()
+    return [one.exitcode for one in forks]
+
+
+def prefix(record):
+    record.msg = f"[{tenant.get()}] {record.msg}"
+    return True
+
+
+logging.getLogger("filtered").addFilter(prefix)
+
+
+def filtered() -> None:
+    tenant.set("acme")
+    logging.getLogger("filtered").warning("the secret")
+
+
+def configure(how: str) -> None:
+    console = {"console": {"class": "logging.StreamHandler", "stream": "ext://sys.stdout"}}
+    root = {"level": "WARNING", "handlers": ["console"]}
+    config = {"version": 1, "handlers": console, "root": root}
+    spare = config | {"disable_existing_loggers": False}
+    match how:
+        case "disabling":
+            logging.config.dictConfig(config)
+        case "sparing":
+            logging.config.dictConfig(spare)
+        case "verbose":
+            logging.config.dictConfig(spare | {"root": root | {"level": "INFO"}})
+        case "apart":
+            logging.config.dictConfig(spare | {"loggers": {"shop": {"propagate": False}}})
+        case "forced":
+            logging.basicConfig(force=True, stream=sys.stdout, level="ERROR", format="%(message)s")
+
+
+def speak(what: str) -> None:
+    logging.getLogger("shop").info("quiet %s", what)
+    logging.getLogger("shop").warning("loud %s", what)

@@ -106,3 +106,11 @@ async def test_a_child_that_dies_while_idle_costs_no_job_anything(runtime):
         child.kill()
         await eventually(lambda: not watchdog.is_running())
         await reaches(await pid.enqueue(), "completed", attempt=1)
+
+
+async def test_pages_that_forks_share_count_once_and_their_own_add_up(runtime):
+    fork = runtime.task(handlers.fork, process=True, max_attempts=1)
+    sharing, owning = await runtime.enqueue_many([fork.call(80, 0), fork.call(0, 80)])
+    await soon(runtime.work(until_idle=True, process_pool=ProcessPool(1, max_memory=220 * 2**20)))
+    assert await sharing.result() == [-15] * 3
+    assert "more than max_memory" in (await owning.job()).errors[0].message

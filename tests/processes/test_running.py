@@ -42,6 +42,8 @@ async def test_values_middleware_batches_and_logs_work_in_one_reused_child(db, c
     (record,) = [record for record in caplog.records if record.name == "parser"]
     assert (record.getMessage(), record.n, record.job_id) == ("page 7 is odd", 7, talker.id)
     assert record.process == first and "KeyError: 7" in record.exc_text
+    assert record.exc_info[0] is KeyError and record.exc_info[1].args == (7,)
+    assert "in chatty" in logging.Formatter().formatException(record.exc_info)
 
 
 async def test_steps_children_sleeps_signals_and_enqueues_work_on_the_tests_clock(db, tmp_path):
@@ -61,7 +63,7 @@ async def test_steps_children_sleeps_signals_and_enqueues_work_on_the_tests_cloc
 
 
 @on_sqlite
-async def test_errors_and_verdicts_mean_what_they_do_in_the_worker(db):
+async def test_errors_and_control_flow_mean_what_they_do_in_the_worker(db):
     errors = []
 
     class Collect(Middleware):
@@ -124,3 +126,29 @@ async def test_deps_that_cannot_be_copied_are_made_in_the_child(runtime):
     assert "ProcessPool(deps=)" in job.errors[0].message
     async with runtime.worker(process_pool=ProcessPool(1, deps=handlers.make_deps), deps=deps):
         assert (await soon((await dependency.enqueue()).result())).startswith("made in")
+
+
+async def test_a_def_has_the_main_thread_and_leaves_nothing_to_the_next_job(
+    runtime, tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "sets_a_variable.py").write_text("import os; os.environ['SET_ON_IMPORT'] = 'kept'")
+    monkeypatch.syspath_prepend(tmp_path)
+    look, meddle, own_loop, filtered = (
+        runtime.task(getattr(handlers, name), process=True)
+        for name in ("surroundings", "meddle", "own_loop", "filtered")
+    )
+    alarmed = runtime.task(handlers.alarmed, process=True, context=True)
+    calls = [look.call(), meddle.call(str(tmp_path)), look.call(), alarmed.call(), own_loop.call()]
+    handles = await runtime.enqueue_many([*calls, filtered.call()])
+
+    def only_in_the_worker(record):
+        record.msg = record.msg.replace("secret", "***")
+        return True
+
+    logger = logging.getLogger("filtered")
+    monkeypatch.setattr(logger, "filters", [*logger.filters, only_in_the_worker])
+    await soon(runtime.work(until_idle=True, process_pool=ONE))
+    before, _, after, rang, thread, _ = [await handle.result(timeout=0) for handle in handles]
+    assert after == [*before[:-1], "kept"]
+    assert rang == ["rang", "MainThread", "MainThread", "on the loop"] and thread == "MainThread"
+    assert [r.getMessage() for r in caplog.records if r.name == "filtered"] == ["[acme] the ***"]

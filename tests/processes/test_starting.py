@@ -1,10 +1,13 @@
 """How a child finds the application, and what is refused when it cannot."""
 
+import os
+import resource
 import textwrap
 
 import pytest
 
 from queue_runtime import Call, ConfigurationError, InvalidInput, Middleware, ProcessPool
+from queue_runtime.cores import usable_cores
 from tests.processes import handlers
 from tests.support.processes import output_of
 from tests.support.waiting import eventually, reaches, soon
@@ -118,3 +121,48 @@ async def test_a_replacement_that_cannot_start_is_a_fault_until_it_can(
 def test_bad_options_are_refused_by_name(db, options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         ProcessPool(**options)
+
+
+async def test_a_worker_with_many_files_open_starts_as_many_as_python_has_cpus(
+    runtime, monkeypatch
+):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "1")
+    pid = runtime.task(handlers.pid, process=True)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+    files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1030)]
+    try:
+        async with runtime.worker():
+            await reaches(await pid.enqueue(), "completed", attempt=1)
+            assert [worker.processes for worker in await runtime.workers.list()] == [1]
+    finally:
+        for file in files:
+            os.close(file)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64),
+        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        ("0::/a", {"b/cpu.max": "100000 100000"}, 64),
+        (
+            "3:cpu,cpuacct:/docker/1f\n2:cpuset:/",
+            {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_the_pool_fits_a_containers_quota(db, tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "default")
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (tree | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert usable_cores(tmp_path) == cores

@@ -347,7 +347,7 @@ def _shown(job):
 
 
 def _rescue_in_order(ids):
-    return sorted((yield from repair.rescue(ids)), key=lambda row: row.id) if ids else []
+    return sorted((yield from repair.rescue(ids)).lost, key=lambda row: row.id) if ids else []
 
 
 def _circle():

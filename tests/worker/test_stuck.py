@@ -39,7 +39,7 @@ async def test_threads_past_their_timeout_are_reported_until_they_end(runtime, c
         finally:
             release.set()
         for handle in handles:
-            await reaches(handle, "discarded")
+            await reaches(handle, "completed", attempt=1)
         await eventually(lambda: gauge() == 0)
         assert worker.health().ok
         assert not any("stuck" in warning for warning in worker.health().warnings)

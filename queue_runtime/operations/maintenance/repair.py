@@ -6,13 +6,15 @@ can two handlers that gather at the same moment, if each one's child runs after 
 
 from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from queue_runtime.model import transitions
-from queue_runtime.model.outcomes import Crashed, PendingOutcome
+from queue_runtime.model.outcomes import Crashed, Failed, Outcome, PendingOutcome, Released
 from queue_runtime.model.row import Failure, Row, State, Wait
 from queue_runtime.operations.jobs import complete, logs
 from queue_runtime.operations.jobs.wake_ups import BY_NAME, REASONS
 from queue_runtime.operations.wait_reason import Repair
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, query
@@ -43,8 +45,20 @@ def abandoned(rescuer: str) -> Operation[dict[int, int]]:
     return {id: lease for id, lease in found}
 
 
-def rescue(ids: list[int]) -> Operation[list[Row]]:
-    """Gives the jobs as they now are, without their arguments, which can be large."""
+class Rescued(NamedTuple):
+    """The jobs as they now are, without their arguments, which can be large."""
+
+    lost: list[Row]
+    released: list[Row]
+    """Their worker was asked to stop, so they have used no attempt."""
+
+
+_TIMED_OUT = Failed(
+    Failure("TimeoutError: the handler timed out, and was still running when its worker stopped")
+)
+
+
+def rescue(ids: list[int]) -> Operation[Rescued]:
     found = yield from query(
         f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} AS job WHERE id IN :ids AND {_ABANDONED}",
         ids=ids,
@@ -54,9 +68,19 @@ def rescue(ids: list[int]) -> Operation[list[Row]]:
         "SELECT worker, count(*) FROM {jobs} WHERE worker IS NOT NULL GROUP BY worker"
     )
     lone = {worker for worker, count in counts if count == 1}
-    crashed = [PendingOutcome(job, Crashed(job.worker in lone), job.keep) for job in jobs.values()]
-    stored, _ = yield from complete.store_outcomes(crashed, [Topic.FINISHED, Topic.CONTROL])
-    return list(stored.values())
+    stopped = yield from workers.asked_to_stop({job.worker or "" for job in jobs.values()})
+    outcomes: dict[int, Outcome] = {}
+    for id, job in jobs.items():
+        if (profile := stopped.get(job.worker or "")) is None:
+            outcomes[id] = Crashed(job.worker in lone)
+        else:
+            outcomes[id] = _TIMED_OUT if id in profile.past_timeout else Released()
+    pending = [PendingOutcome(job, outcomes[id], job.keep) for id, job in jobs.items()]
+    stored, _ = yield from complete.store_outcomes(pending, [Topic.FINISHED, Topic.CONTROL])
+    return Rescued(
+        lost=[job for id, job in stored.items() if not isinstance(outcomes[id], Released)],
+        released=[job for id, job in stored.items() if isinstance(outcomes[id], Released)],
+    )
 
 
 def find_deadlocks() -> Operation[list[int]]:

@@ -44,14 +44,14 @@ def count_losses(rescued: Sequence[Row]) -> Operation[None]:
 
 
 def forget_old() -> Operation[None]:
-    """And the workers that did say so, once their last lease is over."""
+    """And the workers that did say so, once their last lease is over and they hold no job."""
     yield from query(
         f"""
         DELETE FROM {{workers}} WHERE id IN {{
             SELECT id FROM {{workers}} WHERE expires_at <= {{now}} AND id NOT IN (
                 SELECT id FROM {{workers}} WHERE {_IS_LOST} AND expires_at > {{now}} - {KEPT}
                 ORDER BY expires_at DESC LIMIT {MOST_KEPT}
-            ) {{skip_locked}}
+            ) AND id NOT IN (SELECT worker FROM {{jobs}} WHERE worker IS NOT NULL) {{skip_locked}}
         }}
         """
     )

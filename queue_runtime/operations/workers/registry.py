@@ -56,6 +56,9 @@ class Profile(Struct, frozen=True):
     """It is the same for workers that have the same queues and tasks."""
     idle_delay: float = 0
     """The seconds that it adds between renewals, since it has nothing to do."""
+    is_stopping: bool = False
+    past_timeout: list[int] = msgspec.field(default_factory=list)
+    """While it is stopping, the jobs whose handlers have run on past their timeout."""
 
 
 _profile = msgspec.json.Decoder(Profile).decode
@@ -100,11 +103,13 @@ def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int)
     )
 
 
-def retire(worker: str, lease: int) -> Operation[None]:
+def retire(worker: str, profile: Profile, lease: int) -> Operation[None]:
     """What the worker still holds is left to one last lease."""
     yield from query(
-        "UPDATE {workers} SET stopped = 1, expires_at = {now} + :lease WHERE id = :worker",
+        "UPDATE {workers} SET stopped = 1, profile = :profile, expires_at = {now} + :lease"
+        " WHERE id = :worker",
         worker=worker,
+        profile=msgspec.json.encode(profile).decode(),
         lease=lease,
     )
 
@@ -161,6 +166,15 @@ def profiles() -> Operation[dict[str, Profile]]:
     """Those of the live workers, by id."""
     found = yield from query(f"SELECT id, profile FROM {{workers}} WHERE {IS_LIVE}")
     return {id: _profile(text) for id, text in found}
+
+
+def asked_to_stop(among: Collection[str]) -> Operation[dict[str, Profile]]:
+    """Those that have signed off, or had begun to stop."""
+    found = yield from query(
+        "SELECT id, profile, stopped FROM {workers} WHERE id IN :ids", ids=list(among)
+    )
+    listed = [(id, _profile(text), stopped) for id, text, stopped in found]
+    return {id: profile for id, profile, stopped in listed if stopped or profile.is_stopping}
 
 
 def busy_processes(kind: str, among: Collection[str]) -> Operation[int]:

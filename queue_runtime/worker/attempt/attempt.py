@@ -52,9 +52,20 @@ class Phase:
     interrupted = False
     """Whether the handler has been told of the stop. A thread that never asks has not."""
     is_over = False
+    _stopped_in: Stage | None = None
 
     def __init__(self, task: asyncio.Task[None]) -> None:
         self.task = task
+
+    @property
+    def is_overrunning(self) -> bool:
+        """Whether a thread has passed its timeout without being told. How it ends then stands."""
+        is_untold = self._stopped_in is Stage.IN_THREAD and not self.interrupted
+        return self.stopped is Stop.TIMEOUT and is_untold
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.stopped is Stop.TIMEOUT and not self.is_overrunning
 
     def enter(self, stage: Stage) -> None:
         if not self.is_over:
@@ -63,9 +74,10 @@ class Phase:
 
     def stop(self, reason: Stop) -> bool:
         """Only the first call counts, so that a cancelled handler's `finally` blocks can await."""
-        if self.stopped or self.is_over:
+        is_graver = reason is Stop.LOST and self.is_overrunning  # what it does no longer stands
+        if self.is_over or (self.stopped and not is_graver):
             return False
-        self.stopped = reason
+        self.stopped, self._stopped_in = reason, self.stage
         if self.stage is Stage.IN_TASK:
             self.task.cancel()
         self.interrupted = self.stage in (Stage.STARTING, Stage.IN_TASK)
@@ -149,11 +161,15 @@ class Services:
     make_context: Callable[["Attempt"], Any]
     notes_changed: Callable[[], None]
     store_notes: Callable[["Attempt"], Awaitable[None]]
+    is_stopping: Callable[[], bool]
+    """Whether this process has been asked to stop."""
     on_stop: Callable[["Attempt"], None] = lambda _: None
     on_end: Callable[["Attempt"], None] = lambda _: None
     """It hears only of an attempt that was told to stop, or that has logged."""
     keep_log: Callable[["Attempt", logging.LogRecord], None] | None = None
     shard: str | None = None
+    start_thread: Callable[[Callable[[], Any], str], asyncio.Future[ThreadResult]] = start_thread
+    """In a child process, this gives the main thread if that is free."""
 
 
 class Flow(Protocol):
@@ -308,7 +324,10 @@ class Attempt:
         """Every piece of the application's sync code runs by way of this."""
         if wrappers := self.services.registry.in_thread:
             fn = partial(_wrapped, fn, wrappers)
-        return start_thread(fn, self.thread_name)
+        # The providers' thread lasts as long as the handler. An async one needs the main thread.
+        is_beside = self.definition.signature.providers.provided and not self.definition.in_thread
+        start = start_thread if is_beside else self.services.start_thread
+        return start(fn, self.thread_name)
 
     def succeeded(self, result: Any) -> Succeeded:
         if result is None:

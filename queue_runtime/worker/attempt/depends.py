@@ -142,7 +142,8 @@ async def _handle(
 def _raise_if_overruled(attempt: Attempt) -> None:
     """The handler returned, but that will not count, so its providers must not commit."""
     phase = attempt.phase
-    if (phase.interrupted or phase.stopped in (Stop.TIMEOUT, Stop.LOST)) and phase.should_stop():
+    is_overruled = phase.interrupted or phase.has_timed_out or phase.stopped is Stop.LOST
+    if is_overruled and phase.should_stop():
         raise asyncio.CancelledError
     if isinstance(attempt.decided, BaseException):
         raise attempt.decided

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from queue_runtime.client.events import logger
 from queue_runtime.event_loop import start_task
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Cancelled, Outcome
+from queue_runtime.model.outcomes import Cancelled, Outcome, Released
 from queue_runtime.model.policy import was_claimed_too_late
 from queue_runtime.model.row import Row
 from queue_runtime.sync.threads import on_event_loop
@@ -28,7 +28,16 @@ from queue_runtime.worker.attempt.handler import (
     call_in_thread,
     through_middleware,
 )
-from queue_runtime.worker.attempt.outcomes import discard_for, fallback_outcome, outcomes_of
+from queue_runtime.worker.attempt.log_capture import CAPTURE
+from queue_runtime.worker.attempt.outcomes import (
+    discard_for,
+    fallback_outcome,
+    is_end_of_a_process,
+    outcomes_of,
+)
+
+_SIGNAL_LAG = 0.1
+"""How much later than a handler's subprocess this process may hear of the same signal."""
 
 OnEnd: TypeAlias = Callable[[Attempt, Sequence[Outcome], float], None]
 """It is given the outcome of each claimed job, and the seconds that the attempt ran."""
@@ -55,6 +64,8 @@ class Executor:
 
     async def run(self, attempt: Attempt, on_end: OnEnd) -> None:
         current_attempt.set(attempt)
+        if attempt.services.keep_log:
+            CAPTURE.check()
         phase, started = attempt.phase, time.perf_counter()
         try:
             if self._remote and self._remote.takes(attempt):
@@ -72,6 +83,10 @@ class Executor:
                 return
             phase.enter(Stage.ENDED)
             duration = time.perf_counter() - started
+            if error is not None and await _came_of_the_stop(attempt, error):
+                attempt.leave_out(
+                    {**{row.id: Released() for row in attempt.rows}, **attempt.results}
+                )
             outcomes = outcomes_of(attempt, value, error)
             if attempt.errors and self._hooks:
                 await self._hooks.report(attempt.errors)
@@ -139,6 +154,16 @@ async def _keep_if_started(attempt: Attempt) -> None:
     replay = attempt.services.make_context(attempt)._replay
     if isinstance(result, Exception) and (diverged := await replay.refuse_arguments(str(result))):
         attempt.leave_out({id: diverged})
+
+
+async def _came_of_the_stop(attempt: Attempt, error: BaseException) -> bool:
+    """A deploy may signal every process, so those that a handler has started end before it."""
+    if attempt.phase.stopped or not is_end_of_a_process(error):
+        return False
+    if not attempt.services.is_stopping():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(_SIGNAL_LAG)
+    return attempt.services.is_stopping()
 
 
 async def _finish_side_work(attempt: Attempt) -> None:

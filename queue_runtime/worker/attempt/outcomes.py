@@ -6,11 +6,13 @@ An exception is the application's own object, so reading it can raise too.
 import logging
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
+from subprocess import CalledProcessError
 from types import CodeType, TracebackType
 from typing import Any
 
 from queue_runtime.client.events import logger
-from queue_runtime.errors import QueueError
+from queue_runtime.errors import ProcessDied, QueueError
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.job import job_of
@@ -65,7 +67,7 @@ def outcomes_of(attempt: Attempt, value: Any, error: BaseException | None) -> li
 def _result_of_all(attempt: Attempt, error: BaseException | None) -> Result | None:
     """A stop or a decision outranks what the handler did. None if what it returned counts."""
     phase, decided = attempt.phase, attempt.decided
-    if phase.stopped is Stop.TIMEOUT:
+    if phase.has_timed_out:
         timed_out = TimeoutError(f"the handler timed out after {attempt.timeout:g} s")
         timed_out.__cause__ = error
         return timed_out
@@ -123,6 +125,10 @@ def outcome_of(
     attach = is_whole and len(message) <= _MAX_LOGGED and not issubclass(kind, _CONTROL_FLOW)
     _log(row, outcome, _uncontained(error) if attach and _is_harmless(trace) else None)
     return outcome
+
+
+def is_end_of_a_process(error: BaseException) -> bool:
+    return issubclass(type(cause_of(error)), CalledProcessError | BrokenExecutor | ProcessDied)
 
 
 def fallback_outcome(error: BaseException) -> Failed:

@@ -55,7 +55,7 @@ class ProcessExecutor:
             return killed
         if isinstance(reply, ProcessDied):
             return reply
-        self._processes.give_back(process, reply.is_bloated)
+        self._processes.give_back(process, reply.is_spent)
         _take_results(attempt, reply)
         return None
 

@@ -27,9 +27,10 @@ from queue_runtime.worker.attempt.executor import Executor
 from queue_runtime.worker.attempt.outcomes import describe
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.processes import importing, messages
+from queue_runtime.worker.processes.logs import LogForwarder
+from queue_runtime.worker.processes.main_thread import MainThread
 from queue_runtime.worker.processes.messages import (
     Done,
-    LogForwarder,
     Noted,
     Orders,
     Ready,
@@ -37,6 +38,7 @@ from queue_runtime.worker.processes.messages import (
     Run,
     Stored,
 )
+from queue_runtime.worker.processes.surroundings import StopSignals, Surroundings
 
 assert sys.platform != "win32"
 
@@ -99,7 +101,12 @@ class RelayedAttempt(Attempt):
 
 
 class Server:
-    def __init__(self, link: Link, orders: Orders) -> None:
+    def __init__(
+        self, link: Link, orders: Orders, forwarder: LogForwarder, signals: StopSignals
+    ) -> None:
+        self.main_thread = MainThread()
+        self._forwarder = forwarder
+        self._signals = signals
         self._link = link
         self._orders = orders
         self._now = orders.now
@@ -130,7 +137,12 @@ class Server:
                 make_context=Context,
                 notes_changed=self._relay_soon,
                 store_notes=self._store_notes,
+                is_stopping=lambda: self._signals.were_sent,
+                start_thread=self.main_thread.start,
             )
+            self._forwarder.remember()
+            self._signals.catch()
+            self._surroundings = Surroundings()
             self._bloated_at = self._bloat_threshold()
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._link.socket, self._hear)
@@ -167,7 +179,10 @@ class Server:
         # The `on_error` hooks run in the worker, which also hears of what this process cannot tell.
         errors = {row.id: messages.pack_error(error) for row, error in attempt.errors}
         is_bloated = bool(self._bloated_at and self._process.memory_info().rss > self._bloated_at)
-        self._link.send(Done(list(outcomes), errors, is_bloated))
+        self._forwarder.restore()
+        self._signals.catch()
+        is_restored = self._surroundings.restore()
+        self._link.send(Done(list(outcomes), errors, is_bloated or not is_restored))
 
     def _relay_soon(self) -> None:
         if self._attempt:
@@ -188,6 +203,8 @@ class Server:
 
 
 def main(link_descriptor: int, lifeline: int) -> None:
+    signals = StopSignals()
+    signals.catch()
     link = Link(link_descriptor)
     os.set_inheritable(lifeline, False)
     faulthandler.enable(lifeline)
@@ -205,7 +222,8 @@ def main(link_descriptor: int, lifeline: int) -> None:
         with ExitStack() as stack:
             for extension in registry.extensions:
                 stack.enter_context(extension.around_process(is_child=True))
-            asyncio.run(Server(link, orders).serve(registry, connections, url, make_deps))
+            server = Server(link, orders, forwarder, signals)
+            server.main_thread.run(server.serve(registry, connections, url, make_deps))
     except Exception as error:
         reason = str(error) if isinstance(error, QueueError) else describe(error)
         link.send(Refused(reason, isinstance(error, DatabaseUnavailable)))

@@ -1,24 +1,19 @@
-"""What a worker and its child process say to each other, log records and exceptions included.
+"""What a worker and its child process say to each other, exceptions included.
 
 Messages are pickled, since both ends are this program. Whatever came from the database, such as a
 job's arguments, is only ever text inside them.
 """
 
 import contextlib
-import logging
 import multiprocessing  # noqa: F401  (it lets the worker find the classes of its own script)
-import os
 import pickle
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
-
 from queue_runtime.errors import QueueError
 from queue_runtime.model.outcomes import Notes, Outcome
 from queue_runtime.model.row import Failure, Row
-from queue_runtime.worker.attempt.logs import loggers
 
 HEADER = struct.Struct("!Q")
 
@@ -70,7 +65,11 @@ class Stored(NamedTuple):
 
 
 class Logged(NamedTuple):
+    """`filters` names those of its logger that it has passed. `error` is its packed exception."""
+
     record: dict[str, Any]
+    filters: list[str]
+    error: list[bytes] | None
 
 
 class Done(NamedTuple):
@@ -78,7 +77,8 @@ class Done(NamedTuple):
 
     outcomes: list[Outcome]
     errors: dict[int, list[bytes]]
-    is_bloated: bool
+    is_spent: bool
+    """Whether the process should be replaced."""
 
 
 class RemoteTraceback(Exception):
@@ -120,58 +120,3 @@ def unpack_error(forms: list[bytes], failure: Failure) -> BaseException:
     with contextlib.suppress(Exception):
         error.__cause__ = RemoteTraceback(f"\n{failure.traceback}")
     return error
-
-
-_FORMATTER = logging.Formatter()
-
-
-def log_levels() -> dict[str, int]:
-    return {logger.name: logger.level for logger in loggers() if logger.level}
-
-
-class LogForwarder(logging.Handler):
-    def __init__(self, send: Callable[[Logged], None]) -> None:
-        super().__init__()
-        self._send = send
-        self._pid = os.getpid()
-
-    def take_over(self, levels: dict[str, int]) -> None:
-        """Handlers that the application's import has set up would write each record again."""
-        for logger in loggers():
-            logger.handlers, logger.propagate = [], True
-            logger.setLevel(logging.NOTSET)
-        for name, level in levels.items():
-            logging.getLogger(name).setLevel(level)
-        logging.root.addHandler(self)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if os.getpid() == self._pid:
-                self._send(Logged(_fields(record)))
-            elif logging.lastResort:  # a job has forked, and two writers would garble the link
-                logging.lastResort.handle(record)
-        except Exception:
-            self.handleError(record)
-
-
-def _fields(record: logging.LogRecord) -> dict[str, Any]:
-    fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
-    if record.exc_info:
-        fields["exc_text"] = _FORMATTER.formatException(record.exc_info)
-    return {name: _plain(value) for name, value in fields.items()}
-
-
-def _plain(value: object) -> object:
-    if type(value) in (str, int, float, bool, type(None)):
-        return value
-    try:
-        return msgspec.to_builtins(value, enc_hook=str)
-    except Exception:
-        return repr(value)
-
-
-def handle_log(logged: Logged) -> None:
-    with contextlib.suppress(Exception, SystemExit):  # the application's filters and handlers
-        record = logging.makeLogRecord(logged.record)
-        if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
-            logger.handle(record)

@@ -12,8 +12,8 @@ from typing import Any
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 from queue_runtime.event_loop import start_task
-from queue_runtime.model.process_pool import ProcessPool, size_of
-from queue_runtime.worker.processes import importing, messages
+from queue_runtime.model.process_pool import ProcessPool
+from queue_runtime.worker.processes import importing, logs
 from queue_runtime.worker.processes.importing import portable
 from queue_runtime.worker.processes.messages import Orders, Ready, Refused
 from queue_runtime.worker.processes.process import ChildProcess
@@ -61,6 +61,7 @@ class Processes:
         self.loops: list[Loop] = []
         self.now: Callable[[], int | None] = clock or (lambda: None)
         self._options = settings.process_pool
+        self._size = settings.pool_size
         self._is_needed = settings.processes > 0
         self.is_used = self._is_needed or settings.may_need_process
         """If jobs only may need a process, the first that does starts the pool."""
@@ -89,7 +90,7 @@ class Processes:
         self._spec = pickle.dumps(spec(self._options))
         self._make_deps = portable(self._options.deps, deps)
         first = await asyncio.gather(
-            *(self._new_process() for _ in range(size_of(self._options))), return_exceptions=True
+            *(self._new_process() for _ in range(self._size)), return_exceptions=True
         )
         for process in first:
             if not isinstance(process, BaseException):
@@ -118,9 +119,9 @@ class Processes:
             await self._arrived.wait()
         return self._idle.pop()
 
-    def give_back(self, process: ChildProcess, is_bloated: bool) -> None:
+    def give_back(self, process: ChildProcess, is_spent: bool) -> None:
         process.jobs_run += 1
-        if is_bloated or process.jobs_run == self._options.max_jobs:
+        if is_spent or process.jobs_run == self._options.max_jobs:
             process.dismiss(EXIT_PATIENCE)
         else:
             self._offer(process)
@@ -158,7 +159,7 @@ class Processes:
                 main=importing.describe_main(),
                 spec=self._spec,
                 make_deps=self._make_deps,
-                log_levels=messages.log_levels(),
+                log_levels=logs.levels(),
                 max_memory=self._options.max_memory,
                 now=self.now(),
             )

@@ -15,7 +15,7 @@ from typing import Any
 
 from queue_runtime.errors import ProcessDied
 from queue_runtime.event_loop import start_task
-from queue_runtime.worker.processes import messages
+from queue_runtime.worker.processes import logs
 from queue_runtime.worker.processes.messages import HEADER, Logged, Noted, framed
 
 _WATCHDOG = str(Path(__file__).with_name("watchdog.py"))
@@ -113,7 +113,7 @@ class ChildProcess:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
                 message = pickle.loads(await reader.readexactly(size))
                 if type(message) is Logged:
-                    self._context.run(messages.handle_log, message)
+                    self._context.run(logs.handle, message)
                     await asyncio.sleep(0)  # a flood of records must not hold the host's loop
                 elif type(message) is Noted:
                     self._on_notes(message)

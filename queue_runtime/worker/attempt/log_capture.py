@@ -1,0 +1,160 @@
+"""Hearing what handlers log with standard `logging`, while the application prints as before.
+
+The root logger drops INFO by default. When we lower its level, the application's handlers are given
+a filter, so that they take no more than they did. The application may undo all of this at any time,
+as `dictConfig` does, and it is then done again.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from queue_runtime.worker.attempt.attempt import current_attempt
+
+_RECHECK = 1.0
+"""Seconds between looks for changes to logging's set-up that nothing announces."""
+
+
+class UnlockedHandler(logging.Handler):
+    """`dictConfig` takes logging's own lock and then each handler's, and ours need the first."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        self.emit(record)
+        return True
+
+
+class Tripwire(logging.Handler):
+    """It handles nothing. `dictConfig` and `fileConfig` close every handler as they begin."""
+
+    is_tripped = False
+    on_trip: Callable[[], None] | None = None
+
+    def close(self) -> None:
+        self.is_tripped = True
+        super().close()
+        if self.on_trip:
+            self.on_trip()
+
+
+class _Ours(int):
+    """A logger's level or flag that is set here, and so can be told from the application's."""
+
+
+_MUTED: Any = _Ours(False)
+"""As a logger's `disabled`: its records are made and kept, but no other handler takes them."""
+
+
+class _Capture(UnlockedHandler):
+    """One serves all of the workers in this process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._changing = threading.RLock()
+        self._levels: list[int] = []
+        """One for each worker that keeps logs."""
+        self._wanted_level = logging.NOTSET
+        """The root's level as the application set it."""
+        self._tripwire = Tripwire()
+        self._disabled: set[logging.Logger] = set()
+        self._recheck_at = 0.0
+
+    @contextlib.contextmanager
+    def at(self, level: int) -> Iterator[None]:
+        with self._changing:
+            if not self._levels:
+                self._tripwire = Tripwire()
+            self._levels.append(level)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._changing:
+                self._levels.remove(level)
+                self._apply()
+
+    def check(self) -> None:
+        """Called before each attempt, so it is quick when nothing has changed."""
+        root = logging.root
+        is_undone = self._tripwire.is_tripped or self not in root.handlers
+        is_too_high = root.level > min(self._levels, default=root.level)
+        if is_undone or is_too_high or time.monotonic() > self._recheck_at:
+            self._apply()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        attempt = current_attempt.get()
+        is_ours = record.name.partition(".")[0] == "queue_runtime"
+        if attempt and attempt.services.keep_log and not is_ours:
+            try:
+                attempt.services.keep_log(attempt, record)
+            except Exception:
+                self.handleError(record)
+        # With no handler, Python prints warnings. This one must not put an end to that.
+        fallback = logging.lastResort
+        if fallback and record.levelno >= fallback.level and self._is_for_the_fallback(record):
+            fallback.handle(record)
+
+    def _is_for_the_fallback(self, record: logging.LogRecord) -> bool:
+        for ancestor in _lineage(record.name):
+            if any(handler is not self for handler in ancestor.handlers):
+                return False
+            if _is_last(ancestor):
+                break
+        return self._is_wanted(record)
+
+    def _is_wanted(self, record: logging.LogRecord) -> bool:
+        """Whether the record would have been made without us."""
+        if logging.getLogger(record.name).disabled is _MUTED:
+            return False
+        if type(logging.root.level) is not _Ours or record.levelno >= self._wanted_level:
+            return True
+        return any(logger.level and logger.parent for logger in _lineage(record.name))
+
+    def _apply_soon(self) -> None:
+        """For the jobs that are running. The thread waits for the lock that `dictConfig` has."""
+        if self._levels:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                threading.Thread(target=self._apply, name="queue-runtime-logs", daemon=True).start()
+
+    def _apply(self) -> None:
+        with self._changing:
+            old, self._tripwire = self._tripwire, Tripwire()
+            self._tripwire.on_trip = self._apply_soon
+            is_on, root = bool(self._levels), logging.root
+            for logger in (everyone := loggers()):
+                for handler in logger.handlers:
+                    if handler is not self:
+                        (handler.addFilter if is_on else handler.removeFilter)(self._is_wanted)
+                (logger.addHandler if is_on and _is_last(logger) else logger.removeHandler)(self)
+                if not is_on and logger.disabled is _MUTED:
+                    logger.disabled = True
+                elif is_on and old.is_tripped and logger.disabled and logger not in self._disabled:
+                    logger.disabled = _MUTED  # by default, both disable every logger that exists
+            self._disabled = {logger for logger in everyone if logger.disabled}
+            if type(root.level) is not _Ours:
+                self._wanted_level = root.level
+            lowest = min([self._wanted_level, *self._levels])
+            root.setLevel(self._wanted_level if lowest == self._wanted_level else _Ours(lowest))
+            self._recheck_at = time.monotonic() + _RECHECK
+
+
+CAPTURE = _Capture()
+
+
+def loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(each for each in named if isinstance(each, logging.Logger))]
+
+
+def _lineage(name: str) -> Iterator[logging.Logger]:
+    logger: logging.Logger | None = logging.getLogger(name)
+    while logger:
+        yield logger
+        logger = logger.parent
+
+
+def _is_last(logger: logging.Logger) -> bool:
+    """Whether a record goes no further up. Each reaches exactly one such logger."""
+    return not (logger.parent and logger.propagate)
