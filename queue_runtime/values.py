@@ -68,6 +68,9 @@ def check_int(value: object, what: str, low: int = -MAX_INT - 1, high: int = MAX
 
 
 def check_id(value: object) -> int:
+    """An id often comes back as text, from a URL or a form."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+        value = int(value)
     return check_int(value, "a job's id", -MAX_ID, MAX_ID)
 
 

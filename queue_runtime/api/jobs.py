@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from queue_runtime.api import matching
 from queue_runtime.api.matching import JobPage
+from queue_runtime.arguments.payloads import with_former_types
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.events import EventType
 from queue_runtime.client.registry import Registry
@@ -383,10 +384,11 @@ class Jobs:
             return None
 
         def correct(row: Row) -> Row:
-            row = replace(row, args=encode_arguments(args, row.kind), gate=None)
+            edited = with_former_types(encode_arguments(args, row.kind), row.args)
+            row = replace(row, args=edited, gate=None)
             self._registry.builder.check_sizes(row)
             if definition := self._registry.definitions.get(row.kind):
-                definition.signature.arguments.decode(row.args)
+                row.args = definition.signature.arguments.accept(row.args)
                 row.gate = first_gate(definition, row) if definition.limits else None
                 if definition.fair_by and row.fair_key is not None:
                     row.fair_key = definition.fair_key(row.args)

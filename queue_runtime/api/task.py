@@ -74,7 +74,7 @@ class Task(Generic[P, R]):
         """For code that cannot await. It blocks until the job is stored."""
         return self._runtime.enqueue_sync(self._call(args, kwargs), tx=self._tx)
 
-    def handle(self, id: int) -> Handle[R]:
+    def handle(self, id: int | str) -> Handle[R]:
         """The handle of an existing job, for example in another process."""
         return Handle(self._runtime, check_id(id))
 

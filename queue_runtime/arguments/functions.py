@@ -70,6 +70,30 @@ def annotations_of(fn: Callable[..., Any], names: Iterable[str]) -> dict[str, An
         ) from None
 
 
+def is_field(default: object) -> bool:
+    """Whether a default is pydantic's `Field(...)` or FastAPI's `Query(...)` and the like."""
+    fields = sys.modules.get("pydantic.fields")
+    return bool(fields and isinstance(default, fields.FieldInfo))
+
+
+def default_of(parameter: inspect.Parameter) -> Callable[[], Any] | None:
+    """What gives the parameter its value when none was sent. None means that it is required."""
+    default = parameter.default
+    if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
+        return list
+    if parameter.kind is inspect.Parameter.VAR_KEYWORD:
+        return dict
+    if is_field(default):
+        make = partial(default.get_default, call_default_factory=True)
+        return None if default.is_required() else make
+    return None if default is inspect.Parameter.empty else lambda: default
+
+
+def bound_keywords(fn: Callable[..., Any]) -> set[str]:
+    """Those that a `partial` has filled, though its signature shows them as defaults."""
+    return {name for layer in _layers(fn) if isinstance(layer, partial) for name in layer.keywords}
+
+
 def names_context(annotation: object) -> bool:
     cls = typing.get_origin(annotation) or annotation
     return isinstance(cls, type) and cls.__module__ == "queue_runtime.worker.context"

@@ -1,7 +1,6 @@
 """A handler's parameters and return type, as the codecs for its jobs."""
 
 import inspect
-import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property, partial
 from inspect import Parameter
@@ -10,8 +9,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from msgspec.structs import asdict, astuple
 
 from queue_runtime.arguments import functions
-from queue_runtime.arguments.functions import annotations_of, is_async
-from queue_runtime.arguments.payloads import ArgumentsCodec, Codec
+from queue_runtime.arguments.functions import annotations_of, default_of, is_async, is_field
+from queue_runtime.arguments.payloads import ArgumentsCodec, Codec, plain_json
 from queue_runtime.arguments.payloads.constraints import members_of, unaliased
 from queue_runtime.arguments.payloads.shapes import Shape, Unusable, shape_of
 from queue_runtime.arguments.providers import Providers, mark_in, provided_in
@@ -102,6 +101,10 @@ class Signature:
         """Typed arguments by name, defaults included."""
         return asdict(self.arguments.decode(stored))
 
+    def key_values(self, stored: str) -> dict[str, Any]:
+        """The same for making keys, in which an unannotated value counts as its plain JSON."""
+        return self.values(plain_json(stored))
+
     def call_arguments(self, stored: str) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         """Stored arguments as the handler's `*args` and `**kwargs`."""
         if self._all_positional and not self._decorated:
@@ -136,7 +139,7 @@ class Signature:
     def _as_sent(self, stored: str) -> tuple[str, ...]:
         """The parameters to pass. Python fills in the rest, but it cannot read a `Field`."""
         sent, parameters = self.arguments.names_in(stored), self._stored.parameters
-        return tuple(n for n, p in parameters.items() if n in sent or _is_field(p.default))
+        return tuple(n for n, p in parameters.items() if n in sent or is_field(p.default))
 
     def _count_by_position(self, stored: str, passed: tuple[str, ...]) -> int:
         """As many as the caller passed so. A call by name passes the required ones by position."""
@@ -163,7 +166,7 @@ class Signature:
     def arguments(self) -> ArgumentsCodec:
         shapes, defaults = {}, {}
         for name, parameter in self._stored.parameters.items():
-            if default := None if self._batch else _default_of(parameter):
+            if default := None if self._batch else default_of(parameter):
                 defaults[name] = default
             try:
                 shapes[name] = shape_of(self._stored_type(parameter))
@@ -195,7 +198,7 @@ class Signature:
             return list[hint]
         if parameter.kind is Parameter.VAR_KEYWORD:
             return dict[str, hint]
-        return Annotated[hint, parameter.default] if _is_field(parameter.default) else hint
+        return Annotated[hint, parameter.default] if is_field(parameter.default) else hint
 
 
 _step_codecs: dict[tuple[Any, int], tuple[Codec, object]] = {}
@@ -235,25 +238,6 @@ def _result_shape(fn: Callable[..., Any], batch: bool) -> Shape:
     if isinstance(cls, type) and issubclass(cls, Awaitable):
         hint = (get_args(hint) or [Any])[-1]
     return shape_of(_item_type(hint) if batch else hint)
-
-
-def _is_field(default: object) -> bool:
-    """Whether a default is pydantic's `Field(...)`, which describes its parameter."""
-    fields = sys.modules.get("pydantic.fields")
-    return bool(fields and isinstance(default, fields.FieldInfo))
-
-
-def _default_of(parameter: Parameter) -> Callable[[], Any] | None:
-    """What gives the parameter its value when none was sent. None means that it is required."""
-    default = parameter.default
-    if parameter.kind is Parameter.VAR_POSITIONAL:
-        return list
-    if parameter.kind is Parameter.VAR_KEYWORD:
-        return dict
-    if _is_field(default):
-        make = partial(default.get_default, call_default_factory=True)
-        return None if default.is_required() else make
-    return None if default is Parameter.empty else lambda: default
 
 
 def _item_type(hint: Any) -> Any:

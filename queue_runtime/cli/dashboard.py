@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from urllib.parse import quote
 
 import click
 
@@ -27,17 +26,20 @@ from queue_runtime.cli.ports import PORT, listen
 @click.option("--read-only", is_flag=True, help="Refuse every change.")
 @app_option
 def dashboard(host: str, port: int, token: str | None, read_only: bool, app: str | None) -> None:
-    """Serve the dashboard, and print the URL that signs in to it."""
+    """Serve the dashboard, and print its URL. That has the token only if it is a new one."""
     require_extra("dashboard", "jinja2", "starlette", "uvicorn")
     with listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(_serve(listener, token or secrets.token_urlsafe(24), read_only, app))
+        asyncio.run(_serve(listener, token, read_only, app))
 
 
-async def _serve(listener: socket.socket, token: str, read_only: bool, app: str | None) -> None:
+async def _serve(
+    listener: socket.socket, given: str | None, read_only: bool, app: str | None
+) -> None:
     import uvicorn
 
     from queue_runtime.dashboard import create_app
 
+    token = given or secrets.token_urlsafe(24)
     served = load_app(app, given_url()) if app else plain_runtime()
     async with contextlib.AsyncExitStack() as stack:
         if isinstance(served, Runtime):
@@ -52,6 +54,10 @@ async def _serve(listener: socket.socket, token: str, read_only: bool, app: str 
         host, port, *_ = listener.getsockname()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        url = f"http://{address}/?token={quote(token, safe='')}"
-        say({"url": url, "token": token}, f"Sign in to the dashboard at {url}")
+        url = f"http://{address}/"
+        if given:  # a service's output goes to its logs
+            say({"url": url, "token": None}, f"Sign in to the dashboard at {url}?token=YOUR_TOKEN")
+        else:
+            url += f"?token={token}"
+            say({"url": url, "token": token}, f"Sign in to the dashboard at {url}")
         await uvicorn.Server(config).serve([listener])

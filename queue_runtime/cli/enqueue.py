@@ -26,7 +26,7 @@ _Lines = list[tuple[int, str]]
 
 @click.command(cls=Command)
 @click.argument("kind")
-@click.argument("args", type=json_object, required=False)
+@click.argument("args", type=parameters.arguments, required=False)
 @click.option(
     "--file", "-f", type=click.File("rb"), help="JSON Lines, one job's ARGS a line; - is stdin."
 )
@@ -179,7 +179,7 @@ def _call(kind: str, options: dict[str, Any], number: int, line: str) -> Call[An
     if line.lstrip().startswith("[") or line.strip() == "{":
         raise _bad_line(number, "each line must be a JSON object, whole and not in an array")
     try:
-        return Call(kind, json_object(line), **options)
+        return Call(kind, parameters.arguments(line), **options)
     except ValueError as error:
         raise _bad_line(number, error) from None
 

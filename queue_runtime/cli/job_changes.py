@@ -16,8 +16,10 @@ _EXPLAINED = 10
 _FAILED = {"states": [State.DISCARDED, State.RETRYABLE]}
 
 _ids = click.argument("ids", type=job_id, nargs=-1, metavar="[ID]...")
-_args = click.option("--args", type=json_object, metavar="JSON", help="Replace the arguments.")
-_value = click.argument("value", type=parameters.json_or_text, required=False)
+_args = click.option(
+    "--args", type=parameters.arguments, metavar="JSON", help="Replace the arguments."
+)
+_value = click.argument("value", type=parameters.signal_value, required=False)
 _key = click.option("--key", help="A job ignores a signal with a key that it has been sent before.")
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from queue_runtime import State
+from queue_runtime.arguments.payloads import exact_number
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,20 +60,29 @@ def _json(text: str, **options: Any) -> Any:
         raise ValueError("the JSON is nested too deeply") from None
 
 
-def json_or_text(text: str) -> Any:
+def json_or_text(text: str, **options: Any) -> Any:
     """A word needs no quotes, but what begins as JSON must be valid."""
     try:
-        return _json(text, parse_constant=str)
+        return _json(text, parse_constant=str, **options)
     except ValueError:
         if text.lstrip().startswith(("{", "[", '"')):
             raise
         return text
 
 
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := _json(text), dict):
+def json_object(text: str, **options: Any) -> dict[str, Any]:
+    if not isinstance(value := _json(text, **options), dict):
         raise ValueError('it must be a JSON object, such as {"name": "value"}')
     return value
+
+
+def arguments(text: str) -> dict[str, Any]:
+    """A number keeps all of its digits, since it may be meant for a `Decimal`."""
+    return json_object(text, parse_float=exact_number)
+
+
+def signal_value(text: str) -> Any:
+    return json_or_text(text, parse_float=exact_number)
 
 
 def _whole(digits: str) -> int:

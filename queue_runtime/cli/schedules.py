@@ -8,7 +8,7 @@ from queue_runtime import Call, Schedule
 from queue_runtime.cli.commands import Group, app_option, opened
 from queue_runtime.cli.enqueue import report
 from queue_runtime.cli.output import say, show_list
-from queue_runtime.cli.parameters import duration, given, json_object
+from queue_runtime.cli.parameters import arguments, duration, given
 from queue_runtime.cli.terminal import text_of
 
 
@@ -39,7 +39,7 @@ def _row(one: Schedule) -> dict[str, object]:
 @schedules.command()
 @click.argument("name")
 @click.argument("kind")
-@click.argument("args", type=json_object, required=False)
+@click.argument("args", type=arguments, required=False)
 @click.option("--cron", help="Five fields, such as '30 2 * * *'.")
 @click.option("--every", type=duration, help="An interval, in place of --cron.")
 @click.option("--tz", default="UTC", show_default=True, help="The time zone of --cron.")

@@ -102,7 +102,10 @@ def calls_in(calls: object) -> tuple[Call[Any], ...]:
 
 def encode_arguments(args: object, kind: str) -> str:
     if not isinstance(args, Mapping) or not all(isinstance(name, str) for name in args):
-        raise refuse(f"arguments of {kind!r}", "a mapping of names to values", args)
+        found = "one with other keys" if isinstance(args, Mapping) else f"a {type(args).__name__}"
+        raise InvalidInput(
+            f"arguments of {kind!r} must be a mapping of names to values, not {found}"
+        )
     return payloads.encode(dict(args), f"arguments of {kind!r}")
 
 

@@ -153,7 +153,7 @@ class Definition:
 
     def key_values(self, args: str) -> Mapping[str, Any]:
         """What `by=` can name. For a batch task that is also each field of its item."""
-        arguments = self.signature.values(args)
+        arguments = self.signature.key_values(args)
         return _WithItemFields(arguments) if self.batch_size else arguments
 
     def gates(self, args: str) -> list[str]:

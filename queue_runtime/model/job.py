@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from queue_runtime.arguments.payloads import Codec, read
+from queue_runtime.arguments.payloads import Codec, decode, read
 from queue_runtime.errors import JobCancelled, JobFailed, JobStateError
 from queue_runtime.model.row import HISTORY, Failure, Row, State
 from queue_runtime.values import moment
@@ -104,9 +104,9 @@ def job_of(row: Row) -> Job:
 def value_of(row: Row, codec: Codec | None) -> Any:
     """The result of a completed job, typed if its task is known. Any other job raises."""
     if row.state == State.COMPLETED:
-        if row.result is None or codec is None:
-            return read(row.result, Any, None)
-        return codec.decode(row.result)
+        if row.result is None:
+            return None
+        return codec.decode(row.result) if codec else decode(row.result, f"result of {row.kind!r}")
     job = job_of(row)
     message = f"job {job.id} ({job.kind}) is {job.state}"
     if job.errors:

@@ -5,7 +5,7 @@ match only if its stored JSON holds one of them, which lets a database pass over
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,6 +29,7 @@ class Argument:
         self._values = [
             payloads.read(payloads.encode(value, "the filter args"), Any, None) for value in values
         ]
+        self._tests = [_has_same_items if isinstance(v, Set) else _contains for v in values]
 
     @property
     def clues(self) -> list[str]:
@@ -51,7 +52,9 @@ class Argument:
 
     def is_in(self, args: object) -> bool:
         return any(
-            _contains(found, value) for found in _at(args, self._path) for value in self._values
+            test(found, value)
+            for found in _at(args, self._path)
+            for test, value in zip(self._tests, self._values, strict=True)
         )
 
 
@@ -63,6 +66,10 @@ def _at(value: object, path: str) -> Iterator[object]:
             yield member
         elif path.startswith(f"{key}."):
             yield from _at(member, path[len(str(key)) + 1 :])
+
+
+def _has_same_items(found: object, wanted: Any) -> bool:
+    return isinstance(found, list) and sorted(map(_json, found)) == sorted(map(_json, wanted))
 
 
 def _contains(found: object, wanted: object) -> bool:

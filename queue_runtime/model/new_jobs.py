@@ -93,9 +93,9 @@ class JobBuilder:
         """A call that was made without its task, checked against that task if it is known."""
         if call._definition or not (definition := self._definitions.get(call.kind)):
             return call
-        definition.signature.arguments.decode(call._args)
+        args = definition.signature.arguments.accept(call._args)
         columns = {**definition.options.columns, **call._options.columns, "kind": definition.name}
-        return call_of(definition, Options(columns), call._args).with_children(call._children)
+        return call_of(definition, Options(columns), args).with_children(call._children)
 
 
 def _with_share(row: Row, call: Call[Any], parent: Row | None) -> Row:

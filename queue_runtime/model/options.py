@@ -31,7 +31,7 @@ class HasId(Protocol):
     def id(self) -> int: ...
 
 
-Dependency: TypeAlias = int | HasId | BaseCall
+Dependency: TypeAlias = int | str | HasId | BaseCall
 After: TypeAlias = tuple[int | BaseCall, ...]
 
 
@@ -84,7 +84,7 @@ def _after(value: object) -> After:
 def _dependency(value: object) -> int | BaseCall:
     if isinstance(value, BaseCall):
         return value
-    if not isinstance(id := getattr(value, "id", value), int):
+    if not isinstance(id := getattr(value, "id", value), int | str):
         raise values.refuse("each of `after`", "a handle, a job's id or a Call", value)
     return values.check_id(id)
 

@@ -252,7 +252,7 @@ async def test_a_value_may_be_given_in_a_form_that_its_annotation_converts(runti
         (Loose, Loose(anything=float("nan")), "no nan - in `anything`"),
         (Ok | AlsoOk, AlsoOk(receipt="r"), "AlsoOk would come back as a Ok"),
         (str | UUID, str(UUID(int=1)), "str would come back as a UUID"),
-        (Any, Path("a"), "Path would come back as a str"),
+        (Any, Path("a"), "Path would arrive as plain JSON"),
         (Any, {1: "a", "1": "b"}, "missing on arrival"),
         (float, 2**53 + 1, "another value"),
         (Movie, {"year": 1, "title": "a"}, "value.title` would be missing"),

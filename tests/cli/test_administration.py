@@ -246,12 +246,13 @@ async def test_the_dashboard_takes_a_token_and_can_be_read_only(sqlite, start):
     dashboard = await start(
         sqlite, "dashboard", "--port", 0, "--read-only", QUEUE_RUNTIME_DASHBOARD_TOKEN="a&b"
     )
-    address = await dashboard.says(r"(http://\S+)/\?token=a%26b")
+    address = await dashboard.says(r"(http://\S+)/\?token=YOUR_TOKEN")
     headers = {"Authorization": "Bearer a&b"}
     async with httpx.AsyncClient(headers=headers, trust_env=False, timeout=30) as client:
         assert (await client.get(f"{address}/api/jobs/{job.id}")).status_code == 200
         assert (await client.post(f"{address}/api/jobs/{job.id}/cancel")).status_code == 403
     assert (await job.job()).state == "available"
+    assert not re.search("a&b|a%26b", dashboard.output)
 
 
 async def test_a_port_that_is_taken_is_a_one_line_error(offline):

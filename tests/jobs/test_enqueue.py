@@ -118,7 +118,7 @@ class NotedLine(Line):
     [
         ({"data": "test"}, "text would be read as base64"),
         ({"text": b"hello"}, "bytes would come back as base64"),
-        ({"anything": {"nested": [b"hello"]}}, "bytes would come back as base64"),
+        ({"anything": {"nested": [Colour.RED]}}, "a Colour would arrive as plain JSON"),
         ({"lines": [NotedLine(Decimal(1), Colour.RED, "gift")]}, r"as a Line, without \['note']"),
     ],
 )

@@ -128,7 +128,7 @@ async def test_a_bad_search_is_refused_with_its_cause(runtime):
         ({"kind": ["a"]}, "unknown filter 'kind'; did you mean 'kinds'"),
         ({"kinds": "a"}, "kinds must be a list"),
         ({"ids": b"12"}, "ids must be a list"),
-        ({"ids": ["1"]}, "id must be a whole number"),
+        ({"ids": ["one"]}, "id must be a whole number"),
         ({"ids": [2**63]}, "id must be a whole number"),
         ({"states": ["done') OR ('1"]}, "unknown state"),
         ({"queues": ["a\0"]}, "NUL"),

@@ -139,3 +139,30 @@ def test_a_value_that_json_would_change_is_refused_however_deep_it_lies(bad, wra
         ]
     with pytest.raises(InvalidInput, match="arguments of 'kind'"):
         Call("kind", {"value": bad})
+
+
+scalars = st.one_of(
+    st.integers() | texts | decimals | st.uuids() | st.binary(max_size=4),
+    st.dates() | moments | st.times() | st.timedeltas(),
+)
+hashables = st.recursive(scalars, lambda inner: st.tuples(inner) | st.frozensets(inner, max_size=2))
+unannotated = st.recursive(
+    scalars | st.none() | st.booleans() | st.sets(hashables, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.integers(0, 9) | st.dates() | st.text("ab$"), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+async def test_values_that_json_lacks_come_back_equal_with_no_annotation(runtime, examples):
+    @runtime.task
+    async def echo(value):
+        return value
+
+    async def check(value):
+        assert await soon((await echo.enqueue(value)).result()) == value
+
+    async with runtime.worker(poll_interval=0.05):
+        await examples(check, fewer, unannotated)

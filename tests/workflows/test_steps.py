@@ -56,7 +56,7 @@ async def test_a_retry_is_given_the_typed_result_without_running_the_step(t, don
     assert (step.name, step.result, step.finished_at) == ("charge", {"amount": "9.90"}, t.now)
 
 
-async def test_a_step_without_annotations_gives_plain_json_from_the_first_run_on(t, done):
+async def test_a_step_without_annotations_gives_what_is_stored_from_the_first_run_on(t, done):
     @t.runtime.task(context=True)
     async def work(ctx: Context):
         done.append(await ctx.step("pair", lambda: (1, Decimal(2))))
@@ -64,7 +64,7 @@ async def test_a_step_without_annotations_gives_plain_json_from_the_first_run_on
 
     await work.enqueue()
     await t.drain()
-    assert done == [[1, "2"], "[]"]
+    assert done == [[1, Decimal(2)], "[]"]
 
 
 async def test_a_step_that_raised_runs_again_and_so_does_code_outside_steps(t, done):

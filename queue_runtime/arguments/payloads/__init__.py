@@ -1,6 +1,12 @@
 """JSON for arguments, results and metadata: a value arrives as it was sent, or is refused."""
 
-from queue_runtime.arguments.payloads.codec import ArgumentsCodec, Codec, encode
+from queue_runtime.arguments.payloads.codec import (
+    ArgumentsCodec,
+    Codec,
+    decode,
+    encode,
+    with_former_types,
+)
 from queue_runtime.arguments.payloads.labels import (
     check_merged_size,
     encode_metadata,
@@ -9,7 +15,8 @@ from queue_runtime.arguments.payloads.labels import (
     metadata_line,
     tag_line,
 )
-from queue_runtime.arguments.payloads.text import DEFAULT_MAX_BYTES, check_size, read
+from queue_runtime.arguments.payloads.text import DEFAULT_MAX_BYTES, check_size, exact_number, read
+from queue_runtime.arguments.payloads.type_notes import detach, plain_json
 
 __all__ = [
     "DEFAULT_MAX_BYTES",
@@ -17,11 +24,16 @@ __all__ = [
     "Codec",
     "check_merged_size",
     "check_size",
+    "decode",
+    "detach",
     "encode",
     "encode_metadata",
     "encode_tags",
+    "exact_number",
     "merge_metadata",
     "metadata_line",
+    "plain_json",
     "read",
     "tag_line",
+    "with_former_types",
 ]

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from queue_runtime.arguments.payloads.problems import step
 from queue_runtime.arguments.payloads.records import fields_of, is_model
 
 _BINARY = (bytes, bytearray, memoryview)
@@ -22,7 +23,7 @@ class Match(Enum):
     EQUAL = auto()
     """As within a model, whose fields already have their annotated types."""
     MEANING = auto()
-    """An annotation may convert it, as text to a UUID, and with none it becomes plain JSON."""
+    """An annotation may convert it, as text to a UUID, or a UUID to text."""
     INPUT = auto()
     """It is the input of a class, as a dict for a model is, so validators may work on it."""
 
@@ -96,7 +97,7 @@ def _wrong_type(
 
 
 def _has_plain_form(value: Any) -> bool:
-    """Whether the value is one, such as a UUID, that may arrive as text for want of a type."""
+    """Whether the value is one, such as a UUID, that an annotation of `str` may convert."""
     try:
         msgspec.to_builtins(value)
     except TypeError:
@@ -121,11 +122,11 @@ def _changed_fields(
     for name, item in ours.items():
         if name in theirs:
             if not _is_remade(name, item, theirs[name]):
-                yield from changes(item, theirs[name], match, f"{path}.{name}")
+                yield from changes(item, theirs[name], match, path + step(name))
         elif match is not Match.INPUT:
-            yield f"`{path}.{name}` would be missing on arrival; declare it in the annotation"
+            yield f"`{path}{step(name)}` would be missing on arrival; declare it in the annotation"
     if match is Match.EQUAL:
-        yield from (_changed(f"{path}.{name}") for name in theirs if name not in ours)
+        yield from (_changed(path + step(name)) for name in theirs if name not in ours)
 
 
 def _is_remade(name: object, sent: Any, back: Any) -> bool:

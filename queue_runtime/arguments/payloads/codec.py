@@ -1,18 +1,22 @@
 """Storing annotated values. Each is decoded and compared before it is accepted."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
+from msgspec import inspect as types
 from msgspec.structs import asdict
 
 from queue_runtime.arguments.payloads import unset
 from queue_runtime.arguments.payloads.changes import changes
-from queue_runtime.arguments.payloads.constraints import Unmet
+from queue_runtime.arguments.payloads.problems import Unmet, decoding_problem
 from queue_runtime.arguments.payloads.records import is_model
 from queue_runtime.arguments.payloads.shapes import Shape, load, shape_of
-from queue_runtime.arguments.payloads.text import write
+from queue_runtime.arguments.payloads.text import Number, write
+from queue_runtime.arguments.payloads.type_notes import Node, Note, attach, detach
+from queue_runtime.arguments.payloads.unannotated import ANY, needed, note_of, restored
 from queue_runtime.errors import InvalidInput
 
 _whole_encoder = msgspec.json.Encoder(enc_hook=unset.marked)
@@ -41,26 +45,48 @@ class Codec:
         """The value as JSON that is known to decode to it."""
         prepared = value if self._shape.is_plain else self._shape.prepare(value)
         text = write(prepared, self.what, _whole_encoder)
+        note = self._needed(partial(self._shape.note_of, value)) if self._shape.is_open else None
+        text = attach(text, note)
         try:
             self._verify(value, text)
         except InvalidInput:
             # A model validates the fields that it is given, and not its defaults.
             if unset.MARK not in text:
                 raise
-            text = write(prepared, self.what, _lean_encoder)
+            text = attach(write(prepared, self.what, _lean_encoder), note)
             self._verify(value, text)
         return text
 
+    def accept(self, text: str) -> str:
+        """Check JSON from a sender that did not know the annotation, and give what to store."""
+        plain, note = detach(text)
+        text = attach(plain, self._needed(lambda: note))
+        self.decode(text)
+        return text
+
+    def _needed(self, note: Callable[[], Note]) -> Note:
+        try:
+            return needed(note(), self._shape.info, strict=True)
+        except Unmet as error:
+            raise _Changed(f"{self.what}: {error}") from None
+
     def decode(self, text: str) -> Any:
         try:
-            value = self._decoder.decode(text)
+            text, note = detach(text)
+            if note and (note := needed(note, self._shape.info)):
+                data = restored(msgspec.json.decode(text), note)
+                value = msgspec.convert(data, self._shape.annotation, dec_hook=load, str_keys=True)
+            else:
+                value = self._decoder.decode(text)
             if not self._shape.is_plain:
                 value = self._finish(value, text)
             if unset.MARK in text:
                 unset.restore(value, text)
+            return value
         except (msgspec.MsgspecError, Unmet, RecursionError) as error:
-            raise InvalidInput(f"{self.what}: {error}") from None
-        return value
+            problem = decoding_problem(error, text)
+        # Raised here, it has no context, in which an error tracker would find the value.
+        raise InvalidInput(f"{self.what}: {problem}")
 
     def _finish(self, decoded: Any, text: str) -> Any:
         return self._shape.finish(decoded, "$")
@@ -81,11 +107,21 @@ class ArgumentsCodec(Codec):
         self, shapes: Mapping[str, Shape], defaults: Mapping[str, Callable[[], Any]], what: str
     ) -> None:
         self._shapes = shapes
+        self._collections = [name for name, shape in shapes.items() if shape.takes_items]
         super().__init__(_Arguments(shapes, defaults), what)
+
+    def encode(self, value: Any) -> str:
+        for name in self._collections:
+            if name in value:
+                try:
+                    value = {**value, name: self._shapes[name].gathered(value[name])}
+                except Unmet as error:
+                    raise InvalidInput(f"{self.what}: {error} - at `$.{name}`") from None
+        return super().encode(value)
 
     def names_in(self, text: str) -> Mapping[str, object]:
         """The arguments that were sent, as opposed to those left to their defaults."""
-        return _members.decode(text)
+        return _members.decode(detach(text)[0])
 
     def _finish(self, decoded: Any, text: str) -> Any:
         for name in self.names_in(text):
@@ -117,10 +153,17 @@ class _Arguments(Shape):
         self.annotation = msgspec.defstruct(
             "Arguments", fields, kw_only=True, forbid_unknown_fields=True
         )
+        places = (types.Field(name, name, shape.info) for name, shape in shapes.items())
+        self.info = types.StructType(self.annotation, tuple(places))
+        self._open = [name for name, shape in shapes.items() if shape.is_open]
         self.is_plain = all(shape.is_plain for shape in shapes.values())
         for name, shape in shapes.items():
             if shape.problem and name not in defaults:
                 self.problem = self.problem or f"parameter {name!r}: {shape.problem}"
+
+    def note_of(self, value: Any) -> Note:
+        at = {name: note for name in self._open if (note := note_of(value.get(name)))}
+        return Node(at=at) if at else None
 
     def prepare(self, value: Any) -> Any:
         return {
@@ -134,6 +177,8 @@ _own_codec: Callable[[Any], Codec] = lru_cache(256)(lambda cls: Codec(cls, cls._
 
 def _unannotated(value: Any) -> Any:
     """With no annotation to go by, a model must at least survive being read as its own class."""
+    if isinstance(value, Number):
+        return msgspec.Raw(value.digits)
     if is_model(type(value)):
         try:
             return msgspec.Raw(_own_codec(type(value)).encode(value))
@@ -147,6 +192,44 @@ def _unannotated(value: Any) -> Any:
 _unannotated_encoder = msgspec.json.Encoder(enc_hook=_unannotated)
 
 
+def decode(text: str, what: str) -> Any:
+    """A stored value whose annotation is not known here."""
+    return _open_codec(what).decode(text)
+
+
+_open_codec: Callable[[str], Codec] = lru_cache(256)(partial(Codec, Any))
+
+
 def encode(value: object, what: str) -> str:
     """JSON for a value whose annotation is not known here."""
-    return write(value, what, _unannotated_encoder)
+    text = write(value, what, _unannotated_encoder)
+    try:
+        return attach(text, note_of(value))
+    except Unmet as error:
+        raise InvalidInput(f"{what}: {error}") from None
+
+
+def with_former_types(edited: str, former: str) -> str:
+    """Arguments are shown and edited as plain JSON, so each keeps the type that it still fits."""
+    (plain, note), members, at = detach(edited), {}, {}
+    try:
+        former, former_note = detach(former)
+        were = _members.decode(former)
+    except msgspec.MsgspecError:  # the edit may be what mends them
+        return edited
+    if not isinstance(former_note, Node):
+        return edited
+    for name, raw in _members.decode(plain).items():
+        own = note.member(name) if isinstance(note, Node) else None
+        if own is None and name in were:
+            value, was = msgspec.json.decode(raw), former_note.member(name)
+            if repr(value) == repr(msgspec.json.decode(were[name])):
+                raw, own = were[name], was
+            else:
+                with suppress(msgspec.ValidationError):
+                    restored(value, needed(was, ANY))
+                    own = needed(was, ANY)
+        members[name] = raw
+        if own:
+            at[name] = own
+    return attach(msgspec.json.encode(members).decode(), Node(at=at) if at else None)

@@ -5,22 +5,19 @@ They only check a decoded value. What a validator returns is dropped, so a value
 
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 import typing_extensions
 
-from queue_runtime.arguments.payloads.records import adapter_for, field_names, fields_of, problem_in
+from queue_runtime.arguments.payloads.problems import Unmet, problem_in, step
+from queue_runtime.arguments.payloads.records import adapter_for, field_names, fields_of
 
 Check = Callable[[Any, str], None]
 """Takes a value and its path, and raises `Unmet`."""
 
 _QUALIFIERS = (typing.Required, typing.NotRequired, typing.Final)
-
-
-class Unmet(ValueError):
-    """A value does not fit its annotation. The message says where."""
 
 
 def unaliased(hint: Any) -> Any:
@@ -35,6 +32,18 @@ def unaliased(hint: Any) -> Any:
         wanted = tuple(given.get(p, Any) for p in getattr(origin.__value__, "__parameters__", ()))
         return unaliased(origin.__value__[wanted] if wanted else origin.__value__)
     return unaliased(get_args(hint)[0]) if origin in _QUALIFIERS else hint
+
+
+def listed(hint: Any) -> Any:
+    """The type with a list for each `Iterable` in it, since that is what arrives."""
+    origin, args = get_origin(hint), get_args(hint)
+    inner = tuple(map(listed, args))
+    if (origin or hint) is Iterable:
+        return types.GenericAlias(list, inner or (Any,))
+    if all(new is old for new, old in zip(inner, args, strict=True)):
+        return hint
+    generic: Any = typing.Union if origin is types.UnionType else origin
+    return generic[inner]
 
 
 def members_of(hint: Any) -> tuple[Any, ...]:
@@ -63,8 +72,8 @@ def checker(hint: Any) -> Check | None:
             _validate(adapters[id(hint)], value, path)
         else:
             for key, part in parts.items():
-                for step, item in _items(bare, key, value):
-                    check(part, item, path + step)
+                for further, item in _items(bare, key, value):
+                    check(part, item, path + further)
 
     return lambda value, path: check(hint, value, path)
 
@@ -120,7 +129,7 @@ def _validate(adapter: Any, value: Any, path: str) -> None:
         if adapter:
             adapter.validate_python(value)
     except Exception as error:
-        raise Unmet(problem_in(error, path)) from None
+        raise Unmet(problem_in(error, path, value)) from None
 
 
 def _check_union(
@@ -160,7 +169,7 @@ def _items(hint: Any, key: str | int, value: Any) -> list[tuple[str, Any]]:
         is_given = isinstance(fields, Mapping) and key in fields
         return [(f".{key}", fields[key])] if is_given and not _is_default(value, key) else []
     if isinstance(value, Mapping):
-        return [(f".{name}", item if key else name) for name, item in value.items()]
+        return [(step(name), item if key else name) for name, item in value.items()]
     if get_origin(hint) is tuple and ... not in get_args(hint):
         return [(f"[{key}]", value[key])]
     is_array = isinstance(value, Collection)

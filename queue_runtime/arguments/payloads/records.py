@@ -6,8 +6,10 @@ pydantic is optional, and is imported only for a type that needs it.
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable
-from functools import lru_cache
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import Any, NewType
 
@@ -73,16 +75,35 @@ def adapter_for(annotation: Any, *, any_class: bool = False) -> Any:
 class_adapter: Callable[[Any], Any] = lru_cache(256)(adapter_for)
 
 
-def validate(adapter: Any, data: Any) -> Any:
-    """Plain JSON values as the adapter's type. Strict types convert only from JSON text."""
-    return adapter.validate_json(msgspec.json.encode(data), by_alias=True, by_name=True)
+_with_numbers = msgspec.json.Encoder(decimal_format="number")
 
 
-def problem_in(error: Exception, path: str) -> str:
-    """What a validator raised, with the path of the field and without the value itself."""
-    if type(error).__module__.startswith("pydantic") and hasattr(error, "errors"):
-        return "; ".join(
-            f"{problem['msg']} - at `{'.'.join(map(str, (path, *problem['loc'])))}`"
-            for problem in error.errors()[:5]
-        )
-    return f"{error} - at `{path}`"
+def validate(validate_json: Callable[..., Any], data: Any) -> Any:
+    """Plain JSON values as pydantic reads them. Strict types convert only from JSON text.
+
+    A `Decimal` in the data is a number whose digits matter. pydantic reads every number as a
+    float first, so those that turn out to be for a `Decimal` are given to it again, as text.
+    """
+    read = partial(validate_json, by_alias=True, by_name=True)
+    text = _with_numbers.encode(data)
+    value = read(text)
+    if text == msgspec.json.encode(data):
+        return value
+    return read(_with_numbers.encode(_quoted(data, set(map(float, _decimals_in(value))))))
+
+
+def _decimals_in(value: Any) -> Iterator[Decimal]:
+    fields = value if isinstance(value, Mapping) else fields_of(value)
+    if isinstance(value, Decimal):
+        yield value
+    elif fields is not None or isinstance(value, list | tuple | set | frozenset | deque):
+        for item in value if fields is None else fields.values():
+            yield from _decimals_in(item)
+
+
+def _quoted(data: Any, rounded: set[float]) -> Any:
+    if isinstance(data, dict):
+        return {name: _quoted(item, rounded) for name, item in data.items()}
+    if isinstance(data, list):
+        return [_quoted(item, rounded) for item in data]
+    return str(data) if isinstance(data, Decimal) and float(data) in rounded else data

@@ -1,23 +1,33 @@
 """How the values of one annotation are read: by msgspec if it can, and otherwise by pydantic."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from functools import cached_property
+from itertools import islice
+from typing import Annotated, Any, get_origin
 
 import msgspec
 from msgspec import inspect as types
 
 from queue_runtime.arguments.payloads.changes import Match
-from queue_runtime.arguments.payloads.constraints import Unmet, checker, unaliased
+from queue_runtime.arguments.payloads.constraints import checker, listed, members_of, unaliased
+from queue_runtime.arguments.payloads.problems import Unmet, problem_in
 from queue_runtime.arguments.payloads.records import (
     adapter_for,
     class_adapter,
+    fields_of,
     is_model,
-    problem_in,
     validate,
 )
-from queue_runtime.arguments.payloads.text import TEXT_TYPES, Adapted
+from queue_runtime.arguments.payloads.text import TEXT_TYPES, Adapted, is_lazy_text
+from queue_runtime.arguments.payloads.type_notes import Note
+from queue_runtime.arguments.payloads.unannotated import ANY, OPAQUE, has_open_places, note_of
+
+MAX_ITERATED = 1_000_000
+"""How many items are taken from an iterator, which may have no end."""
 
 _SCALARS = (str, int, float)
+_WRITTEN_WHOLE = (list, tuple, set, frozenset, deque, str, bytes, bytearray, memoryview, Mapping)
 
 
 class Shape:
@@ -25,10 +35,32 @@ class Shape:
 
     annotation: Any = Any
     """What msgspec decodes."""
+    info: types.Type = ANY
+    """What that says of each place within a value."""
+    takes_items = False
+    """Whether it is a list, a set or the like, which any iterable can fill."""
     is_plain = True
     """Whether msgspec does all of the work, so that `prepare` and `finish` may be skipped."""
     problem: str | None = None
     """Why no value could be stored, if that is so."""
+
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether a value may have a part that the annotation does not describe."""
+        return has_open_places(self.info, set())
+
+    def note_of(self, value: Any) -> Note:
+        return note_of(value) if self.is_open else None
+
+    def gathered(self, value: Any) -> Any:
+        """The items of a generator, a range or the like, where a collection is wanted."""
+        if not self.takes_items or isinstance(value, _WRITTEN_WHOLE) or is_lazy_text(value):
+            return value
+        if not isinstance(value, Iterable) or fields_of(value) is not None:
+            return value
+        if len(items := list(islice(value, MAX_ITERATED + 1))) > MAX_ITERATED:
+            raise Unmet(f"an iterable may give {MAX_ITERATED:,} items at most")
+        return items
 
     def prepare(self, value: Any) -> Any:
         """What to write for a value."""
@@ -45,6 +77,7 @@ class Shape:
 class Unusable(Shape):
     """An annotation that cannot be read. That matters only once there is a value to store."""
 
+    info = OPAQUE
     is_plain = False
 
     def __init__(self, problem: str) -> None:
@@ -57,7 +90,7 @@ class Unusable(Shape):
 
 class _Native(Shape):
     def __init__(self, annotation: Any, info: types.Type) -> None:
-        self.annotation = annotation
+        self.annotation, self.info = annotation, info
         self._check = checker(annotation)
         self.is_plain = self._check is None
         if cls := _obstacle(info, []):
@@ -70,6 +103,7 @@ class _Native(Shape):
 
 
 class _Pydantic(Shape):
+    info = OPAQUE
     is_plain = False
 
     def __init__(self, adapter: Any) -> None:
@@ -80,9 +114,9 @@ class _Pydantic(Shape):
 
     def finish(self, decoded: Any, path: str) -> Any:
         try:
-            return validate(self._adapter, decoded)
+            return validate(self._adapter.validate_json, decoded)
         except Exception as error:
-            raise Unmet(problem_in(error, path)) from None
+            raise Unmet(problem_in(error, path, decoded)) from None
 
     def match(self, value: Any) -> Match:
         # What fits one member of a union must not arrive as another.
@@ -98,7 +132,21 @@ class _Pydantic(Shape):
 
 
 def shape_of(annotation: Any) -> Shape:
-    bare = unaliased(annotation)
+    written = unaliased(annotation)
+    bare = listed(written)
+    shape = _shape_of(annotation if bare is written else bare, bare)
+    wanted = [member for member in members_of(bare) if member is not type(None)]
+    shape.takes_items = all(map(_is_collection, wanted))
+    return shape
+
+
+def _is_collection(hint: Any) -> bool:
+    if get_origin(hint) is Annotated:
+        return _is_collection(hint.__origin__)
+    return (get_origin(hint) or hint) in (list, tuple, set, frozenset, Sequence, Collection, Set)
+
+
+def _shape_of(annotation: Any, bare: Any) -> Shape:
     try:
         msgspec.json.Decoder(bare)
         info = types.type_info(bare)
@@ -116,18 +164,20 @@ def load(cls: Any, data: Any) -> Any:
     if cls is object:
         return data
     if is_model(cls):
-        return cls.model_validate_json(msgspec.json.encode(data), by_alias=True, by_name=True)
+        return validate(cls.model_validate_json, data)
+    if (get_origin(cls) or cls) is Iterable:
+        return msgspec.convert(data, listed(cls), dec_hook=load, str_keys=True)
     if _is_simple(cls):
         base = next((base for base in _SCALARS if issubclass(cls, base)), str)
         return cls(msgspec.convert(data, base))
     if _can_load(cls):
-        return validate(class_adapter(cls), data)
+        return validate(class_adapter(cls).validate_json, data)
     raise TypeError(f"{cls!r} has no JSON form")
 
 
 def _is_simple(cls: Any) -> bool:
     """Whether the class can make its own instances from JSON."""
-    if cls is object or is_model(cls):
+    if cls is object or is_model(cls) or (get_origin(cls) or cls) is Iterable:
         return True
     is_scalar = isinstance(cls, type) and issubclass(cls, TEXT_TYPES + _SCALARS)
     return is_scalar and not hasattr(cls, "__get_pydantic_core_schema__")

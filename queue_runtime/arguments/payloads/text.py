@@ -1,6 +1,7 @@
 """Values as JSON text, whatever they are annotated as, and the limits on that text."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +13,9 @@ from typing import Any
 
 import msgspec
 
+from queue_runtime.arguments.payloads.problems import step
 from queue_runtime.arguments.payloads.records import class_adapter, is_model
+from queue_runtime.arguments.payloads.type_notes import plain_json
 from queue_runtime.errors import InvalidInput
 
 MAX_DEPTH = 100
@@ -38,14 +41,35 @@ class Adapted:
         self.value, self.adapter = value, adapter
 
 
+class Number:
+    """A number in typed JSON, whose digits a float would not keep for a `Decimal`."""
+
+    def __init__(self, digits: str) -> None:
+        self.digits = digits
+
+
+def exact_number(digits: str) -> float | Number:
+    """What a JSON parser should make of a fraction that is to be an argument or a signal."""
+    number = float(digits)
+    return Number(digits) if repr(number) != digits and math.isfinite(number) else number
+
+
+def is_lazy_text(value: object) -> bool:
+    """Whether it comes from Django's `gettext_lazy`, `reverse_lazy` or the like."""
+    django = sys.modules.get("django.utils.functional")
+    return bool(django and isinstance(value, django.Promise) and value == str(value))
+
+
 def jsonable(value: Any) -> Any:
     """Plain JSON values for one that msgspec cannot write."""
     if isinstance(value, Adapted):
         return _dumped(value.adapter.dump_python, value.value, warnings=False)
     if is_model(type(value)):
         return _dumped(value.model_dump)
-    if isinstance(value, TEXT_TYPES):
-        return str(value)
+    if isinstance(value, TEXT_TYPES) or is_lazy_text(value):
+        return str.__str__(str(value))
+    if isinstance(value, Number):
+        return float(value.digits)
     _inspect(value)
     for base, convert in _AS_BASE.items():
         if isinstance(value, base):
@@ -90,7 +114,8 @@ class _Unfit(ValueError):
         self.path: list[object] = []
 
     def __str__(self) -> str:
-        return self.problem + (f" - in `{'.'.join(map(str, self.path))}`" if self.path else "")
+        path = "".join(map(step, self.path)).removeprefix(".")
+        return self.problem + (f" - in `{path}`" if path else "")
 
 
 _encoder = msgspec.json.Encoder(enc_hook=jsonable)
@@ -128,10 +153,10 @@ _decoder = cache(msgspec.json.Decoder)
 
 
 def read(text: str | None, annotation: Any, fallback: Any) -> Any:
-    """Stored JSON for display, where a damaged column must not hide the rest of the job."""
+    """Plain JSON values for display, where a damaged column must not hide the rest of the job."""
     if text is None:
         return fallback
     try:
-        return _decoder(annotation).decode(text)
+        return _decoder(annotation).decode(plain_json(text))
     except (msgspec.MsgspecError, RecursionError):
         return fallback

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.arguments.payloads import check_merged_size, merge_metadata, read
+from queue_runtime.arguments.payloads import check_merged_size, detach, merge_metadata, read
 from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import fair_share, graphs, policy, transitions
 from queue_runtime.model.job import job_of
@@ -232,7 +232,8 @@ def _with_new_arguments(job: Row, correct: Correction) -> Row | None:
 
 
 def _canonical(args: str) -> bytes:
-    return msgspec.json.encode(read(args, dict, None), order="sorted")
+    plain = read(args, dict, None)
+    return msgspec.json.encode([plain, plain and detach(args)[1]], order="sorted")
 
 
 def clone(id: int, correct: Correction | None) -> Operation[Row]:
