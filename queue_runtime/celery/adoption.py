@@ -1,6 +1,7 @@
 """Joining a Celery application to a runtime, and making each of its tasks one of the runtime's."""
 
 import sys
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -57,8 +58,9 @@ def adopt(app: Celery, runtime: Runtime[Any], **task_options: Unpack[Options]) -
     app.control = DatabaseControl(app, runtime)
     adoption = _Adoption(broker, options, sys._getframe(1).f_globals["__name__"])
     runtime.extend(adoption)
-    signals.beat_init.connect(adoption.on_beat_init)
-    signals.celeryd_init.connect(adoption.on_celeryd_init)
+    own = uuid.uuid4()  # or Celery 5.6 takes every application's receiver for the first one's
+    signals.beat_init.connect(adoption.on_beat_init, dispatch_uid=own)
+    signals.celeryd_init.connect(adoption.on_celeryd_init, dispatch_uid=own)
 
 
 def _checked(options: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -91,7 +93,6 @@ class _Adoption(Extension):
             if task.name not in self._runners:
                 self._register(task, TaskRunner(task, self._broker, worker))
         if not self._is_declared:
-            worker.check_settings()
             beat.declare(app, self._runtime)
             self._is_declared = True
         return [name for name, queue in app.amqp.queues.items() if not isinstance(queue, Broadcast)]

@@ -1,6 +1,5 @@
 """Celery's `beat_schedule` as the runtime's schedules."""
 
-import logging
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -12,8 +11,6 @@ from celery.schedules import crontab, maybe_schedule, schedule
 
 from queue_runtime import ConfigurationError, InvalidInput, Runtime
 from queue_runtime.celery.messages import call
-
-logger = logging.getLogger("queue_runtime")
 
 _DEFAULT_SCHEDULER = "celery.beat:PersistentScheduler"
 _LEAVE_TO_BEAT = (
@@ -41,7 +38,6 @@ def refuse_second_beat(app: Celery) -> None:
 
 def declare(app: Celery, runtime: Runtime[Any]) -> None:
     if has_own_scheduler(app):
-        logger.warning("Celery has a scheduler of its own, so keep `celery beat` running")
         return
     # Every entry is checked before any is declared, so that a second try is refused alike.
     for name, scheduled, timetable in list(_schedules(app)):

@@ -232,6 +232,9 @@ class _Channel(virtual.Channel):
         length = jobs.count_sync(queues=[queue], states=[State.AVAILABLE]) if passive else 0
         return queue_declare_ok_t(queue, length, 0)
 
+    def queue_purge(self, queue: str, **_: Any) -> int:
+        return int(self.connection.broker.app.control.purge(queues=[queue]))
+
     def exchange_declare(self, *args: Any, **kwargs: Any) -> None:
         """Routes are read from the application's settings."""
 
@@ -242,7 +245,7 @@ class _Channel(virtual.Channel):
             "this application has no broker to consume from; run `queue-runtime worker`"
         )
 
-    basic_get = queue_purge = queue_delete = basic_consume
+    basic_get = queue_delete = basic_consume
 
 
 class _Transport(virtual.Transport):

@@ -12,7 +12,7 @@ from celery.utils.functional import maybe_list
 from celery.worker.state import REVOKE_EXPIRES
 
 from queue_runtime import InvalidInput, Job, Runtime, State
-from queue_runtime.celery.messages import Message, tag_of
+from queue_runtime.celery.messages import Message, tag_of, was_sent_by_celery
 
 REVOCATION_KEEP = timedelta(days=30)
 """A job that is due when it is revoked must start within this long to hear of it."""
@@ -73,7 +73,7 @@ class DatabaseControl(Control):
             headers = dict(header.split("=", 1) for header in headers)
         keys = set(_stamp_keys(headers))
         self._revoke(keys, destination, terminate)
-        self._hurry(_revoked_by(keys, self._jobs(states=_DELAYED, search="stamps")))
+        self._hurry(self._revoked_by(keys, self._jobs(states=_DELAYED, search="stamps")))
         outcome = "revoked" if terminate else "flagged as revoked, but not terminated"
         return _reply(f"headers {headers} {outcome}", options)
 
@@ -84,12 +84,18 @@ class DatabaseControl(Control):
         now = self._runtime.database.now_sync().isoformat()
         for key in keys:
             self._runtime.entries.put_sync(key, now, keep=REVOCATION_KEEP)
-        running = list(_revoked_by(keys, self._jobs(states=[State.RUNNING])))
+        running = list(self._revoked_by(keys, self._jobs(states=[State.RUNNING])))
         if not terminate:
             return {Message.of_job(job).id for job in running}
         if running:
             self._runtime.jobs.cancel_many_sync(ids=[job.id for job in running])
         return set()
+
+    def _revoked_by(self, keys: set[str], jobs: Iterable[Job]) -> Iterator[Job]:
+        for job in jobs:
+            is_celerys = was_sent_by_celery(job) or job.kind in self.app.tasks
+            if is_celerys and not keys.isdisjoint(revocation_keys(Message.of_job(job))):
+                yield job
 
     def _hurry(self, delayed: Iterable[Job]) -> None:
         """A worker then tells the task's chord and signals, without waiting for its `eta`."""
@@ -104,11 +110,13 @@ class DatabaseControl(Control):
             if (cursor := page.cursor) is None:
                 return
 
-    def purge(self, connection: Any = None) -> int:
-        """Deletes the application's waiting jobs, and no others."""
+    def purge(self, connection: Any = None, *, queues: list[str] | None = None) -> int:
+        """Deletes the application's waiting jobs in these queues, or in `task_queues`."""
         self.app.loader.import_default_modules()
         waiting = [State.AVAILABLE, State.PENDING, *_DELAYED]
-        return self._runtime.jobs.delete_many_sync(kinds=list(self.app.tasks), states=waiting)
+        queues = queues or list(self.app.amqp.queues.consume_from)
+        kinds = list(self.app.tasks)
+        return self._runtime.jobs.delete_many_sync(kinds=kinds, queues=queues, states=waiting)
 
     discard_all = purge
 
@@ -117,12 +125,6 @@ class DatabaseControl(Control):
             f"Celery's remote control command {command!r} needs a broker; use runtime.workers,"
             " runtime.jobs, runtime.queues or runtime.limits, or the command line"
         )
-
-
-def _revoked_by(keys: set[str], jobs: Iterable[Job]) -> Iterator[Job]:
-    for job in jobs:
-        if "celery" in job.args and not keys.isdisjoint(revocation_keys(Message.of_job(job))):
-            yield job
 
 
 def _reply(text: str, options: Mapping[str, Any]) -> Any:

@@ -19,7 +19,7 @@ from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.common import Broadcast
 from kombu.message import Message as KombuMessage
-from kombu.serialization import dumps, prepare_accept_content
+from kombu.serialization import dumps
 from kombu.transport.virtual.exchange import TopicExchange
 from kombu.utils import json as kombu_json
 
@@ -27,6 +27,14 @@ from queue_runtime import Call, InvalidInput, Job
 
 JSON = "application/json"
 _NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+_USUAL_HEADERS: dict[str, Any] = {
+    **dict.fromkeys(["shadow", "eta", "expires", "group", "group_index", "parent_id"]),
+    "stamped_headers": None,
+    "lang": "py",
+    "retries": 0,
+    "replaced_task_nesting": 0,
+}
+"""An envelope leaves these out, so that it shows what is special about its message."""
 _LOWEST_FIRST = ("redis", "rediss", "sentinel")
 """On these brokers priority 0 is the most urgent. On the others it is the least."""
 
@@ -63,8 +71,8 @@ class Message:
             del envelope["canvas"]
         else:
             envelope, body = {}, kombu_json.dumps([*given, _NO_CANVAS])
-        message = cls(body, **{"headers": {}, "routing_key": job.queue, **envelope})
-        message.headers["task"] = job.kind
+        envelope["headers"] = {**_USUAL_HEADERS, **envelope.get("headers", {}), "task": job.kind}
+        message = cls(body, **{"routing_key": job.queue, **envelope})
         if not message.headers.get("id"):
             made = uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created_at.timestamp()}")
             id = _tagged_id(job) or str(made)  # new arguments may have replaced the envelope
@@ -97,8 +105,8 @@ class Message:
 
         return essentials(self) == essentials(other)
 
-    def for_kombu(self, app: Celery, *, redelivered: bool) -> KombuMessage:
-        """It refuses to decode a body whose type is not in `accept_content`."""
+    def for_kombu(self, accept: set[str], *, redelivered: bool) -> KombuMessage:
+        """It refuses to decode a body whose type is not in `accept`."""
         route = {"exchange": self.exchange, "routing_key": self.routing_key}
         return KombuMessage(
             self.body,
@@ -107,7 +115,7 @@ class Message:
             headers=self.headers,
             properties=self.properties,
             delivery_info={**route, "redelivered": redelivered},
-            accept=prepare_accept_content(app.conf.accept_content),
+            accept=accept,
         )
 
     def calls(self, app: Celery, **options: Any) -> list[Call[Any]]:
@@ -124,6 +132,11 @@ class Message:
 
     def _call(self, options: Mapping[str, Any]) -> Call[Any]:
         kind, envelope = self.headers["task"], dict(vars(self))
+        envelope["headers"] = {
+            name: value
+            for name, value in self.headers.items()
+            if name not in _USUAL_HEADERS or value != _USUAL_HEADERS[name]
+        }
         body = envelope.pop("body")
         # An application gives its own `argsrepr` to keep the real arguments from people's eyes.
         is_secret = self.properties.get("argsrepr") or self.properties.get("kwargsrepr")

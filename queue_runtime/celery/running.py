@@ -21,6 +21,7 @@ from celery.exceptions import Reject, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from celery.worker.state import task_ready
+from kombu.serialization import prepare_accept_content
 from kombu.utils import json as kombu_json
 
 import queue_runtime
@@ -48,7 +49,6 @@ _noting_success = threading.Lock()  # Celery's list of successes is made for one
 # What one run of a job leaves in its metadata for the next.
 _HEADERS = "celery_retry_headers"
 _REPORTED = "celery_reported"
-_REQUEUED = "celery_requeued"
 _REPLACED = "celery_replaced"
 _REVOKED = "celery_revoked"
 
@@ -71,6 +71,7 @@ class TaskRunner:
         self._broker = broker
         self._runtime = broker.runtime
         self._worker = worker
+        self._accept = prepare_accept_content(broker.app.conf.accept_content)
         self._request_class = symbol_by_name(task.Request)
         self._has_hooks = self._request_class is not Request or any(
             trace.task_has_custom(task, hook) for hook in ("on_success", "after_return")
@@ -128,10 +129,12 @@ class TaskRunner:
             return self._finish(ctx, request, box, traced)
 
     def _request(self, job: Job, message: Message) -> Request:
-        is_new = job.attempt <= 1 + message.headers.get("retries", 0)
-        redelivered = not is_new or bool(job.crashes or job.metadata.get(_REQUEUED))
+        # A retry that is a job of its own starts with retries, but has had no run for them.
+        first = Message.of_job(job).headers["retries"] if _HEADERS in job.metadata else None
+        retries_here = 0 if first is None else message.headers["retries"] - first
+        redelivered = len(job.attempted_by) > 1 + retries_here
         return self._request_class(
-            message.for_kombu(self._app, redelivered=redelivered),
+            message.for_kombu(self._accept, redelivered=redelivered),
             app=self._app,
             task=self._task,
             hostname=self._worker.hostname,
@@ -221,6 +224,8 @@ class TaskRunner:
             return
         self._app.set_current()
         message, cause = _current(job), job.errors[-1].message if job.errors else ""
+        if self._runtime.entries.get_sync([_awaited_key(message)]):
+            message.headers["ignore_result"] = False
         try:
             request = self._request(job, message)
         except Exception as error:  # such as a body whose type is not accepted
@@ -256,7 +261,6 @@ class TaskRunner:
 
 def _end_rejected(ctx: Context[Any], reject: Reject) -> NoReturn:
     if reject.requeue:
-        ctx.update_metadata({_REQUEUED: True})
         raise Snooze(REQUEUE_DELAY)
     ctx.update_metadata({_REPORTED: _run_of(ctx.job)})
     raise reject
@@ -284,8 +288,8 @@ def _run_of(job: Job) -> list[int]:
 
 
 def _awaited_key(message: Message) -> str:
-    """This entry says that a native job needs the result, even of a task that would ignore it."""
-    return f"celery-awaited-{message.id}"
+    """This entry says that a native job needs these results, even those that would be ignored."""
+    return f"celery-awaited-{message.headers.get('root_id') or message.id}"
 
 
 def _replace_later(on_replace: Callable[[Any], Any], signature: Any) -> Any:

@@ -17,6 +17,7 @@ from celery.utils.nodenames import default_nodename
 from kombu.common import Broadcast
 
 from queue_runtime import ConfigurationError
+from queue_runtime.celery.beat import has_own_scheduler
 from queue_runtime.celery.results import keeps_its_backend
 
 logger = logging.getLogger("queue_runtime")
@@ -56,6 +57,7 @@ class Worker:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self.hostname = default_nodename(None)
+        self._is_checked = False
         self.around_task: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         for fixup in app._fixups:
             if isinstance(fixup, DjangoFixup):
@@ -66,6 +68,8 @@ class Worker:
     def process(self, *, is_child: bool) -> Iterator[None]:
         """Tasks run in the worker itself and in its children, and a child inherits nothing."""
         app, name = self.app, self.hostname
+        if not (is_child or self._is_checked):
+            self._check_settings()
         signals.celeryd_init.send(sender=name, instance=self, conf=app.conf, options={})
         signals.worker_init.send(sender=self)
         if not is_child:  # a child's log records go to the worker's handlers
@@ -90,11 +94,12 @@ class Worker:
             stop = {"sig": "SIGTERM", "how": "Warm", "exitcode": 0}
             signals.worker_shutting_down.send(sender=self.hostname, **stop)
 
-    def check_settings(self) -> None:
+    def _check_settings(self) -> None:
         if self.app.conf.task_protocol != 2:
             raise ConfigurationError("task_protocol = 1 is not supported; remove that setting")
         for problem in self._not_honoured():
             logger.warning("Celery's %s", problem)
+        self._is_checked = True
 
     def _not_honoured(self) -> Iterator[str]:
         app, conf = self.app, self.app.conf
@@ -106,6 +111,8 @@ class Worker:
         for name, queue in app.amqp.queues.aliases.items():
             if isinstance(queue, Broadcast):
                 yield f"broadcast queue {name!r} is not served, and sending to it is refused"
+        if has_own_scheduler(app):
+            yield "beat_schedule is left to its own scheduler, so keep `celery beat` running"
         if any(app.steps.values()):
             yield "bootsteps do not run; use the signals worker_ready and worker_shutdown"
         for name in _NEVER_SENT:

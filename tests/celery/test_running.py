@@ -199,6 +199,24 @@ def test_a_running_task_is_stopped_only_by_terminate(app, runtime, add, working)
     assert [job.state for job in runtime.jobs.list_sync(kinds=["endless", "add"])] == ["cancelled"]
 
 
+def test_a_task_that_a_deploy_interrupts_runs_again(app, runtime, drain):
+    started = threading.Event()
+
+    @app.task(name="slow", bind=True)
+    def slow(self):
+        if not self.request.delivery_info["redelivered"]:
+            started.set()
+            spin()
+
+    result = slow.delay()
+    with runtime.worker_sync(grace=0, process_pool=False):
+        assert started.wait(PATIENCE)
+    assert result.state == "PENDING"
+    drain()
+    (job,) = runtime.jobs.list_sync()
+    assert (result.state, job.attempt, len(job.attempted_by)) == ("SUCCESS", 1, 2)
+
+
 def test_time_limits_hold_without_child_processes_too(app, working):
     endless = app.task(spin, name="endless")
     with working():

@@ -147,5 +147,6 @@ def test_purging_spares_native_jobs(app, runtime, add):
     add.delay(1, 1)
     with app.connection_for_read() as connection:
         assert connection.default_channel.queue_declare("celery", passive=True).message_count == 2
+        assert connection.default_channel.queue_purge("elsewhere") == 0
     assert app.control.purge() == 1
     assert [job.kind for job in runtime.jobs.list_sync()] == ["native"]

@@ -6,7 +6,7 @@ import pytest
 import queue_runtime
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
-NAMESPACES = ["jobs", "queues", "schedules", "limits", "workers", "database"]
+NAMESPACES = ["jobs", "queues", "schedules", "limits", "workers", "entries", "database"]
 
 
 def members(value):
