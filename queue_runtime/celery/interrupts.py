@@ -7,10 +7,12 @@ or a read. Any other thread is sent an exception, which it raises at its next li
 import contextlib
 import ctypes
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -24,17 +26,10 @@ class Stopped(BaseException):
     """The job was cancelled or timed out, or its worker is leaving."""
 
 
-@contextlib.contextmanager
-def interruptible(ctx: Context[Any], soft_limit: float | None) -> Iterator[None]:
-    if threading.current_thread() is threading.main_thread():
-        with _alarm(soft_limit) if soft_limit else contextlib.nullcontext():
-            yield
-    else:
-        _watcher.add(ctx, soft_limit)
-        try:
-            yield
-        finally:
-            _watcher.remove()
+def interruptible(ctx: Context[Any], soft_limit: float | None) -> AbstractContextManager[None]:
+    if threading.current_thread() is not threading.main_thread():
+        return _Watched(ctx, soft_limit)
+    return _alarm(soft_limit) if soft_limit else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -51,42 +46,63 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
+class _Watched:
+    """A task on this thread. Its lock keeps an exception from arriving after the block."""
+
+    def __init__(self, ctx: Context[Any], soft_limit: float | None) -> None:
+        self._ctx = ctx
+        self._soft_deadline = time.monotonic() + (soft_limit or math.inf)
+        self._thread: int | None = threading.get_ident()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        _watcher.add(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._lock:
+            self._end()
+
+    def check(self) -> None:
+        with self._lock:
+            if (thread := self._thread) is None:
+                return
+            if self._ctx.cancelled:
+                self._end()
+                _raise_in(thread, Stopped)
+            elif time.monotonic() > self._soft_deadline:
+                self._soft_deadline = math.inf
+                _raise_in(thread, SoftTimeLimitExceeded)
+
+    def _end(self) -> None:
+        self._thread = None
+        _watcher.tasks.discard(self)
+
+
 class _Watcher:
-    """One thread looks after all the running tasks, and ends when there are none."""
+    """One thread checks them all. Tasks share no lock, since their threads would queue for it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: dict[int, tuple[Context[Any], float]] = {}
-        self._thread: threading.Thread | None = None
+        self.tasks: set[_Watched] = set()
+        self._has_tasks = threading.Event()
+        self._started_in: dict[int, threading.Thread] = {}
 
-    def add(self, ctx: Context[Any], soft_limit: float | None) -> None:
-        with self._lock:
-            deadline = time.monotonic() + (soft_limit or math.inf)
-            self._running[threading.get_ident()] = ctx, deadline
-            if not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(
-                    target=self._watch, name="queue-runtime-celery", daemon=True
-                )
-                self._thread.start()
-
-    def remove(self) -> None:
-        with self._lock:
-            self._running.pop(threading.get_ident(), None)
+    def add(self, task: _Watched) -> None:
+        self.tasks.add(task)
+        if os.getpid() not in self._started_in:
+            thread = threading.Thread(target=self._watch, name="queue-runtime-celery", daemon=True)
+            if self._started_in.setdefault(os.getpid(), thread) is thread:
+                thread.start()
+        if not self._has_tasks.is_set():
+            self._has_tasks.set()
 
     def _watch(self) -> None:
         while True:
+            self._has_tasks.clear()
+            if not self.tasks:
+                self._has_tasks.wait()
             time.sleep(CHECK_INTERVAL)
-            with self._lock:
-                if not self._running:
-                    self._thread = None
-                    return
-                for thread, (ctx, deadline) in list(self._running.items()):
-                    if ctx.cancelled:
-                        del self._running[thread]
-                        _raise_in(thread, Stopped)
-                    elif time.monotonic() > deadline:
-                        self._running[thread] = ctx, math.inf
-                        _raise_in(thread, SoftTimeLimitExceeded)
+            for task in self.tasks.copy():
+                task.check()
 
 
 def _raise_in(thread: int, error: type[BaseException]) -> None:

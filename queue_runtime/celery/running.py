@@ -44,7 +44,7 @@ REQUEUE_DELAY = 1.0
 SLOWEST_POLL = 30.0
 _AWAITED_KEEP = 30 * 86400
 _SHOWN_RESULT = 16_000
-_noting_success = threading.Lock()  # Celery's list of successes is made for one thread
+_noting_success = threading.Lock()  # Celery's cache of successes is made for one thread
 
 # What one run of a job leaves in its metadata for the next.
 _HEADERS = "celery_retry_headers"
@@ -121,11 +121,7 @@ class TaskRunner:
             except BaseException:
                 task_ready(request)
                 raise
-            if traced.info:
-                request.on_success((True, traced.retval, traced.runtime))
-            else:
-                with _noting_success:
-                    request.on_success((False, traced.retstr, traced.runtime))
+            _tell_request(request, traced)
             return self._finish(ctx, request, box, traced)
 
     def _request(self, job: Job, message: Message) -> Request:
@@ -257,6 +253,19 @@ class TaskRunner:
             traceback=info.traceback,
             einfo=info,
         )
+
+
+def _tell_request(request: Request, traced: Any) -> None:
+    """Celery's own class only adds a success to a cache, which is not worth queueing for."""
+    if traced.info:
+        request.on_success((True, traced.retval, traced.runtime))
+    elif _noting_success.acquire(blocking=type(request) is not Request):
+        try:
+            request.on_success((False, traced.retstr, traced.runtime))
+        finally:
+            _noting_success.release()
+    else:
+        task_ready(request)
 
 
 def _end_rejected(ctx: Context[Any], reject: Reject) -> NoReturn:
