@@ -9,7 +9,9 @@ from typing import Annotated, Any, ForwardRef, NamedTuple, TypeAlias, get_args, 
 
 from queue_runtime.arguments import functions
 from queue_runtime.arguments.payloads.constraints import unaliased
-from queue_runtime.errors import ConfigurationError
+from queue_runtime.arguments.payloads.problems import problem_in
+from queue_runtime.arguments.payloads.records import adapter_for
+from queue_runtime.errors import ConfigurationError, InvalidInput
 from queue_runtime.values import refuse
 
 Function: TypeAlias = Callable[..., Any]
@@ -22,6 +24,8 @@ class Provided(NamedTuple):
 
     dependency: Any
     use_cache: bool
+    scope: str | None = None
+    """With "function", it is cleaned up before the providers that have no such scope."""
 
 
 def Depends(dependency: Function | None = None, *, use_cache: bool = True) -> Any:
@@ -45,8 +49,31 @@ def provided_in(fn: Function, parameters: Iterable[Parameter]) -> dict[str, Prov
             if parameter.kind not in _BY_NAME:
                 raise ConfigurationError(f"{where} has a Depends, so it must take a keyword")
             dependency = mark.dependency or _annotated_class(hint, where)
-            found[parameter.name] = Provided(_check(dependency), mark.use_cache)
+            found[parameter.name] = Provided(
+                _check(dependency), mark.use_cache, _scope_of(mark, where)
+            )
     return found
+
+
+_HONOURED = ("dependency", "use_cache", "scope", "scopes")
+"""`scopes` only fills a `SecurityScopes` parameter, and a provider with one is refused."""
+_INSTEAD = {
+    "scope": "make it once with the worker's deps=, and take it from ctx.deps",
+    "max_concurrency": "give the task a ConcurrencyLimit",
+}
+
+
+def _scope_of(mark: Any, where: str) -> str | None:
+    """Refuses each option of FastAPI's that a job would otherwise ignore."""
+    options = getattr(mark, "__dict__", {})
+    for name, value in options.items():
+        is_known = value in ("function", "request") if name == "scope" else name in _HONOURED
+        if not (is_known or value is None or name.startswith("_")):
+            raise ConfigurationError(
+                f"{where} has Depends({name}={value!r}), which a job cannot honour;"
+                f" {_INSTEAD.get(name, 'leave it out')}"
+            )
+    return "function" if options.get("scope") == "function" else None
 
 
 def mark_in(hint: Any) -> Any:
@@ -55,6 +82,42 @@ def mark_in(hint: Any) -> Any:
         if get_origin(hint := unaliased(hint)) is Annotated:
             return next(filter(_is_mark, reversed(get_args(hint)[1:])), None)
     return None
+
+
+class Wanted:
+    """A provider's parameter that takes the job's argument of its name, if there is one."""
+
+    def __init__(self, fn: Function, parameter: Parameter) -> None:
+        hint = unaliased(_hint(fn, parameter) or Any)
+        if functions.is_field(parameter.default):
+            hint = Annotated[hint, parameter.default]
+        marks = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+        fields = list(filter(functions.is_field, marks))
+        aliases = [alias for field in fields for alias in (field.validation_alias, field.alias)]
+        self.name = parameter.name
+        self.names = [*(alias for alias in aliases if isinstance(alias, str)), self.name]
+        defaults = [parameter, *(parameter.replace(default=field) for field in fields)]
+        self._default = next(filter(None, map(functions.default_of, defaults)), None)
+        self.is_required = self._default is None
+        self._adapter = adapter_for(hint, any_class=True) if fields else None
+        self._is_described = bool(fields)
+        self._where = f"arguments of {_name(fn)}"
+
+    def keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Python fills in a plain default, but it cannot read one from a `Query(...)`."""
+        for name in self.names:
+            if name in arguments:
+                return {self.name: self._validated(arguments[name])}
+        if self._default is None:
+            return {self.name: None}  # the task's own default
+        return {self.name: self._default()} if self._is_described else {}
+
+    def _validated(self, value: Any) -> Any:
+        try:
+            return self._adapter.validate_python(value) if self._adapter else value
+        except ValueError as error:
+            problem = problem_in(error, f"$.{self.name}", value)
+        raise InvalidInput(f"{self._where}: {problem}")
 
 
 class Provider:
@@ -72,10 +135,12 @@ class Provider:
         self.provided = provided_in(fn, parameters)
         rest = [p for p in parameters if p.name not in self.provided and p.kind in _BY_NAME]
         self.contexts = [p.name for p in rest if functions.names_context(_hint(fn, p))]
-        self.arguments = [
-            p.name for p in rest if p.default is p.empty and p.name not in self.contexts
-        ]
-        """What it needs of the task's own arguments."""
+        filled = {*self.contexts, *functions.bound_keywords(fn)}
+        self.wanted = [Wanted(fn, p) for p in rest if p.name not in filled]
+
+    def keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """What it takes of the job's arguments. Raises `InvalidInput`."""
+        return {k: v for wanted in self.wanted for k, v in wanted.keywords(arguments).items()}
 
 
 class Providers:
@@ -89,8 +154,18 @@ class Providers:
 
     def check(self, overrides: Mapping[Function, Function]) -> None:
         def visit(provided: Mapping[str, Provided], path: tuple[Function, ...]) -> None:
-            for fn, _ in provided.values():
-                visit(self.choose(fn, path, overrides).provided, (*path, fn))
+            for fn, _, scope in provided.values():
+                provider = self.choose(fn, path, overrides)
+                if (
+                    provider.yields
+                    and not scope
+                    and any(p.scope for p in provider.provided.values())
+                ):
+                    raise ConfigurationError(
+                        f"task {self._kind!r} depends on {_name(fn)}, which would outlast a"
+                        ' provider of its own that has scope="function"; give it that scope too'
+                    )
+                visit(provider.provided, (*path, fn))
 
         visit(self.provided, ())
 
@@ -104,7 +179,8 @@ class Providers:
         chosen = fn if fn in path else overrides.get(fn, fn)
         if (provider := self._known.get(_check(chosen))) is None:
             provider = Provider(chosen)
-            if missing := [name for name in provider.arguments if name not in self._names]:
+            required = [wanted for wanted in provider.wanted if wanted.is_required]
+            if missing := [one.name for one in required if not {*one.names} & {*self._names}]:
                 raise ConfigurationError(
                     f"task {self._kind!r} depends on {_name(chosen)}, whose parameter"
                     f" {missing[0]!r} nothing fills; give it a default, a Depends, the type"

@@ -123,8 +123,16 @@ class Signature:
         return args, kwargs
 
     def for_providers(self, stored: str) -> Mapping[str, Any]:
-        """The arguments that a provider may ask for by name."""
-        return {} if self._batch else self.values(stored)
+        """The arguments by name, less those that were left to a default of None."""
+        if self._batch:
+            return {}
+        sent, values = self.arguments.names_in(stored), self.values(stored)
+        for name, parameter in self._stored.parameters.items():
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                values = values[name] | values
+        return {
+            n: v for n, v in values.items() if v is not None or n in sent or n not in self.names
+        }
 
     def with_provided(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], provided: Mapping[str, Any]

@@ -10,6 +10,7 @@ import time
 from typing import Annotated
 
 import fastapi
+import fastapi.security
 import pytest
 
 from queue_runtime import Call, ConfigurationError, Context, Depends, InvalidInput, Runtime, Snooze
@@ -236,7 +237,7 @@ async def test_nesting_caching_annotations_and_fastapis_own_depends(t):
     await t.drain()
     job = await handle.job()
     assert job.args == {"tenant": "north", "port": 2, "more": [3]}
-    assert job.result == ["north:25:1", 2, [3], True, False]
+    assert job.result == ["north:2:1", 2, [3], True, False]
 
 
 async def test_batches_decorated_tasks_and_calls_by_name(t):
@@ -297,3 +298,116 @@ def test_mistakes_in_a_signature_are_named():
         Runtime().task(lambda value=Depends(dict), /: None, name="task")
     with pytest.raises(ConfigurationError, match="empty Depends"):
         Runtime().task(lambda value=Depends(): None, name="task")
+
+
+async def test_a_provider_takes_the_jobs_argument_before_its_own_default(t):
+    def options(
+        dry: bool = fastapi.Query(False),
+        size: Annotated[int, fastapi.Query(gt=0)] = 10,
+        tags: list[str] = fastapi.Query(default_factory=list),  # noqa: B008
+        who: str = fastapi.Header("nobody", alias="tenant"),
+        region="eu",
+        bound="default",
+    ):
+        return [dry, size, tags, who, region, bound]
+
+    provided = fastapi.Depends(functools.partial(options, bound="partial"))
+
+    @t.runtime.task
+    async def plain(found=provided):
+        return found
+
+    @t.runtime.task
+    async def given(tenant, dry=True, size=None, bound="job", found=provided, **more):
+        return found
+
+    jobs = [
+        await plain.enqueue(),
+        await given.enqueue("acme"),
+        await given.enqueue("acme", False, "3", region="us"),
+    ]
+    unfit = await given.enqueue("acme", size=0)
+    await t.drain()
+    assert [await job.result() for job in jobs] == [
+        [False, 10, [], "nobody", "eu", "partial"],
+        [True, 10, [], "acme", "eu", "partial"],
+        [False, 3, [], "acme", "us", "partial"],
+    ]
+    job = await unfit.job()
+    assert (job.state, job.attempt) == ("discarded", 1)
+    assert "greater than 0 - at `$.size`" in job.errors[0].message
+
+
+async def test_providers_of_function_scope_are_cleaned_up_first(t):
+    closed = []
+
+    def closing(name):
+        def provider():
+            yield
+            closed.append(name)
+
+        return provider
+
+    early = fastapi.Depends(closing("function"), scope="function")
+    late = fastapi.Depends(closing("request"), scope="request")
+    plain = Depends(closing("plain"))
+
+    @t.runtime.task
+    async def work(a=early, b=late, c=plain): ...
+
+    await work.enqueue()
+    await t.drain()
+    assert closed == ["function", "plain", "request"]
+
+
+def connection():
+    yield
+
+
+def outlasting(inner=fastapi.Depends(connection, scope="function")):
+    yield
+
+
+def needs_a_header(token: str = fastapi.Header()): ...
+
+
+def needs_scopes(scopes: fastapi.security.SecurityScopes): ...
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    ("mark", "cause"),
+    [
+        (fastapi.Depends(connection, scope="lifespan"), "scope='lifespan'.*deps="),
+        (fastapi.Depends(connection, max_concurrency=2), "max_concurrency=2.*ConcurrencyLimit"),
+        (fastapi.Depends(outlasting), "would outlast"),
+        (fastapi.Depends(needs_a_header), "'token' nothing fills"),
+        (fastapi.Security(needs_scopes, scopes=["admin"]), "'scopes' nothing fills"),
+    ],
+)
+async def test_an_option_of_fastapi_that_cannot_be_honoured_is_refused(runtime, mark, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        runtime.task(name="work")(lambda value=mark: None)
+        await runtime.work(until_idle=True)
+
+
+@pytest.mark.parametrize("yields", [False, True])
+async def test_an_async_handler_sees_the_variable_that_a_sync_provider_set(t, yields):
+    tenant = contextvars.ContextVar("tenant", default=None)
+
+    def around():
+        token = tenant.set("acme")
+        yield
+        tenant.reset(token)
+
+    @t.runtime.task
+    async def work(_=Depends(around if yields else lambda: tenant.set("acme"))):
+        return tenant.get()
+
+    @t.runtime.task
+    async def other():
+        return tenant.get()
+
+    jobs = [await work.enqueue(), await other.enqueue()]
+    await t.drain(concurrency=1)
+    assert [await job.result() for job in jobs] == ["acme", None]

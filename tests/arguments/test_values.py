@@ -160,7 +160,7 @@ ACCEPTED = [
     (pydantic.RootModel[list[int]], pydantic.RootModel[list[int]]([1])),
     (PositiveInt | None, None),
     (PositiveInt | str, "many"),
-    (Annotated[str, AfterValidator(str.lower)], "As Sent"),
+    (Annotated[str, AfterValidator(str.lower)], "lower already"),
     (
         Annotated[
             Oid | Fraction,
@@ -259,6 +259,8 @@ async def test_a_value_may_be_given_in_a_form_that_its_annotation_converts(runti
         (pydantic.SecretStr, "hunter2", "SecretStr has no JSON form"),
         (IPv4Address, "10.0.0", r"Expected 4 octets.*\$.value"),
         (HttpUrl, "ftp://example.com", r"URL scheme.*\$.value"),
+        (Annotated[str, AfterValidator(str.lower)], "A", r"would change the value.*\$.value"),
+        (list[pydantic.constr(strip_whitespace=True)], [" a"], r"would change.*value\[0\]"),
         (PositiveInt, -1, r"greater than 0 - at `\$.value`"),
         (PositiveInt | None, -1, "greater than 0"),
         (PositiveInt | str, -1, "greater than 0"),

@@ -61,8 +61,12 @@ class Codec:
         """Check JSON from a sender that did not know the annotation, and give what to store."""
         plain, note = detach(text)
         text = attach(plain, self._needed(lambda: note))
-        self.decode(text)
+        self._received(text)
         return text
+
+    def _received(self, text: str) -> Any:
+        """What would arrive, if this were sent."""
+        return self.decode(text)
 
     def _needed(self, note: Callable[[], Note]) -> Note:
         try:
@@ -128,8 +132,17 @@ class ArgumentsCodec(Codec):
             setattr(decoded, name, self._shapes[name].finish(getattr(decoded, name), f"$.{name}"))
         return decoded
 
-    def _verify(self, sent: Any, text: str) -> None:
+    def _received(self, text: str) -> Any:
         back = asdict(self.decode(text))
+        try:
+            for name in () if self._shape.is_plain else self.names_in(text):
+                self._shapes[name].check_sent(back[name], f"$.{name}")
+        except Unmet as error:
+            raise InvalidInput(f"{self.what}: {error}") from None
+        return back
+
+    def _verify(self, sent: Any, text: str) -> None:
+        back = self._received(text)
         try:
             if sent.items() <= back.items():
                 return

@@ -1,6 +1,7 @@
 """The constraints that pydantic and annotated_types put in `Annotated`, which msgspec ignores.
 
-They only check a decoded value. What a validator returns is dropped, so a value stays as sent.
+They only check a decoded value. One that a validator would change is refused when it is sent: the
+sender may have applied the same validator already, and twice is not always the same as once.
 """
 
 import types
@@ -51,7 +52,7 @@ def members_of(hint: Any) -> tuple[Any, ...]:
     return get_args(hint) if get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
-def checker(hint: Any) -> Check | None:
+def checker(hint: Any, *, sending: bool = False) -> Check | None:
     """What checks the constraints anywhere within `hint`, or None if it has none."""
     if not _is_constrained(hint, []):
         return None
@@ -69,7 +70,7 @@ def checker(hint: Any) -> Check | None:
         elif get_origin(bare) is Annotated:
             for part in parts.values():
                 check(part, value, path)
-            _validate(adapters[id(hint)], value, path)
+            _validate(adapters[id(hint)], value, path, sending)
         else:
             for key, part in parts.items():
                 for further, item in _items(bare, key, value):
@@ -124,12 +125,13 @@ def _adapter(hint: Any) -> Any:
     return adapter_for(hint, any_class=True) or adapter_for(Annotated[Any, *rules])
 
 
-def _validate(adapter: Any, value: Any, path: str) -> None:
+def _validate(adapter: Any, value: Any, path: str, sending: bool) -> None:
     try:
-        if adapter:
-            adapter.validate_python(value)
+        valid = adapter.validate_python(value) if adapter else value
     except Exception as error:
         raise Unmet(problem_in(error, path, value)) from None
+    if sending and not (valid is None or valid is value or valid == value):
+        raise Unmet(f"a validator would change the value; apply it before sending - at `{path}`")
 
 
 def _check_union(

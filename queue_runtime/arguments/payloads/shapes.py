@@ -70,6 +70,9 @@ class Shape:
         """The value for what msgspec decoded. Raises `Unmet`."""
         return decoded
 
+    def check_sent(self, value: Any, path: str) -> None:
+        """Raises `Unmet` for a decoded argument that must not be stored."""
+
     def match(self, value: Any) -> Match:
         return Match.MEANING
 
@@ -92,6 +95,7 @@ class _Native(Shape):
     def __init__(self, annotation: Any, info: types.Type) -> None:
         self.annotation, self.info = annotation, info
         self._check = checker(annotation)
+        self._check_sent = self._check and checker(annotation, sending=True)
         self.is_plain = self._check is None
         if cls := _obstacle(info, []):
             self.problem = f"{getattr(cls, '__name__', cls)} has no JSON form"
@@ -100,6 +104,10 @@ class _Native(Shape):
         if self._check:
             self._check(decoded, path)
         return decoded
+
+    def check_sent(self, value: Any, path: str) -> None:
+        if self._check_sent:
+            self._check_sent(value, path)
 
 
 class _Pydantic(Shape):

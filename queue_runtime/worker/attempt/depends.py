@@ -6,13 +6,15 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from queue_runtime.arguments.providers import Function, Provided, Provider, Providers
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model.control_flow import Discard
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
 from queue_runtime.worker.attempt.handler import (
@@ -37,36 +39,49 @@ class Resolver:
     on_thread: Callable[[Callable[[], Any]], Awaitable[Any]]
     stack: AsyncExitStack
     made: list[Any] = field(default_factory=list)
-    _cached: dict[Function, Any] = field(default_factory=dict)
+    _cached: dict[tuple[Function, str | None], Any] = field(default_factory=dict)
+    _first: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """The clean-up of the providers with `scope="function"`."""
+
+    async def for_handler(self) -> dict[str, Any]:
+        try:
+            return await self.values(self.providers.provided)
+        finally:
+            self.stack.push_async_exit(self._first)
 
     async def values(
         self, provided: Mapping[str, Provided], path: tuple[Function, ...] = ()
     ) -> dict[str, Any]:
         values = {}
-        for name, (fn, use_cache) in provided.items():
+        for name, (fn, use_cache, scope) in provided.items():
             provider = self.providers.choose(fn, path, self.overrides)
-            if use_cache and provider.fn in self._cached:
-                values[name] = self._cached[provider.fn]
+            if use_cache and (provider.fn, scope) in self._cached:
+                values[name] = self._cached[provider.fn, scope]
             else:
-                values[name] = await self._make(provider, (*path, fn))
+                values[name] = await self._make(provider, (*path, fn), scope)
                 self.made.append(values[name])
                 if use_cache:
-                    self._cached[provider.fn] = values[name]
+                    self._cached[provider.fn, scope] = values[name]
         return values
 
-    async def _make(self, provider: Provider, path: tuple[Function, ...]) -> Any:
+    async def _make(self, provider: Provider, path: tuple[Function, ...], scope: str | None) -> Any:
+        try:
+            arguments = provider.keywords(self.arguments)
+        except InvalidInput as error:  # as when the task's own do not decode, no retry could help
+            raise Discard(str(error)) from None
         call = partial(
             provider.fn,
             **await self.values(provider.provided, path),
             **dict.fromkeys(provider.contexts, self.context),
-            **{name: self.arguments[name] for name in provider.arguments},
+            **arguments,
         )
         if provider.yields:
-            return await (self._enter if provider.is_async else self._enter_on_thread)(call)
-        made = call() if provider.is_async else await self.on_thread(call)
+            enter = self._enter if provider.is_async else self._enter_on_thread
+            return await enter(call, self._first if scope else self.stack)
+        made = call() if provider.is_async else await self._sharing_variables(call)
         return await made if inspect.iscoroutine(made) else made
 
-    async def _enter(self, call: Callable[[], Any]) -> Any:
+    async def _enter(self, call: Callable[[], Any], stack: AsyncExitStack) -> Any:
         manager = made = call()
         if not isinstance(made, AbstractAsyncContextManager):
             manager = contextlib.asynccontextmanager(lambda: made)()
@@ -75,10 +90,10 @@ class Resolver:
         async def leave(*exc_info: Any) -> None:
             await manager.__aexit__(*exc_info)
 
-        self.stack.push_async_exit(leave)
+        stack.push_async_exit(leave)
         return value
 
-    async def _enter_on_thread(self, call: Callable[[], Any]) -> Any:
+    async def _enter_on_thread(self, call: Callable[[], Any], stack: AsyncExitStack) -> Any:
         entered = contextlib.ExitStack()
 
         def enter() -> Any:
@@ -91,12 +106,28 @@ class Resolver:
         async def leave(*exc_info: Any) -> None:
             await self.on_thread(partial(entered.__exit__, *exc_info))
 
-        self.stack.push_async_exit(leave)  # first, since a cancel would not stop the thread
-        return await self.on_thread(enter)
+        stack.push_async_exit(leave)  # first, since a cancel would not stop the thread
+        return await self._sharing_variables(enter)
+
+    async def _sharing_variables(self, call: Callable[[], Any]) -> Any:
+        """The context variables that a sync provider sets are for async code to see too."""
+
+        def run() -> tuple[Any, dict[ContextVar[Any], Any]]:
+            before = copy_context()
+            return call(), _changed_since(before)
+
+        made, changed = await self.on_thread(run)
+        for variable, value in changed.items():
+            variable.set(value)
+        return made
 
 
 _Errand = tuple[Callable[[], Any], dict[ContextVar[Any], Any], Future[ThreadResult]]
 _UNSET = object()
+
+
+def _changed_since(before: Context) -> dict[ContextVar[Any], Any]:
+    return {v: now for v, now in copy_context().items() if before.get(v, _UNSET) is not now}
 
 
 async def call_with_providers(
@@ -129,7 +160,7 @@ async def _handle(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    values = await resolver.values(resolver.providers.provided)
+    values = await resolver.for_handler()
     attempt.provided = resolver.made
     if attempt.phase.should_stop():  # the stop came while a provider had the thread
         raise asyncio.CancelledError
@@ -179,7 +210,7 @@ class _OneThread:
 
     def _changed_variables(self) -> dict[ContextVar[Any], Any]:
         before, self._variables = self._variables, copy_context()
-        return {v: now for v, now in self._variables.items() if before.get(v, _UNSET) is not now}
+        return _changed_since(before)
 
     async def _wait_for(self, work: asyncio.Future[ThreadResult]) -> Any:
         if self._attempt.phase.is_over:  # the worker has left, and the thread ends by itself
