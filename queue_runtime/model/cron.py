@@ -72,7 +72,7 @@ class _Field(NamedTuple):
         at = " and ".join(map(str, range(first, self.values.stop, step) or [first]))
         return (
             f"{term} does not mean every {step} {self.unit}s. A step starts again each"
-            f" {self.cycle}, so this fires every {self.cycle}, at {self.unit} {at}"
+            f" {self.cycle}, so this would fire every {self.cycle}, at {self.unit} {at}"
         )
 
 

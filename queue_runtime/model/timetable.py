@@ -1,9 +1,9 @@
 """When a schedule ticks: at an interval, or by a cron expression on a zone's wall clock."""
 
 import heapq
-import warnings
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import takewhile
 from typing import Literal, TypeAlias
 from zoneinfo import ZoneInfo
 
@@ -45,20 +45,16 @@ class WallClock:
                     after = tick
                     yield tick
 
-    def recent_ticks(self, since: int, until: int, count: int) -> list[int]:
-        """The latest `count` ticks up to `until`, given that `since` was one."""
+    def latest_tick(self, since: int, until: int) -> int:
+        """The last one up to `until`, given that `since` was one."""
         # Walking back first bounds the walk forwards, however long nothing ran.
-        seen: set[int] = set()
+        latest = since
         for wall in cron.wall_times(self._expression, self._wall(until), reverse=True):
-            seen.update(tick for tick in self._ticks_at(wall) if tick <= until)
-            if len(seen) >= count or wall <= self._wall(since):
+            passed = [tick for tick in self._ticks_at(wall) if tick <= until]
+            if passed or wall <= self._wall(since):
+                latest = max([since, *passed[:1]])
                 break
-        ticks = [max(since, min(seen)) if len(seen) >= count else since]
-        for tick in self.ticks_after(ticks[0]):
-            if tick > until:
-                break
-            ticks.append(tick)
-        return ticks[-count:]
+        return max([latest, *takewhile(lambda tick: tick <= until, self.ticks_after(latest))])
 
     def _ticks_at(self, wall: datetime) -> list[int]:
         """A fixed time ticks once whatever the clocks do. Any other ticks whenever it is shown."""
@@ -83,8 +79,8 @@ class WallClock:
 
 Missed: TypeAlias = Literal["once", "skip", "all"]
 
-MAX_MISSED = 100
-"""With `missed="all"`, how many of the latest ticks are made up for."""
+TICKS_AT_ONCE = 100
+"""With `missed="all"`, how many ticks one transaction makes up for. The rest are still due."""
 
 _LATE = 60 * SECOND
 _TRIED_FROM = timestamp(datetime(2026, 1, 1, tzinfo=UTC), "a time")
@@ -119,8 +115,10 @@ class Timetable(Struct, frozen=True, omit_defaults=True):
         timetable = cls(plain, None, zone, missed, None if plain == cron else cron)
         timetable.first_after(_TRIED_FROM)
         for surprise in expressions.surprises(plain):
-            advice = "For a steady interval, use every= instead"
-            warnings.warn(f"cron={cron!r}: {surprise}. {advice}", stacklevel=3)
+            raise InvalidInput(
+                f"cron={cron!r}: {surprise}. If that is meant, list those values; for a steady"
+                " interval, use every= instead"
+            )
         return timetable
 
     def first_after(self, now: int) -> int:
@@ -131,19 +129,20 @@ class Timetable(Struct, frozen=True, omit_defaults=True):
         raise InvalidInput(f"cron={self.written or self.cron!r} never fires in {self.tz}")
 
     def due(self, next_at: int, now: int) -> tuple[list[int], int]:
-        """The ticks to fire, given that `next_at` has passed, and the first one still to come."""
-        if self.every:
-            passed = range(next_at, now + 1, self.every)
-            ticks, upcoming = list(passed[-MAX_MISSED:]), passed[-1] + self.every
-        elif (upcoming := self.first_after(next_at)) > now:
-            ticks = [next_at]
-        else:
-            wanted = MAX_MISSED if self.missed == "all" else 1
-            ticks = self._wall_clock.recent_ticks(next_at, now, wanted)
-            upcoming = self.first_after(now)
+        """The ticks to fire, given that `next_at` has passed, and the next one after those."""
         if self.missed == "all":
+            ticks, upcoming = [next_at], self.first_after(next_at)
+            while upcoming <= now and len(ticks) < TICKS_AT_ONCE:
+                ticks.append(upcoming)
+                upcoming = self.first_after(upcoming)
             return ticks, upcoming
-        latest = ticks[-1]
+        if self.every:
+            latest = now - (now - next_at) % self.every
+            upcoming = latest + self.every
+        elif (upcoming := self.first_after(next_at)) > now:
+            latest = next_at
+        else:
+            latest, upcoming = self._wall_clock.latest_tick(next_at, now), self.first_after(now)
         on_time = now - latest <= min(_LATE, (upcoming - latest) // 2)
         return ([latest] if on_time or self.missed == "once" else []), upcoming
 

@@ -106,8 +106,7 @@ class Maintenance:
     def __init__(
         self, settings: Settings, store: Store, leadership: Leadership, lease: Lease, events: Events
     ) -> None:
-        self.schedules_alone = False
-        """Whether to move due jobs on without being the leader."""
+        self._works_alone = False
         self._settings = settings
         self._store = store
         self._leadership = leadership
@@ -122,8 +121,9 @@ class Maintenance:
         self.declarations = declarations = Declarations(settings, store, self._schedules_here)
         self._ticker = Ticker(store, self.scheduling.wake, declarations.recheck)
         guard = StarvationGuard(store, settings.poll_interval)
+        self._rescuing = Loop("rescuing", self._rescue)
         duties = [
-            Loop("rescuing", partial(self._as_leader, self._rescue)),
+            self._rescuing,
             Loop("watching fair share", partial(self._as_leader, guard.step)),
             Loop("pruning", partial(self._as_leader, self._prune)),
             Loop("inspecting the database", partial(self._as_leader, self._inspect), 30),
@@ -136,6 +136,12 @@ class Maintenance:
     def warnings(self) -> list[str]:
         return [*self._slowdowns, *self._findings]
 
+    def work_alone(self) -> None:
+        """Move due jobs on and rescue others, leader or not. The last leader may have died."""
+        self._works_alone = True
+        self.scheduling.wake()
+        self._rescuing.wake()
+
     async def _as_leader(self, duty: Callable[[], Awaitable[float]]) -> float | None:
         return await duty() if self._leadership.is_leader else None
 
@@ -147,7 +153,7 @@ class Maintenance:
         return 0 if taken else 4 * GAP  # another worker has them
 
     def _schedules_here(self) -> bool:
-        return self._leadership.is_leader or self.schedules_alone
+        return self._leadership.is_leader or self._works_alone
 
     async def _schedule(self) -> float | None:
         if not self._schedules_here():
@@ -174,7 +180,9 @@ class Maintenance:
             return True
         return False
 
-    async def _rescue(self) -> float:
+    async def _rescue(self) -> float | None:
+        if not self._schedules_here():
+            return None
         settings = self._settings
         if leases := await self._store.read(repair.abandoned(settings.id)):
             # Reads go on through an outage of writes. Our own write shows whether there is one.

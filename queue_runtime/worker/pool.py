@@ -201,8 +201,7 @@ class Worker:
             await self._stopping.wait()
             return
         slots = self._slots
-        self._maintenance.schedules_alone = True
-        self._maintenance.scheduling.wake()
+        self._maintenance.work_alone()
         horizon = 0 if self._store.bound.clock else THROTTLE_HORIZON  # a set clock stands still
         pause = 0.002
         while not self._stopping.is_set():

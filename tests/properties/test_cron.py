@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from queue_runtime import InvalidInput
-from queue_runtime.model.timetable import MAX_MISSED, Timetable
+from queue_runtime.model.timetable import Timetable
 from queue_runtime.values import SECOND, moment, timestamp
 
 pytestmark = pytest.mark.filterwarnings("ignore:cron=")
@@ -32,7 +32,7 @@ CLOCK_CHANGES = (
 def fields(draw, low, high, highest_named=None):
     """A field's text, and the values that it stands for."""
     first, last = sorted(draw(st.tuples(*[st.integers(low, highest_named or high)] * 2)))
-    step = draw(st.integers(2, high))
+    step = draw(st.integers(2, (high - low + 1) // 2))
     return draw(
         st.sampled_from(
             [
@@ -113,8 +113,11 @@ def test_the_ticks_do_not_depend_on_when_the_leader_looks(change, when, minutes_
         if passed := ticks(timetable, last, now):
             assert next_at == passed[0]
             assert once.due(next_at, now)[0] == passed[-1:]
-            fired, next_at = timetable.due(next_at, now)
-            assert fired == passed[-MAX_MISSED:]
+            fired = []
+            while next_at <= now:
+                some, next_at = timetable.due(next_at, now)
+                fired += some
+            assert fired == passed
             last = passed[-1]
         assert next_at > now
 

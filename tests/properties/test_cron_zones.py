@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import pytest
 
-from queue_runtime.model.timetable import MAX_MISSED, Timetable
+from queue_runtime.model.timetable import TICKS_AT_ONCE, Timetable
 from queue_runtime.values import SECOND
 
 MINUTE = timedelta(minutes=1)
@@ -110,7 +110,7 @@ def check(name, change, fields, chance):
             )
         for now in chance.sample(starts, 3):
             if passed := [tick for tick in expected if tick <= now]:
-                assert every.due(passed[0], now)[0] == passed[-MAX_MISSED:], (cron, name, now)
+                assert every.due(passed[0], now)[0] == passed[:TICKS_AT_ONCE], (cron, name, now)
                 assert latest.due(passed[0], now)[0] == passed[-1:], (cron, name, now)
 
 

@@ -27,7 +27,7 @@ def deploy(db, seconds=0, call=TICK, **when):
 async def ticks(t):
     """Let a worker catch up, and give when each job so far was due, in seconds after `START`."""
     await t.drain()
-    return [(job.run_at - START).total_seconds() for job in await t.runtime.jobs.list()]
+    return [(job.run_at - START).total_seconds() for job in await t.runtime.jobs.list(limit=1000)]
 
 
 async def test_a_tick_enqueues_the_call_with_its_options(db):
@@ -81,9 +81,9 @@ async def test_a_clock_that_is_set_back_repeats_no_tick(db, when):
 
 
 @pytest.mark.parametrize(
-    ("missed", "hours"), [("once", [500]), ("skip", []), ("all", range(401, 501))]
+    ("missed", "hours"), [("once", [500]), ("skip", []), ("all", range(1, 501))]
 )
-async def test_after_downtime_missed_bounds_what_is_made_up_for(db, missed, hours):
+async def test_after_downtime_missed_decides_what_is_made_up_for(db, missed, hours):
     async with deploy(db, cron="@hourly", missed=missed) as t:
         await t.advance(500.5 * HOUR)
         assert await ticks(t) == [hour * HOUR for hour in hours]

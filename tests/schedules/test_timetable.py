@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_runtime import Call, InvalidInput, Runtime
-from queue_runtime.model.timetable import MAX_MISSED, Timetable
+from queue_runtime.model.timetable import TICKS_AT_ONCE, Timetable
 from queue_runtime.values import SECOND, moment, timestamp
 
 NEW_YORK = "America/New_York"
@@ -119,26 +119,24 @@ def test_an_expression_as_people_type_it_ticks_like_the_clean_one(typed, clean):
 @pytest.mark.parametrize(
     ("cron", "does"),
     [
-        ("*/90 * * * *", "every 90 minutes.* fires every hour, at minute 0"),
-        ("5-59/90 * * * *", "every 90 minutes.* fires every hour, at minute 5"),
-        ("*/45 * * * *", "every 45 minutes.* fires every hour, at minute 0 and 45"),
-        ("0 */36 * * *", "every 36 hours.* fires every day, at hour 0"),
-        ("0 0 */45 * *", "every 45 days.* fires every month, at day 1"),
-        ("0 0 1 */18 *", "every 18 months.* fires every year, at month 1"),
-        ("0 0 * * mon/14", "every 14 days.* fires every week, at day 1"),
+        ("*/90 * * * *", "every 90 minutes.* would fire every hour, at minute 0"),
+        ("5-59/90 * * * *", "every 90 minutes.* would fire every hour, at minute 5"),
+        ("*/45 * * * *", "every 45 minutes.* would fire every hour, at minute 0 and 45"),
+        ("0 */36 * * *", "every 36 hours.* would fire every day, at hour 0"),
+        ("0 0 */45 * *", "every 45 days.* would fire every month, at day 1"),
+        ("0 0 1 */18 *", "every 18 months.* would fire every year, at month 1"),
+        ("0 0 * * mon/14", "every 14 days.* would fire every week, at day 1"),
     ],
 )
-def test_a_step_that_cannot_be_kept_warns_of_what_it_does(cron, does):
-    with pytest.warns(UserWarning, match=rf"{does}\. .* use every=") as caught:
+def test_a_step_that_cannot_be_kept_is_refused_with_what_it_would_do(cron, does):
+    with pytest.raises(InvalidInput, match=rf"{does}\. .* use every="):
         Runtime().schedule("s", Call("tick"), cron=cron)
-    assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "cron", ["*/30 */12 */2 */6 *", "*/60 */24 * */12 */7", "*/7 1-23/22 * * *"]
 )
-def test_an_ordinary_step_gives_no_warning(cron):
+def test_an_ordinary_step_is_accepted(cron):
     assert timetable(cron).cron == cron
 
 
@@ -177,10 +175,11 @@ def test_skip_allows_a_tick_to_be_a_minute_late_at_most():
 
 
 @pytest.mark.parametrize("when", [{"cron": "* * * * *"}, {"every": 60}])
-def test_a_century_of_missed_ticks_gives_the_latest_hundred(when):
-    now = at("2126-01-01T00:00Z")
-    due, _ = timetable(**when, missed="all").due(at("2026-01-01T00:00Z"), now)
-    assert due == [now - back * 60 * SECOND for back in reversed(range(100))]
+def test_a_century_of_missed_ticks_is_worked_out_a_little_at_a_time(when):
+    since, now = at("2026-01-01T00:00Z"), at("2126-01-01T00:00Z")
+    due, upcoming = timetable(**when, missed="all").due(since, now)
+    assert [*due, upcoming] == [since + minute * 60 * SECOND for minute in range(101)]
+    assert timetable(**when).due(since, now) == ([now], now + 60 * SECOND)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +201,9 @@ def test_catching_up_across_a_change_gives_the_ticks_that_would_have_fired(cron,
     for minutes in (-1, 0, 10, 40, 70, 1500):
         now = at(change) + minutes * 60 * SECOND
         passed = [tick for tick in on_time if tick <= now]
-        assert table.due(on_time[0], now) == (passed[-MAX_MISSED:], on_time[len(passed)])
+        recent = passed[-TICKS_AT_ONCE:]
+        assert table.due(recent[0], now) == (recent, on_time[len(passed)])
+        assert timetable(cron, tz).due(on_time[0], now)[0] == passed[-1:]
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@ import asyncio
 import signal
 import time
 
+import pytest
+
 from queue_runtime import Call, ConcurrencyLimit
 from tests.support.handlers import Blocker
-from tests.support.leases import next_event
+from tests.support.leases import abandon_all, next_event
 from tests.support.processes import line_from
 from tests.support.waiting import eventually, reaches, soon
 
@@ -201,3 +203,15 @@ async def test_the_watchdog_names_the_task_and_the_line_that_block_the_loop(runt
     assert f"task 'hog' (job {handle.id}) is blocking the event loop at" in caplog.text
     assert "test_leases.py" in caplog.text
     assert (await handle.job()).attempt == 1
+
+
+@pytest.mark.parametrize("leader", [True, False])
+async def test_a_worker_that_runs_until_idle_rescues_a_dead_workers_job_first(db, runtime, leader):
+    @runtime.task
+    async def work(): ...
+
+    handle = await work.enqueue()
+    abandon_all(db)
+    db.sql("UPDATE queue_runtime_jobs SET lease = 600000")  # a new worker waits for half of that
+    await soon(runtime.work(until_idle=True, leader=leader, poll_interval=0.05))
+    assert (await handle.job()).state == "completed"

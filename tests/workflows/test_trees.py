@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 from queue_runtime import (
+    Call,
     ConcurrencyLimit,
     Context,
     Discard,
@@ -396,3 +397,72 @@ async def test_a_retried_child_of_a_paused_parent_waits_for_the_resume(t, node, 
     await t.runtime.jobs.resume(root.id)
     await t.drain()
     assert ran == ["child", "child"]
+
+
+async def left_after_pruning(t, seconds):
+    """The kinds that are still stored, once a job that has just expired has gone."""
+    await t.runtime.enqueue(Call("marker"))
+    await t.drain()
+    await t.advance(seconds)
+
+    async def pruned():
+        return not await t.runtime.jobs.count(kinds=["marker"])
+
+    async with t.runtime.worker(["elsewhere"], poll_interval=0.01):
+        await eventually(pruned)
+    return sorted(job.kind for job in await t.runtime.jobs.list())
+
+
+@pytest.mark.parametrize("after_its_sibling", [False, True])
+async def test_dead_letters_and_longer_keeps_outlive_their_tree(t, after_its_sibling):
+    broken = [True]
+
+    def task(name, **options):
+        async def work():
+            if name == "dead" and broken:
+                raise Discard
+
+        return t.runtime.task(name=name, **options)(work)
+
+    task("marker", keep=1)
+    done = task("done").call()
+    dead = task("dead").using(after=done if after_its_sibling else None).call()
+    middle = task("middle").call().with_children(done, dead.with_children(task("below").call()))
+    root = task("root", keep=60).call().with_children(middle, task("kept", keep=None).call())
+    await t.runtime.enqueue(root)
+
+    needed = ["done", "middle", "root"] if after_its_sibling else []
+    assert await left_after_pruning(t, 3600) == sorted(["below", "dead", "kept", *needed])
+    broken.clear()
+    assert await t.runtime.jobs.retry_many(states=["discarded"]) == 1
+    await t.drain()
+    assert await t.runtime.jobs.count(states=["completed"]) == 3 + len(needed)
+    assert await left_after_pruning(t, 2 * 86400) == ["kept"]
+
+
+async def test_a_retry_is_refused_until_every_cancelled_descendant_has_stopped(runtime):
+    started, may_stop = asyncio.Event(), asyncio.Event()
+
+    @runtime.task
+    async def member():
+        if not started.is_set():
+            started.set()
+            try:
+                await asyncio.Future()
+            finally:
+                await may_stop.wait()
+
+    call = member.call()
+    root = await runtime.enqueue(call.with_children(call.with_children(call)))
+    async with runtime.worker():
+        await soon(started.wait())
+        await root.cancel()
+        await reaches(member.handle(root.id + 1), "cancelled")
+        with pytest.raises(JobStateError, match="still stopping"):
+            await runtime.jobs.retry(root.id)
+        assert await runtime.jobs.retry_many(ids=[root.id]) == 0
+        may_stop.set()
+        await reaches(member.handle(root.id + 2), "cancelled")
+        await runtime.jobs.retry(root.id)
+        await soon(root.result())
+    assert await runtime.jobs.count(states=["completed"]) == 3

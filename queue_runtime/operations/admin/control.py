@@ -158,6 +158,7 @@ def retry(
     """A job whose unique key is taken is left as it is, or `strict` raises."""
     asked = {job.id for job in jobs}
     jobs = yield from worth_retrying(jobs, strict)
+    jobs = yield from _with_stopped_trees(jobs, strict)
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
     jobs = [
@@ -191,6 +192,21 @@ def retry(
     if held := [job.id for job in tops if job.is_final and job.parent_id in paused]:
         yield from pause(True, (yield from rows.fetch(held, args=False)), now)
     return [id for id in restored if id in asked]
+
+
+def _with_stopped_trees(jobs: list[Row], strict: bool) -> Operation[list[Row]]:
+    """A descendant that is still stopping would end cancelled after the retry had passed it by."""
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent and job.is_final])
+    if not (running := [child.id for child in below if child.state == State.RUNNING]):
+        return jobs
+    stopping = {j.id for j in (yield from rows.fetch(running, args=False)) if j.cancel_requested}
+    for child in reversed(below):
+        if child.id in stopping:
+            stopping.add(child.parent_id)
+    for job in (job for job in jobs if strict and job.is_final and job.id in stopping):
+        message = f"job {job.id} has a descendant that is still stopping; retry it after that"
+        raise JobStateError(message, job_of(job))
+    return [job for job in jobs if job.id not in stopping]
 
 
 def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from queue_runtime.operations import gates
 from queue_runtime.operations.jobs.claim import PRESENT, Served
-from queue_runtime.operations.maintenance import timers
+from queue_runtime.operations.maintenance import repair, timers
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import crashes
@@ -64,6 +64,7 @@ def read(worker: str, served: Served) -> Operation[PollResult]:
 def has_work(served: Served, horizon: int) -> Operation[bool]:
     """Whether a job in one of the queues and kinds is due, or throttled for less than `horizon`.
 
+    With a `horizon`, a dead worker's job counts too, since its rescue is only a matter of time.
     It is one statement, so that a job which is moving from one state to the next is not missed.
     """
     found = yield from query(
@@ -88,6 +89,7 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE {timers.CAN_EXPIRE} AND start_by <= {{now}}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE wait_until <= {{now}}
+        UNION ALL SELECT 1 FROM {{jobs}} AS job WHERE {repair.ABANDONED if horizon else "false"}
         LIMIT 1
         """,
         **served.params,

@@ -1,4 +1,7 @@
-"""Deleting what has been kept long enough, a short batch at a time. A tree goes whole."""
+"""Deleting what has been kept long enough, a short batch at a time.
+
+A tree goes with its root, but for the members that are to be kept longer, which go on as roots.
+"""
 
 from msgspec.structs import replace
 
@@ -8,7 +11,7 @@ from queue_runtime.operations.jobs import discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import activity, crashes
-from queue_runtime.operations.workflows import dependencies
+from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
 from queue_runtime.values import SECOND
@@ -98,7 +101,7 @@ _MOST_JOBS = 5000
 def _lock_expired_trees(roots: list[int]) -> Operation[tuple[list[int], list[int]]]:
     """Lock the trees of the first of these locked roots, as many as make a short transaction.
 
-    Gives every job of those that can go, and the roots of those with a job that is in use.
+    Gives the jobs that can go, and the roots of the trees with a job that is in use.
     """
     if not roots:
         return [], []
@@ -115,7 +118,43 @@ def _lock_expired_trees(roots: list[int]) -> Operation[tuple[list[int], list[int
     # A job may have been retried, and have gathered more children, before it was locked.
     root_of |= yield from _members(roots, whole=True)
     in_use = {root for id, root in root_of.items() if id not in finished}
-    return [id for id, root in root_of.items() if root not in in_use], list(in_use)
+    going = {id for id, root in root_of.items() if root not in in_use}
+    outliving = yield from _outliving(going.difference(roots))
+    below = {child.id for child in (yield from trees.descendants(outliving))}
+    staying = outliving | below
+    # A retry needs the jobs that it ran after, and restores those that its failure cancelled.
+    tied = yield from _tied(staying, going - staying)
+    in_use |= {root_of[id] for id in tied}
+    yield from trees.detach([id for id in outliving - below if root_of[id] not in in_use])
+    return [id for id in going - staying if root_of[id] not in in_use], list(in_use)
+
+
+def _outliving(members: set[int]) -> Operation[set[int]]:
+    """Dead letters, and the jobs whose task has a `keep` of its own that has not run out."""
+    found = yield from query(
+        """
+        SELECT id FROM {jobs} WHERE id IN :ids AND (
+            state = 'discarded' OR keep IS NULL OR keep <> :usual AND finalized_at + keep > {now}
+        )
+        """,
+        ids=list(members),
+        usual=Row().keep,
+    )
+    return {id for (id,) in found}
+
+
+def _tied(ids: set[int], others: set[int]) -> Operation[set[int]]:
+    """Which of these jobs run after one of the others, or before one."""
+    if not ids:
+        return set()
+    found = yield from query(
+        """
+        SELECT dependant, dependency FROM {edges} WHERE dependant IN :ids
+        UNION ALL SELECT dependency, dependant FROM {edges} WHERE dependency IN :ids
+        """,
+        ids=list(ids),
+    )
+    return {id for id, other in found if other in others}
 
 
 def _members(roots: list[int], *, whole: bool) -> Operation[dict[int, int]]:

@@ -22,7 +22,7 @@ from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, query
 # A claim is good for one lease even if its worker's row has lapsed, as after a freeze.
 # A job that has crashed before is rescued no later than the others of its worker, since they
 # are the evidence that it was not alone.
-_ABANDONED = """
+ABANDONED = """
     worker IS NOT NULL AND attempted_at + lease <= {now} AND NOT EXISTS (
         SELECT 1 FROM {workers} AS holder WHERE holder.id = job.worker AND holder.expires_at > {now}
     ) AND worker NOT IN (
@@ -37,7 +37,7 @@ def abandoned(rescuer: str) -> Operation[dict[int, int]]:
     found = yield from query(
         f"""
         SELECT id, lease FROM {{jobs}} AS job
-        WHERE {_ABANDONED} AND worker <> :rescuer
+        WHERE {ABANDONED} AND worker <> :rescuer
         ORDER BY coalesce(crashes, 0) DESC LIMIT {BATCH_SIZE}
         """,
         rescuer=rescuer,
@@ -60,7 +60,7 @@ _TIMED_OUT = Failed(
 
 def rescue(ids: list[int]) -> Operation[Rescued]:
     found = yield from query(
-        f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} AS job WHERE id IN :ids AND {_ABANDONED}",
+        f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} AS job WHERE id IN :ids AND {ABANDONED}",
         ids=ids,
     )
     jobs = {values[0]: Row(*values) for values in found}
