@@ -4,15 +4,17 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import asyncpg
 
-from queue_runtime.driver import Access, Database, DatabaseFull, Queries, drive_async
+from queue_runtime.driver import Access, DatabaseFull, Pipelines, PipeliningDatabase, Query, Rows
 from queue_runtime.errors import DatabaseUnavailable, QueueError
 
-from .encodings import escaping_async
+from . import pipeline
+from .encodings import escaping_all
 from .pool import CLOSED, Pool, Reserve, join, leave
 from .server import COUNT_INTERVAL, FAILURES, LONG_WORK, Connection, Server
 
@@ -28,7 +30,7 @@ _PASS_SETTINGS_ON = "SET LOCAL citus.propagate_set_commands = 'local'"
 _replan_at: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
 
 
-class PostgresDatabase(Database):
+class PostgresDatabase(PipeliningDatabase):
     """A share of the pool: up to `size` connections at once, with a timeout of its own."""
 
     def __init__(self, server: Server, size: int, timeout: float) -> None:
@@ -40,12 +42,14 @@ class PostgresDatabase(Database):
         self._room = asyncio.Semaphore(size)
         self._closed = False
         # A frozen process must not keep its locks from the others for ever.
-        self._begin = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f" SET LOCAL idle_in_transaction_session_timeout = {min(timeout, 3600) * 1000:.0f}"
-        )
+        self._begin = [
+            Query("BEGIN ISOLATION LEVEL READ COMMITTED"),
+            Query(
+                f"SET LOCAL idle_in_transaction_session_timeout = {min(timeout, 3600) * 1000:.0f}"
+            ),
+        ]
 
-    async def run(self, queries: Queries[T], access: Access) -> T:
+    async def run_pipelines(self, pipelines: Pipelines[T], access: Access) -> T:
         async with self._room:
             if self._closed:
                 raise DatabaseUnavailable(CLOSED)
@@ -53,7 +57,7 @@ class PostgresDatabase(Database):
             release = owner.give_back
             try:
                 await self._keep_informed(connection)
-                return await self._run(connection, queries, access is Access.TRANSACTION)
+                return await self._run(connection, pipelines, access)
             except FAILURES as error:
                 failure = self._own_server.translate(error)
                 if isinstance(failure, DatabaseUnavailable):
@@ -83,39 +87,69 @@ class PostgresDatabase(Database):
         if stale and not server.behind_pooler:
             await server.count_connections(connection, self._timeout)
 
-    async def _run(self, connection: Connection, queries: Queries[T], atomic: bool) -> T:
+    async def _run(self, connection: Connection, pipelines: Pipelines[T], access: Access) -> T:
         server, timeout, started = self._server, self._timeout, time.monotonic()
-
-        def fetch(sql: str, args: Sequence[Any]) -> Any:
-            return connection.fetch(sql, *args, timeout=timeout)
-
         replan_at = _replan_at.setdefault(connection, started + _PLAN_LIFETIME)
         if replan_at < started and not server.behind_pooler:
             replan_at = _replan_at[connection] = started + _PLAN_LIFETIME
             await connection.execute("DISCARD PLANS", timeout=timeout)
-        limited = server.is_limited(connection, timeout)
-        # Behind a pooler a role lasts for one transaction, in which no index can be built.
-        role = server.assume_role("LOCAL") if server.behind_pooler else ""
-        atomic = atomic or (bool(role) and timeout <= LONG_WORK)
-        if atomic:
-            limits = "" if limited else server.limits(timeout, "LOCAL")
-            passing_on = _PASS_SETTINGS_ON if server.is_citus else ""
-            begin = f"{self._begin}; {limits}; {passing_on}; {role}"
-            await connection.execute(begin, timeout=timeout)
-        elif not limited:
-            await server.limit(connection, timeout)
+        send = escaping_all(partial(self._send, connection, access), server.encoding)
         try:
-            result = await drive_async(queries, escaping_async(fetch, server.encoding))
+            queries, commits = next(pipelines)
+            while True:
+                queries, commits = pipelines.send(await send(queries, commits))
+        except StopIteration as done:
+            result: T = done.value
         except (QueueError, asyncpg.PostgresError):
-            if atomic and not connection.is_closed():
+            if not connection.is_closed() and connection.is_in_transaction():
                 await connection.execute("ROLLBACK", timeout=timeout)
             raise
-        if atomic:
+        if connection.is_in_transaction():
             await connection.execute("COMMIT", timeout=timeout)
         # A plan that was made for an empty table can crawl once that has filled.
         if time.monotonic() - started > _SLOW:
             _replan_at[connection] = min(replan_at, started + _REPLAN_INTERVAL)
         return result
+
+    async def _send(
+        self, connection: Connection, access: Access, queries: Sequence[Query], commits: bool
+    ) -> Sequence[Rows]:
+        """One round trip. A statement that needs no company is left to asyncpg, which is faster."""
+        server, timeout, is_open = self._server, self._timeout, connection.is_in_transaction()
+        commits = commits or access is not Access.TRANSACTION
+        if len(queries) == 1 and is_open != commits and not self._needs_pipeline(access):
+            if not (is_open or server.is_limited(connection, timeout)):
+                await server.limit(connection, timeout)
+            rows: Any = await connection.fetch(queries[0].sql, *queries[0].args, timeout=timeout)
+            return [rows]
+        begin = [] if is_open else self._beginning(connection)
+        results = await pipeline.send(
+            connection,
+            [*begin, *queries],
+            commit=commits,
+            pooled=server.behind_pooler,
+            timeout=timeout,
+        )
+        return results[len(begin) :]
+
+    def _needs_pipeline(self, access: Access) -> bool:
+        """Behind a pooler asyncpg takes two round trips, and a role lasts for one transaction.
+
+        Long work is left out, since no index can be built in a transaction.
+        """
+        if not self._server.behind_pooler or self._timeout > LONG_WORK:
+            return False
+        return access is not Access.READ or bool(self._server.address.role)
+
+    def _beginning(self, connection: Connection) -> list[Query]:
+        server, settings = self._server, []
+        if not server.is_limited(connection, self._timeout):
+            settings += server.limits(self._timeout, "LOCAL")
+        if server.is_citus:
+            settings.append(_PASS_SETTINGS_ON)
+        if server.behind_pooler and server.address.role:
+            settings.append(server.assume_role("LOCAL"))
+        return [*self._begin, *map(Query, settings)]
 
 
 class ReservedDatabase(PostgresDatabase):

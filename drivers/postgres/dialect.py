@@ -24,6 +24,7 @@ _CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 _NOW = f"(SELECT {_CLOCK})"
 # Citus sends a write to its node whole only if the clock is stable, and is not in a subquery.
 _CITUS_NOW = _CLOCK.replace("clock_timestamp", "statement_timestamp")
+_IDS = "(SELECT CAST(pg_get_serial_sequence('{jobs}', 'id') AS regclass))"
 
 
 # Autovacuum has no user. It is left out because it gives way to whoever waits for it.
@@ -89,10 +90,8 @@ class PostgresDialect(Dialect):
     placeholder = Placeholder.DOLLAR
     locks_rows = True
 
-    next_ids = """
-        SELECT nextval((SELECT CAST(pg_get_serial_sequence('{jobs}', 'id') AS regclass)))
-        FROM generate_series(1, :count)
-    """
+    next_ids = f"SELECT nextval({_IDS}) FROM generate_series(1, :count)"
+    last_id = f"currval({_IDS})"
     impatient = "SET LOCAL lock_timeout = 20"
     brief_waits = "SET LOCAL lock_timeout = 150"
     sees_commits = "current_setting('transaction_isolation') = 'read committed'"
@@ -154,7 +153,8 @@ class PostgresDialect(Dialect):
         """Citus would send all of it to the schema's node, where nobody listens."""
         if self._server.is_citus:
             return None
-        return f"WITH done AS ({sql}) SELECT * FROM done WHERE ({self.announce}) IS NOT NULL"
+        announced = f"({self.announce} FROM done LIMIT 1) IS NOT NULL"
+        return f"WITH done AS ({sql}) SELECT * FROM done WHERE {announced}"
 
     def first_rows(self, table: str, where: str, column: str, count: int, order: str) -> str:
         """Postgres cannot merge the ranges of an IN list, but it merges a UNION, and lazily."""

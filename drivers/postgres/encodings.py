@@ -11,10 +11,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
-from queue_runtime.driver import Rows
+from queue_runtime.driver import Query, Rows
 
 Execute: TypeAlias = Callable[[str, Sequence[Any]], Rows]
 ExecuteAsync: TypeAlias = Callable[[str, Sequence[Any]], Awaitable[Rows]]
+ExecuteAll: TypeAlias = Callable[[Sequence[Query], bool], Awaitable[Sequence[Rows]]]
 
 _HOLD_ANYTHING = ("UTF8", "SQL_ASCII")
 _CODECS = {
@@ -50,6 +51,18 @@ def escaping_async(execute: ExecuteAsync, encoding: str) -> ExecuteAsync:
 
     async def escaped(sql: str, args: Sequence[Any]) -> Rows:
         return escapes.read(await execute(sql, escapes.store(args)))
+
+    return escaped
+
+
+def escaping_all(execute: ExecuteAll, encoding: str) -> ExecuteAll:
+    if encoding in _HOLD_ANYTHING:
+        return execute
+    escapes = _escapes(encoding)
+
+    async def escaped(queries: Sequence[Query], commits: bool) -> Sequence[Rows]:
+        stored = [Query(sql, escapes.store(args)) for sql, args in queries]
+        return list(map(escapes.read, await execute(stored, commits)))
 
     return escaped
 

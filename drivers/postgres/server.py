@@ -19,6 +19,7 @@ from .address import Address, Host
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
 OLDEST_VERSION = 14
+STATEMENT_CACHE_SIZE = 1024
 COUNT_INTERVAL = 0.25
 """How often a busy pool counts the server's connections."""
 
@@ -36,6 +37,10 @@ _CITUS_SETTINGS = f"""
     {_INDEXES_ONLY} SET plan_cache_mode = force_custom_plan;
     SET citus.override_table_visibility = off;
 """
+# No timeout covers a link that dies in the middle of a pipeline, which would keep its locks.
+_PROBES = (
+    "SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3"
+)
 
 # Any role may ask this. The time of the server's start tells it from every other server, even from
 # one that was restored from its backup. A standby gives none: a proxy may send reads there.
@@ -145,7 +150,7 @@ class Server:
                     await self._learn_facts(connection)
                 if not self.behind_pooler:  # there, settings would leak to other clients
                     planning = _CITUS_SETTINGS if self.is_citus else PLANNER_SETTINGS
-                    await connection.execute(f"{planning} {self.limits(timeout)}")
+                    await connection.execute("; ".join([planning, _PROBES, *self.limits(timeout)]))
                     self._timeouts[connection] = timeout
             except BaseException:
                 connection.terminate()
@@ -190,10 +195,10 @@ class Server:
 
     async def limit(self, connection: Connection, timeout: float) -> None:
         if not self.behind_pooler:
-            await connection.execute(self.limits(timeout), timeout=timeout)
+            await connection.execute("; ".join(self.limits(timeout)), timeout=timeout)
             self._timeouts[connection] = timeout
 
-    def limits(self, timeout: float, scope: str = "SESSION") -> str:
+    def limits(self, timeout: float, scope: str = "SESSION") -> list[str]:
         """SQL by which the server ends a statement whose caller has gone and could not cancel it.
 
         The server's own stricter limits stay, except for work as long as a migration.
@@ -201,12 +206,12 @@ class Server:
         seconds = timeout + 1
         if self._statement_timeout and timeout <= LONG_WORK:
             seconds = min(seconds, self._statement_timeout)
-        sql = f"SET {scope} statement_timeout = {min(seconds * 1000, _MAX_SETTING):.0f}"
+        settings = [f"statement_timeout = {min(seconds * 1000, _MAX_SETTING):.0f}"]
         if self._watches_clients:  # on some systems the server refuses this setting
-            sql += f"; SET {scope} client_connection_check_interval = 1000"
+            settings.append("client_connection_check_interval = 1000")
         for name in ["lock_timeout", *["transaction_timeout"] * self._has_transaction_timeout]:
-            sql += f"; SET {scope} {name} TO {0 if timeout > LONG_WORK else 'DEFAULT'}"
-        return sql
+            settings.append(f"{name} TO {0 if timeout > LONG_WORK else 'DEFAULT'}")
+        return [f"SET {scope} {setting}" for setting in settings]
 
     async def _connect(self, timeout: float) -> Connection:
         """asyncpg has one timeout for all hosts, and would spend it on the first that is silent."""
@@ -248,7 +253,7 @@ class Server:
             loop=cast(asyncio.AbstractEventLoop, _Dialling(host.ip)) if host.ip else None,
             timeout=address.connect_timeout,
             command_timeout=timeout,
-            statement_cache_size=0 if self.behind_pooler else 1024,
+            statement_cache_size=0 if self.behind_pooler else STATEMENT_CACHE_SIZE,
             max_cached_statement_lifetime=0,  # expired statements linger as cyclic garbage
             max_cacheable_statement_size=0,
         )

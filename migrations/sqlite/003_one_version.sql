@@ -111,3 +111,7 @@ ALTER TABLE {steps} ADD COLUMN failures integer;
 ALTER TABLE {jobs} ADD COLUMN diverged_in text;
 
 CREATE INDEX queue_runtime_jobs_diverged ON {jobs} (diverged_in) WHERE diverged_in IS NOT NULL;
+
+-- Where a wake-up goes on from, and how often it has found a job locked. `reset` is only for buckets.
+ALTER TABLE {nudges} ADD COLUMN cursor text;
+ALTER TABLE {nudges} ADD COLUMN tries integer;

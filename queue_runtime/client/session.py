@@ -27,10 +27,10 @@ from queue_runtime.storage.writer import BatchedOperation, Writer
 from queue_runtime.sync.calls import BlockingCall
 
 _JOBS: BatchedOperation[NewJob, int | Receipt] = BatchedOperation(
-    enqueue.enqueue, enqueue.access_for
+    enqueue.enqueue_alone, enqueue.access_for
 )
 _UNIQUE_JOBS: BatchedOperation[NewJob, int | Receipt] = BatchedOperation(
-    enqueue.enqueue, enqueue.access_for
+    enqueue.enqueue_alone, enqueue.access_for
 )
 """Apart, so that the others keep their shortcut, and are not held up if a key must wait."""
 _SIGNALS = BatchedOperation(signals.send_together)
@@ -40,7 +40,8 @@ class Enqueuer:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._writer = Writer(store, store, reconcile=False)
-        self._waking_writer = Writer(store, store)
+        # Waking the job would cost the sender a second round trip, so a worker does that.
+        self._signal_writer = Writer(store, store, reconcile=not store.pipelines)
 
     async def enqueue(self, new_jobs: Sequence[NewJob]) -> Sequence[int | Receipt]:
         first = new_jobs[0]
@@ -50,11 +51,11 @@ class Enqueuer:
         return [await self._writer.submit(_UNIQUE_JOBS if first.row.unique_key else _JOBS, first)]
 
     async def signal(self, id: int, message: signals.Message) -> Row:
-        sent = await self._waking_writer.submit(_SIGNALS, (id, message))
+        sent = await self._signal_writer.submit(_SIGNALS, (id, message))
         return sent or await self._store.write(partial(signals.send, id, message))
 
     async def close(self) -> None:
-        await self._waking_writer.close()
+        await self._signal_writer.close()
         await self._writer.close()
 
 

@@ -39,7 +39,10 @@ class Query(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """`announce` is sent to listeners on commit. `only_locks` marks one that just locks rows."""
+    """`announce` is sent to listeners on commit. With `only_locks`, it is only about row locks.
+
+    Where a writer locks the whole database, such a statement is not run, and gives no rows.
+    """
 
     sql: str
     params: Mapping[str, Any] = {}
@@ -151,6 +154,8 @@ class Dialect(ABC):
     """Gives a row if the table `:name` exists."""
     next_ids: ClassVar[str]
     """Takes `:count` ids from the jobs table's sequence, and gives each, or only the last."""
+    last_id: ClassVar[str]
+    """The id that `next_ids` last gave on this connection. It is for drivers that pipeline."""
     announce: str
     """Sends `:message` to listeners on commit."""
     join_transaction: ClassVar[str | None] = None
@@ -184,7 +189,7 @@ class Dialect(ABC):
         yield from ()
 
     def announcing(self, sql: str) -> str | None:
-        """One statement that is `sql` and `announce` together, if there is such a thing."""
+        """If there is one, a statement that is `sql`, and also `announce` if `sql` gives a row."""
         return None
 
     def first_rows(self, table: str, where: str, column: str, count: int, order: str) -> str:

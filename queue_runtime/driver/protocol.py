@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from queue_runtime.driver.dialect import Columns, Dialect, Placeholder, Query
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
@@ -18,6 +18,17 @@ Credentials: TypeAlias = Callable[[], Awaitable[Mapping[str, str]]]
 """Asked before each new connection, for settings that replace the URL's, such as `password`."""
 
 
+class Pipeline(NamedTuple):
+    """Queries that are run in order, for one round trip. With `commits`, the transaction ends."""
+
+    queries: Sequence[Query]
+    commits: bool = False
+
+
+Pipelines: TypeAlias = Generator[Pipeline, Sequence[Rows], T]
+"""Yields each pipeline, is sent the rows of each of its queries, and returns a result."""
+
+
 class DatabaseFull(DatabaseUnavailable):
     """The server has no room for another connection. A worker that is starting waits for some."""
 
@@ -28,7 +39,7 @@ class WouldWait(Exception):
 
 class Access(Enum):
     READ = "reads only"
-    ONE_WRITE = "is one statement, with its announcement"
+    ONE_WRITE = "writes in one round trip, and needs no atomicity beyond that"
     TRANSACTION = "must be atomic"
 
 
@@ -104,6 +115,27 @@ class Database(ABC):
         It is asked before connections that were kept between calls are used again.
         """
         return False
+
+
+class PipeliningDatabase(Database):
+    """One that can send several queries in one round trip. Operations are given to it that way."""
+
+    @abstractmethod
+    async def run_pipelines(self, pipelines: Pipelines[T], access: Access) -> T:
+        """As `run`. Each pipeline is atomic, and one that follows a commit begins a transaction."""
+
+    async def run(self, queries: Queries[T], access: Access) -> T:
+        return await self.run_pipelines(_one_at_a_time(queries), access)
+
+
+def _one_at_a_time(queries: Queries[T]) -> Pipelines[T]:
+    try:
+        query = next(queries)
+        while True:
+            (rows,) = yield Pipeline([query])
+            query = queries.send(rows)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
 
 
 class Bulk(ABC):

@@ -1,6 +1,6 @@
 """The gates table: one row to lock for each group, and for each key of a limit."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from queue_runtime.arguments.payloads import read
-from queue_runtime.driver import Batch, Statement
+from queue_runtime.driver import Batch, Rows, Statement
 from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
 from queue_runtime.model.row import Row
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, Queued, execute, query, together, transaction
 
 SUBJECT = "limit"
 """What the wake-ups of limits are stored under."""
@@ -20,11 +20,6 @@ WAITLISTED = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
 """Jobs that wait at a limit, or were woken and are not yet claimed."""
 
 COLUMNS = "name, used, tokens, earned, frozen, refilled_at, wake_at, lines"
-
-FILL = "fill"
-"""The `kind` of a wake-up that tops a bucket up."""
-START_ANEW = 2
-"""The `reset` of a wake-up that does drop them."""
 
 _Waitlists = set[tuple[str, str]]
 _allowance = lru_cache(1024)(msgspec.json.Decoder(Allowance).decode)
@@ -64,48 +59,51 @@ def _in_lock_order(names: Collection[str]) -> Batch:
     return Batch((("wanted", str),), [sorted(names)])
 
 
-def lock_groups(names: Collection[str]) -> Operation[None]:
-    """A group's row holds nothing: the order is in its jobs."""
-    yield Statement(
-        """
+def _lock_or_make(names: Collection[str], *, only_locks: bool) -> Queued:
+    """It writes no new version of a row that exists."""
+    sql = """
         INSERT INTO {gates} (name, idle_at) SELECT wanted, 0 FROM :names AS names WHERE true
         ON CONFLICT (name) DO UPDATE SET idle_at = 0 WHERE false
-        """,
-        {"names": _in_lock_order(names)},
-        only_locks=True,
-    )
+    """
+    return Queued(Statement(sql, {"names": _in_lock_order(names)}, only_locks=only_locks))
 
 
-def lock(names: Collection[str]) -> Operation[tuple[int, dict[str, Gate]]]:
-    """The time, and limits' gates with their buckets refilled. Missing ones are made."""
-    if not names:
-        return 0, {}
-    found = yield from query(
-        f"""
-        INSERT INTO {{gates}} (name) SELECT wanted FROM :names AS names WHERE true
-        ON CONFLICT (name) DO UPDATE SET idle_at = NULL RETURNING {COLUMNS}
-        """,
-        names=_in_lock_order(names),
-    )
-    return (yield from with_terms(found))
+def lock_groups(names: Collection[str]) -> Operation[None]:
+    """A group's row holds nothing: the order is in its jobs."""
+    yield _lock_or_make(names, only_locks=True)
 
 
-def free(slots: Mapping[str, int]) -> Operation[list[str]]:
-    """Give slots back, and name the gates that were full. For the others nothing changes."""
-    found = yield from query(
-        """
-        UPDATE {gates} SET used = CASE WHEN used > freed THEN used - freed ELSE 0 END,
-            idle_at = {now} + CASE WHEN used <= freed AND lines IS NULL AND tokens IS NULL
-                THEN 0 END
-        FROM (
-            SELECT wanted, freed FROM :slots AS slots CROSS JOIN {gates} WHERE name = wanted
-            ORDER BY name {for_update}
-        ) AS locked
-        WHERE name = wanted RETURNING name, is_full
-        """,
-        slots=Batch.of_rows((("wanted", str), ("freed", int)), slots.items()),
-    )
-    return [name for name, is_full in found if is_full]
+def lock(
+    names: Collection[str], *, wait: bool = True, now: int = 0
+) -> Operation[tuple[int, dict[str, Gate]]]:
+    """The time, and limits' gates with their buckets refilled. Missing ones are made.
+
+    Without `wait`, those that another transaction has locked are left out. Whatever is done to a
+    gate is stored before the commit. Gates that are already held are brought up to `now`.
+    """
+    current = yield from transaction()
+    read_now: dict[str, Gate] = {}
+    if new := [name for name in names if name not in current.gates]:
+        if wait:
+            yield _lock_or_make(new, only_locks=False)
+        else:
+            yield from execute(
+                """
+                INSERT INTO {gates} (name, idle_at) SELECT wanted, 0 FROM :names AS names
+                WHERE NOT EXISTS (SELECT 1 FROM {gates} WHERE name = wanted)
+                ON CONFLICT (name) DO NOTHING
+                """,
+                names=_in_lock_order(new),
+            )
+        sql = f"SELECT {COLUMNS} FROM {{gates}} WHERE name IN :names {{skip_locked}}"
+        found, said = yield from together(query(sql, names=new), _said_of(new))
+        now, read_now = _assembled(found, said)
+    held = {name: current.gates[name] for name in names if name in current.gates}
+    current.gates_read_at = now = max(now, current.gates_read_at)
+    for gate in held.values():
+        gate.refill(now)
+    current.gates |= read_now
+    return now, held | read_now
 
 
 def unmade(name: str) -> tuple[Any, ...]:
@@ -114,10 +112,14 @@ def unmade(name: str) -> tuple[Any, ...]:
 
 
 def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str, Gate]]]:
+    """The time, and the gates whose `COLUMNS` these are."""
+    return _assembled(found, (yield from _said_of([values[0] for values in found])))
+
+
+def _said_of(names: list[str]) -> Operation[Rows]:
     """This is a statement of its own, so it sees what the last holder of a gate's lock wrote."""
-    names = [values[0] for values in found]
     limits = list({split_gate(name)[0] for name in names})
-    said = yield from query(
+    return query(
         """
         SELECT 'now', '', NULL, NULL, {now}
         UNION ALL SELECT 'limit', name, declared, override, revision FROM {limits}
@@ -129,6 +131,9 @@ def with_terms(found: Sequence[Sequence[Any]]) -> Operation[tuple[int, dict[str,
         limits=limits,
         names=names + limits,
     )
+
+
+def _assembled(found: Rows, said: Rows) -> tuple[int, dict[str, Gate]]:
     now: int = next(number for tag, *_, number in said if tag == "now")
     terms = {name: terms_of(*rest) for tag, name, *rest in said if tag == "limit"}
     overrides = {name: _allowance(text) for tag, name, _, text, _ in said if tag == "key"}
@@ -152,7 +157,10 @@ def terms_of(
     return Terms(_allowance(declared), overriding, revision, held_until=held_until)
 
 
-def store(gates: Iterable[Gate], now: int) -> Operation[None]:
+def store() -> Operation[None]:
+    """Write the gates that the transaction has locked."""
+    current = yield from transaction()
+    gates, current.gates = current.gates.values(), {}
     values = [
         (
             gate.name,
@@ -165,12 +173,12 @@ def store(gates: Iterable[Gate], now: int) -> Operation[None]:
             gate.wake_at,
             msgspec.json.encode(sorted(gate.waitlists)).decode() if gate.waitlists else None,
             1 if gate.room < 1 else None,
-            gate.idle_at(now),
+            gate.idle_at(current.gates_read_at),
         )
         for gate in gates
     ]
     if values:
-        yield from query(
+        yield from execute(
             """
             UPDATE {gates} SET used = new_used, tokens = new_tokens, earned = new_earned,
                 frozen = new_frozen, refilled_at = new_refilled_at, revision = new_revision,

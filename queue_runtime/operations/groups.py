@@ -21,28 +21,60 @@ class Member(NamedTuple):
     standing: int
     place: int
     id: int
-    waits: str | None
-    gate: str | None
-    fair_key: str | None
 
 
 def group_of(job: Row) -> GroupId:
     return job.queue, job.group_key or ""
 
 
+_IN_ORDER = """
+    SELECT id FROM {jobs}
+    WHERE queue = wanted_queue AND group_key = wanted_key AND standing IS NOT NULL
+    ORDER BY standing, place, id
+"""
+_HEAD = (
+    "id",
+    "kind",
+    "queue",
+    "state",
+    "waits",
+    "group_key",
+    "standing",
+    "place",
+    "gate",
+    "fair_key",
+)
+"""All that `transitions.offered` and its effects read of a job that waits for its group."""
+
+
+def _batch(groups: Collection[GroupId]) -> Batch:
+    return Batch.of_rows((("wanted_queue", str), ("wanted_key", str)), groups)
+
+
+def _heads(groups: Collection[GroupId]) -> Operation[list[tuple[Row, bool]]]:
+    """Each group's first member, and whether that waits for its turn and is now locked."""
+    found = yield from query(
+        f"""
+        SELECT CASE WHEN waits = 'group' THEN (
+            SELECT 1 FROM {{jobs}} WHERE id = head.id AND waits = 'group' AND place = head.place
+                AND standing + 0 = head.standing AND coalesce(gate, '') = coalesce(head.gate, '')
+                AND (fair_key IS NULL) = (head.fair_key IS NULL) {{skip_locked}}
+        ) END, {", ".join(_HEAD)}
+        FROM :groups AS wanted CROSS JOIN {{jobs}} AS head WHERE id IN {{{_IN_ORDER} LIMIT 1}}
+        """,
+        groups=_batch(groups),
+    )
+    return [(Row(**dict(zip(_HEAD, head, strict=True))), bool(held)) for held, *head in found]
+
+
 def fronts(groups: Collection[GroupId], length: int) -> Operation[dict[GroupId, list[Member]]]:
     """The first members of each group, in order."""
     found = yield from query(
-        """
-        SELECT queue, group_key, standing, place, id, waits, gate, fair_key
-        FROM :groups AS wanted CROSS JOIN {jobs}
-        WHERE id IN {
-            SELECT id FROM {jobs}
-            WHERE queue = wanted_queue AND group_key = wanted_key AND standing IS NOT NULL
-            ORDER BY standing, place, id LIMIT :length
-        }
+        f"""
+        SELECT queue, group_key, standing, place, id
+        FROM :groups AS wanted CROSS JOIN {{jobs}} WHERE id IN {{{_IN_ORDER} LIMIT :length}}
         """,
-        groups=Batch.of_rows((("wanted_queue", str), ("wanted_key", str)), groups),
+        groups=_batch(groups),
         length=length,
     )
     members: dict[GroupId, list[Member]] = {}
@@ -71,21 +103,12 @@ class Group(WaitReason):
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
         names = {wake_up.target for wake_up in wake_ups}
         yield from gates.lock_groups(names)
-        simple: dict[GroupId, Member] = {}
-        others: dict[GroupId, tuple[Member, ...]] = {}
-        for group, front in (yield from fronts([_split(name) for name in names], 2)).items():
-            first, last = front[0], front[-1]
-            overtaken = (last.place, last.id) < (first.place, first.id)
-            if first.standing == Standing.OFFERED and overtaken:
-                others[group] = (last, first)  # an earlier job has joined before `first` started
-            elif first.waits == self.name and (first.gate or first.fair_key is not None):
-                others[group] = (first,)
-            elif first.waits == self.name:
-                simple[group] = first
-
-        woken = yield from rows.wake([(m.id, m.place) for m in simple.values()], self.name)
-        missed = [group for group, member in simple.items() if member.id not in woken]
-        missed += yield from _offer(others)
+        heads = yield from _heads([_split(name) for name in names])
+        offered = [group_of(head) for head, _ in heads if head.standing == Standing.OFFERED]
+        missed = (yield from _take_back_turns(offered)) if offered else []
+        waiting = [pair for pair in heads if pair[0].waits == self.name]
+        yield from rows.save((head, transitions.offered(head)) for head, held in waiting if held)
+        missed += [group_of(head) for head, held in waiting if not held]
         yield Effects(*(self._wake_up(group, SOON) for group in missed))
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
@@ -107,7 +130,7 @@ class Group(WaitReason):
         )
         return waking([self._wake_up((queue, key)) for queue, key in found])
 
-    def _wake_up(self, group: GroupId, delay: int = 0) -> WakeUp:
+    def _wake_up(self, group: GroupId, delay: int | None = None) -> WakeUp:
         """No limit's gate starts with a line break, so groups share their table."""
         queue, key = group
         return WakeUp(self.subject, f"\n{len(queue)}:{queue}{key}", delay=delay)
@@ -118,20 +141,27 @@ def _split(gate: str) -> GroupId:
     return rest[: int(length)], rest[int(length) :]
 
 
-def _offer(turns: dict[GroupId, tuple[Member, ...]]) -> Operation[list[GroupId]]:
-    """Give each turn to the first member, taking it from the second. Gives the groups missed."""
-    now, locked, _ = yield from rows.lock([member.id for turn in turns.values() for member in turn])
-    current = {
-        id: (r.standing, r.place, id, r.waits, r.gate, r.fair_key) for id, r in locked.items()
+def _take_back_turns(offered: list[GroupId]) -> Operation[list[GroupId]]:
+    """An earlier job may have joined before the one with the turn has started, and then goes first.
+
+    Gives the groups that were missed, because one of the two was locked or has changed.
+    """
+    pairs = {
+        group: front
+        for group, front in (yield from fronts(offered, 2)).items()
+        if front[0].standing == Standing.OFFERED and front[-1][1:] < front[0][1:]
     }
+    now, locked, _ = yield from rows.lock([member.id for pair in pairs.values() for member in pair])
+    current = {(job.standing, job.place, job.id) for job in locked.values()}
     changes: list[Change] = []
     missed = []
-    for group, (first, *overtaken) in turns.items():
-        if any(current.get(member.id) != member for member in (first, *overtaken)):
+    for group, pair in pairs.items():
+        if not current.issuperset(pair):
             missed.append(group)
             continue
-        changes += [(locked[m.id], transitions.route(locked[m.id], now)) for m in overtaken]
-        if first.waits == Wait.GROUP:
-            changes.append((locked[first.id], transitions.offered(locked[first.id])))
+        later, earlier = (locked[member.id] for member in pair)
+        changes.append((later, transitions.route(later, now)))
+        if earlier.waits == Wait.GROUP:
+            changes.append((earlier, transitions.offered(earlier)))
     yield from rows.save(changes)
     return missed

@@ -85,8 +85,11 @@ def _key(row: Row) -> Key:
     return row.kind, row.unique_key
 
 
-def insert(new: Sequence[Row]) -> Operation[dict[int, Receipt]]:
-    """Enqueue unique jobs as if one by one. The receipts are keyed by the rows' own ids."""
+def insert(new: Sequence[Row], *, were_refused: bool = False) -> Operation[dict[int, Receipt]]:
+    """Enqueue unique jobs as if one by one. The receipts are keyed by the rows' own ids.
+
+    `were_refused` says that an insert has just found their keys taken.
+    """
     first: dict[Key, Row] = {}
     last_debounced: dict[Key, Row] = {}
     for row in new:
@@ -94,7 +97,7 @@ def insert(new: Sequence[Row]) -> Operation[dict[int, Receipt]]:
             earlier = last_debounced.get(_key(row), row)
             paused = bool(earlier.paused or row.paused)  # a pause outlasts a replacement
             last_debounced[_key(row)] = transitions.paused(row, row.created_at, paused)
-    receipts = yield from _decide(first.values())
+    receipts = yield from _decide(first.values(), were_refused)
     receipts |= yield from _decide(last_debounced.values())
     for row in new:
         if row.id in receipts:
@@ -108,11 +111,12 @@ def insert(new: Sequence[Row]) -> Operation[dict[int, Receipt]]:
     return receipts
 
 
-def _decide(new: Collection[Row]) -> Operation[dict[int, Receipt]]:
+def _decide(new: Collection[Row], were_refused: bool = False) -> Operation[dict[int, Receipt]]:
     receipts: dict[int, Receipt] = {}
     undecided = sorted(new, key=_key)  # so that two batches cannot wait for each other
     while undecided:
-        inserted = set((yield from rows.insert(undecided)))
+        inserted = set() if were_refused else set((yield from rows.insert(undecided)))
+        were_refused = False
         yield Effects(changes=((NO_JOB, row) for row in undecided if row.id in inserted))
         receipts |= {id: Receipt(id, EnqueueOutcome.INSERTED) for id in inserted}
 

@@ -5,7 +5,7 @@ Reconciling a wake-up decides from what is stored, so a repeated one is harmless
 """
 
 from collections.abc import Collection, Iterable
-from enum import StrEnum
+from enum import Enum, StrEnum
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -16,9 +16,6 @@ from queue_runtime.values import SECOND
 
 SOON = SECOND // 20
 """How long a wake-up is put off when reconciling it found a row locked."""
-
-NEXT = -1
-"""The delay of a wake-up that is due at once, but is for a later transaction."""
 
 NO_JOB = Row(state="")
 """Stands in a change for the job before it was inserted, or after it was deleted."""
@@ -46,21 +43,31 @@ def queue_topic(queue: str) -> str:
     return f"queue:{queue}"
 
 
-class WakeUp(Struct, frozen=True, gc=False):
-    """A request to reconcile `target` after `delay`. The `subject` names a reason to wait.
+class Refill(Enum):
+    """What an operator has asked of a bucket."""
 
-    The other fields are for a limit's gate: they name a waitlist that has jobs, give back slots,
-    or change the tokens.
-    """
+    TOP_UP = "fill it to its burst"
+    START_ANEW = "the same, and drop the tokens that were added"
+
+
+class WakeUp(Struct, frozen=True, gc=False):
+    """A request to reconcile `target`. The `subject` names a reason to wait."""
 
     subject: str
     target: str
-    queue: str | None = None
-    kind: str | None = None
+    waitlist: tuple[str, str] | None = None
+    """At a limit's gate: the queue and kind of a job that has parked there, or has `freed` it."""
     freed: int = 0
+    """The slots to give back."""
     tokens: float = 0.0
-    reset: int = 0
-    delay: int = 0
+    """The tokens to add."""
+    refill: Refill | None = None
+    cursor: str | None = None
+    """Where to go on from, in work that takes several transactions."""
+    tries: int = 0
+    """How often reconciling it has found a job locked."""
+    delay: int | None = None
+    """With a delay, even of 0, it is for a later transaction."""
 
 
 class Effects:
@@ -95,8 +102,14 @@ class Effects:
 
     def take(self, subject: str | None = None) -> list[WakeUp]:
         """Remove and return the wake-ups that are due for one subject, or else all of them."""
-        taken = [w for w in self.wake_ups if not subject or (w.subject == subject and not w.delay)]
+        taken = [
+            w for w in self.wake_ups if not subject or (w.subject == subject and w.delay is None)
+        ]
         return [_repeated(wake_up, self.wake_ups.pop(wake_up)) for wake_up in taken]
+
+    def take_topics(self) -> set[str]:
+        topics, self.topics = self.topics, set()
+        return topics
 
     def take_changes(self) -> list[Change]:
         changes, self.changes = self.changes, []

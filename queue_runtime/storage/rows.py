@@ -8,15 +8,16 @@ import typing
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import starmap
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import astuple
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.errors import JobNotFound
-from queue_runtime.model.row import Row, Standing, Wait
-from queue_runtime.storage.effects import Change, Effects, queue_topic
-from queue_runtime.storage.operation import Operation, chunks, dialect, query
+from queue_runtime.model.policy import policy_of
+from queue_runtime.model.row import Row
+from queue_runtime.storage.effects import Change, Effects
+from queue_runtime.storage.operation import Operation, Queued, chunks, dialect, execute, query
 
 _NAMES = Row.__struct_fields__
 _TYPES = {n: (typing.get_args(t) or [t])[0] for n, t in typing.get_type_hints(Row).items()}
@@ -75,16 +76,13 @@ def holders(keys: Collection[Key]) -> Operation[tuple[int, dict[Key, Row]]]:
 def ended(ids: Sequence[int]) -> Operation[dict[int, Row | None]]:
     """Those of the jobs that are final, or None for those that do not exist."""
     found = yield from query(
-        """
-        SELECT wanted FROM :ids AS ids
-        WHERE coalesce((SELECT coalesce(finalized_at, -1) FROM {jobs} WHERE id = wanted), 0) <> -1
+        f"""
+        SELECT wanted, {COLUMNS} FROM :ids AS ids LEFT JOIN {{jobs}} ON {{id = wanted}}
+        WHERE id IS NULL OR finalized_at IS NOT NULL
         """,
         ids=Batch((("wanted", int),), [ids]),
     )
-    rows: dict[int, Row | None] = {id: None for (id,) in found}
-    if rows:
-        rows |= {row.id: row for row in (yield from fetch(rows))}
-    return {id: row for id, row in rows.items() if row is None or row.is_final}
+    return {id: Row(*values) if values[0] else None for id, *values in found}
 
 
 def lock(ids: Collection[int], *, wait: bool = False) -> Operation[Locked]:
@@ -111,7 +109,7 @@ def save(changes: Iterable[Change]) -> Operation[None]:
         new = dict(zip(_NAMES, zip(*[astuple(a) for _, a in chunk], strict=True), strict=True))
         names = tuple(name for name, was in zip(_NAMES, old, strict=True) if new[name] != was)
         sql, columns = _update(names)
-        yield Statement(sql, {"rows": Batch(columns, [new[name] for name in ("id", *names)])})
+        yield from execute(sql, rows=Batch(columns, [new[name] for name in ("id", *names)]))
     yield Effects(changes=changed)
 
 
@@ -125,29 +123,6 @@ def _update(names: tuple[str, ...]) -> tuple[str, tuple[tuple[str, type], ...]]:
     return sql, tuple((f"new_{name}", _TYPES[name]) for name in ("id", *names))
 
 
-def wake(seen: Collection[tuple[int, int]], waits: Wait) -> Operation[set[int]]:
-    """`transitions.woken` and `offered` in one statement, for jobs with no further gate to pass.
-
-    `seen` has ids and places. Gives the ids of those that still waited there, and were not locked.
-    """
-    if not seen:
-        return set()
-    found = yield from query(
-        f"""
-        UPDATE {{jobs}} SET state = 'available', waits = NULL, standing = CASE standing
-            WHEN {Standing.WAITING:d} THEN {Standing.OFFERED:d} ELSE standing END
-        WHERE id IN {{
-            SELECT id FROM :seen AS seen CROSS JOIN {{jobs}}
-            WHERE {{id = job}} AND waits = :waits AND coalesce(place, 0) = at_place {{skip_locked}}
-        }} RETURNING id, queue
-        """,
-        seen=Batch.of_rows((("job", int), ("at_place", int)), seen),
-        waits=waits,
-    )
-    yield Effects(topics=tuple(map(queue_topic, {queue for _, queue in found})))
-    return {id for id, _ in found}
-
-
 def insert(rows: Sequence[Row], announce: Collection[str] = ()) -> Operation[list[int]]:
     """Insert rows, and give the ids of those whose unique key was free, in ascending order.
 
@@ -155,26 +130,51 @@ def insert(rows: Sequence[Row], announce: Collection[str] = ()) -> Operation[lis
     """
     ids: list[int] = []
     for chunk in statement_sized(rows):
-        unset, transposed = (None,) * len(chunk), zip(*map(astuple, chunk), strict=True)
-        values = {
-            n: column for n, column in zip(_NAMES, transposed, strict=True) if column != unset
-        }
-        if not any(values["id"]):
-            del values["id"]
+        values = _given(chunk)
         sql, columns = _insert(tuple(values))
-        batch = Batch(columns, list(values.values()))
-        ids += [id for (id,) in (yield Statement(sql, {"rows": batch}, announce))]
+        statement = Statement(sql, {"rows": Batch(columns, list(values.values()))}, announce)
+        if "id" in values and "held_key" not in values:  # nothing can refuse them
+            yield Queued(statement)
+            ids += values["id"]
+        else:
+            ids += [id for (id,) in (yield statement)]
     return sorted(ids)
 
 
+def insert_under_last_id(row: Row, announce: Collection[str]) -> Operation[bool]:
+    """Insert a row that is timed from the moment 0, with the id that `next_ids` last gave.
+
+    That is also its place in its group. Gives whether its unique key was free.
+    """
+    values = _given([row])
+    expires = policy_of(row).expires is not None
+    sql, columns = _insert(tuple(values), (yield from dialect()).last_id, expires)
+    return bool((yield Statement(sql, {"rows": Batch(columns, list(values.values()))}, announce)))
+
+
+def _given(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
+    """The columns that any of the rows has a value for."""
+    unset, transposed = (None,) * len(rows), zip(*map(astuple, rows), strict=True)
+    values = {n: column for n, column in zip(_NAMES, transposed, strict=True) if column != unset}
+    if not any(values["id"]):
+        del values["id"]
+    return values
+
+
 @lru_cache(256)
-def _insert(names: tuple[str, ...]) -> tuple[str, tuple[tuple[str, type], ...]]:
-    relative = () if "id" in names else ("created_at", "run_at")
-    values = ", ".join(f"{name} + moment" if name in relative else name for name in names)
+def _insert(
+    names: tuple[str, ...], id: str | None = None, expires: bool = False
+) -> tuple[str, tuple[tuple[str, type], ...]]:
+    values = {name: name for name in names}
+    if "id" not in names:
+        times = ("created_at", "run_at", *["start_by"] * expires)
+        values |= {name: f"{name} + moment" for name in times}
+    if id:
+        values |= dict.fromkeys(["id", *["place"] * ("group_key" in names)], id)
     conflict = "ON CONFLICT (kind, held_key) WHERE held_key IS NOT NULL DO NOTHING"
     sql = f"""
-        INSERT INTO {{jobs}} ({", ".join(names)})
-        SELECT {values} FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :rows AS born WHERE true
+        INSERT INTO {{jobs}} ({", ".join(values)}) SELECT {", ".join(values.values())}
+        FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :rows AS born WHERE true
         {conflict if "held_key" in names else ""} RETURNING id
     """
     return sql, tuple((name, _TYPES[name]) for name in names)
@@ -198,7 +198,7 @@ def next_ids(count: int) -> Operation[Sequence[int]]:
 def remove(ids: Collection[int]) -> Operation[None]:
     """Delete locked jobs, with their steps and whatever else is stored for them."""
     if ids:
-        yield from query("DELETE FROM {jobs} WHERE id IN :ids", ids=list(ids))
+        yield from execute("DELETE FROM {jobs} WHERE id IN :ids", ids=list(ids))
         yield from forget(ids)
 
 
@@ -211,4 +211,4 @@ def forget(ids: Collection[int]) -> Operation[None]:
 
 def forget_steps(ids: Collection[int]) -> Operation[None]:
     if ids:
-        yield from query("DELETE FROM {steps} WHERE job_id IN :ids", ids=list(ids))
+        yield from execute("DELETE FROM {steps} WHERE job_id IN :ids", ids=list(ids))

@@ -5,6 +5,7 @@ import contextlib
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
@@ -14,17 +15,32 @@ from queue_runtime.driver import (
     AsyncTransaction,
     Database,
     Driver,
+    Pipeline,
+    Pipelines,
+    PipeliningDatabase,
     Placeholder,
     Queries,
+    Query,
     Rows,
     Statement,
     SyncTransaction,
     drive_async,
 )
-from queue_runtime.errors import Contended, InvalidInput
+from queue_runtime.errors import Contended, InvalidInput, QueueError
 from queue_runtime.model.row import Row
 from queue_runtime.storage.notifier import Notifier, message_of
-from queue_runtime.storage.operation import Operation, Work, dialect, query
+from queue_runtime.storage.operation import (
+    Ask,
+    Operation,
+    Queued,
+    Transaction,
+    Work,
+    execute,
+    in_turn,
+    query,
+    transaction,
+    without_committing,
+)
 
 T = TypeVar("T")
 
@@ -40,6 +56,10 @@ class WithEffects(Protocol):
 OnDiscards: TypeAlias = Callable[[list[Row]], Awaitable[None]]
 
 _TRIES = 6
+
+
+class _WrongGuess(QueueError):
+    """A statement did not give the rows that its operation went on with."""
 
 
 @dataclass(frozen=True)
@@ -59,28 +79,87 @@ class BoundDriver:
         placeholder: Placeholder | None = None,
     ) -> Queries[T]:
         """The operation in the driver's dialect. What it announces is added to `announced`."""
-        dialect = self.driver.dialect
+        transaction = Transaction(self.driver.dialect)
         reply: Any = None
         while True:
             try:
                 step = operation.send(reply)
             except StopIteration as done:
                 return done.value  # type: ignore[no-any-return]
-            if not isinstance(step, Statement):
-                reply = dialect
+            if not isinstance(step, Statement | Queued):
+                reply = transaction if step is Ask.TRANSACTION else None
                 continue
-            sql, params, topics, only_locks = step
-            if self.clock:
-                params = {**params, "now": self.clock()}
-            announced.update(topics)
-            notice = {"message": message_of(sender, topics)} if topics and self.notify else None
-            if notice and sql and (both := dialect.announcing(sql)):
-                sql, params, notice = both, {**params, **notice}, None
-            reply = []
-            if sql and (dialect.locks_rows or not only_locks):
-                reply = yield dialect.render(sql, params, placeholder)
+            statement = step.statement if isinstance(step, Queued) else step
+            query, notice = self._rendered(statement, announced, sender, placeholder)
+            reply = (yield query) if query else []
             if notice:
-                yield dialect.render(dialect.announce, notice, placeholder)
+                yield notice
+            if isinstance(step, Queued):
+                step.rows = reply
+
+    def pipelines(
+        self,
+        operation: Operation[T],
+        announced: set[str],
+        sender: str = "",
+        *,
+        setting: str | None = None,
+        may_guess: bool = False,
+    ) -> Pipelines[T]:
+        """The same, with a round trip only where it waits. Each transaction has the `setting`."""
+        transaction = Transaction(self.driver.dialect, pipelines=True, may_guess=may_guess)
+        opening = [Query(setting)] if setting else []
+        queries, answers = list(opening), dict[int, Queued]()
+        reply: Any = None
+        has_begun = is_done = False
+        while not is_done:
+            try:
+                step = operation.send(reply)
+            except StopIteration as done:
+                result: T = done.value
+                step, is_done = Ask.COMMIT, True
+            reply = transaction if step is Ask.TRANSACTION else None
+            queued = Queued(step) if isinstance(step, Statement) else step
+            if isinstance(queued, Queued):
+                query, notice = self._rendered(queued.statement, announced, sender, None)
+                if query:
+                    answers[len(queries)] = queued
+                queries += filter(None, (query, notice))
+            if not (isinstance(step, Statement) or step is Ask.SEND or step is Ask.COMMIT):
+                continue
+            commits = step is Ask.COMMIT
+            if len(queries) > (0 if has_begun else len(opening)):
+                has_begun = not commits or any(q.guess is not None for q in answers.values())
+                _answer(answers, (yield Pipeline(queries, commits=not has_begun)))
+                queries, answers = [] if has_begun else list(opening), {}
+            if commits and has_begun:
+                yield Pipeline([], commits=True)
+                queries, has_begun = list(opening), False
+            transaction.may_guess &= not commits  # what has committed cannot be run again
+            if isinstance(queued, Queued):
+                reply = queued.rows
+        return result
+
+    def _rendered(
+        self,
+        statement: Statement,
+        announced: set[str],
+        sender: str,
+        placeholder: Placeholder | None,
+    ) -> tuple[Query | None, Query | None]:
+        """The statement if this database needs it, and its announcement if that is apart."""
+        dialect, (sql, params, topics, only_locks) = self.driver.dialect, statement
+        if self.clock:
+            params = {**params, "now": self.clock()}
+        announced.update(topics)
+        notice = {"message": message_of(sender, topics)} if topics and self.notify else None
+        if notice and sql and (both := dialect.announcing(sql)):
+            sql, params, notice = both, {**params, **notice}, None
+        is_needed = sql and (dialect.locks_rows or not only_locks)
+        return (
+            dialect.render(sql, params, placeholder) if is_needed else None,
+            dialect.render(dialect.announce, notice, placeholder) if notice else None,
+        )
 
     async def adopt(self, tx: object, *, sync: bool) -> AsyncTransaction:
         """The application's `tx=`. With `sync`, it is one whose calls never suspend."""
@@ -121,6 +200,13 @@ class BoundDriver:
         return result
 
 
+def _answer(queued: dict[int, Queued], results: Sequence[Rows]) -> None:
+    for index, one in queued.items():
+        one.rows = results[index]
+        if one.guess is not None and set(one.guess) != set(map(tuple, one.rows)):
+            raise _WrongGuess
+
+
 class Store:
     """Some connections of our own. `on_discards` hears of each discard once it has committed."""
 
@@ -144,7 +230,15 @@ class Store:
         with anyio.CancelScope(shield=True):
             await self.database.close()
 
+    @property
+    def pipelines(self) -> bool:
+        """Whether the database is a server, whose round trips are worth saving."""
+        return isinstance(self.database, PipeliningDatabase)
+
     async def read(self, operation: Operation[T]) -> T:
+        if isinstance(self.database, PipeliningDatabase):
+            pipelines = self.bound.pipelines(operation, set())
+            return await self.database.run_pipelines(pipelines, Access.READ)
         return await self.database.run(self.bound.queries(operation, set()), Access.READ)
 
     async def write(
@@ -160,12 +254,12 @@ class Store:
         Unless `patient`, it raises `Contended` instead, and also rather than wait for a lock.
         """
         if not patient:
-            return await self._write(_impatiently(work()), access, False)
+            return await self._write(work, access, False, self.bound.driver.dialect.impatient)
         for failures in range(1, _TRIES):
             with contextlib.suppress(Contended):
-                return await self._write(work(), access, reconcile)
+                return await self._write(work, access, reconcile)
             await asyncio.sleep(random.uniform(0, 0.01 * failures))
-        return await self._write(work(), access, reconcile)
+        return await self._write(work, access, reconcile)
 
     async def write_together(
         self, stages: Sequence[Sequence[Work[Any]]], access: Access, *, reconcile: bool = True
@@ -174,41 +268,56 @@ class Store:
 
         It raises `Contended` rather than wait long for a lock.
         """
-        return await self._commit(self._in_stages(stages, access, reconcile), access)
+        brief = self.bound.driver.dialect.brief_waits if access is Access.TRANSACTION else None
+        return await self._commit(partial(self._in_stages, stages, reconcile), access, brief)
 
     def _in_stages(
-        self, stages: Sequence[Sequence[Work[Any]]], access: Access, reconcile: bool
+        self, stages: Sequence[Sequence[Work[Any]]], reconcile: bool
     ) -> Operation[tuple[list[Any], list[Row]]]:
-        if access is Access.TRANSACTION and (brief := self.bound.driver.dialect.brief_waits):
-            yield Statement(brief)
+        shared = yield from transaction()
+        shared.is_shared = True
         results, discarded = [], []
-        for stage in stages:
-            done, dead = yield from self.bound.with_effects(_each(stage), reconcile)
+        for number, stage in enumerate(stages, 1):
+            operation = in_turn([work() for work in stage])
+            shared.has_more_stages = number < len(stages)
+            if shared.has_more_stages:
+                operation = without_committing(operation)
+            done, dead = yield from self.bound.with_effects(operation, reconcile)
             results += done
             discarded += dead
         return results, discarded
 
-    async def _write(self, operation: Operation[T], access: Access, reconcile: bool) -> T:
-        return await self._commit(self.bound.with_effects(operation, reconcile), access)
+    async def _write(
+        self, work: Work[T], access: Access, reconcile: bool, setting: str | None = None
+    ) -> T:
+        return await self._commit(
+            lambda: self.bound.with_effects(work(), reconcile), access, setting
+        )
 
-    async def _commit(self, operation: Operation[tuple[T, list[Row]]], access: Access) -> T:
+    async def _commit(
+        self, work: Work[tuple[T, list[Row]]], access: Access, setting: str | None
+    ) -> T:
+        bound, database, sender = self.bound, self.database, self.notifier.id
         announced: set[str] = set()
-        queries = self.bound.queries(operation, announced, self.notifier.id)
-        result, discarded = await self.database.run(queries, access)
+        if isinstance(database, PipeliningDatabase):
+            run = partial(bound.pipelines, announced=announced, sender=sender, setting=setting)
+            try:
+                guessing = run(work(), may_guess=access is Access.TRANSACTION)
+                result, discarded = await database.run_pipelines(guessing, access)
+            except _WrongGuess:
+                announced.clear()
+                result, discarded = await database.run_pipelines(run(work()), access)
+        else:
+            queries = bound.queries(
+                _after(setting, work()) if setting else work(), announced, sender
+            )
+            result, discarded = await database.run(queries, access)
         self.notifier.publish(announced)
         if discarded and self.on_discards:
             await self.on_discards(discarded)
         return result
 
 
-def _each(works: Sequence[Work[Any]]) -> Operation[list[Any]]:
-    results = []
-    for work in works:
-        results.append((yield from work()))
-    return results
-
-
-def _impatiently(operation: Operation[T]) -> Operation[T]:
-    if impatient := (yield from dialect()).impatient:
-        yield Statement(impatient)
+def _after(setting: str, operation: Operation[T]) -> Operation[T]:
+    yield from execute(setting)
     return (yield from operation)

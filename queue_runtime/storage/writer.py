@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from queue_runtime.driver import Access
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 from queue_runtime.event_loop import start_task
-from queue_runtime.storage.operation import Operation, Work
+from queue_runtime.storage.operation import Operation, Work, all_together, in_turn, together
 from queue_runtime.storage.store import Store
 
 Item = TypeVar("Item")
@@ -33,6 +33,8 @@ class Write(NamedTuple):
     done: Callable[[Any], None]
     failed: Callable[[Exception], None]
     is_wanted: Callable[[], bool] = lambda: True
+    alone: bool = False
+    """Whether it must have a transaction of its own, which follows the shared one."""
 
 
 class WriteSource(ABC):
@@ -138,12 +140,12 @@ class Writer:
         if all(write.access is Access.READ for _, write in writes):
             shared, apart = [], writes
         elif self._locks_rows:
-            # A claim that needs a transaction locks gates, which must not follow other gates.
-            apart = [w for w in writes if w[0].claims and w[1].access is Access.TRANSACTION]
-            shared = [w for w in writes if w not in apart]
-            # Single statements need no BEGIN, and the server runs them side by side.
-            if all(write.access is Access.ONE_WRITE for _, write in shared):
+            # Single statements wake no job for a claim, and the server runs them side by side.
+            if all(source.claims or write.access is Access.ONE_WRITE for source, write in writes):
                 shared, apart = [], writes
+            else:
+                shared = [(source, write) for source, write in writes if not write.alone]
+                apart = [(source, write) for source, write in writes if write.alone]
         if shared:
             await self._commit(shared)
         if len(apart) == 1:
@@ -152,10 +154,13 @@ class Writer:
             await asyncio.gather(*(self._commit([write]) for write in apart))
 
     async def _commit(self, writes: _Writes) -> None:
-        first = [write.work for source, write in writes if not source.claims]
-        claims = [write.work for source, write in writes if source.claims]
-        access = writes[0][1].access if len(writes) == 1 else Access.TRANSACTION
-        stages = [stage for stage in (first, claims) if stage]
+        stages: list[list[Work[Any]]] = [[writes[0][1].work]]
+        access = writes[0][1].access
+        if len(writes) > 1:
+            first = [write for source, write in writes if not source.claims]
+            claims = [write for source, write in writes if source.claims]
+            stages = [[partial(_all_of, stage)] for stage in (first, claims) if stage]
+            access = Access.TRANSACTION
         try:
             results = await self._store.write_together(stages, access, reconcile=self._reconcile)
         except Exception as error:
@@ -165,8 +170,19 @@ class Writer:
                 else:
                     await self._commit([(source, write)])
         else:
+            if len(writes) > 1:
+                results = [result for stage in results for result in stage]
             for (_, write), result in zip(writes, results, strict=True):
                 write.done(result)
+
+
+def _all_of(writes: Sequence[Write]) -> Operation[list[Any]]:
+    """Single statements share a round trip. The others read and then write, so they take turns."""
+    single = [write.work() for write in writes if write.access is Access.ONE_WRITE]
+    others = [write.work() for write in writes if write.access is not Access.ONE_WRITE]
+    of_single, of_others = yield from together(all_together(single), in_turn(others))
+    results = {True: iter(of_single), False: iter(of_others)}
+    return [next(results[write.access is Access.ONE_WRITE]) for write in writes]
 
 
 class _TryAlone(Exception):

@@ -85,7 +85,7 @@ class Claimer(WriteSource):
             {kind: task for kind, task in tasks.items() if kind not in idle_processes.kinds},
             frozenset(),
         )
-        self._admitting = False
+        self._admitting = self._gates_were_busy = False
         self._expect_bare = self._expect_most_kinds = False
         self._found_only_processes = False
         self._limited = [kind for kind, task in tasks.items() if task.limits]
@@ -158,7 +158,8 @@ class Claimer(WriteSource):
             work, access = partial(claim.claim_and_admit, request), Access.TRANSACTION
         else:
             work, access = partial(claim.claim, request, kinds.special), Access.ONE_WRITE
-        return Write(work, access, partial(self._claimed, sent), partial(self._failed, sent))
+        done, failed = partial(self._claimed, sent), partial(self._failed, sent)
+        return Write(work, access, done, failed, alone=self._gates_were_busy)
 
     def _claimed(self, sent: "_Sent", claimed: Claimed) -> None:
         request, special = sent.request, sent.kinds.special
@@ -170,15 +171,15 @@ class Claimer(WriteSource):
         more = claimed.more or request.after is not None  # or else the front has not been seen
         found = {run[0].kind for run in claimed.runs}
         self._expect_most_kinds = claimed.more and 4 * len(found) >= len(request.definitions)
+        self._gates_were_busy = claimed.gates_were_busy
         if sent.admits:
-            self._admitting = not found.isdisjoint(special)
+            self._admitting = claimed.gates_were_busy or not found.isdisjoint(special)
             self._found_only_processes = bool(found) and found <= request.in_process
         elif special and not claimed.runs:  # a job that needs admitting may be in the way
             self._admitting = more = True
         self._may_have_work |= more
         self._allow_next_claim()
-        locks_rows = self._store.bound.driver.dialect.locks_rows
-        if self._limited and locks_rows and not more and time.monotonic() >= self._pass_over_due:
+        if self._limited and not more and time.monotonic() >= self._pass_over_due:
             self._must_pass_over = True
             self.loop.wake()
 
@@ -202,7 +203,8 @@ class Claimer(WriteSource):
         if self._must_pass_over:
             self._must_pass_over = False
             self._pass_over_due = time.monotonic() + self._settings.poll_interval / 2
-            await self._store.write(partial(waitlists.pass_over, self._queue, self._limited))
+            if awake := await self._store.read(waitlists.awake(self._queue, self._limited)):
+                await self._store.write(partial(waitlists.pass_over, self._queue, awake))
 
     def _request(self, definitions: Mapping[str, Definition], slots: int) -> Request:
         settings = self._settings

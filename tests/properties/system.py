@@ -17,7 +17,9 @@ from queue_runtime.operations.jobs import claim, complete, enqueue, wake_ups
 from queue_runtime.operations.maintenance import prune, repair, timers
 from queue_runtime.operations.workers import crashes
 from queue_runtime.operations.workers import registry as workers
-from queue_runtime.operations.workflows import dependencies
+from queue_runtime.operations.workflows import dependencies, signals
+from queue_runtime.storage.effects import Effects
+from queue_runtime.storage.operation import query
 from queue_runtime.values import SECOND
 from tests.properties import graphs, promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
@@ -200,7 +202,12 @@ class System:
         self.settle([(run, row, outcomes.Suspended((record,), {}, waits, due))])
 
     def signal(self, id, name, in_transaction=False):
+        """On Postgres a sender always leaves the wake-up to a worker."""
+        while not in_transaction and any(due <= self.db.now for *_, due in self.state.wake_ups):
+            self.consume()
         self.db.call(lambda runtime, tx: runtime.jobs.signal(id, name, tx=tx), in_transaction)
+        if not in_transaction:
+            self.db.write(_consume_signals)
         self.check()
         assert (id, name) in self.state.unread or self.jobs[id].is_final
 
@@ -348,6 +355,11 @@ def _shown(job):
 
 def _rescue_in_order(ids):
     return sorted((yield from repair.rescue(ids)).lost, key=lambda row: row.id) if ids else []
+
+
+def _consume_signals():
+    sql = "DELETE FROM {nudges} WHERE subject = 'signal' AND due_at <= {now} RETURNING target"
+    yield Effects(*(signals.wake_up(id) for (id,) in (yield from query(sql))))
 
 
 def _circle():

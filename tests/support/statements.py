@@ -1,24 +1,31 @@
 """Seeing what is sent to the database, to show that a cost is flat without timing it."""
 
+from queue_runtime.driver import Pipeline
 from queue_runtime.storage.store import BoundDriver
 
 
 def record_transactions(monkeypatch):
     """A list that gains, for each operation that ends, its statements and their numbers of rows."""
-    transactions, queries = [], BoundDriver.queries
+    transactions = []
 
-    def recording(*args):
-        statements, operation, reply = [], queries(*args), None
-        try:
-            while True:
-                query = operation.send(reply)
-                reply = yield query
-                statements.append((" ".join(query.sql.split()), len(reply)))
-        except StopIteration as done:
-            transactions.append(statements)
-            return done.value
+    def recording(render):
+        def recorded(*args, **options):
+            statements, operation, reply = [], render(*args, **options), None
+            try:
+                while True:
+                    step = operation.send(reply)
+                    reply = yield step
+                    many = isinstance(step, Pipeline)
+                    pairs = zip(step.queries, reply, strict=True) if many else [(step, reply)]
+                    statements += [(" ".join(q.sql.split()), len(rows)) for q, rows in pairs]
+            except StopIteration as done:
+                transactions.append(statements)
+                return done.value
 
-    monkeypatch.setattr(BoundDriver, "queries", recording)
+        return recorded
+
+    monkeypatch.setattr(BoundDriver, "queries", recording(BoundDriver.queries))
+    monkeypatch.setattr(BoundDriver, "pipelines", recording(BoundDriver.pipelines))
     return transactions
 
 

@@ -15,9 +15,18 @@ from queue_runtime.operations import gates
 from queue_runtime.operations.wait_reason import Locks, Repair, WaitReason, waking
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp, queue_topic
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.operation import (
+    BATCH_SIZE,
+    Operation,
+    all_together,
+    execute,
+    in_advance,
+    query,
+    together,
+)
 
 JOBS_AT_ONCE = 2000
+_FEW = 20
 
 # A partial index serves only a query that repeats its predicate.
 NEEDS_TURN = f"waits = '{Wait.FAIR_SHARE}'"
@@ -30,6 +39,7 @@ IS_SERVED = "(kind || '') IN :kinds"
 The `||` keeps the planner off the claim's index, which is not in order of `turn`.
 """
 _COMPETES = f"queue = :queue AND priority = its_priority AND {IS_SERVED}"
+_CANDIDATE = "run_at, id, fair_key, priority, weight, gate, kind"
 
 
 class Candidate(NamedTuple):
@@ -66,12 +76,13 @@ def keys_in_need(queue: str, first: str) -> Operation[list[str]]:
     return [key for (key,) in found]
 
 
-def give(queue: str, keys: Sequence[str]) -> Operation[int]:
-    """Give turns to the first jobs of each key, and say to how many. Locked ones are left out."""
+def _first_of_each(queue: str, keys: Sequence[str]) -> Operation[list[Candidate]]:
+    """Locks the first jobs of each key that need a turn. Those that others have locked are left."""
+    if not keys:
+        return []
     found = yield from query(
         f"""
-        SELECT run_at, id, fair_key, priority, weight, gate, kind
-        FROM :keys AS wanted CROSS JOIN {{jobs}} WHERE id IN {{
+        SELECT {_CANDIDATE} FROM :keys AS wanted CROSS JOIN {{jobs}} WHERE id IN {{
             SELECT id FROM {{jobs}} WHERE {NEEDS_TURN} AND queue = :queue AND fair_key = wanted_key
             ORDER BY priority, run_at, id LIMIT :length {{skip_locked}}
         }}
@@ -80,13 +91,36 @@ def give(queue: str, keys: Sequence[str]) -> Operation[int]:
         keys=Batch((("wanted_key", str),), [keys]),
         length=max(JOBS_AT_ONCE // len(keys), 1),
     )
-    if not (jobs := sorted(starmap(Candidate, found))):
-        return 0
+    return sorted(starmap(Candidate, found))
+
+
+def _all_if_few(queue: str) -> Operation[list[Candidate] | None]:
+    """Locks every job that needs a turn, unless there are many or one of them is locked."""
+    sql = f"""
+        SELECT {_CANDIDATE} FROM {{jobs}} WHERE {NEEDS_TURN} AND queue = :queue
+        ORDER BY fair_key, priority, run_at, id LIMIT {_FEW}
+    """
+    locked, ((count,),) = yield from together(
+        query(f"{sql} {{skip_locked}}", queue=queue),
+        query(f"SELECT count(*) FROM ({sql}) AS waiting", queue=queue),
+    )
+    return sorted(starmap(Candidate, locked)) if len(locked) == count < _FEW else None
+
+
+def _give(queue: str, jobs: list[Candidate], served: Collection[str]) -> Operation[None]:
+    """Give turns to locked jobs. `served` are the kinds that some worker runs in this queue."""
+    if not jobs:
+        return
     owners = [(job.key, job.priority, rota_of(job.gate)) for job in jobs]
-    last = yield from _last_turns(queue, set(owners))
-    kinds = {job.kind for job in jobs}.union((yield from workers.kinds_by_queue()).get(queue, ()))
+    kinds = sorted({job.kind for job in jobs}.union(served))
     places = {(job.priority, job.gate) for job in jobs}
-    fronts, start = yield from _fronts(queue, places, sorted(kinds))
+    last, fronts, start = yield from together(
+        _last_turns(queue, set(owners)),
+        _fronts(queue, places, kinds),
+        in_advance(_starts(queue, places, kinds)),
+    )
+    if start is None:
+        start = yield from _starts(queue, places - fronts.keys(), kinds)
     turns = []
     for job, owner in zip(jobs, owners, strict=True):
         front, previous = fronts.get((job.priority, job.gate)), last.get(owner)
@@ -98,10 +132,9 @@ def give(queue: str, keys: Sequence[str]) -> Operation[int]:
     yield from _store(turns)
     waitlists = {(job.gate, job.kind) for job in jobs}
     yield Effects(
-        *(WakeUp(gates.SUBJECT, gate, queue, kind) for gate, kind in waitlists if gate),
+        *(WakeUp(gates.SUBJECT, gate, (queue, kind)) for gate, kind in waitlists if gate),
         topics={queue_topic(queue) for gate, _ in waitlists if not gate},
     )
-    return len(jobs)
 
 
 def _last_turns(queue: str, owners: Collection[Owner]) -> Operation[dict[Owner, int]]:
@@ -118,10 +151,8 @@ def _last_turns(queue: str, owners: Collection[Owner]) -> Operation[dict[Owner, 
     return {(key, priority, rota): turn for key, priority, rota, turn in found if turn is not None}
 
 
-def _fronts(
-    queue: str, places: Collection[Place], kinds: list[str]
-) -> Operation[tuple[dict[Place, int], dict[tuple[int, str], int]]]:
-    """The next turn to be served at each place, and for the others where their rota starts.
+def _fronts(queue: str, places: Collection[Place], kinds: list[str]) -> Operation[dict[Place, int]]:
+    """The next turn to be served, at each place that has one.
 
     Jobs at a limit's other keys do not count: they may be out of credit, and far behind.
     """
@@ -141,23 +172,23 @@ def _fronts(
             [(priority, gate, rota_of(gate)) for priority, gate in places],
         ),
     )
-    fronts = {
+    return {
         (priority, gate): min(turns)
         for priority, gate, *both in found
         if (turns := [turn for turn in both if turn is not None])
     }
-    empty = {(priority, rota_of(gate)) for priority, gate in set(places) - fronts.keys()}
-    return fronts, (yield from _starts(queue, empty, kinds)) if empty else {}
 
 
 def _starts(
-    queue: str, rotas: Collection[tuple[int, str]], kinds: list[str]
+    queue: str, places: Collection[Place], kinds: list[str]
 ) -> Operation[dict[tuple[int, str], int]]:
     """By priority and rota, the turn of a job that has none to wait behind.
 
     It will compete for workers with the jobs of its limit's other keys, which are as far on as
     those that run, and with other rotas. With neither, the count starts again.
     """
+    if not (rotas := {(priority, rota_of(gate)) for priority, gate in places}):
+        return {}
     found = yield from query(
         f"""
         SELECT its_priority, its_rota, coalesce((
@@ -178,7 +209,7 @@ def _starts(
 
 def _store(turns: Collection[tuple[int, int, str]]) -> Operation[None]:
     """The jobs go on to their limit if they have one, and are otherwise ready to be claimed."""
-    yield from query(
+    yield from execute(
         """
         UPDATE {jobs} SET due_at = run_at, run_at = new_turn, turn = new_turn, rota = new_rota,
             state = CASE WHEN gate IS NULL THEN 'available' ELSE state END,
@@ -193,48 +224,44 @@ _MOST_COUNTED = 10_000
 
 
 class FairShare(WaitReason):
-    """A wake-up names a queue, so any of them finds a new key, however many came before it.
-
-    Its `kind` is the key to go on from. With `reset` it comes from a transaction that holds a
-    limit's gate, and so is only passed on to a later one.
-    """
+    """A wake-up names a queue, so any of them finds a new key, however many came before it."""
 
     name = Wait.FAIR_SHARE
     subject = "fair"
     locks = Locks.GATES
 
     def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
-        # A job that was waiting with a turn may have been refused by a limit just now.
+        # A job that was waiting with a turn may have been refused by a limit just now. That
+        # transaction holds the limit's gate, so the lock order leaves the turn to a later one.
         joined = {
             (new.queue, old.turn is not None and old.state != State.RUNNING)
             for old, new in changes
             if new.waits == self.name
         }
-        return (WakeUp(self.subject, queue, reset=int(later)) for queue, later in joined)
+        return (WakeUp(self.subject, queue, delay=0 if later else None) for queue, later in joined)
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
         firsts: dict[str, str] = {}
         for wake_up in wake_ups:
-            if wake_up.reset:
-                yield Effects(WakeUp(self.subject, wake_up.target))
-            else:
-                firsts[wake_up.target] = max(firsts.get(wake_up.target, ""), wake_up.kind or "")
-        if firsts:
-            # No limit's gate starts with a line break, and a group's goes on with a digit.
-            yield from gates.lock_groups([f"\nfair:{queue}" for queue in firsts])
-        for queue, first in firsts.items():
-            yield from self._next_batch(queue, first)
+            firsts[wake_up.target] = max(firsts.get(wake_up.target, ""), wake_up.cursor or "")
+        # No limit's gate starts with a line break, and a group's goes on with a digit.
+        yield from gates.lock_groups([f"\nfair:{queue}" for queue in firsts])
+        yield from all_together(list(starmap(self._next_batch, firsts.items())))
 
     def _next_batch(self, queue: str, first: str) -> Operation[None]:
         """Go round the keys, a batch to a transaction, until no job of the queue needs a turn."""
+        few, kinds = yield from together(_all_if_few(queue), workers.kinds_by_queue())
+        if few is not None:
+            return (yield from _give(queue, few, kinds.get(queue, ())))
         keys = yield from keys_in_need(queue, first)
-        given = (yield from give(queue, keys[:BATCH_SIZE])) if keys else 0
+        jobs = yield from _first_of_each(queue, keys[:BATCH_SIZE])
+        yield from _give(queue, jobs, kinds.get(queue, ()))
         if len(keys) > BATCH_SIZE:
-            yield Effects(WakeUp(self.subject, queue, kind=keys[-1]))
-        elif first or given >= BATCH_SIZE:
-            yield Effects(WakeUp(self.subject, queue))
+            yield Effects(WakeUp(self.subject, queue, cursor=keys[-1], delay=0))
+        elif first or len(jobs) >= BATCH_SIZE:
+            yield Effects(WakeUp(self.subject, queue, delay=0))
         elif keys and (yield from keys_in_need(queue, "")):
-            yield Effects(WakeUp(self.subject, queue, delay=0 if given else SOON))
+            yield Effects(WakeUp(self.subject, queue, delay=0 if jobs else SOON))
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
         """Only a worker gives turns, so with none the better answer is that there is none."""

@@ -8,16 +8,19 @@ from typing import TypeVar
 
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import Row, State
+from queue_runtime.operations import gates
 from queue_runtime.operations.jobs import discard_hooks, logs, wake_ups
 from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
 from queue_runtime.operations.wait_reason import Locks
 from queue_runtime.storage.effects import Effects, Topic, ends
-from queue_runtime.storage.operation import Operation
+from queue_runtime.storage.operation import Ask, Operation, Queued, transaction
 
 T = TypeVar("T")
 
 _MAX_ROUNDS = 100
 """One ending can lead to another. Past this many, the chain goes on in later transactions."""
+_MAX_SHARED_ROUNDS = 4
+"""The same, in a commit that other jobs wait for."""
 
 
 def with_effects(operation: Operation[T], reconcile: bool) -> Operation[tuple[T, list[Row]]]:
@@ -26,17 +29,17 @@ def with_effects(operation: Operation[T], reconcile: bool) -> Operation[tuple[T,
     Without `reconcile` no gate or parent is locked, and wake-ups are left for a worker. That is
     for enqueues, and for the application's transactions, which may stay open for long.
     """
-    before_commit = BeforeCommit()
+    before_commit = BeforeCommit(reconcile)
     result = yield from before_commit.collecting(operation)
-    yield from before_commit.reconcile(everything=reconcile)
-    yield from before_commit.close()
+    yield from before_commit.finish()
     return result, before_commit.discarded
 
 
 class BeforeCommit:
     """Every change to a job passes through here, and so does every discard."""
 
-    def __init__(self) -> None:
+    def __init__(self, reconcile: bool) -> None:
+        self._reconciles_everything = reconcile
         self.effects = Effects()
         self.discarded: list[Row] = []
 
@@ -49,10 +52,36 @@ class BeforeCommit:
                 if isinstance(step, Effects):
                     self.effects.absorb(step)
                     reply = None
-                else:
-                    reply = yield step
+                    continue
+                if step is Ask.COMMIT:
+                    yield from self._follow_changes()
+                    yield from self.finish()
+                reply = yield step
         except StopIteration as done:
             result: T = done.value
+        yield from self._follow_changes()
+        return result
+
+    def finish(self) -> Operation[None]:
+        """Reconcile, store the gates and the wake-ups that are left, and announce."""
+        current = yield from transaction()
+        if self.effects.wake_ups:
+            everything = self._reconciles_everything
+            repeatable = (Locks.OWN, Locks.JOBS) if everything else (Locks.OWN,)
+            for _ in range(_MAX_SHARED_ROUNDS if current.is_shared else _MAX_ROUNDS):
+                if not (yield from self._reconcile(*repeatable)):
+                    break
+            if everything:
+                yield from self._reconcile(Locks.GATES)
+        if current.gates and not current.has_more_stages:
+            yield from gates.store()
+        if self.effects.wake_ups:
+            yield from wake_ups.leave(self.effects.take())
+            self.effects.topics.add(Topic.WAKE_UP)
+        if topics := self.effects.take_topics():
+            yield Queued(Statement("", announce=topics))
+
+    def _follow_changes(self) -> Operation[None]:
         if deleted := self.effects.take_deleted():
             yield from logs.forget(deleted)
             for reason in REASONS:
@@ -63,17 +92,6 @@ class BeforeCommit:
             if dead:
                 self.discarded += dead
                 yield from self.collecting(discard_hooks.enqueue_for(dead))
-        return result
-
-    def reconcile(self, *, everything: bool) -> Operation[None]:
-        if not self.effects.wake_ups:
-            return
-        repeatable = (Locks.OWN, Locks.JOBS) if everything else (Locks.OWN,)
-        for _ in range(_MAX_ROUNDS):
-            if not (yield from self._reconcile(*repeatable)):
-                break
-        if everything:
-            yield from self._reconcile(Locks.GATES)
 
     def _reconcile(self, *allowed: Locks) -> Operation[bool]:
         any_due = False
@@ -83,11 +101,3 @@ class BeforeCommit:
                 yield from self.collecting(reason.reconcile(due))
                 any_due = True
         return any_due
-
-    def close(self) -> Operation[None]:
-        """Store the wake-ups that are left, and announce."""
-        if left := self.effects.take():
-            yield from wake_ups.leave(left)
-            self.effects.topics.add(Topic.WAKE_UP)
-        if self.effects.topics:
-            yield Statement("", announce=self.effects.topics)

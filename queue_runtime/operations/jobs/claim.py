@@ -2,20 +2,21 @@
 
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias
 
-from queue_runtime.driver import Batch, Dialect, Rows, Statement
+from msgspec.structs import replace
+
+from queue_runtime.driver import Batch, Dialect, Statement
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, claim_order
 from queue_runtime.operations.gates import encode_slots
 from queue_runtime.operations.jobs import batches
-from queue_runtime.operations.jobs.wake_ups import effects_of
-from queue_runtime.operations.limits import admission
+from queue_runtime.operations.limits import admission, waitlists
+from queue_runtime.operations.limits.admission import Admitted
 from queue_runtime.operations.workers import crashes
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Effects
-from queue_runtime.storage.operation import Operation, dialect, query
+from queue_runtime.storage.operation import Operation, committing, dialect, query
 from queue_runtime.values import MAX_INT
 
 # From the back, since Postgres keeps the entries of claimed jobs at the front.
@@ -60,6 +61,18 @@ _START = f"""
     attempted_at = {{now}}, attempted_by = coalesce(attempted_by, '') || ' ' || :worker,
     standing = CASE WHEN standing IS NOT NULL THEN {Standing.STARTED:d} END
 """
+_STARTED: tuple[str, ...] = (
+    "id",
+    "state",
+    "token",
+    "worker",
+    "lease",
+    "waits",
+    "attempt",
+    "attempted_at",
+)
+_STARTED += ("attempted_by", "standing", "slots", "paid")
+"""The id, and the columns that admitting and starting a job change."""
 _UNPAUSED = "NOT EXISTS (SELECT 1 FROM {queues} WHERE name = :queue AND paused_at IS NOT NULL)"
 _SUSPECT = f"""
     id IN {{
@@ -96,6 +109,8 @@ class Claimed(NamedTuple):
     more: bool
     bookmark: Bookmark | None
     were_bare: bool = False
+    gates_were_busy: bool = False
+    """Nothing was claimed, since only a claim with a transaction of its own may wait for a gate."""
 
 
 def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
@@ -111,8 +126,8 @@ def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
                 AND {crashes.UNSUSPECTED}
         )"""
     columns = f"{rows.BARE if request.expect_bare else rows.COLUMNS}, {rows.HAS_MORE}"
-    found = yield Statement(
-        f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {columns}", params
+    found = yield from committing(
+        query(f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {columns}", **params)
     )
     started = sorted([Row(*values[:-1]) for values in found], key=claim_order)
     others = [values[0] for values in found if values[-1]]
@@ -124,7 +139,8 @@ def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
 
 def _whole(started: list[Row], partial: list[int]) -> Operation[list[Row]]:
     """The claim may have committed, so a job can have been taken from this worker since."""
-    reread = {(row.id, row.token, row.worker): row for row in (yield from rows.fetch(partial))}
+    whole = yield from committing(rows.fetch(partial))
+    reread = {(row.id, row.token, row.worker): row for row in whole}
     lacking = set(partial)
     found = (reread.get((r.id, r.token, r.worker)) if r.id in lacking else r for r in started)
     return [row for row in found if row]
@@ -133,50 +149,47 @@ def _whole(started: list[Row], partial: list[int]) -> Operation[list[Row]]:
 def claim_and_admit(request: Request) -> Operation[Claimed]:
     """One transaction: pick jobs, form batches, and start those that pass their limits."""
     where, params = yield from _next_jobs(request)
-    picked = _in_order(
-        (yield Statement(f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params))
-    )
+    found = yield Statement(f"SELECT {{now}}, {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params)
+    if not found:
+        return Claimed([], False, None)
+    picked = sorted([Row(*values[1:]) for values in found], key=claim_order)
     runs = yield from batches.form(picked, request.definitions)
     wanted = _with_processes(runs, request)
     more = len(picked) == request.slots or len(wanted) < len(runs)
-    admitted = yield from admission.admit(wanted, request.definitions)
-    runs, slots, paid, *_ = admitted
-    if not runs:
-        yield from admission.pass_on(admitted, Effects())
-        return Claimed([], more, None)
+    admitted = yield from admission.admit(wanted, request.definitions, found[0][0])
+    if admitted is None or not admitted.runs:
+        return Claimed([], more or admitted is None, None, gates_were_busy=admitted is None)
+    started = yield from committing(_start(request, admitted))
+    bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
+    return Claimed([[started[row.id] for row in run] for run in admitted.runs], more, bookmark)
 
-    before = {row.id: row for run in runs for row in run}
+
+def _start(request: Request, admitted: Admitted) -> Operation[dict[int, Row]]:
+    jobs = {row.id: row for run in admitted.runs for row in run}
     taken = [
-        (id, encode_slots(slots.get(id)), encode_slots(paid.get(id)) or row.paid)
-        for id, row in before.items()
+        (id, encode_slots(admitted.slots.get(id)), encode_slots(admitted.paid.get(id)) or row.paid)
+        for id, row in jobs.items()
     ]
+    yield Effects(*waitlists.left_by(jobs.values()))
     found = yield from query(
         f"""
         UPDATE {{jobs}} SET {_START}, slots = taken, paid = spent
-        FROM :taken AS admitted WHERE {{id = job}}
-        RETURNING {rows.WITHOUT_ARGS}
+        FROM :taken AS admitted WHERE {{id = job}} RETURNING {", ".join(_STARTED)}
         """,
         worker=request.worker,
         lease=request.lease,
         taken=Batch.of_rows((("job", int), ("taken", str), ("spent", str)), taken),
     )
-    started = {row.id: row for row in starmap(Row, found)}
-    for id, row in started.items():
-        row.args = before[id].args
-    changes = [(before[id], row) for id, row in started.items()]
-    yield from admission.pass_on(admitted, effects_of(changes))
-    bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
-    return Claimed([[started[row.id] for row in run] for run in runs], more, bookmark)
+    return {
+        values[0]: replace(jobs[values[0]], **dict(zip(_STARTED, values, strict=True)))
+        for values in found
+    }
 
 
 def _with_processes(runs: list[list[Row]], request: Request) -> list[list[Row]]:
     """The runs before the first that would find no process."""
     needy = [index for index, run in enumerate(runs) if run[0].kind in request.in_process]
     return runs[: needy[request.processes]] if len(needy) > request.processes else runs
-
-
-def _in_order(found: Rows) -> list[Row]:
-    return sorted(starmap(Row, found), key=claim_order)
 
 
 def _next_jobs(request: Request) -> Operation[tuple[str, dict[str, Any]]]:

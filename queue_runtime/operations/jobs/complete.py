@@ -7,7 +7,7 @@ holds the two together. A job that `store_successes` passes over is left for `st
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ from queue_runtime.operations.limits import control as limit_holds
 from queue_runtime.operations.workflows import dependencies, steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, expecting, query, together
 
 
 class Stored(NamedTuple):
@@ -63,9 +63,9 @@ def store_outcomes(
             suspended.append((after, outcome))
         changes.append((before, after))
     yield from steps.suspend(suspended)
-    for job, how in suspended:
-        for round, children in how.rounds.items():
-            yield from enqueue.enqueue_children(job, round, children)
+    yield from enqueue.enqueue_children(
+        [(job, *round) for job, how in suspended for round in how.rounds.items()]
+    )
 
     yield from limit_holds.place_holds(limit_holds.holds_asked_for(p.outcome for p in held))
     gone = {after.id for _, after in changes if transitions.goes_at_once(after)}
@@ -99,8 +99,10 @@ def start_children(
     )
     parent = replace(job, is_parent=1)
     yield from rows.save([(job, parent)])
-    for round in (round for round in rounds if (round,) not in map(tuple, started)):
-        yield from enqueue.enqueue_children(parent, round, rounds[round])
+    names = {name for (name,) in started}
+    yield from enqueue.enqueue_children(
+        [(parent, name, children) for name, children in rounds.items() if name not in names]
+    )
 
 
 def complete_in_handler(pending: PendingOutcome, announce: Collection[str]) -> Operation[None]:
@@ -114,7 +116,6 @@ def complete_in_handler(pending: PendingOutcome, announce: Collection[str]) -> O
 _HELD = """
     FROM :done AS done CROSS JOIN {jobs}
     WHERE {id = job} AND token = claim AND state = 'running' AND cancel_requested IS NULL
-        AND awaited IS NULL
 """
 _COMPLETE = f"""
     UPDATE {{jobs}} SET state = 'completed', result = value, keep = retention,
@@ -122,25 +123,23 @@ _COMPLETE = f"""
         progress = coalesce(reported, progress), held_key = NULL,
         worker = NULL, lease = NULL, slots = NULL, standing = NULL, paused = NULL, start_by = NULL
     FROM (SELECT {{now}} AS moment) AS clock, (
-        SELECT job, value, retention, reported {_HELD} {{skip_locked}}
+        SELECT job, value, retention, reported {_HELD} AND coalesce(awaited, 0) <= was_awaited
+        {{skip_locked}}
     ) AS held
     WHERE {{id = job}} RETURNING id, token
 """
-_DELETE = f"""
-    DELETE FROM {{jobs}} WHERE id IN {{SELECT id {_HELD} AND is_parent IS NULL}} RETURNING id, token
-"""
+_UNTIED = f"SELECT id, token {_HELD} AND awaited IS NULL AND is_parent IS NULL"
 _CLAIMS = (("job", int), ("claim", int))
-_DONE = (*_CLAIMS, ("value", str), ("retention", int), ("reported", str))
+_DONE = (*_CLAIMS, ("value", str), ("retention", int), ("reported", str), ("was_awaited", int))
 
 
 def is_plain(pending: PendingOutcome) -> bool:
     row, notes = pending.row, pending.notes
     return (
         type(pending.outcome) is Succeeded
-        and row.awaited is None
         and (notes is None or notes.metadata is None)
         and (row.unique_key is None or _frees_its_key(row.unique_rule))
-        and (pending.keep != 0 or not (row.parent_id or row.is_parent))
+        and (pending.keep != 0 or not (row.parent_id or row.is_parent or row.awaited))
     )
 
 
@@ -160,13 +159,13 @@ def store_successes(
 ) -> Operation[set[tuple[int, int]]]:
     """Gives the ids and tokens of the jobs that have completed."""
     completed = yield from _delete([p.row for p in plain if p.keep == 0])
-    done = [
-        (p.row.id, p.row.token, p.outcome.result, p.keep, p.notes and p.notes.progress)  # type: ignore[union-attr]
-        for p in plain
-        if p.keep != 0
-    ]
+    done = [_done(pending) for pending in plain if pending.keep != 0]
     if done:
-        found = yield Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
+        statement = Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
+        if all(pending.row.is_plain for pending in plain):
+            found = yield statement
+        else:  # what their end wakes can then be read in the same round trip
+            found = yield from expecting([values[:2] for values in done], statement)
         completed.update(map(tuple, found))
     elif completed:
         yield Effects(topics=announce)
@@ -175,13 +174,21 @@ def store_successes(
     return completed
 
 
+def _done(pending: PendingOutcome) -> tuple[Any, ...]:
+    row, progress = pending.row, pending.notes and pending.notes.progress
+    return row.id, row.token, pending.outcome.result, pending.keep, progress, row.awaited or 0  # type: ignore[union-attr]
+
+
 def _delete(unkept: list[Row]) -> Operation[set[tuple[int, int]]]:
-    needed = yield from dependencies.needed([row.id for row in unkept])  # which locks the others
-    if not (claims := [(row.id, row.token) for row in unkept if row.id not in needed]):
+    if not unkept:
         return set()
-    found = yield Statement(_DELETE, {"done": Batch.of_rows(_CLAIMS, claims)})
-    yield from rows.forget([id for id, _ in found])
-    return set(map(tuple, found))
+    needed, held = yield from together(
+        dependencies.needed([row.id for row in unkept]),  # which locks the others
+        query(_UNTIED, done=Batch.of_rows(_CLAIMS, [(row.id, row.token) for row in unkept])),
+    )
+    claims = {(id, token) for id, token in held if id not in needed}
+    yield from rows.remove([id for id, _ in claims])
+    return claims
 
 
 Report: TypeAlias = Mapping[int, tuple[int, Notes]]

@@ -14,7 +14,13 @@ from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.workflows import dependencies
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
-from queue_runtime.storage.operation import Operation, clock
+from queue_runtime.storage.operation import (
+    Operation,
+    clock,
+    committing,
+    together,
+    transaction,
+)
 
 
 def access_for(new_jobs: Sequence[NewJob]) -> Access:
@@ -43,18 +49,50 @@ def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
             yield effects
         return (yield from rows.insert(new, () if effects.wake_ups else effects.topics))
 
-    if missing := (yield from dependencies.pin(graphs.existing(new_jobs))):
+    missing, (roots, new) = yield from together(
+        dependencies.pin(graphs.existing(new_jobs)), _born(new_jobs)
+    )
+    if missing:
         raise UnknownDependency(min(missing))
-    roots, new = yield from _born(new_jobs)
     receipts = yield from _store(new_jobs, new)
     return [receipts.get(id, id) for id in roots]
 
 
-def enqueue_children(parent: Row, round: str, new_jobs: Sequence[NewJob]) -> Operation[None]:
-    """The handler has checked their dependencies. One that is gone since counts as failed."""
+def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
+    """`enqueue` as a whole transaction, in which one job takes one round trip."""
+    first = new_jobs[0]
+    if len(new_jobs) > 1 or not (yield from transaction()).pipelines:
+        return (yield from enqueue(new_jobs))
+    if _is_simple(first):
+        return (yield from committing(enqueue(new_jobs)))
+    if first.children or first.after or first.due_at is not None:
+        return (yield from enqueue(new_jobs))
+
+    row = transitions.born(first, 0)
+    effects = effects_of([(NO_JOB, row)])
+    if row.unique_key and effects.wake_ups:  # a duplicate must leave none
+        return (yield from enqueue(new_jobs))
+    if effects.wake_ups:
+        yield effects
+    insert = rows.insert_under_last_id(row, () if effects.wake_ups else effects.topics)
+    ids, now, inserted = yield from committing(together(rows.next_ids(1), clock(), insert))
+    if inserted:
+        return ids
+    refused = list(_tree(first, now, iter(ids), None, None))
+    return list((yield from unique.insert(refused, were_refused=True)).values())
+
+
+def enqueue_children(rounds: Sequence[tuple[Row, str, Sequence[NewJob]]]) -> Operation[None]:
+    """Each round has its parent, its name and its children.
+
+    The handlers have checked their dependencies. One that is gone since counts as failed.
+    """
+    new_jobs = [child for _, _, children in rounds for child in children]
     if new_jobs:
-        yield from dependencies.pin(graphs.existing(new_jobs))
-        _, new = yield from _born(new_jobs, parent, round)
+        origins = [(parent, name) for parent, name, children in rounds for _ in children]
+        _, (_, new) = yield from together(
+            dependencies.pin(graphs.existing(new_jobs)), _born(new_jobs, origins)
+        )
         yield from _store(new_jobs, new)
 
 
@@ -86,13 +124,13 @@ def _store_edges(
 
 
 def _born(
-    new_jobs: Sequence[NewJob], parent: Row | None = None, round: str | None = None
+    new_jobs: Sequence[NewJob], origins: Sequence[tuple[Row, str]] = ()
 ) -> Operation[tuple[list[int], list[Row]]]:
-    """The ids of the new jobs, and the rows of their whole trees."""
-    ids = iter((yield from rows.next_ids(sum(1 for _ in members(new_jobs)))))
-    now = yield from clock()
-    roots, new = [], []
-    for new_job in new_jobs:
+    """The ids of the new jobs, and the rows of their trees. A child has a parent and a round."""
+    fresh, now = yield from together(rows.next_ids(sum(1 for _ in members(new_jobs))), clock())
+    ids, roots, new = iter(fresh), [], []
+    for index, new_job in enumerate(new_jobs):
+        parent, round = origins[index] if origins else (None, None)
         tree = list(_tree(new_job, now, ids, parent, None))
         tree[0].round = round
         roots.append(tree[0].id)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from queue_runtime.driver import Batch
 from queue_runtime.operations.wait_reason import Repair
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, chunks, query
+from queue_runtime.storage.operation import Operation, chunks, execute, query
 from queue_runtime.values import moment
 
 MAX_LINES = 1000
@@ -87,7 +87,7 @@ def of_job(id: int) -> Operation[list[LogLine]]:
 
 
 def forget(ids: Sequence[int]) -> Operation[None]:
-    yield from query("DELETE FROM {logs} WHERE job_id IN :ids", ids=list(ids))
+    yield from execute("DELETE FROM {logs} WHERE job_id IN :ids", ids=list(ids))
 
 
 def sweep() -> Operation[list[Repair]]:

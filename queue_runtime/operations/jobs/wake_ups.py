@@ -4,11 +4,11 @@ The table of stored wake-ups is called `nudges`.
 """
 
 from collections.abc import Sequence
-
-from msgspec.structs import astuple
+from typing import Any
 
 from queue_runtime.driver import Batch
 from queue_runtime.model.row import DELAYED, State
+from queue_runtime.operations import gates
 from queue_runtime.operations.fair_share.turns import FairShare
 from queue_runtime.operations.groups import Group
 from queue_runtime.operations.limits.waitlists import Limit
@@ -18,8 +18,8 @@ from queue_runtime.operations.workflows.dependencies import Dependencies, Watche
 from queue_runtime.operations.workflows.divergence import Divergence
 from queue_runtime.operations.workflows.signals import Signals, Sleep
 from queue_runtime.operations.workflows.trees import Children, Orphans
-from queue_runtime.storage.effects import Change, Effects, Topic, WakeUp, ends, queue_topic
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.effects import Change, Effects, Refill, Topic, WakeUp, ends, queue_topic
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query, transaction
 
 REASONS: tuple[WaitReason, ...] = (
     Orphans(),
@@ -58,26 +58,55 @@ def _topic(change: Change) -> str | None:
     return Topic.FINISHED if before.state != State.RUNNING and ends(before, after) else None
 
 
-_COLUMNS = (
-    ("subject", str),
-    ("target", str),
-    ("queue", str),
-    ("kind", str),
-    ("freed", int),
-    ("tokens", float),
-    ("reset", int),
-    ("delay", int),
-)
+_STORED = {
+    "subject": str,
+    "target": str,
+    "queue": str,
+    "kind": str,
+    "freed": int,
+    "tokens": float,
+    "reset": int,
+    "cursor": str,
+    "tries": int,
+}
+_NAMES = ", ".join(_STORED)
+_REFILLS = (None, Refill.TOP_UP, Refill.START_ANEW)
+"""By their number in `reset`."""
 
 
 def leave(wake_ups: list[WakeUp]) -> Operation[None]:
-    yield from query(
-        """
-        INSERT INTO {nudges} (due_at, subject, target, queue, kind, freed, tokens, reset)
-        SELECT {now} + delay, subject, target, queue, kind, freed, tokens, reset FROM :left AS n
+    return execute(
+        f"""
+        INSERT INTO {{nudges}} (due_at, {_NAMES}) SELECT {{now}} + delay, {_NAMES} FROM :left AS n
         """,
-        left=Batch.of_rows(_COLUMNS, [astuple(wake_up) for wake_up in wake_ups]),
+        left=Batch.of_rows((("delay", int), *_STORED.items()), list(map(_stored, wake_ups))),
     )
+
+
+def _stored(w: WakeUp) -> tuple[object, ...]:
+    (queue, kind), reset = w.waitlist or (None, None), _REFILLS.index(w.refill)
+    return (
+        w.delay or 0,
+        w.subject,
+        w.target,
+        queue,
+        kind,
+        w.freed,
+        w.tokens,
+        reset,
+        w.cursor,
+        w.tries,
+    )
+
+
+def _restored(values: Sequence[Any]) -> WakeUp:
+    """A producer may also ask for a top-up as the `kind` "fill", with no queue."""
+    subject, target, queue, kind, freed, tokens, reset, cursor, tries = values
+    waitlist = None if queue is None or kind is None else (queue, kind)
+    refill = None
+    if subject == gates.SUBJECT and not waitlist:
+        refill = _REFILLS[reset or kind == "fill"]
+    return WakeUp(subject, target, waitlist, freed, tokens, refill, cursor, tries or 0)
 
 
 def next_due() -> Operation[int | None]:
@@ -88,13 +117,14 @@ def next_due() -> Operation[int | None]:
 
 def consume() -> Operation[int]:
     """Take some of the wake-ups that are due, for this transaction to reconcile."""
+    (yield from transaction()).is_shared = True
     found = yield from query(
         f"""
         DELETE FROM {{nudges}} WHERE id IN {{
             SELECT id FROM {{nudges}} WHERE due_at <= {{now}}
             ORDER BY due_at, id LIMIT {BATCH_SIZE} {{skip_locked}}
-        }} RETURNING id, subject, target, queue, kind, freed, tokens, reset
+        }} RETURNING id, {_NAMES}
         """
     )
-    yield Effects(*(WakeUp(*values[1:]) for values in sorted(map(tuple, found))))
+    yield Effects(*(_restored(values[1:]) for values in sorted(map(tuple, found))))
     return len(found)

@@ -11,8 +11,8 @@ from queue_runtime.operations import gates
 from queue_runtime.operations.limits import waitlists
 from queue_runtime.operations.limits.waitlists import Waiter
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import Change, Effects
-from queue_runtime.storage.operation import Operation, clock
+from queue_runtime.storage.effects import Change
+from queue_runtime.storage.operation import Operation, transaction
 from queue_runtime.values import storable
 
 
@@ -22,14 +22,15 @@ class Admitted(NamedTuple):
     runs: list[list[Row]]
     slots: dict[int, list[str]]
     paid: dict[int, list[str]]
-    gates: dict[str, Gate]
-    now: int
 
 
-def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Operation[Admitted]:
+def admit(
+    runs: list[list[Row]], definitions: Mapping[str, Definition], now: int
+) -> Operation[Admitted | None]:
     """A job passes all of its gates or takes nothing, and is parked at the one that refused it.
 
     The keys come from the worker's own tasks, since the producer may not have known them.
+    To wait for a gate while holding others would break the lock order, so then it gives None.
     """
     needs: dict[int, list[str]] = {}
     keyless: list[Change] = []
@@ -38,15 +39,17 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
             needs[row.id] = definitions[row.kind].gates(row.args)
         except Exception as error:
             failure = Failure(storable(str(error), 2000))
-            now = yield from clock()
             keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))
-    now, locked = yield from gates.lock({name for names in needs.values() for name in names})
+    names = {name for own in needs.values() for name in own}
+    now, locked = yield from gates.lock(names, wait=not (yield from transaction()).gates, now=now)
+    if len(locked) < len(names):
+        return None
 
     # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
     entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
     fronts = yield from waitlists.next_to_wake([locked[n] for n in entered if locked[n].bucket])
 
-    admitted = Admitted([], {}, {}, locked, now)
+    admitted = Admitted([], {}, {})
     refused: list[Change] = []
     for run in runs:
         passed: list[Row] = []
@@ -76,15 +79,6 @@ def admit(runs: list[list[Row]], definitions: Mapping[str, Definition]) -> Opera
             admitted.runs.append(passed)
     yield from rows.save([*keyless, *refused])
     return admitted
-
-
-def pass_on(admitted: Admitted, effects: Effects) -> Operation[None]:
-    """Store the gates, and wake the next jobs while they are still locked."""
-    wake_ups = effects.take(gates.SUBJECT)
-    effects.add(wake_up for wake_up in wake_ups if wake_up.target not in admitted.gates)
-    here = [wake_up for wake_up in wake_ups if wake_up.target in admitted.gates]
-    yield from waitlists.reconcile_locked(here, admitted.gates, admitted.now)
-    yield effects
 
 
 def _first_closed(

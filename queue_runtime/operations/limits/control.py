@@ -18,8 +18,8 @@ from queue_runtime.errors import InvalidInput, NotFound
 from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
 from queue_runtime.model.outcomes import Failed, Outcome, Snoozed
 from queue_runtime.operations import gates
-from queue_runtime.storage.effects import SOON, Effects, WakeUp
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.effects import SOON, Effects, Refill, WakeUp
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
 from queue_runtime.values import SECOND, moment
 
 
@@ -34,7 +34,7 @@ def end_of_hold(name: str) -> str:
 def place_holds(durations: Mapping[str, int]) -> Operation[None]:
     """Each name is a gate's, or a limit's for all of its keys."""
     if durations:
-        yield from query(
+        yield from execute(
             """
             INSERT INTO {limit_holds} (name, held_until)
             SELECT held, {now} + duration FROM :holds AS holds
@@ -241,8 +241,8 @@ def reset(
         gate.start_anew(now) if drop_added else gate.fill()
         if change := round((gate.tokens or 0.0) - before, 6):
             changes[split_gate(gate.name)[1]] = change
-    kind, reset = (None, gates.START_ANEW) if drop_added else (gates.FILL, 0)
-    yield Effects(*(WakeUp(gates.SUBJECT, gate, kind=kind, reset=reset) for gate in wanted))
+    refill = Refill.START_ANEW if drop_added else Refill.TOP_UP
+    yield Effects(*(WakeUp(gates.SUBJECT, gate, refill=refill) for gate in wanted))
     return changes
 
 

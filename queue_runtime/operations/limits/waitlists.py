@@ -5,11 +5,12 @@ many is harmless. The one rule is that a waitlist with room has a job awake, or 
 Claiming that job reconciles the gate again, so only the front of a waitlist need be read.
 """
 
+from bisect import insort
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from queue_runtime.driver import Batch
+from queue_runtime.driver import Batch, Statement
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.limits import Gate, paid_gates, split_gate
@@ -18,8 +19,17 @@ from queue_runtime.model.row import Failure, Row, State, Wait, claim_order
 from queue_runtime.operations import gates
 from queue_runtime.operations.wait_reason import Locks, Repair, WaitReason, waking
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp, queue_topic
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.effects import SOON, Change, Effects, Refill, WakeUp, queue_topic
+from queue_runtime.storage.operation import (
+    BATCH_SIZE,
+    Operation,
+    all_together,
+    execute,
+    in_advance,
+    query,
+    together,
+)
+from queue_runtime.values import MAX_INT
 
 MOST_PER_WAITLIST = 500
 MOST_AT_ONCE = 2000
@@ -27,6 +37,7 @@ MOST_AT_ONCE = 2000
 Waitlist: TypeAlias = tuple[str, str, str]
 """A gate, a queue and a kind. Each waits apart, so a wake is never spent on the wrong worker."""
 
+_WAITLIST = (("list_gate", str), ("list_queue", str), ("list_kind", str))
 _FRONT = f"""
     FROM {{jobs}}
     WHERE gate = list_gate AND queue = list_queue AND kind = list_kind AND {gates.WAITLISTED}
@@ -38,25 +49,50 @@ class Waiter(NamedTuple):
     priority: int
     run_at: int
     id: int
-    place: int
     cost: float | None
     gate: str
     queue: str
     kind: str
 
 
-def reconcile_locked(
-    wake_ups: list[WakeUp], locked: Mapping[str, Gate], now: int
-) -> Operation[None]:
-    matter = {wake_up.target for wake_up in wake_ups}
+class Front(NamedTuple):
+    """The start of a waitlist, of which up to `length` parked jobs were asked for."""
+
+    length: int
+    is_empty: bool
+    is_asleep: bool
+    """Whether it has a parked job that should not wait for those that are awake."""
+    waiters: list[Waiter]
+
+    def shows(self, length: int) -> bool:
+        return length <= self.length or len(self.waiters) < self.length
+
+
+def _reconcile(wake_ups: list[WakeUp]) -> Operation[None]:
+    (now, locked), known = yield from together(
+        gates.lock({wake_up.target for wake_up in wake_ups}), in_advance(_likely_fronts(wake_ups))
+    )
+    # A slot that comes back to a gate which had room changes nothing for those who wait.
+    matter = {w.target: None for w in wake_ups if not w.freed or locked[w.target].room < 1}
     for wake_up in wake_ups:
         _apply(wake_up, locked[wake_up.target], now)
-    asleep = yield from _lines_asleep([locked[name] for name in matter])
-    for name in matter - asleep.keys():
+    asleep = yield from _asleep([locked[name] for name in matter], known or {})
+    for name in matter.keys() - asleep.keys():
         locked[name].wake_at = None
     stalled = yield from _wake(asleep, locked, now)
     # A job that only joins a waitlist cannot have ended a hold or a halt.
-    yield from _wake_paid(stalled & {w.target for w in wake_ups if w.queue is None})
+    yield from _wake_paid(stalled & {w.target for w in wake_ups if not w.waitlist})
+
+
+def _likely_fronts(wake_ups: list[WakeUp]) -> Operation[dict[Waitlist, Front]]:
+    """Those of the waitlists that the wake-ups name, read before their gates are known."""
+    named = [((w.target, *w.waitlist), w.freed) for w in wake_ups if w.waitlist]
+    length = min(max([freed for _, freed in named], default=0) + 1, MOST_PER_WAITLIST)
+    joined, left = yield from together(
+        _fronts({waitlist for waitlist, freed in named if not freed}, 2),
+        _fronts({waitlist for waitlist, freed in named if freed}, length, if_full=True),
+    )
+    return joined | left
 
 
 def _wake_paid(stalled: set[str]) -> Operation[None]:
@@ -64,62 +100,76 @@ def _wake_paid(stalled: set[str]) -> Operation[None]:
     if stalled:
         found = yield from query(
             f"""
-            SELECT id, coalesce(place, 0), gate, paid FROM {{jobs}}
+            SELECT id, queue, gate, paid FROM {{jobs}}
             WHERE gate IN :stalled AND {gates.WAITLISTED} AND waits = 'limit' AND paid IS NOT NULL
+            {{skip_locked}}
             """,
             stalled=sorted(stalled),
         )
-        seen = [
-            (id, place) for id, place, gate, paid in found if gate in paid_gates(Row(paid=paid))
-        ]
-        yield from rows.wake(seen, Wait.LIMIT)
+        yield from _make_available(
+            {id: queue for id, queue, gate, paid in found if gate in paid_gates(Row(paid=paid))}
+        )
 
 
-def pass_over(queue: str, kinds: list[str]) -> Operation[None]:
-    """Wake waitlists whose awake job cannot be claimed, since another transaction has locked it."""
-    available = yield from query(
+def _make_available(queues: Mapping[int, str]) -> Operation[None]:
+    """`transitions.woken` in SQL, for parked jobs that are locked. Each id has the job's queue."""
+    if queues:
+        sql = "UPDATE {jobs} SET state = 'available', waits = NULL WHERE id IN :ids"
+        yield from execute(sql, ids=list(queues))
+        yield Effects(topics=set(map(queue_topic, set(queues.values()))))
+
+
+def left_by(started: Iterable[Row]) -> list[WakeUp]:
+    """Jobs that have been claimed leave their waitlists, whose next jobs may now fit."""
+    left = {row.gate or "" for row in started if _is_waitlisted(row)}
+    return [WakeUp(gates.SUBJECT, gate) for gate in left]
+
+
+def awake(queue: str, kinds: list[str]) -> Operation[list[tuple[int, str, str]]]:
+    """The id, gate and kind of some woken jobs, in case another transaction has locked them."""
+    available = yield Statement(
         """
         SELECT id, gate, kind FROM {jobs}
         WHERE state = 'available' AND queue = :queue AND kind IN :kinds LIMIT 100
         """,  # with a condition on `gate`, the planner would read the index of every parked job
-        queue=queue,
-        kinds=kinds,
+        {"queue": queue, "kinds": kinds},
+        only_locks=True,
     )
-    awake = [(id, gate, kind) for id, gate, kind in available if gate]
+    return [(id, gate, kind) for id, gate, kind in available if gate]
+
+
+def pass_over(queue: str, awake: list[tuple[int, str, str]]) -> Operation[None]:
+    """Wake waitlists whose awake job cannot be claimed, since another transaction has locked it."""
     _, free, busy = yield from rows.lock([id for id, _, _ in awake])
     if free:  # a claim may have skipped them meanwhile
         yield Effects(topics=(queue_topic(queue),))
-    stalled: dict[str, list[Waitlist]] = {}
-    for waitlist in {(gate, queue, kind) for id, gate, kind in awake if id in busy}:
-        stalled.setdefault(waitlist[0], []).append(waitlist)
-    now, locked = yield from gates.lock(stalled)
-    yield from _wake(stalled, locked, now)
+    stalled = {(gate, queue, kind) for id, gate, kind in awake if id in busy}
+    now, locked = yield from gates.lock({gate for gate, _, _ in stalled})
+    fronts = yield from _fitting(stalled, locked, {}, even_if_awake=True)
+    yield from _wake(_by_gate(fronts), locked, now)
 
 
 def next_to_wake(buckets: list[Gate]) -> Operation[dict[str, Waiter]]:
     """By gate, the parked job that its next tokens are for."""
-    asleep = yield from _lines_asleep(buckets)
-    fronts = yield from _parked(
-        [waitlist for own in asleep.values() for waitlist in own], 1, lock=False
-    )
-    return {waiter.gate: waiter for waiter in sorted(fronts, reverse=True)}
+    fronts = yield from _fronts(_waitlists_at(buckets), 1, lock=False)
+    firsts = [waiter for front in fronts.values() for waiter in front.waiters]
+    return {waiter.gate: waiter for waiter in sorted(firsts, reverse=True)}
 
 
 def _wake(
-    asleep: Mapping[str, list[Waitlist]], locked: Mapping[str, Gate], now: int
+    asleep: Mapping[str, list[Front]], locked: Mapping[str, Gate], now: int
 ) -> Operation[set[str]]:
-    """Wake the jobs that fit, set timers for the rest, and store all of the gates.
+    """Wake the jobs that fit, and set timers for the rest.
 
     Gives the open buckets whose first job time alone will not help.
     """
     stalled: set[str] = set()
-    fronts = yield from _lock_fronts(asleep, locked)
     chosen: list[Waiter] = []
-    for name in asleep:
-        gate, waiters = locked[name], fronts.get(name, [])
+    for name, fronts in asleep.items():
+        gate, waiters = locked[name], sorted(w for front in fronts for w in front.waiters)
         hopeless = [w for w in waiters if gate.terms and not gate.terms.can_ever_fit(w.cost)]
         yield from _discard(hopeless, gate)
-        woken, at = _choose(gate, [] if hopeless else waiters, len(asleep[name]), now)
+        woken, at = _choose(gate, [] if hopeless else waiters, len(fronts), now)
         chosen += woken
         if at is None:
             gate.wake_at = None
@@ -128,89 +178,113 @@ def _wake(
         elif gate.wake_at is None or not now < gate.wake_at <= at:
             gate.wake_at = at
             yield Effects(WakeUp(gates.SUBJECT, name, delay=max(at - now, 1)))
-    yield from rows.wake([(waiter.id, waiter.place) for waiter in chosen], Wait.LIMIT)
-    yield from gates.store(locked.values(), now)
+    yield from _make_available({waiter.id: waiter.queue for waiter in chosen})
     return stalled
 
 
 def _apply(wake_up: WakeUp, gate: Gate, now: int) -> None:
     gate.used = max(gate.used - wake_up.freed, 0)
-    if wake_up.queue is not None and wake_up.kind is not None:
-        gate.waitlists.add((wake_up.queue, wake_up.kind))
-    elif wake_up.reset == gates.START_ANEW:
+    if wake_up.waitlist and not wake_up.freed:
+        gate.waitlists.add(wake_up.waitlist)
+    if wake_up.refill is Refill.START_ANEW:
         gate.start_anew(now)
-    elif wake_up.reset or wake_up.kind == gates.FILL:
+    elif wake_up.refill is Refill.TOP_UP:
         gate.fill()
     gate.add(wake_up.tokens)
 
 
-def _batch(waitlists: Collection[Waitlist]) -> Batch:
-    return Batch.of_rows((("list_gate", str), ("list_queue", str), ("list_kind", str)), waitlists)
+def _waitlists_at(some: Iterable[Gate]) -> list[Waitlist]:
+    return [(gate.name, *waitlist) for gate in some for waitlist in gate.waitlists]
 
 
-def _lines_asleep(locked: list[Gate]) -> Operation[dict[str, list[Waitlist]]]:
-    """By gate, the waitlists with a parked job that should not wait for those that are awake.
+def _by_gate(fronts: Mapping[Waitlist, Front]) -> dict[str, list[Front]]:
+    """Only those that are asleep."""
+    asleep: dict[str, list[Front]] = {}
+    for (gate, _, _), front in fronts.items():
+        if front.is_asleep:
+            asleep.setdefault(gate, []).append(front)
+    return asleep
 
-    Gates forget the waitlists that have no parked job.
-    """
+
+def _asleep(
+    locked: list[Gate], known: Mapping[Waitlist, Front]
+) -> Operation[dict[str, list[Front]]]:
+    """By gate, the waitlists that it could wake. Gates forget those that have no parked job."""
     with_room = {g.name: g for g in locked if g.bucket or g.held_until or g.room >= 1}
-    waitlists = [
-        (name, *waitlist) for name, gate in with_room.items() for waitlist in gate.waitlists
-    ]
+    fronts = yield from _fitting(_waitlists_at(with_room.values()), with_room, known)
+    for (name, queue, kind), front in fronts.items():
+        if front.is_empty:  # the next job to park here names the waitlist again
+            with_room[name].waitlists.remove((queue, kind))
+    return _by_gate(fronts)
+
+
+def _fitting(
+    waitlists: Collection[Waitlist],
+    locked: Mapping[str, Gate],
+    known: Mapping[Waitlist, Front],
+    *,
+    even_if_awake: bool = False,
+) -> Operation[dict[Waitlist, Front]]:
+    """Each waitlist's front, with as many jobs locked as might fit its gate."""
+    most = min(MOST_PER_WAITLIST, MOST_AT_ONCE // max(len({gate for gate, *_ in waitlists}), 1))
+    fronts: dict[Waitlist, Front] = {}
+    by_length: dict[int, list[Waitlist]] = {}
+    for waitlist in waitlists:
+        length = max(int(min(locked[waitlist[0]].room, most)), 1)
+        if (front := known.get(waitlist)) and front.shows(length):
+            fronts[waitlist] = front._replace(waiters=front.waiters[:length])
+        else:
+            by_length.setdefault(length, []).append(waitlist)
+    reads = [_fronts(some, n, even_if_awake=even_if_awake) for n, some in by_length.items()]
+    for found in (yield from all_together(reads)):
+        fronts |= found
+    return fronts
+
+
+_COMES_FIRST = f"""coalesce((
+    SELECT (priority, run_at) > (parked.priority, parked.run_at) {_FRONT} AND waits IS NULL
+    ORDER BY waits DESC, priority DESC, run_at DESC, id DESC LIMIT 1
+), true)"""
+
+
+def _fronts(
+    waitlists: Collection[Waitlist],
+    length: int,
+    *,
+    lock: bool = True,
+    even_if_awake: bool = False,
+    if_full: bool = False,
+) -> Operation[dict[Waitlist, Front]]:
+    """Only a waitlist that is asleep has its jobs read. `if_full` leaves out gates with room."""
     if not waitlists:
         return {}
     found = yield from query(
         f"""
-        SELECT list_gate, list_queue, list_kind, parked.id, coalesce((
-            SELECT (priority, run_at) > (parked.priority, parked.run_at) {_FRONT} AND waits IS NULL
-            ORDER BY waits DESC, priority DESC, run_at DESC, id DESC LIMIT 1
-        ), true)
-        FROM :waitlists AS waitlist LEFT JOIN {{jobs}} AS parked
-            ON parked.id IN {{SELECT id {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1}}
-        """,
-        waitlists=_batch(waitlists),
-    )
-    asleep: dict[str, list[Waitlist]] = {}
-    for name, queue, kind, parked, comes_first in found:
-        if parked is None:  # the next job to park here names the waitlist again
-            with_room[name].waitlists.remove((queue, kind))
-        elif comes_first:
-            asleep.setdefault(name, []).append((name, queue, kind))
-    return asleep
-
-
-def _lock_fronts(
-    asleep: Mapping[str, list[Waitlist]], locked: Mapping[str, Gate]
-) -> Operation[dict[str, list[Waiter]]]:
-    """By gate and in claim order, the parked jobs that might fit."""
-    by_length: dict[int, list[Waitlist]] = {}
-    most = min(MOST_PER_WAITLIST, MOST_AT_ONCE // max(len(asleep), 1))
-    for name, waitlists in asleep.items():
-        by_length.setdefault(max(int(min(locked[name].room, most)), 1), []).extend(waitlists)
-    waiters: list[Waiter] = []
-    for length, waitlists in by_length.items():
-        waiters += yield from _parked(waitlists, length, lock=True)
-    fronts: dict[str, list[Waiter]] = {}
-    for waiter in sorted(waiters):
-        fronts.setdefault(waiter.gate, []).append(waiter)
-    return fronts
-
-
-def _parked(waitlists: list[Waitlist], length: int, *, lock: bool) -> Operation[list[Waiter]]:
-    if not waitlists:
-        return []
-    found = yield from query(
-        f"""
-        SELECT priority, run_at, id, coalesce(place, 0), cost, gate, queue, kind
-        FROM :waitlists AS waitlist CROSS JOIN {{jobs}} WHERE id IN {{
-            SELECT id {_FRONT} AND waits = 'limit' {_ORDER}
+        SELECT is_asleep, priority, run_at, id, cost, list_gate, list_queue, list_kind FROM (
+            SELECT list_gate, list_queue, list_kind, (
+                SELECT {"true" if even_if_awake else _COMES_FIRST} FROM (
+                    SELECT priority, run_at {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1
+                ) AS parked
+            ) AS is_asleep FROM :waitlists AS waitlist
+            {"WHERE (SELECT is_full FROM {gates} WHERE name = list_gate) = 1" if if_full else ""}
+            LIMIT {MAX_INT} OFFSET 0
+        ) AS front LEFT JOIN {{jobs}} ON id IN {{
+            SELECT id {_FRONT} AND waits = 'limit' AND is_asleep {_ORDER}
             LIMIT :length {"{skip_locked}" if lock else ""}
         }}
-        """,
-        waitlists=_batch(waitlists),
+        """,  # without the outer LIMIT, `is_asleep` would be worked out for each use
+        waitlists=Batch.of_rows(_WAITLIST, waitlists),
         length=length,
     )
-    return list(map(Waiter._make, found))
+    fronts: dict[Waitlist, Front] = {}
+    for is_asleep, *values in found:
+        waiter = Waiter._make(values)
+        waitlist = waiter.gate, waiter.queue, waiter.kind
+        if waitlist not in fronts:
+            fronts[waitlist] = Front(length, is_asleep is None, bool(is_asleep), [])
+        if waiter.id is not None:
+            insort(fronts[waitlist].waiters, waiter)
+    return fronts
 
 
 def _choose(
@@ -245,22 +319,19 @@ def _discard(hopeless: list[Waiter], gate: Gate) -> Operation[None]:
 
 
 def wake_next_keys(whole: WakeUp) -> Operation[list[WakeUp]]:
-    """Wake-ups for the limit's next gates. Those beyond them are left to a later transaction.
-
-    The gate to go on from is kept in `queue`.
-    """
+    """Wake-ups for the limit's next gates. Those beyond them are left to a later transaction."""
     bounds = gates.bounds(whole.target)
     found = yield from query(
         f"""
         SELECT name FROM {{gates}} WHERE {gates.of_limit("name")}
         ORDER BY name LIMIT {BATCH_SIZE + 1}
         """,
-        first=whole.queue or bounds["first"],
+        first=whole.cursor or bounds["first"],
         beyond=bounds["beyond"],
     )
     names = [name for (name,) in found]
     if len(names) > BATCH_SIZE:
-        yield Effects(WakeUp(gates.SUBJECT, whole.target, queue=names.pop()))
+        yield Effects(WakeUp(gates.SUBJECT, whole.target, cursor=names.pop(), delay=0))
     return [WakeUp(gates.SUBJECT, name) for name in names]
 
 
@@ -277,7 +348,8 @@ class Limit(WaitReason):
                 continue
             left_worker = old.state == State.RUNNING and new.state != State.RUNNING
             if left_worker:
-                yield from (WakeUp(self.subject, gate, freed=1) for gate in gates.slots_of(old))
+                for gate in gates.slots_of(old):
+                    yield WakeUp(self.subject, gate, (old.queue, old.kind), freed=1)
             # A job that was woken and does not use its turn must pass it on. So must one that
             # was started by a worker whose task no longer has the limit.
             stays = _is_waitlisted(new) and (old.gate, old.queue) == (new.gate, new.queue)
@@ -286,21 +358,15 @@ class Limit(WaitReason):
             ):
                 yield WakeUp(self.subject, old.gate)
             if new.gate and new.waits == self.name:
-                yield WakeUp(self.subject, new.gate, new.queue, new.kind)
+                yield WakeUp(self.subject, new.gate, (new.queue, new.kind))
                 if new.paid:
                     yield WakeUp(self.subject, new.gate)
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
-        if all(wake_up.freed for wake_up in wake_ups):  # as after most jobs
-            slots: Counter[str] = Counter()
-            for wake_up in wake_ups:
-                slots[wake_up.target] += wake_up.freed
-            wake_ups = [WakeUp(self.subject, name) for name in (yield from gates.free(slots))]
         of_gates = [wake_up for wake_up in wake_ups if "\n" in wake_up.target]
         for whole in [wake_up for wake_up in wake_ups if "\n" not in wake_up.target]:
             of_gates += yield from wake_next_keys(whole)
-        now, locked = yield from gates.lock({wake_up.target for wake_up in of_gates})
-        yield from reconcile_locked(of_gates, locked, now)
+        yield from _reconcile(of_gates)
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
         """A paused queue is never woken, so for a job in one the pause is the better answer."""
@@ -342,7 +408,8 @@ class Limit(WaitReason):
             WHERE state = 'pending' AND waits = 'limit'
             """
         )
-        return [Repair(_recount), *waking([WakeUp(self.subject, *values) for values in found])]
+        wake_ups = [WakeUp(self.subject, gate, (queue, kind)) for gate, queue, kind in found]
+        return [Repair(_recount), *waking(wake_ups)]
 
 
 def _prospect(gate: Gate, until: int | None) -> str:
@@ -371,14 +438,13 @@ def _recount() -> Operation[None]:
     """Mend the number of slots in use. It is only believed wrong when read under the lock."""
     stored = yield from query("SELECT name, used FROM {gates} WHERE used > 0")
     counted, in_use = (yield from _slots_in_use()), Counter(dict(map(tuple, stored)))
-    now, locked = yield from gates.lock(list((counted - in_use) | (in_use - counted)))
+    _, locked = yield from gates.lock(list((counted - in_use) | (in_use - counted)))
     if locked:
         counted = yield from _slots_in_use()
     for name, gate in locked.items():
         if gate.used != counted[name]:
             gate.used = counted[name]
             yield Effects(WakeUp(gates.SUBJECT, name))
-    yield from gates.store(locked.values(), now)
 
 
 def _slots_in_use() -> Operation[Counter[str]]:

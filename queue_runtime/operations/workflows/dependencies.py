@@ -13,10 +13,11 @@ sees either the pin or the committed edge.
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from queue_runtime.driver import Batch
+from queue_runtime.driver import Batch, Rows, Statement
 from queue_runtime.errors import InvalidInput, UnknownDependency
 from queue_runtime.model import graphs
 from queue_runtime.model.explanation import Explanation, Reason, say
@@ -24,7 +25,6 @@ from queue_runtime.model.row import DEAD, Row, Wait
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import (
-    NEXT,
     SOON,
     Change,
     Effects,
@@ -32,7 +32,15 @@ from queue_runtime.storage.effects import (
     ends,
     queue_topic,
 )
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, dialect, query
+from queue_runtime.storage.operation import (
+    BATCH_SIZE,
+    Operation,
+    chunks,
+    dialect,
+    execute,
+    query,
+    together,
+)
 from queue_runtime.values import MAX_ID
 
 _COLUMNS = (("dependant", int), ("dependency", int), ("place", int))
@@ -56,7 +64,7 @@ _NEEDED = """
 def insert_edges(dependencies: Mapping[int, Sequence[int]]) -> Operation[None]:
     edges = [(id, other, n) for id, after in dependencies.items() for n, other in enumerate(after)]
     for some in chunks(edges, _PER_STATEMENT):
-        yield from query(
+        yield from execute(
             """
             INSERT INTO {edges} (dependant, dependency, position)
             SELECT dependant, dependency, place FROM :edges AS new
@@ -119,16 +127,24 @@ def _pinned_or(condition: str, ids: Collection[int]) -> Operation[set[int]]:
     """The locks come first, so that the second statement sees each edge that a pin stood for."""
     if not ids:
         return set()
-    pinned: set[int] = set()
-    if (yield from dialect()).locks_rows:
-        free = yield from query(
-            "SELECT id FROM {jobs} WHERE id IN :ids {skip_pinned}", ids=list(ids)
-        )
-        pinned = set(ids) - {id for (id,) in free}
-    found = yield from query(
-        f"SELECT id FROM {{jobs}} AS job WHERE id IN :ids AND ({condition})", ids=list(ids)
+    found = yield from together(
+        _pinned(ids),
+        query(f"SELECT id FROM {{jobs}} AS job WHERE id IN :ids AND ({condition})", ids=list(ids)),
     )
-    return pinned | {id for (id,) in found}
+    return {id for some in found for (id,) in some}
+
+
+def _pinned(ids: Collection[int]) -> Operation[Rows]:
+    """Locks the others for deleting."""
+    found: Rows = yield Statement(
+        """
+        SELECT wanted FROM :ids AS ids
+        WHERE NOT EXISTS (SELECT 1 FROM {jobs} WHERE {id = wanted} {skip_pinned})
+        """,
+        {"ids": Batch((("wanted", int),), [list(ids)])},
+        only_locks=True,
+    )
+    return found
 
 
 def cancelled_by(ids: Collection[int]) -> Operation[set[int]]:
@@ -196,18 +212,16 @@ class Dependencies(WaitReason):
                 yield WakeUp(self.subject, str(new.id))
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
-        """A wake-up's `reset` counts the tries that found a job locked."""
-        tries = {int(wake_up.target): wake_up.reset for wake_up in wake_ups}
+        tries = {int(wake_up.target): wake_up.tries for wake_up in wake_ups}
         for ids in chunks(sorted(tries)):
-            now, locked, busy = yield from rows.lock(ids)
+            (now, locked, busy), surveyed = yield from together(rows.lock(ids), _survey(ids))
             waiting = [job for job in locked.values() if job.waits == self.name]
-            missed = (yield from _move_on(waiting, now)) if waiting else []
+            missed = (yield from _move_on(waiting, surveyed, now)) if waiting else []
             yield Effects(*(self._again(id, tries[id]) for id in [*busy, *missed]))
 
     def _again(self, id: int, tries: int) -> WakeUp:
-        if tries < _QUICK_TRIES:
-            return WakeUp(self.subject, str(id), reset=tries + 1, delay=NEXT)
-        return WakeUp(self.subject, str(id), reset=tries, delay=SOON)
+        delay = 0 if tries < _QUICK_TRIES else SOON
+        return WakeUp(self.subject, str(id), tries=tries + 1, delay=delay)
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
         ((total, left, newest),) = yield from query(
@@ -258,7 +272,7 @@ class Dependencies(WaitReason):
         ]
 
     def forget(self, ids: Sequence[int]) -> Operation[None]:
-        yield from query("DELETE FROM {edges} WHERE dependant IN :ids", ids=list(ids))
+        yield from execute("DELETE FROM {edges} WHERE dependant IN :ids", ids=list(ids))
 
 
 class Watchers(WaitReason):
@@ -289,19 +303,20 @@ class Watchers(WaitReason):
         for cursor, count in Counter((ended, woken) for ended, woken, _ in found).items():
             if count == BATCH_SIZE:
                 last = max(id for ended, woken, id in found if (ended, woken) == cursor)
-                yield Effects(WakeUp(self.subject, f"{cursor[0]} {last}", delay=NEXT))
+                yield Effects(WakeUp(self.subject, f"{cursor[0]} {last}", delay=0))
 
 
-def _move_on(jobs: list[Row], now: int) -> Operation[list[int]]:
+class _Survey(NamedTuple):
+    """A job's dependencies: one that is unfinished, or else the oldest that did not complete."""
+
+    unfinished: int | None
+    failed: int | None
+
+
+def _move_on(jobs: list[Row], surveyed: Mapping[int, _Survey], now: int) -> Operation[list[int]]:
     """Let each locked job watch another dependency, start or be cancelled. Gives those missed."""
-    watched = yield from _next_unfinished(jobs)
-    surveyed = yield from _survey([job.id for job in jobs if job.id not in watched])
-    watched |= {id: unfinished for id, (unfinished, _) in surveyed.items() if unfinished}
-    failed = {
-        job.id: first
-        for job in jobs
-        if job.id not in watched and graphs.needs_success(job) and (first := surveyed[job.id][1])
-    }
+    watched = {job.id: id for job in jobs if (id := surveyed[job.id].unfinished)}
+    failed = {j.id: id for j in jobs if (id := surveyed[j.id].failed) and graphs.needs_success(j)}
     # Under its lock a dependency can neither end nor be retried before this transaction commits.
     _, others, busy = yield from rows.lock({*watched.values(), *failed.values()})
     marked = {id: job for id in watched.values() if (job := others.get(id)) and not job.is_final}
@@ -323,40 +338,65 @@ def _move_on(jobs: list[Row], now: int) -> Operation[list[int]]:
         else:
             changes.append((job, graphs.past_dependencies(job, now)))
     yield from rows.save(changes)
+    yield from _let_down_chains({j.id: j for _, j in changes if j.awaited and j.is_final}, now)
     return missed
 
 
-def _next_unfinished(jobs: list[Row]) -> Operation[dict[int, int]]:
-    """Each job's newest unfinished dependency, from the one that it watches downwards."""
+def _let_down_chains(cancelled: dict[int, Row], now: int) -> Operation[None]:
+    """Cancel at once what depends on these jobs alone, and so on. Wake-ups reach all the rest."""
+    if not cancelled:
+        return
+    follows = """
+        state = 'pending' AND (
+            SELECT 1 FROM {edges} WHERE dependant = id AND dependency <> waits_for LIMIT 1
+        ) IS NULL
+    """
     found = yield from query(
         f"""
-        SELECT job, (
-            SELECT dependency FROM {{edges}}
-            WHERE dependant = job AND dependency <= watched AND {_IS_UNFINISHED}
-            ORDER BY dependant DESC, dependency DESC LIMIT 1
-        ) FROM :watching AS watching
+        WITH RECURSIVE chain (job) AS (
+            SELECT id FROM {{jobs}} WHERE waits_for IN :ids AND {follows}
+            UNION ALL SELECT id FROM chain CROSS JOIN {{jobs}}
+            WHERE {{waits_for = job}} AND {follows}
+        )
+        SELECT job FROM chain LIMIT {BATCH_SIZE}
         """,
-        watching=Batch.of_rows(
-            (("job", int), ("watched", int)), [(job.id, job.waits_for or MAX_ID) for job in jobs]
-        ),
+        ids=list(cancelled),
     )
-    return {id: dependency for id, dependency in found if dependency}
+    _, locked, _ = yield from rows.lock([id for (id,) in found])
+    changes: list[Change] = []
+    for job in (locked[id] for (id,) in found if id in locked):
+        cause = cancelled.get(job.waits_for or 0)
+        if cause and job.waits == Wait.DEPENDENCIES and graphs.needs_success(job):
+            cancelled[job.id] = graphs.let_down(job, cause, now)
+            changes.append((job, cancelled[job.id]))
+    yield from rows.save(changes)
 
 
-def _survey(ids: list[int]) -> Operation[dict[int, tuple[int | None, int | None]]]:
-    """Read all dependencies once more, since one that was passed may have been retried.
+def _survey(ids: Sequence[int]) -> Operation[dict[int, _Survey]]:
+    """The search for the newest unfinished dependency goes down from the one that a job watches.
 
-    Gives for each job the newest that is unfinished, and the oldest that did not complete.
+    If that finds none, all are read once more, since one that was passed may have been retried.
     """
-    if not ids:
-        return {}
+
+    def unfinished(highest: str) -> str:
+        return f"""(
+            SELECT dependency FROM {{edges}}
+            WHERE dependant = waiting.id AND dependency <= {highest} AND {_IS_UNFINISHED}
+            ORDER BY dependant DESC, dependency DESC LIMIT 1
+        )"""
+
     found = yield from query(
-        """
-        SELECT dependant, max(CASE WHEN finalized_at IS NULL THEN id END),
-            min(CASE WHEN state = 'completed' THEN NULL ELSE dependency END)
-        FROM {edges} LEFT JOIN {jobs} ON {id = dependency}
-        WHERE dependant IN :ids GROUP BY dependant
-        """,
-        ids=ids,
+        f"""
+        SELECT job, unfinished, CASE WHEN unfinished IS NULL THEN (
+            SELECT min(dependency + 0) FROM {{edges}} WHERE dependant = job
+                AND coalesce((SELECT state FROM {{jobs}} WHERE id = dependency), '') <> 'completed'
+        ) END FROM (
+            SELECT id AS job,
+                coalesce({unfinished("waiting.waits_for")}, {unfinished(str(MAX_ID))}) AS unfinished
+            FROM {{jobs}} AS waiting WHERE id IN :ids AND waits = 'dependencies'
+            LIMIT {BATCH_SIZE} OFFSET 0
+        ) AS surveyed
+        """,  # without the LIMIT, `unfinished` would be worked out for each use
+        ids=list(ids),
     )
-    return dict.fromkeys(ids, (None, None)) | {id: (left, failed) for id, left, failed in found}
+    return {id: _Survey(*rest) for id, *rest in found}

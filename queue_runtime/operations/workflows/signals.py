@@ -20,7 +20,14 @@ from queue_runtime.model.workflows.views import Signal
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.operation import (
+    BATCH_SIZE,
+    Operation,
+    committing,
+    execute,
+    query,
+    together,
+)
 from queue_runtime.values import check_key, check_name, moment
 
 _EXPLAINED = 5
@@ -54,13 +61,14 @@ class Signals(WaitReason):
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
         """The sender and the suspension take turns on the job's lock, so the later sees both."""
         ids = {int(wake_up.target) for wake_up in wake_ups}
-        now, jobs, busy = yield from rows.lock(ids)
+        (now, jobs, busy), awaited = yield from together(
+            rows.lock(ids), query(f"{_AWAITED} AND job_id IN :ids", ids=list(ids))
+        )
         yield Effects(*(wake_up(id, SOON) for id in busy))
         if gone := ids - jobs.keys() - busy:  # while their sender's transaction was open
             yield from self.forget(list(gone))
-        if listening := [id for id, job in jobs.items() if _listens(job)]:
-            found = yield from query(f"{_AWAITED} AND job_id IN :ids", ids=listening)
-            yield from rows.save((jobs[id], transitions.resumed(jobs[id], now)) for (id,) in found)
+        listening = [jobs[id] for (id,) in awaited if id in jobs and _listens(jobs[id])]
+        yield from rows.save((job, transitions.resumed(job, now)) for job in listening)
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
         return _explain(job, Reason.SIGNAL)
@@ -69,10 +77,10 @@ class Signals(WaitReason):
         return waking([wake_up(id) for (id,) in (yield from query(_AWAITED))])
 
     def forget(self, ids: Sequence[int]) -> Operation[None]:
-        yield from query("DELETE FROM {signals} WHERE job_id IN :ids", ids=list(ids))
+        yield from execute("DELETE FROM {signals} WHERE job_id IN :ids", ids=list(ids))
 
 
-def wake_up(job_id: int, delay: int = 0) -> WakeUp:
+def wake_up(job_id: int, delay: int | None = None) -> WakeUp:
     return WakeUp(Signals.subject, str(job_id), delay=delay)
 
 
@@ -223,8 +231,9 @@ def message(name: object, value: object, key: object, max_payload: int) -> Messa
 
 def send(id: int, message: Message) -> Operation[Row]:
     """The job is not locked, so the sender's open transaction holds nothing up."""
-    sent = yield from _insert([(id, message)])
-    if not (found := (yield from rows.fetch([id]))):
+    sent, found = yield from together(_insert([(id, message)]), rows.fetch([id]))
+    yield Effects(*map(wake_up, sent))
+    if not found:
         raise JobNotFound(id)
     job = found[0]
     if sent or (message.key and (yield from _has_key(id, message.key))):
@@ -242,17 +251,22 @@ def send(id: int, message: Message) -> Operation[Row]:
 def send_together(sends: Sequence[tuple[int, Message]]) -> Operation[list[Row | None]]:
     """For each, the job if it was sent. The others, and a job's second, are left for `send`."""
     first = {id: index for index, (id, _) in reversed(list(enumerate(sends)))}
-    sent = yield from _insert([sends[index] for index in sorted(first.values())])
-    jobs = {first[job.id]: job for job in (yield from rows.fetch(sent))}
+    yield Effects(*map(wake_up, first))
+    sent, found = yield from committing(
+        together(_insert([sends[index] for index in sorted(first.values())]), rows.fetch(first))
+    )
+    jobs = {first[job.id]: job for job in found if job.id in sent}
     return [jobs.get(index) for index in range(len(sends))]
 
 
 def broadcast(message: Message, jobs: list[Row], now: int) -> Operation[list[int]]:
     """A bulk action. It skips the jobs that `send` would refuse or ignore."""
-    return (yield from _insert([(job.id, message) for job in jobs])) if jobs else []
+    sent = (yield from _insert([(job.id, message) for job in jobs])) if jobs else set()
+    yield Effects(*map(wake_up, sent))
+    return sorted(sent)
 
 
-def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[list[int]]:
+def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[set[int]]:
     found = yield from query(
         f"""
         INSERT INTO {{signals}} (job_id, name, value, key, sent_at)
@@ -264,8 +278,7 @@ def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[list[int]]:
         """,
         sends=Batch.of_rows(_COLUMNS, [(id, *message) for id, message in sends]),
     )
-    yield Effects(*(wake_up(id) for (id,) in found))
-    return [id for (id,) in found]
+    return {id for (id,) in found}
 
 
 def _has_key(id: int, key: str) -> Operation[bool]:

@@ -1,0 +1,212 @@
+"""Sending several statements in one round trip, which Postgres allows and asyncpg does not.
+
+The statements are written to asyncpg's socket, just ahead of a call of asyncpg's own that either
+commits or does nothing. Their rows are taken out of the reply, and all the rest is passed on. So
+errors, timeouts, cancelling and the transaction's status remain asyncpg's business.
+
+The messages are those of Postgres's extended query protocol, with every value as text.
+"""
+
+import asyncio
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+import asyncpg
+
+from queue_runtime.driver import Query, Rows
+
+from .server import STATEMENT_CACHE_SIZE, Connection
+
+_MOST_BYTES = 40_000
+"""A socket takes this much in one write. Postgres has no timeout for the middle of a pipeline, so
+a process that froze with half of one sent would keep its locks."""
+
+_INT16, _INT32 = struct.Struct("!h"), struct.Struct("!i")
+_NULL = _INT32.pack(-1)
+
+_Decoder: TypeAlias = Callable[[bytearray], Any]
+_DECODERS: dict[int, _Decoder] = {
+    16: lambda text: text == b"t",
+    **dict.fromkeys((20, 21, 23, 26), int),
+    **dict.fromkeys((700, 701), float),
+    1700: lambda text: Decimal(text.decode()),
+}
+"""By the id of a type: booleans, integers, floats and numerics. Any other is left as text."""
+
+
+class _Prepared(NamedTuple):
+    name: bytes
+    decoders: list[_Decoder]
+    """One for each column, once the server has described the statement."""
+
+
+_prepared_on: WeakKeyDictionary[Connection, dict[str, _Prepared]] = WeakKeyDictionary()
+_numbers = count()
+
+
+async def send(
+    connection: Connection, queries: Iterable[Query], *, commit: bool, pooled: bool, timeout: float
+) -> list[Rows]:
+    """Run the queries in order, and give the rows of each.
+
+    A transaction must be open, or the first query must begin one. That keeps a pooler from lending
+    the backend to another client halfway. If `pooled`, no statement stays prepared.
+    """
+    known = None if pooled else _prepared_on.setdefault(connection, {})
+    trip, results = _RoundTrip(known), []
+    for sql, args in queries:
+        values = _values(args)
+        if trip.size and trip.size + len(values) > _MOST_BYTES:
+            results += await trip.make(connection, "", timeout)
+            trip = _RoundTrip(known)
+        trip.add(sql, values)
+    return results + await trip.make(connection, "COMMIT" if commit else "", timeout)
+
+
+class _RoundTrip(asyncio.Protocol):
+    """Until its statements are answered, it stands between the socket and asyncpg's protocol."""
+
+    def __init__(self, known: dict[str, _Prepared] | None) -> None:
+        self.size = 0
+        self._known = known
+        self._new: dict[str, _Prepared] = {}
+        self._messages: list[bytes] = []
+        self._statements: list[tuple[str, _Prepared]] = []
+        self._results: list[Rows] = []
+        self._rows: list[tuple[Any, ...]] = []
+        self._unread = bytearray()
+
+    def add(self, sql: str, values: bytes) -> None:
+        known, message = self._known, b""
+        if known is None or not (prepared := known.get(sql) or self._new.get(sql)):
+            name = b"\0" if known is None else b"queue_runtime_%d\0" % next(_numbers)
+            prepared = self._new[sql] = _Prepared(name, [])
+            message = _message(b"P", name + sql.encode() + b"\0\0\0") + _message(b"D", b"S" + name)
+        message += _message(b"B", b"\0" + prepared.name + values) + _EXECUTE
+        self._messages.append(message)
+        self._statements.append((sql, prepared))
+        self.size += len(message)
+
+    async def make(self, connection: Connection, then: str, timeout: float) -> list[Rows]:
+        if not connection.is_closed():  # or else asyncpg says so
+            self._transport: asyncio.Transport = connection._transport  # type: ignore[attr-defined]
+            self._asyncpg: Any = self._transport.get_protocol()
+            self._transport.set_protocol(self)
+            self._transport.write(b"".join([*self._making_room(), *self._messages, _SYNC]))
+        await connection.execute(then, timeout=timeout)
+        return self._results
+
+    def _making_room(self) -> list[bytes]:
+        """Messages that drop the oldest prepared statements, but none that is about to be used."""
+        known = self._known
+        if not known or len(known) <= STATEMENT_CACHE_SIZE:
+            return []
+        oldest = set(list(known)[: len(known) // 10]) - {sql for sql, _ in self._statements}
+        return [_message(b"C", b"S" + known.pop(sql).name) for sql in oldest]
+
+    def data_received(self, data: bytes) -> None:
+        unread, start, passed_on = self._unread, 0, bytearray()
+        unread += data
+        while start + 5 <= len(unread):
+            end = start + 1 + _INT32.unpack_from(unread, start + 1)[0]
+            if end > len(unread):
+                break
+            kind = chr(unread[start])
+            if kind == "D":  # a row
+                decoders = self._statements[len(self._results)][1].decoders
+                self._rows.append(_row(unread, start + 7, decoders))
+            elif kind in "Tn":  # a statement's columns, or that it has none
+                self._described(_decoders(unread, start + 5) if kind == "T" else [])
+            elif kind in "CI":  # a statement's end. asyncpg needs a status for its empty call.
+                self._results.append(self._rows)
+                self._rows = []
+                passed_on += unread[start:end]
+            elif kind == "Z":  # the answer to our Sync
+                self._transport.set_protocol(self._asyncpg)
+                passed_on += unread[end:]
+                end = len(unread)
+            elif kind not in "123t":  # an error, a notice or a notification
+                passed_on += unread[start:end]
+            start = end
+        del unread[:start]
+        if passed_on:
+            self._asyncpg.data_received(bytes(passed_on))
+
+    def _described(self, decoders: list[_Decoder]) -> None:
+        sql, prepared = self._statements[len(self._results)]
+        prepared.decoders[:] = decoders
+        if self._known is not None:
+            self._known[sql] = prepared
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._asyncpg.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._asyncpg.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._asyncpg.resume_writing()
+
+
+def _message(kind: bytes, body: bytes) -> bytes:
+    return kind + _INT32.pack(len(body) + 4) + body
+
+
+_EXECUTE = _message(b"E", b"\0\0\0\0\0")
+_SYNC = _message(b"S", b"")
+
+
+def _values(args: Sequence[Any]) -> bytes:
+    """The end of a Bind message: the arguments, with no formats for them or for the result."""
+    parts = [b"\0\0", _INT16.pack(len(args))]
+    for value in args:
+        if value is None:
+            parts.append(_NULL)
+            continue
+        if type(value) is list:
+            value = "{" + ",".join(map(_literal, value)) + "}"
+        elif not isinstance(value, str):
+            value = _literal(value)
+        try:
+            text = value.encode()
+        except UnicodeEncodeError as error:
+            raise asyncpg.DataError(f"an argument is not valid text: {error.reason}") from None
+        parts += (_INT32.pack(len(text)), text)
+    return b"".join([*parts, b"\0\0"])
+
+
+def _literal(value: Any) -> str:
+    """As it is written in an array."""
+    if isinstance(value, int):
+        return int.__repr__(value)  # also for a bool or an enum
+    if isinstance(value, str):
+        return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return "NULL" if value is None else repr(float(value))
+
+
+def _decoders(data: bytearray, at: int) -> list[_Decoder]:
+    """Each column has its name, and then 18 bytes, of which the id of its type starts at 6."""
+    (columns,), decoders = _INT16.unpack_from(data, at), []
+    at += 2
+    for _ in range(columns):
+        at = data.index(0, at) + 1
+        decoders.append(_DECODERS.get(_INT32.unpack_from(data, at + 6)[0], bytearray.decode))
+        at += 18
+    return decoders
+
+
+def _row(data: bytearray, at: int, decoders: list[_Decoder]) -> tuple[Any, ...]:
+    values: list[Any] = []
+    for decode in decoders:
+        if data[at] == 0xFF:  # a length of -1
+            values.append(None)
+            at += 4
+        else:
+            start = at + 4
+            at = start + _INT32.unpack_from(data, at)[0]
+            values.append(decode(data[start:at]))
+    return tuple(values)
