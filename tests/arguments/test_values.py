@@ -247,6 +247,7 @@ async def test_a_value_may_be_given_in_a_form_that_its_annotation_converts(runti
         (list[Price | Ok], [Price(amount=5)], r"value\[0\].amount"),
         (dict[str, Doubled], {"a": Doubled(1)}, r"value.a.amount"),
         (Loose, Loose(anything=(1, 2)), r"tuple would come back as a list - at `\$.value.anything"),
+        (Loose, {"anything": [Decimal(1)]}, "value.anything` would arrive as plain JSON"),
         (Loose, Loose(hidden=1), "value.hidden"),
         (Loose, noted(), "value._note"),
         (Loose, Loose(anything=float("nan")), "no nan - in `anything`"),

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum, auto
@@ -11,6 +12,7 @@ import msgspec
 
 from queue_runtime.arguments.payloads.problems import step
 from queue_runtime.arguments.payloads.records import fields_of, is_model
+from queue_runtime.arguments.payloads.unannotated import needed, note_of
 
 _BINARY = (bytes, bytearray, memoryview)
 _SEQUENCES = (list, tuple, deque)
@@ -36,12 +38,25 @@ def changes(sent: Any, back: Any, match: Match, path: str = "$") -> Iterator[str
     if problem := _wrong_type(sent, back, match, ours, theirs):
         yield f"{problem} - at `{path}`"
     elif ours is not None and theirs is not None:
+        if isinstance(sent, Mapping) and is_model(type(back)):
+            yield from _untyped_inputs(sent, back, path)
         yield from _changed_fields(ours, theirs, _match_within(sent, back, match), path)
     elif isinstance(sent, _SEQUENCES) and isinstance(back, _SEQUENCES) and len(sent) == len(back):
         for index, pair in enumerate(zip(sent, back, strict=True)):
             yield from changes(*pair, match, f"{path}[{index}]")
     elif match is Match.EQUAL or (match is Match.MEANING and _comparable(sent, back)):
         yield _changed(path)
+
+
+def _untyped_inputs(sent: Mapping[Any, Any], model: Any, path: str) -> Iterator[str]:
+    """pydantic reads a model's input from plain JSON, so a field with no type cannot keep one."""
+    for name, field in type(model).model_fields.items():
+        given = sent.get(name, sent.get(field.alias))
+        if _equal(given, getattr(model, name, None)) or not (note := note_of(given)):
+            continue
+        with suppress(TypeError, NameError):  # msgspec does not know every annotation
+            if needed(note, msgspec.inspect.type_info(field.annotation)):
+                yield f"`{path}.{name}` would arrive as plain JSON; give that field its type"
 
 
 def _changed(path: str) -> str:
