@@ -53,7 +53,7 @@ class Limits:
         rate: float | None = None,
         per: Duration | None = None,
         burst: float | None = None,
-        key: object = None,
+        key: object = ...,
         tx: object = None,
     ) -> LimitInfo:
         """Change a limit until further notice; 0 halts it. With no values, undo that.
@@ -75,7 +75,8 @@ class Limits:
             amount = next(n for n in (rate, limit, declared.amount) if n is not None)
             return declared.at_rate(amount, declared.per / SECOND if per is None else per, burst)
 
-        return await self._run(partial(limits.override, _checked(name), _key(key), choose), tx)
+        work = partial(limits.override, _checked(name), _key(key), choose)
+        return await self._run(_not_by_accident(name, key, work), tx)
 
     override_sync = sync_form(override)
 
@@ -110,7 +111,7 @@ class Limits:
     async def reset(
         self,
         name: str,
-        key: object = None,
+        key: object = ...,
         *,
         drop_added: bool = False,
         all_keys: bool = False,
@@ -122,22 +123,23 @@ class Limits:
         refilling a prepaid limit, needs a `key` or `all_keys` as `add_tokens` does.
         """
         work = partial(limits.reset, _checked(name), _key(key, all_keys), drop_added, all_keys)
-        return await self._run(work, tx)
+        return await self._run(work if all_keys else _not_by_accident(name, key, work), tx)
 
     reset_sync = sync_form(reset)
 
     async def hold(
-        self, name: str, duration: Duration, key: object = None, *, tx: object = None
+        self, name: str, duration: Duration, key: object = ..., *, tx: object = None
     ) -> None:
         """Start nothing on one key, or without `key` on any, for this long. A longer hold stays."""
         work = partial(limits.hold, _checked(name), _key(key), micros(duration, "duration"))
-        await self._run(work, tx)
+        await self._run(_not_by_accident(name, key, work), tx)
 
     hold_sync = sync_form(hold)
 
-    async def resume(self, name: str, key: object = None, *, tx: object = None) -> None:
+    async def resume(self, name: str, key: object = ..., *, tx: object = None) -> None:
         """End the holds that were placed on one key, or without `key` every hold of the limit."""
-        await self._run(partial(limits.resume, _checked(name), _key(key)), tx)
+        work = partial(limits.resume, _checked(name), _key(key))
+        await self._run(_not_by_accident(name, key, work), tx)
 
     resume_sync = sync_form(resume)
 
@@ -159,6 +161,22 @@ def _checked(name: str) -> str:
 
 
 def _key(key: object, all_keys: bool = False) -> str | None:
-    if all_keys and key is not None:
+    if key is None or key is ...:
+        return None
+    if all_keys:
         raise InvalidInput("give a key or all_keys, not both")
-    return None if key is None else limit_key(key)
+    return limit_key(key)
+
+
+def _not_by_accident(name: str, key: object, work: Work[T]) -> Work[T]:
+    """A key that turned out to be None must not stand for every key."""
+
+    def checked() -> Operation[T]:
+        terms = (yield from limits.all_terms()).get(name)
+        if terms and terms.declared.by:
+            raise InvalidInput(
+                f"key=None names no key of limit {name!r}; to change them all, leave key out"
+            )
+        return (yield from work())
+
+    return checked if key is None else work

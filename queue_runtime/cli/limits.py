@@ -82,7 +82,7 @@ async def override(name: str, amount: float | None, key: str | None, **rate: Any
     whole = int(amount) if amount is not None and amount.is_integer() else amount
     async with opened() as runtime:
         await _note_if_new(runtime, name, key)
-        _report(await runtime.limits.override(name, whole, key=key, **rate), key)
+        _report(await runtime.limits.override(name, whole, key=_or_all(key), **rate), key)
 
 
 @limits.command()
@@ -91,7 +91,7 @@ async def override(name: str, amount: float | None, key: str | None, **rate: Any
 async def restore(name: str, key: str | None) -> None:
     """End an override, so that the code's values apply."""
     async with opened() as runtime:
-        _report(await runtime.limits.override(name, key=key), key)
+        _report(await runtime.limits.override(name, key=_or_all(key)), key)
 
 
 def _report(limit: LimitInfo, key: str | None) -> None:
@@ -103,6 +103,10 @@ async def _note_if_new(runtime: Runtime[Any], name: str, key: str | None) -> Non
         nearest = await runtime.limits.keys(name, limit=1, search=key)
         if [found.key for found in nearest] != [key]:
             note(f"The key {key!r} is new to limit {name}, or idle. Check its spelling.")
+
+
+def _or_all(key: str | None) -> object:
+    return ... if key is None else key
 
 
 def _for(key: str | None) -> str:
@@ -117,7 +121,7 @@ async def hold(name: str, length: float, key: str | None) -> None:
     """Start no job under a limit for DURATION. Running jobs go on."""
     async with opened() as runtime:
         await _note_if_new(runtime, name, key)
-        await runtime.limits.hold(name, length, key)
+        await runtime.limits.hold(name, length, _or_all(key))
         say(await runtime.limits.keys(name), f"Limit {name} is on hold{_for(key)}.")
 
 
@@ -127,7 +131,7 @@ async def hold(name: str, length: float, key: str | None) -> None:
 async def resume(name: str, key: str | None) -> None:
     """End holds early."""
     async with opened() as runtime:
-        await runtime.limits.resume(name, key)
+        await runtime.limits.resume(name, _or_all(key))
         say(await runtime.limits.keys(name), f"Ended the holds of limit {name}{_for(key)}.")
 
 
@@ -164,7 +168,9 @@ async def remove_tokens(name: str, tokens: float, key: str | None) -> None:
 async def reset(name: str, key: str | None, drop_added: bool, all_keys: bool) -> None:
     """Top a rate limit's buckets up to the burst."""
     async with opened() as runtime:
-        changes = await runtime.limits.reset(name, key, drop_added=drop_added, all_keys=all_keys)
+        changes = await runtime.limits.reset(
+            name, _or_all(key), drop_added=drop_added, all_keys=all_keys
+        )
         sentence = f"Nothing was changed: no bucket of limit {name}{_for(key)} needed it."
         if changes:
             buckets, total = counted(len(changes), "bucket"), sum(changes.values())

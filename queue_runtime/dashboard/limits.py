@@ -46,7 +46,7 @@ class LimitActions:
         number = given.limit if given.limit is None or given.limit % 1 else int(given.limit)
         with blaming("per" if per is not None and per <= 0 else "limit"):
             limit = await self._limits.override(
-                given.name, number, per=per, burst=given.burst, key=given.key
+                given.name, number, per=per, burst=given.burst, key=_or_all(given.key)
             )
         terms = f"{limit.limit} at once"
         if limit.rate is not None and limit.per is not None:
@@ -84,7 +84,7 @@ class LimitActions:
                     " On a prepaid limit, that gives tokens away.",
                     "Refill every key",
                 )
-        gains = await self._limits.reset(given.name, given.key, all_keys=given.all_keys)
+        gains = await self._limits.reset(given.name, _or_all(given.key), all_keys=given.all_keys)
         message = f"Nothing was changed: no bucket of {_which(given)} was below its burst."
         if gains:
             tokens, buckets = amount(round(sum(gains.values()), 1)), plural(len(gains), "bucket")
@@ -94,12 +94,12 @@ class LimitActions:
     async def hold(self, given: Hold) -> Done:
         news = await self._ask_if_new(given, "Hold it")
         with blaming("duration"):
-            await self._limits.hold(given.name, given.duration, given.key)
+            await self._limits.hold(given.name, given.duration, _or_all(given.key))
         return Done(f"Holding {_which(given)} for at least {exactly(given.duration)}.", news)
 
     async def resume(self, given: Bucket) -> Done:
         held = await self._is_held(given)
-        await self._limits.resume(given.name, given.key)
+        await self._limits.resume(given.name, _or_all(given.key))
         if not held:
             return Done(f"Nothing was changed: {_which(given)} was not on hold.", {})
         rest = " The whole limit is still on hold." * await self._is_held(given)
@@ -137,3 +137,7 @@ class LimitActions:
 
 def _which(given: Bucket) -> str:
     return f"key {given.key} of limit {given.name}" if given.key else f"limit {given.name}"
+
+
+def _or_all(key: str | None) -> object:
+    return ... if key is None else key

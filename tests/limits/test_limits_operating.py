@@ -218,3 +218,21 @@ async def test_bad_requests_name_their_cause(t):
         with pytest.raises(InvalidInput, match=cause):
             await request
     assert not any(info.overridden for info in await limits.list())
+
+
+async def test_a_key_of_none_does_not_stand_for_every_key(t):
+    task_of(t.runtime, RateLimit("api", 1, by="key"), RateLimit("single", 1))
+    limits = t.runtime.limits
+    for change in (
+        limits.override("api", 0, key=None),
+        limits.hold("api", 60, None),
+        limits.resume("api", None),
+        limits.reset("api", None),
+    ):
+        with pytest.raises(InvalidInput, match="leave key out"):
+            await change
+    await limits.override("single", 0, key=None)
+    assert [(one.overridden, one.held_until) for one in await limits.list()] == [
+        (False, None),
+        (True, None),
+    ]
