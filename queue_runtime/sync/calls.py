@@ -121,9 +121,10 @@ _serving: ContextVar[BlockingCall[Any] | None] = ContextVar("queue_runtime_servi
 
 def waiting_call() -> BlockingCall[Any] | None:
     """The call that the current task serves. The tasks and threads that it starts serve none."""
-    call = _serving.get()
+    if (call := _serving.get()) is None:
+        return None
     with contextlib.suppress(RuntimeError):  # this thread has no loop
-        if call and call._task is asyncio.current_task():
+        if call._task is asyncio.current_task():
             return call
     return None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import anyio
 import httpx
@@ -9,6 +10,7 @@ import pytest
 import requests
 
 from queue_runtime import Constant, Context, SignalTimeout, Snooze, StepFailed
+from queue_runtime.testing import harness
 from tests.support.waiting import eventually, reaches, soon
 
 
@@ -229,6 +231,30 @@ async def test_a_timeout_does_not_fire_while_its_call_waits_for_its_place(t, don
     handle = await order.enqueue()
     await run_for(t, 2)
     assert ((await handle.job()).state, done) == ("completed", ["in time"] * 2)
+
+
+@pytest.mark.parametrize("limit", TIMEOUTS)
+@pytest.mark.parametrize("passes", [0, 1, 4])
+async def test_a_busy_worker_does_not_time_out_a_stored_call(sqlite, done, limit, passes):
+    async def block_the_loop():
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        time.sleep(0.03)
+
+    async with harness(sqlite.runtime(), sqlite.url) as t:
+
+        @t.runtime.task(context=True)
+        async def order(ctx: Context):
+            await asyncio.gather(
+                limit(ctx.step("it", int), 0.02 if done else 600), block_the_loop()
+            )
+            done.append("in time")
+            await ctx.sleep("nap", 1)
+
+        handle = await order.enqueue()
+        await run_for(t, 2)
+        job = await handle.job()
+    assert (job.state, job.errors, done) == ("completed", [], ["in time"] * 2)
 
 
 async def test_a_branch_with_io_between_its_steps_beats_a_sleep_in_every_replay(t, done):

@@ -1,11 +1,11 @@
 """What earlier runs of a handler were given, and whether this run still matches it."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from enum import Enum
 from uuid import UUID
+from zlib import crc32
 
 from queue_runtime.model.workflows.records import Record, StepState
 
@@ -19,11 +19,12 @@ def fingerprint(function: str, arguments: Iterable[tuple[int | str, object]]) ->
     Objects, times and floats are left out, since they change harmlessly between runs.
     """
     plain = [f"{key}={_text(value)}" for key, value in arguments if isinstance(value, _PLAIN)]
-    return f"{_digest(function)} {_digest(repr(sorted(plain)))}"
+    plain.sort()
+    return f"{_digest(function):x} {_digest(chr(0).join(plain)):x}"
 
 
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).hexdigest()
+def _digest(text: str) -> int:
+    return crc32(text.encode("utf-8", "surrogatepass"))
 
 
 def stored_arguments(args: Mapping[str, object]) -> list[tuple[str, object]]:
@@ -32,11 +33,13 @@ def stored_arguments(args: Mapping[str, object]) -> list[tuple[str, object]]:
 
 
 def _text(value: int | str | UUID | Decimal | Enum) -> str:
+    if type(value) is int:
+        return hex(value)  # which, unlike `str`, has no limit on digits
     if isinstance(value, Enum):
         return str(value.name)
     if isinstance(value, Decimal) and value.is_finite():
         return str(value.normalize())
-    return hex(value) if isinstance(value, int) else str(value)
+    return str(value)
 
 
 class History:

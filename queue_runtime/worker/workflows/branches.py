@@ -222,7 +222,10 @@ def _timer_of_wait(handle: Any, waiter: Any, cancels: bool) -> Iterator[Timer]:
     def move_to(when: float) -> None:
         handle.cancel()
         _moved[waiter] = when
-        waiter.get_loop().call_at(when, fire, when)
+        if when <= waiter.get_loop().time():
+            fire(when)
+        else:
+            waiter.get_loop().call_at(when, fire, when)
 
     def fire(when: float) -> None:
         if _moved.get(waiter) == when and not waiter.done():

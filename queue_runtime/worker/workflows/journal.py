@@ -63,10 +63,10 @@ class Journal:
         self.records = records
         self._turn = max((record.turn or 0 for record in records.values()), default=0)
 
-    def stamped(self, record: Record) -> Record:
+    def stamped(self, record: Record, required: int | None = None) -> Record:
         """The record with the next place in history."""
         self._turn += 1
-        return replace(record, turn=self._turn, code=self.code)
+        return replace(record, turn=self._turn, code=self.code, required=required)
 
     def note(self, record: Record) -> None:
         self.tentative.pop(record.name, None)
@@ -112,7 +112,9 @@ class Journal:
         self.records |= {r.name: r for r in records if r.name not in self._noted}
 
     def unstored(self, *more: Record) -> StepWrite:
-        records = [*(self._in_doubt | self._noted).values(), *more]
+        records = more
+        if self._noted or self._in_doubt:
+            records = (*(self._in_doubt | self._noted).values(), *more)
         resets = self._attempts_used > 0 and any(record.ends_a_wait for record in records)
         return StepWrite(self._row.id, self._row.token, records, resets)
 
@@ -126,9 +128,13 @@ class Journal:
             self._attempt.count_afresh()
 
     async def _write(self, write: StepWrite) -> None:
+        """With the worker's next commit, or alone if it must wait for a lock."""
+        writer = self._attempt.services.writer
         while not self._attempt.phase.is_over:
             try:
-                is_held = await self._commit(write)
+                is_held = (
+                    not self._may_block_itself and await writer.submit(self._operation, write)
+                ) or await self._store.write(partial(steps.store, [write], wait=True))
             except DatabaseUnavailable as error:
                 if self._may_block_itself:
                     raise WriteLockHeld(
@@ -142,13 +148,6 @@ class Journal:
                     raise self.lose()
                 self._written(write)
                 return
-
-    async def _commit(self, write: StepWrite) -> bool:
-        """With the worker's next commit, or alone if it must wait for a lock."""
-        writer = self._attempt.services.writer
-        if not self._may_block_itself and await writer.submit(self._operation, write):
-            return True
-        return bool(await self._store.write(partial(steps.store, [write], wait=True)))
 
     async def store_in(self, tx: Transaction, record: Record) -> None:
         """On SQLite what is noted goes too, since the transaction has the lock that it needs."""

@@ -110,10 +110,14 @@ class Replay:
             self._look_up(call)
             if name in scheduler.history:
                 await scheduler.replay(call)
-            if call.record.is_result and not self._is_reopened(call.record):
+            if (
+                call.record.position
+                and call.record.is_result
+                and not self._is_reopened(call.record)
+            ):
                 return call.record
             await scheduler.begin(call)
-            if not call.record.position and wanted.kind in (StepKind.STEP, *ROUNDS):
+            if self._row.token > 1 and not call.record.position:
                 self._check_new(call)
             await work(call)
             await scheduler.give(call)
@@ -145,7 +149,8 @@ class Replay:
                 call.record = replace(stored, fingerprint=wanted.fingerprint, inside=wanted.inside)
 
     def _check_new(self, call: OpenCall) -> None:
-        is_checked = not (call.record.inside or self._attempt.is_being_cancelled)
+        has_effect = call.record.kind in (StepKind.STEP, *ROUNDS)
+        is_checked = has_effect and not (call.record.inside or self._attempt.is_being_cancelled)
         if is_checked and (mismatch := self._scheduler.history.mismatch_of_new(call.record)):
             raise self._scheduler.diverge(mismatch)
 

@@ -9,9 +9,8 @@ import asyncio
 import contextlib
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any
-
-from msgspec.structs import replace
 
 from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseUnavailable
@@ -33,7 +32,19 @@ _POLL = 0.25
 _GLANCE = 0.005
 _HEADROOM = 1.0
 """How far off a timer is kept while the calls under it only wait for their place in history."""
+_GUARD = 0.002
+"""How often those timers are looked for, unless looking takes longer."""
 _MAX_FIRED = 1_000
+
+
+def _tick(done: asyncio.Future[None], left: int, each: Callable[[], None] | None) -> None:
+    """Passes of the event loop, at half the cost of `asyncio.sleep(0)` for each."""
+    if each:
+        each()
+    if left > 1:
+        done.get_loop().call_soon(_tick, done, left - 1, each)
+    elif not done.done():
+        done.set_result(None)
 
 
 class Scheduler:
@@ -60,6 +71,7 @@ class Scheduler:
         self._looked_at = 0.0
         self._glance = _GLANCE
         self._fired = 0
+        self._guard_at = 0.0
         self._is_closed = False
 
     # A call's way: enter, then either replay or begin, maybe park, and give. Last, leave.
@@ -85,7 +97,8 @@ class Scheduler:
 
     def leave(self, call: OpenCall) -> None:
         self._calls.remove(call)
-        self._changed.set()
+        if self._task:
+            self._changed.set()
 
     async def replay(self, call: OpenCall) -> None:
         """Wait for the call's place in history. If it was given up, the handler does so again."""
@@ -96,6 +109,7 @@ class Scheduler:
         is_next = (first := history.next) and first.name == name
         if not (is_next and self._is_alone(call) and first and first.is_result):
             self._replaying[name] = call
+            self._guard_timers(call)
             try:
                 await self._block(call)
             finally:
@@ -107,8 +121,8 @@ class Scheduler:
 
     async def begin(self, call: OpenCall) -> None:
         """Wait until history is over, and the handler has reacted to all that it was given."""
-        is_first = len(self._calls) == 1 and not self._task and not self._journal.tentative
-        may_start = (self._is_alone(call) or is_first) and self.history.next is None
+        is_first = not (self._task or self._journal.tentative) and len(self._calls) == 1
+        may_start = (is_first or self._is_alone(call)) and self.history.next is None
         if may_start or call.record.inside or self._attempt.phase.interrupted:
             self._let_start(call)
         else:
@@ -130,8 +144,7 @@ class Scheduler:
             self._branches_given.add(call.task)
         # Another branch's result may lead the handler to cancel this one before it is reached.
         is_required = call.is_own or len(self._branches_given) == 1
-        required = int(is_required and call.is_repeatable)
-        call.record = self._journal.stamped(replace(record, required=required))
+        call.record = self._journal.stamped(record, int(is_required and call.is_repeatable))
         return call.record
 
     async def give(self, call: OpenCall) -> None:
@@ -177,9 +190,9 @@ class Scheduler:
         return call.is_own and len(self._calls) == 1 and not (self._task and self._callers)
 
     def _let_start(self, call: OpenCall) -> None:
-        if call.is_new:
-            call.is_new = False
+        if call.is_new and self._journal.tentative:
             self._journal.go_on()
+        call.is_new = False
 
     async def _block(self, call: OpenCall) -> None:
         future = call.future = self._loop.create_future()
@@ -251,6 +264,8 @@ class Scheduler:
                     self._stop(decided)
                 elif (record := self.history.next) and not self._attempt.phase.interrupted:
                     await self._give_history(record)
+                elif self._replaying and not self._attempt.phase.interrupted:
+                    self._reopen()
                 elif self._starting or self._finished:
                     self._go_on()
                 elif self.waits and (self._must_look or self._is_time_to_look):
@@ -264,8 +279,11 @@ class Scheduler:
 
     async def _settled(self) -> bool:
         """Let the handler react to what it was last given. Gives whether any call is blocked."""
-        for _ in range(_TICKS):
-            await asyncio.sleep(0)
+        # An error that is on its way out of the handler must not be made final by another branch.
+        ticks = _TICKS * (4 if self._journal.tentative else 1)
+        done = self._loop.create_future()
+        _tick(done, ticks, self._guard_timers if self._replaying else None)
+        await done
         self._changed.clear()
         return bool(self._blocked) and not self._attempt.phase.is_over
 
@@ -276,56 +294,73 @@ class Scheduler:
         elif len(self._calls) > len(self._blocked):
             await self._change()
         else:
-            await self._wait_for_handler(record, call)
+            await self._wait_for_handler(record)
 
-    async def _wait_for_handler(self, record: Record, call: OpenCall | None) -> None:
+    async def _wait_for_handler(self, record: Record) -> None:
         """It has yet to make the call that is next in history, or to give that call up."""
-        branches = self._branches()
-        is_required = self.history.requires(record)
-        timers = {timer for around in branches.timers.values() for timer in around}
-        # The earlier run gave up on this call, or did not wait for one, so a timer must have fired.
-        due = branches.timers.get(call.future, ()) if call and call.future else ()
+        branches, is_required = self._branches(), self.history.requires(record)
+        due = self._hold_off_timers(branches)
         if not (branches.are_idle if is_required else branches.are_stalled):
-            self._hold_off(timers.difference(due))
             if self._loop.time() < self._deadline:
                 await self._change()
-                return
-            self.diverge(
-                f"the handler had not reached {record.name!r} by its timeout, and was waiting at"
-                f" {branches.busy_at}"
-            )
-        elif self._fire(due or [timer for timer in timers if is_required and not timer.cancels]):
-            pass
-        elif call is None:
-            self._pass_over(branches)
-        elif later := self.history.result_after(record.name):
-            self.diverge(
-                f"an earlier run gave up on {record.name!r} and went on to {later.name!r}, but this"
-                " one waits for it"
-            )
-        else:
-            call.wake()  # nothing came of giving it up, so it is open again
-
-    def _pass_over(self, branches: Branches) -> None:
-        """All up to a record that has been reached, or that may yet be."""
+            else:
+                self.diverge(
+                    f"the handler had not reached {record.name!r} by its timeout, and was waiting"
+                    f" at {branches.busy_at}"
+                )
+            return
+        if is_required:  # `asyncio.wait` may have timed out, which leaves no record
+            due = {t for around in branches.timers.values() for t in around if not t.cancels}
+        if due and self._fired < _MAX_FIRED:
+            self._fired += 1
+            min(due, key=lambda timer: timer.when).move_to(self._loop.time())
+            return
         history = self.history
-        while (record := history.next) and record.name not in self._replaying:
-            if history.requires(record) and not branches.are_idle:
+        history.pass_over(is_certain=not branches.wait_for_locks)
+        while (later := history.next) and later.name not in self._replaying:
+            if history.requires(later) and not branches.are_idle:
                 break
             history.pass_over(is_certain=not branches.wait_for_locks)
 
-    def _hold_off(self, timers: set[Timer]) -> None:
-        earliest = self._loop.time() + _HEADROOM
-        for timer in timers:
-            if timer.when < earliest and not timer.has_work:
-                timer.move_to(earliest)
+    def _reopen(self) -> None:
+        """History is over, and the handler still waits for calls that it once gave up."""
+        for name, call in self._replaying.items():
+            if call.is_blocked and (later := self.history.result_after(name)):
+                self.diverge(
+                    f"an earlier run gave up on {name!r} and went on to {later.name!r}, but this"
+                    " one waits for it"
+                )
+            call.wake()
 
-    def _fire(self, timers: "tuple[Timer, ...] | list[Timer]") -> bool:
-        if not timers or self._fired == _MAX_FIRED:
-            return False
-        self._fired += 1
-        min(timers, key=lambda timer: timer.when).move_to(self._loop.time())
-        return True
+    def _guard_timers(self, arriving: OpenCall | None = None) -> None:
+        """This runs ahead of the timers that are due in the same pass of the event loop."""
+        if (started := self._loop.time()) >= self._guard_at:
+            self._hold_off_timers(self._branches(arriving), arriving)
+            self._guard_at = started + max(_GUARD, 5 * (self._loop.time() - started))
+
+    def _hold_off_timers(self, branches: Branches, arriving: OpenCall | None = None) -> set[Timer]:
+        """Waiting for its place in history must not time a call out.
+
+        Gives the timers that may fire: those around the next record, if it was given up.
+        """
+        first = self.history.next
+        due: set[Timer] = set()
+        in_time: set[Timer] = set()
+        others: set[Timer] = set()
+        for future, around in branches.timers.items():
+            if (call := self._blocked.get(future, arriving)) is None:
+                continue
+            if call.record.name not in self.history:
+                others.update(timer for timer in around if not timer.has_work)
+            elif call.record.is_result:
+                in_time.update(around)
+            else:
+                (due if first and first.name == call.record.name else others).update(around)
+        earliest = self._loop.time() + _HEADROOM
+        for timer in in_time | (others - due):
+            if timer.when < earliest:
+                timer.move_to(earliest)
+        return due - in_time
 
     def _go_on(self) -> None:
         starting, self._starting = [call for call in self._starting if call.future], []
@@ -385,10 +420,11 @@ class Scheduler:
         is_under_way = any(record.position for record in self._journal.records.values())
         self._stop(Diverged(message, self._journal.code) if is_under_way else Discard(message))
 
-    def _branches(self) -> Branches:
+    def _branches(self, arriving: OpenCall | None = None) -> Branches:
         handler = self._attempt.handler_task
+        blocked = {arriving.task, *self._blocked} if arriving else self._blocked
         threads = sum(call.is_in_thread for call in self._blocked.values())
-        return Branches(handler, self._callers, self._blocked, threads, until_suspended.__code__)
+        return Branches(handler, self._callers, blocked, threads, until_suspended.__code__)
 
     async def _change(self) -> None:
         """Code between calls tells nobody when it ends, so look again soon, and then less often."""

@@ -7,13 +7,15 @@ import dataclasses
 import inspect
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import chain
+from types import FunctionType
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from queue_runtime.arguments.payloads import check_size
+from queue_runtime.arguments.payloads import Codec, check_size
 from queue_runtime.arguments.signature import is_async, step_codec
 from queue_runtime.client.events import logger
 from queue_runtime.errors import InvalidInput
@@ -31,7 +33,7 @@ from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.attempt.handler import contained
 from queue_runtime.worker.workflows.journal import Journal
 from queue_runtime.worker.workflows.scheduler import Scheduler
-from queue_runtime.worker.workflows.transactions import Transaction, Watch
+from queue_runtime.worker.workflows.transactions import Transaction, Watch, is_connection
 from queue_runtime.worker.workflows.waits import OpenCall, Parked
 
 _inside: contextvars.ContextVar["Step | None"] = contextvars.ContextVar(
@@ -45,6 +47,11 @@ def enclosing_step(attempt: Attempt) -> str | None:
     return step.name if step and step.attempt is attempt and step.is_running else None
 
 
+@lru_cache(1024)
+def _nature(fn: Callable[..., Any]) -> tuple[Codec, bool]:
+    return step_codec(fn), is_async(fn)
+
+
 class Function:
     """What a step calls, and with what."""
 
@@ -53,8 +60,8 @@ class Function:
     ) -> None:
         if not callable(fn):
             raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
-        self.codec = step_codec(fn)
-        self.is_async = is_async(fn)
+        is_lasting = type(fn) is FunctionType and fn.__closure__ is None
+        self.codec, self.is_async = (_nature if is_lasting else _nature.__wrapped__)(fn)
         self.call = partial(fn, *args, **kwargs)  # which takes in a `partial` that it is given
 
     @property
@@ -69,8 +76,9 @@ class Function:
             name = type(fn).__qualname__
         elif name.endswith("<lambda>"):
             name = " ".join(getattr(getattr(fn, "__code__", None), "co_names", ()))
-        arguments: list[tuple[int | str, object]]
-        arguments = [*enumerate(self.call.args), *self.call.keywords.items()]
+        arguments: Iterable[tuple[int | str, object]] = enumerate(self.call.args)
+        if self.call.keywords:
+            arguments = chain(arguments, self.call.keywords.items())
         if provided:
             arguments = [a for a in arguments if all(a[1] is not value for value in provided)]
         return fingerprint(name, arguments)
@@ -150,7 +158,7 @@ class Step:
             is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
             if self._has_returned or attempt.decided is not None or is_cut_short:
                 raise  # it is not the step that failed
-            self._call.record = self._tried(error=stored_errors.encode(error))
+            self._call.record = self._tried(StepState.WAITING, None, stored_errors.encode(error))
             return error
         finally:
             self.is_running = False
@@ -160,13 +168,15 @@ class Step:
     async def _prepare(self) -> None:
         """Store all that the step's effect may rest on, unless that must go with its record."""
         attempt, journal, tx = self.attempt, self._journal, self._policy.tx
-        if not journal.has_one_writer:
+        if journal.has_unstored and not journal.has_one_writer:
             await journal.flush()
         if tx is None:
             provided = attempt.provided
             if provided and not self._scheduler.has_one_call:  # another step may be using them
                 provided = list(filter(self._function.refers_to, provided))
-            self._watch = await Watch.on(attempt, [*self._function.values, *provided])
+            values = self._function.values
+            if provided or self._call.is_in_thread or any(map(is_connection, values)):
+                self._watch = await Watch.on(attempt, [*values, *provided])
         elif not _is_atomic_block(tx):
             self._tx = await Transaction.of(attempt, tx)
             if self._tx.adopted.autocommit:
@@ -180,10 +190,17 @@ class Step:
         if is_due and not await Watch.holds_lock(attempt, self._watch):
             await journal.flush()
 
-    def _tried(self, **changes: str) -> Record:
+    def _tried(self, state: str, result: str | None, error: str | None) -> Record:
         record, took = self._call.record, round((time.monotonic() - self._started) * SECOND)
+        attempts = (record.attempts or 0) + 1
         return replace(
-            record, attempts=(record.attempts or 0) + 1, took=took, due_at=None, **changes
+            record,
+            state=state,
+            result=result,
+            error=error,
+            attempts=attempts,
+            took=took,
+            due_at=None,
         )
 
     # Calling the function
@@ -270,7 +287,7 @@ class Step:
             self._discard("its result is unusable", error)
         tx = self._tx or (self._watch and await self._transaction_to_join(self._watch))
         self._has_returned = True
-        record = self._tried(state=StepState.COMPLETED, result=text)
+        record = self._tried(StepState.COMPLETED, text, call.record.error)
         if not call.is_given_up:
             call.is_repeatable |= tx is not None
             record = self._scheduler.finish(call, record)

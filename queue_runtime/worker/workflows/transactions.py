@@ -34,6 +34,7 @@ _CLASSES = {
     "scoped": "sqlalchemy.orm.scoped_session sqlalchemy.ext.asyncio.async_scoped_session",
     "django": "django.db.backends.base.base.BaseDatabaseWrapper",
 }
+_COMMON = frozenset({int, str, type(None), list, dict})
 _IN_TRANSACTION, _IN_ERROR = 2, 3  # libpq's statuses
 _WRITTEN = """
     SELECT CASE WHEN txid_current_if_assigned() IS NOT NULL THEN (
@@ -82,7 +83,7 @@ class Watch:
     @classmethod
     async def on(cls, attempt: Attempt, values: Iterable[object]) -> "Watch | None":
         """None if there is nothing to watch, as for most steps."""
-        sources = {id(value): value for value in values if _kind(value)}
+        sources = {id(value): value for value in values if is_connection(value)}
         if (ambient := attempt.services.registry.open_transactions) and waiting_call():
             sources |= {id(source): source for source in await call_back(ambient)}
         if not sources:
@@ -130,6 +131,10 @@ class Watch:
                 if now and now != self._before.get(id(connection)):
                     written.setdefault(id(connection), source)
         return list(written.values())
+
+
+def is_connection(value: object) -> bool:
+    return type(value) not in _COMMON and _kind(value) is not None
 
 
 async def is_uncommitted(source: object) -> bool:
