@@ -65,12 +65,6 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(NO_POSTGRES, yellow=True, bold=True)
 
 
-@pytest.fixture(autouse=True)
-def unhurried_stops(monkeypatch):
-    """On a starved machine, a second past the grace can be too short to store the outcomes."""
-    monkeypatch.setattr("queue_runtime.worker.shutdown.OVERTIME", 5.0)
-
-
 @pytest.fixture
 def missing():
     """Skips a test whose surroundings are not installed. In CI that is a failure."""

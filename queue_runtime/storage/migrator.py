@@ -122,11 +122,14 @@ class Migrator:
 
     async def _run(self, statements: list[str]) -> None:
         """A build has a connection to itself, on which it may take as long as it needs."""
+        started = time.monotonic()
         async with contextlib.aclosing(await self._store.another(1, _BUILD_TIMEOUT)) as store:
             for sql in statements:
                 await store.database.run(store.bound.queries(query(sql), set()), Access.ONE_WRITE)
         if not self._dialect.locks_rows:
-            await _pause()  # the writers that have waited for this index go before the next
+            # The writers that waited for this index go before the next. The longer they have
+            # waited, the less often they try.
+            await asyncio.sleep(min(2 * (time.monotonic() - started), PAUSE))
 
     async def _report_builders(self, index: Index) -> bool:
         builders = await self._about(self._dialect.ddl.builders, [index.table])

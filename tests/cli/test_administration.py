@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 from contextlib import closing
-from importlib import import_module
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -210,7 +209,6 @@ async def test_doctor_notices_that_notifications_do_not_arrive(offline, postgres
         await asyncio.Event().wait()
 
     monkeypatch.setattr("queue_runtime_drivers.postgres.listen", deaf)
-    monkeypatch.setattr(import_module("queue_runtime.cli.doctor"), "NOTIFICATION_PATIENCE", 0.1)
     await offline("migrate", "--url", postgres.url)
     findings = await offline.json("doctor", "--url", postgres.url)
     assert "did not arrive" in faults(findings, "notifications")[0][1]

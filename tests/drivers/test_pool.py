@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from queue_runtime import Call, DatabaseUnavailable, Runtime, Unique
+from tests.support import databases
 from tests.support.transactions import someone_waits
 from tests.support.waiting import eventually, soon
 
@@ -21,9 +22,11 @@ def limited(server, connections):
     return server.url.replace("postgres@", f"{server.schema}@")
 
 
-async def test_connections_opened_under_load_are_given_back_but_one(server, monkeypatch):
-    monkeypatch.setattr("queue_runtime_drivers.postgres.pool.IDLE_LIFETIME", 0.2)
-    async with server.runtime() as runtime:
+async def test_connections_opened_under_load_are_given_back_but_one(server):
+    """An unused connection lasts ten seconds, which the unused runtime's only one outlasts."""
+    unused = databases.Postgres()
+    async with unused.runtime(), server.runtime() as runtime:
+        (kept,) = backends(unused)
         with closing(server.connect()) as application:
             application.execute("LOCK queue_runtime_jobs")
             calls = asyncio.gather(*(runtime.jobs.count() for _ in range(5)))
@@ -35,9 +38,7 @@ async def test_connections_opened_under_load_are_given_back_but_one(server, monk
             return len(backends(server)) == 1
 
         await eventually(one_is_left_under_a_light_load)
-        kept = backends(server)
-        await asyncio.sleep(0.4)
-        assert backends(server) == kept
+        assert backends(unused) == [kept]
 
 
 async def test_calls_take_turns_when_the_server_is_full(server, cluster):

@@ -13,9 +13,8 @@ FLEET = 8
 
 
 @pytest.fixture
-async def fleet(postgres, monkeypatch):
+async def fleet(postgres):
     """Workers with a slot each that never poll, so that only a notification starts a job."""
-    monkeypatch.setattr("queue_runtime.worker.notification_duty._ROSTER_POLLS", 0.0002)
     started, go = [], asyncio.Event()
 
     async def hold() -> None:
@@ -30,6 +29,8 @@ async def fleet(postgres, monkeypatch):
             options = {"concurrency": 1, "poll_interval": 600, "lease": 1200}
             workers.append(await stack.enter_async_context(runtime.worker(**options)))
         await eventually(lambda: all(w._listener.listening.is_set() for w in workers))
+        for worker in workers:  # each would count its peers again after five polls
+            worker._duty.counting.wake()
         await eventually(lambda: all(worker._duty._size == FLEET for worker in workers))
         yield started, go
         go.set()
@@ -54,8 +55,7 @@ async def test_those_on_duty_call_the_others_when_they_are_full(postgres, fleet)
 
 
 @pytest.mark.direct
-async def test_an_idle_worker_holds_two_connections(postgres, monkeypatch):
-    monkeypatch.setattr("queue_runtime_drivers.postgres.pool.IDLE_LIFETIME", 0.1)
+async def test_an_idle_worker_holds_two_connections(postgres):
     runtime = postgres.runtime()
     task = runtime.task(lambda: None, name="a")
     await runtime.enqueue_many([task.call()] * 500)

@@ -20,14 +20,14 @@ class OverTheCap(BaseException):
 
 
 @contextlib.contextmanager
-def capped():
+def capped(cpu_seconds=CPU_SECONDS):
     """A signal also stops a regular expression, as long as that runs on the main thread."""
 
     def stop(*_):
         raise OverTheCap
 
     previous = signal.signal(signal.SIGPROF, stop)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     try:
         with _memory_capped() if sys.platform == "linux" else contextlib.nullcontext():
             yield
@@ -50,10 +50,10 @@ def _memory_capped():
 
 
 @contextlib.contextmanager
-def value_or(*refusals):
+def value_or(*refusals, cpu_seconds=CPU_SECONDS):
     """Python raises `ValueError` too, so that one counts only from a `raise` of our own."""
     try:
-        with capped():
+        with capped(cpu_seconds):
             yield
     except refusals as error:
         last = traceback.extract_tb(error.__traceback__)[-1]

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from queue_runtime import Call, ConfigurationError, Runtime
 from queue_runtime.cli import parameters
 from queue_runtime.driver import load_driver
-from tests.fuzz import caps
 from tests.fuzz.caps import value_or
 from tests.fuzz.inputs import edited, stretched
 
@@ -78,7 +77,6 @@ def test_long_text_takes_time_in_proportion(parse):
     [lambda: re.fullmatch("(a+)+", "a" * 99 + "b"), lambda: bytes(2**30), lambda: int("x")],
     ids=["slow", "large", "not our error"],
 )
-def test_the_fuzzer_notices(parse, monkeypatch):
-    monkeypatch.setattr(caps, "CPU_SECONDS", 0.05)
-    with pytest.raises(AssertionError), value_or(ValueError):
+def test_the_fuzzer_notices(parse):
+    with pytest.raises(AssertionError), value_or(ValueError, cpu_seconds=0.05):
         parse()

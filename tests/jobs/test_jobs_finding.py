@@ -9,6 +9,7 @@ import pytest
 
 from queue_runtime import Call, Discard, InvalidInput, JobNotFound
 from queue_runtime.model.causes import cause_of
+from queue_runtime.operations.admin.scan import FEW
 from queue_runtime_drivers.sqlite.connection import Connection
 from tests.support.statements import record_transactions
 from tests.support.waiting import soon
@@ -262,11 +263,10 @@ def test_names_and_statuses_tell_causes_apart(one, other):
     assert cause_of(one) != cause_of(other)
 
 
-@pytest.mark.parametrize("few", [0, 10**6])
+@pytest.mark.parametrize("sizes", [(1000, 10_000), (FEW + 1000, 2 * FEW)], ids=["few", "many"])
 async def test_a_bulk_change_does_the_same_work_for_each_job_however_many_match(
-    sqlite, monkeypatch, few
+    sqlite, monkeypatch, sizes
 ):
-    monkeypatch.setattr("queue_runtime.operations.admin.scan.FEW", few)
     connect, instructions = Connection.__init__, []
 
     def counting(connection, *args):
@@ -276,7 +276,7 @@ async def test_a_bulk_change_does_the_same_work_for_each_job_however_many_match(
     monkeypatch.setattr(Connection, "__init__", counting)
     costs = []
     async with sqlite.runtime() as runtime:
-        for size in (1000, 10_000):
+        for size in sizes:
             await runtime.enqueue_many([Call("k")] * size)
             sqlite.sql("UPDATE queue_runtime_jobs SET state = 'discarded', finalized_at = 1")
             instructions.clear()

@@ -103,8 +103,7 @@ class OddHooks(Middleware):
 
 
 @pytest.mark.parametrize("seed", range(2))
-async def test_each_job_gets_one_outcome_and_frees_its_slot(db, seed, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.attempt.executor.PATIENCE", 0.005)
+async def test_each_job_gets_one_outcome_and_frees_its_slot(db, seed):
     choose = random.Random(seed).choice
     runtime = db.runtime(middleware=[OddHooks(choose)] * seed)
     tasks = [
@@ -120,7 +119,8 @@ async def test_each_job_gets_one_outcome_and_frees_its_slot(db, seed, monkeypatc
     outcomes = Counter()
     async with runtime, runtime.events() as events:
         handles = await runtime.enqueue_many(task.call() for task in tasks)
-        async with runtime.worker(concurrency=1, grace=0) as worker:
+        # A hook that hangs keeps its slot for a second.
+        async with runtime.worker(concurrency=20 if seed else 1, grace=0) as worker:
             while len(outcomes) < len(handles):
                 event = await soon(anext(events))
                 if event.type in OUTCOMES:

@@ -26,15 +26,13 @@ def stored(db):
     return db.sql("SELECT count(*) FROM queue_runtime_jobs")[0][0]
 
 
-async def test_one_connection_serves_call_after_call_until_it_is_idle(postgres, monkeypatch):
-    monkeypatch.setattr(background, "IDLE_SECONDS", 30)
+async def test_one_connection_serves_call_after_call_until_it_is_idle(postgres):
     runtime = postgres.runtime()
     runtime.enqueue_sync(Call("kind"))
     (first,) = backends(postgres)
     for _ in range(20):
         runtime.enqueue_sync(Call("kind"))
     assert backends(postgres) == {first}
-    monkeypatch.setattr(background, "IDLE_SECONDS", 0.1)
     await eventually(lambda: not backends(postgres))
     assert runtime.enqueue_sync(Call("kind")).id == 22
 
@@ -54,13 +52,18 @@ async def test_a_runtime_for_each_call_does_not_use_up_the_server(postgres):
     assert len(backends(postgres)) <= background.MOST_RUNTIMES + 1  # one may still be closing
 
 
-async def test_closing_the_runtime_closes_the_kept_connections_too(postgres, monkeypatch):
-    monkeypatch.setattr(background, "IDLE_SECONDS", 60)
+async def test_closing_the_runtime_closes_the_kept_connections_too(postgres):
     runtime = postgres.runtime()
     runtime.enqueue_sync(Call("kind"))
+    (kept,) = backends(postgres)
     async with runtime:
         pass
-    await eventually(lambda: not backends(postgres))
+
+    def has_closed_although_never_idle():
+        runtime.enqueue_sync(Call("kind"))
+        return kept not in backends(postgres)
+
+    await eventually(has_closed_although_never_idle)
 
 
 async def test_a_connection_that_the_server_ended_is_replaced(postgres):

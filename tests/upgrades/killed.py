@@ -11,7 +11,6 @@ import sys
 
 from queue_runtime import Runtime
 from queue_runtime.driver import Dialect
-from queue_runtime.storage import migrator
 
 
 def migrate(fatal):
@@ -27,7 +26,6 @@ def migrate(fatal):
 
 
 if __name__ == "__main__":
-    migrator.PAUSE = 0.001
     assert Runtime().database.url  # this imports the driver once, and not in every child
     for line in sys.stdin:
         if not (child := os.fork()):

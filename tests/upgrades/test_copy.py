@@ -39,12 +39,6 @@ def other(db, request, tmp_path):
         yield request.getfixturevalue("postgres")
 
 
-@pytest.fixture(autouse=True)
-def small_pages(monkeypatch):
-    monkeypatch.setattr(copier, "PAGE_ROWS", 300)
-    monkeypatch.setattr("queue_runtime.storage.copier.REPORT_INTERVAL", 0)
-
-
 def table_names(db):
     dialect = db.runtime()._connections.bind().driver.dialect
     names = [name for m in migrations.between(dialect, 0, 1000) for name in m.new_tables()]
@@ -61,7 +55,8 @@ def contents(db, names):
         return found
 
 
-async def fill(db, count=700):
+async def fill(db, count=4100):
+    """By default, more than a page."""
     return await db.runtime().enqueue_many([Call("echo", {"value": n}) for n in range(count)])
 
 
@@ -109,18 +104,21 @@ async def test_ids_go_on_from_the_last_that_was_ever_used(db, other):
     *_, last = await fill(db)
     await db.runtime().jobs.delete(last.id)
     said = []
-    assert (await db.runtime().database.copy_to(other.url, progress=said.append))["jobs"] == 699
-    assert {"Copying jobs: 300 of 699.", "Verifying jobs: 699 of 699."} <= set(said)
+    assert (await db.runtime().database.copy_to(other.url, progress=said.append))["jobs"] == 4099
+    assert {"Copying jobs: 4,000 of 4,099.", "Verifying jobs: 4,099 of 4,099."} <= set(said)
     assert (await other.runtime().enqueue(Call("echo"))).id == last.id + 1
 
 
-async def test_large_jobs_make_short_pages(db, other, monkeypatch):
-    monkeypatch.setattr(copier, "PAGE_SIZE", 25_000)
-    sizes = [1, 1, 10_000, 10_000, 10_000, 30_000, 1]
-    await db.runtime().enqueue_many([Call("echo", {"value": "x" * size}) for size in sizes])
+@pytest.mark.parametrize(
+    ("tenths", "first_page"), [([0, 0, 4, 4, 4, 12, 0], 4), ([4, 12, 0], 1), ([12, 0], 1)]
+)
+async def test_large_jobs_make_short_pages(db, other, tenths, first_page):
+    calls = [Call("echo", {"value": "x" * (n * copier.PAGE_SIZE // 10)}) for n in tenths]
+    await db.runtime(max_payload=2 * copier.PAGE_SIZE).enqueue_many(calls)
     said = []
     await db.runtime().database.copy_to(other.url, progress=said.append)
-    assert [text.split()[2] for text in said if "Copying jobs" in text] == ["4", "5", "6", "7"]
+    copied = [int(text.split()[2]) for text in said if "Copying jobs" in text]
+    assert (copied[0], copied[-1]) == (first_page, len(tenths))
 
 
 async def test_a_target_with_jobs_and_a_source_with_workers_are_refused(db, other):
@@ -190,7 +188,7 @@ async def test_a_job_that_is_enqueued_into_the_target_meanwhile_is_never_wiped(d
 
 
 async def test_after_a_kill_no_code_opens_the_target_until_a_rerun(db, other, processes, released):
-    await fill(db, 701)
+    await fill(db, 4101)
     source = (
         "Runtime().database.copy_to_sync(sys.argv[1], progress=lambda _: os.kill(os.getpid(), 9))"
     )
@@ -201,9 +199,9 @@ async def test_after_a_kill_no_code_opens_the_target_until_a_rerun(db, other, pr
         with pytest.raises(ReleasedError, match="SchemaError"):
             await old.run("await runtime.jobs.count()")
         done = await asyncio.to_thread(command_line, "", "copy", db.url, other.url, "--json")
-        assert json.loads(done.stdout)["jobs"] == await other.runtime().jobs.count() == 701
-        assert "Verifying jobs: 701 of 701" in done.stderr
-        assert await old.run("return await runtime.jobs.count()") == 701
+        assert json.loads(done.stdout)["jobs"] == await other.runtime().jobs.count() == 4101
+        assert "Verifying jobs: 4,101 of 4,101" in done.stderr
+        assert await old.run("return await runtime.jobs.count()") == 4101
 
 
 async def test_a_source_that_cannot_be_copied_whole_is_refused(db, other):

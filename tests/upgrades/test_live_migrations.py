@@ -17,12 +17,6 @@ JOBS = "SELECT id, state, args, run_at FROM queue_runtime_jobs ORDER BY id"
 only_postgres = pytest.mark.parametrize("db", ["postgres"], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def brief_pauses(monkeypatch):
-    monkeypatch.setattr("queue_runtime.storage.migrator.PAUSE", 0.01)
-    monkeypatch.setattr("queue_runtime.storage.migrator.SETTLING_TIME", 0)
-
-
 @pytest.fixture
 def whole(db):
     """The schema that one plain transaction gives. The database is left as the release had it."""

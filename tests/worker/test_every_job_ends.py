@@ -55,8 +55,7 @@ async def test_logging_that_raises_changes_no_outcome(t, caplog, error):
     assert [e.message for e in (await handle.job()).errors] == ["ValueError: the real cause"]
 
 
-async def test_a_hook_that_never_returns_only_delays_the_outcome(db, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.attempt.executor.PATIENCE", 0.01)
+async def test_a_hook_that_never_returns_only_delays_the_outcome(db):
     cancelled = []
 
     class Hanging(Middleware):

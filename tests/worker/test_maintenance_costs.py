@@ -113,16 +113,16 @@ async def test_many_small_trees_are_pruned_by_the_same_few_statements(t, transac
     assert max(map(len, prunings)) < 15
 
 
-async def test_large_trees_are_pruned_whole_and_a_few_at_a_time(t, transactions, monkeypatch):
-    monkeypatch.setattr("queue_runtime.operations.maintenance.prune._MOST_JOBS", 25)
-    await finish_trees(t, [10] * 8 + [40])
+async def test_large_trees_are_pruned_whole_and_a_few_at_a_time(t, transactions):
+    """A transaction takes up to 5,000 jobs, or else one tree."""
+    await finish_trees(t, [1300] * 4 + [5100])
     await t.advance(60)
     async with t.runtime.worker(poll_interval=0.01):
         await counted(t, 0)
     prunings = containing(transactions, "DELETE FROM", "_jobs")
     deleted = [rows for p in prunings for sql, rows in p if sql.startswith("SELECT id, finalized")]
-    assert sum(deleted) == 120
-    assert set(deleted) <= {10, 20, 40}
+    assert sum(deleted) == 10_300
+    assert set(deleted) <= {1300, 2600, 3900, 5100}
 
 
 async def test_a_tree_with_a_locked_job_is_spared_whole_and_spares_no_other(postgres):

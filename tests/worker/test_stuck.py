@@ -6,8 +6,7 @@ from queue_runtime.prometheus import Metrics
 from tests.support.waiting import eventually, reaches
 
 
-async def test_threads_past_their_timeout_are_reported_until_they_end(runtime, caplog, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.stuck.AFTER", 0.01)
+async def test_threads_past_their_timeout_are_reported_until_they_end(runtime, caplog):
     release, registry = threading.Event(), CollectorRegistry()
 
     def gauge():
