@@ -22,7 +22,7 @@ from queue_runtime.event_loop import start_task
 from .server import FAILURES, Connection, Server
 
 IDLE_LIFETIME = 10.0
-"""Seconds after which an unused connection is closed, unless it is the only one."""
+"""Seconds after which a connection that is not needed is closed, unless it is the only one."""
 PATIENCE = 0.05
 """Another is opened when callers have lately waited for this long, all together."""
 CROWDED_PATIENCE = 2.0
@@ -35,9 +35,16 @@ _ASK_AGAIN = 1.0
 CLOSED = "the runtime was closed during this call"
 
 
-class _Idle(NamedTuple):
-    connection: Connection
-    until: float
+class _Lately:
+    """A sum of seconds, which fades in about a second."""
+
+    _total = _at = 0.0
+
+    def __float__(self) -> float:
+        return self._total * math.exp(self._at - time.monotonic())
+
+    def add(self, seconds: float) -> None:
+        self._total, self._at = float(self) + seconds, time.monotonic()
 
 
 class _Turn(NamedTuple):
@@ -52,10 +59,14 @@ class Pool:
     def __init__(self, server: Server) -> None:
         self.server = server
         self._closed = False
-        self._idle: deque[_Idle] = deque()
-        self._taken: set[Connection] = set()
+        self._idle: list[Connection] = []
+        self._taken: dict[Connection, float] = {}
+        """Since when, the earliest first."""
+        self._needed_until: dict[Connection, float] = {}
         self._turns: deque[_Turn] = deque()
-        self._waited = (0.0, 0.0)
+        self._waited = _Lately()
+        self._overlapped = _Lately()
+        """How long callers would have waited with only one connection."""
         self._abandoned: set[asyncio.Task[None]] = set()
         self._growing: asyncio.Task[None] | None = None
         self._shrinking: asyncio.TimerHandle | None = None
@@ -67,7 +78,7 @@ class Pool:
     @property
     def is_busy(self) -> bool:
         """Whether it has more than one connection, or may soon want more."""
-        return self._has_several or self._lately_waited() > PATIENCE / 2
+        return self._has_several or float(self._waited) > PATIENCE / 2
 
     async def take(self, timeout: float) -> Connection:
         """An idle connection, or else the next that is given back or opened."""
@@ -90,10 +101,11 @@ class Pool:
     def take_idle(self) -> "Connection | None":
         """The one that was used last, so that those which are not needed grow old."""
         while self._idle:
-            connection = self._idle.pop().connection
+            connection = self._idle.pop()
             if not connection.is_closed():
-                self._taken.add(connection)
+                self._taken[connection] = time.monotonic()
                 return connection
+            self._needed_until.pop(connection, None)
         return None
 
     def give_back(self, connection: Connection) -> None:
@@ -101,20 +113,32 @@ class Pool:
         is_spare = self.server.is_crowded and self._has_several
         if usable and self._turns and (not is_spare or self._needs_another(time.monotonic())):
             turn, now = self._turns.popleft(), time.monotonic()
-            self._waited = (self._lately_waited() + now - turn.since, now)
+            self._waited.add(now - turn.since)
             turn.future.set_result(connection)
             return
-        self._taken.remove(connection)
+        since = self._taken.pop(connection)
         if not usable or is_spare:
+            self._needed_until.pop(connection, None)
             connection.terminate()
             return
-        self._idle.append(_Idle(connection, time.monotonic() + IDLE_LIFETIME))
+        if self._was_needed(since) or connection not in self._needed_until:
+            self._needed_until[connection] = time.monotonic() + IDLE_LIFETIME
+        self._idle.append(connection)
         if self._shrinking is None:
             self._shrink()
 
+    def _was_needed(self, since: float) -> bool:
+        """Use alone does not show it: an idle worker's polls coincide, and take all there are."""
+        if not self._taken:
+            return float(self._overlapped) > PATIENCE / 2
+        now, other_since = time.monotonic(), next(iter(self._taken.values()))
+        self._overlapped.add(now - max(since, other_since))
+        return float(self._overlapped) > PATIENCE / 2 or now - other_since > PATIENCE
+
     def abandon(self, connection: Connection) -> None:
         """Close a connection whose statement may still be running, without holding up its user."""
-        self._taken.discard(connection)
+        self._taken.pop(connection, None)
+        self._needed_until.pop(connection, None)
         task = start_task(_cancel_and_close(connection))
         self._abandoned.add(task)
         task.add_done_callback(self._abandoned.remove)
@@ -122,7 +146,7 @@ class Pool:
 
     def drop_idle(self) -> None:
         while self._idle:
-            self._idle.pop().connection.terminate()
+            self._drop(self._idle[-1])
 
     async def close(self) -> None:
         self._closed = True
@@ -155,21 +179,16 @@ class Pool:
                 else:
                     self._refuse(asking, error)
                 continue
-            self._taken.add(connection)
+            self._taken[connection] = time.monotonic()
             self.give_back(connection)
-            full, self._waited = None, (0.0, 0.0)
+            full, self._waited = None, _Lately()
 
     def _needs_another(self, now: float) -> bool:
         first = self._turns[0]
         if self.server.is_crowded or self.server.may_have_filled:
             patience = CROWDED_PATIENCE if self.server.is_crowded else UNCOUNTED_PATIENCE
             return now - first.since > min(patience, first.timeout / 4)
-        return self._lately_waited() + sum(now - turn.since for turn in self._turns) > PATIENCE
-
-    def _lately_waited(self) -> float:
-        """It fades in about a second."""
-        total, at = self._waited
-        return total * math.exp(at - time.monotonic())
+        return float(self._waited) + sum(now - turn.since for turn in self._turns) > PATIENCE
 
     def _refuse(self, turns: list[_Turn], error: Exception | None) -> None:
         for turn in turns:
@@ -180,12 +199,18 @@ class Pool:
     def _shrink(self) -> None:
         self._shrinking = None
         while self._idle and self._has_several:
-            if (left := self._idle[0].until - time.monotonic()) > 0:
+            first = min(self._idle, key=self._needed_until.__getitem__)
+            if (left := self._needed_until[first] - time.monotonic()) > 0:
                 self._shrinking = asyncio.get_running_loop().call_later(
                     left, self._shrink, context=contextvars.Context()
                 )
                 return
-            self._idle.popleft().connection.terminate()
+            self._drop(first)
+
+    def _drop(self, idle: Connection) -> None:
+        self._idle.remove(idle)
+        del self._needed_until[idle]
+        idle.terminate()
 
 
 async def _cancel_and_close(connection: Connection) -> None:

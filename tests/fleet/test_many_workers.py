@@ -60,6 +60,6 @@ async def test_an_idle_worker_holds_two_connections(postgres):
     task = runtime.task(lambda: None, name="a")
     await runtime.enqueue_many([task.call()] * 500)
     held = "SELECT count(*) FROM pg_stat_activity WHERE application_name = ?"
-    async with runtime.worker(lease=1) as worker:
+    async with runtime.worker() as worker:
         await soon(worker.wait(until_idle=True))
         await eventually(lambda: postgres.sql(held, postgres.schema) == [(2,)])
