@@ -15,6 +15,8 @@ class Proxy:
 
     def __init__(self, server_port):
         self.is_silent = self.is_refusing = False
+        self.round_trips = 0
+        """How often a client has spoken since it last heard from the server, on any connection."""
         self._server_port = server_port
         self._connections = set()
         self._trap = None
@@ -85,6 +87,7 @@ class _Client(asyncio.Protocol):
         self._prepared = {}
         self._trap = None
         self._replies = b""
+        self._was_answered = True
 
     def connection_made(self, transport):
         self._client = transport
@@ -124,6 +127,8 @@ class _Client(asyncio.Protocol):
             transport.close()
 
     def _to_server(self, data):
+        self._proxy.round_trips += self._was_answered
+        self._was_answered = False
         self._unread += data
         for sql in self._statements():
             trap = self._proxy._trap
@@ -135,6 +140,7 @@ class _Client(asyncio.Protocol):
             self._server.write(data)
 
     def to_client(self, data):
+        self._was_answered = True
         if trap := self._trap:
             self._replies += data
             if self._replies.endswith(_COMMITTED):
