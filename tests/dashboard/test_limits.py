@@ -2,8 +2,8 @@
 
 import pytest
 
-from queue_runtime import RateLimit
-from tests.dashboard.reading import get, post, press, text_of
+from queue_runtime import ConcurrencyLimit, RateLimit
+from tests.dashboard.reading import follow, get, post, press, text_of
 
 
 @pytest.fixture
@@ -69,3 +69,23 @@ async def test_a_key_outside_the_busiest_is_found(t, client, render):
     text = text_of(await client.get("/limits"))
     assert "user-29" not in text and "There are more keys" in text
     assert "user-29 35 35 added" in text_of(await client.get("/limits?name=credits&key=R-29"))
+
+
+@pytest.mark.parametrize(
+    "limit", [RateLimit("api", 5, by="user"), ConcurrencyLimit("api", 5, by="user")]
+)
+async def test_a_halted_key_is_named_with_its_remedy(t, client, limit):
+    @t.runtime.task(limits=[limit])
+    async def call(user: str) -> None: ...
+
+    await t.runtime.limits.override("api", 0, key="ada")
+    await t.runtime.limits.override("api", 0.5 if isinstance(limit, RateLimit) else 1, key="bob")
+    job = await call.enqueue("ada")
+    await t.drain()
+    assert [f.detail for f in await t.runtime.database.check() if f.limit] == [
+        "key 'ada' of limit 'api' is halted; restore it to run its jobs"
+    ]
+    assert "this key is halted until it is restored" in str(await t.runtime.jobs.explain(job.id))
+    await press(client, await follow(client, await client.get("/"), "See the key"), "Restore")
+    await t.drain()
+    assert (await job.job()).state == "completed"

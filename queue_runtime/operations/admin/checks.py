@@ -28,7 +28,7 @@ _LOSS_IS_NEWS = 600 * SECOND
 class Finding:
     """A `problem` keeps jobs from running, and a `warning` may. `check` names what was examined.
 
-    `queue`, `kind`, `limit`, `schedule` and `worker` say what it is about, where they apply.
+    `queue`, `kind`, `limit`, `key`, `schedule` and `worker` say what it is about, where they apply.
     """
 
     check: str
@@ -39,6 +39,7 @@ class Finding:
     limit: str | None = None
     schedule: str | None = None
     worker: str | None = None
+    key: str | None = None
 
 
 def examine(thorough: bool) -> Operation[list[Finding]]:
@@ -190,6 +191,12 @@ def _limits(most: int) -> Operation[list[Finding]]:
             found.append(Finding("pauses", "warning", text, limit=name))
         elif terms.allowance.per is not None:
             found += yield from _starved(name, most)
+        if halted := (yield from limits.halted_keys(name, most)):
+            more = f", with {_counted(len(halted) - 1, 'other', most - 1)}" * bool(halted[1:])
+            text = (
+                f"key {halted[0]!r} of limit {name!r} is halted{more}; restore it to run its jobs"
+            )
+            found.append(Finding("pauses", "warning", text, limit=name, key=halted[0]))
     return found
 
 
@@ -212,7 +219,10 @@ def _starved(name: str, most: int) -> Operation[list[Finding]]:
     stuck = [
         gate
         for gate in known.values()
-        if gate.bucket and gate.room < costs[gate.name] and not gate.opens_at(costs[gate.name])
+        if gate.bucket
+        and not gate.is_shut
+        and gate.room < costs[gate.name]
+        and not gate.opens_at(costs[gate.name])
     ]
     if not stuck:
         return []
@@ -223,4 +233,4 @@ def _starved(name: str, most: int) -> Operation[list[Finding]]:
         f" waiting job costs{f', for key {key!r}' if key else ''}"
         f"{f' and {len(stuck) - 1:,} more' if stuck[1:] else ''}; raise it, or add tokens"
     )
-    return [Finding("limits", "warning", text, limit=name)]
+    return [Finding("limits", "warning", text, limit=name, key=key or None)]
