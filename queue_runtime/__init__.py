@@ -27,6 +27,7 @@ from queue_runtime.errors import (
     StepFailed,
     UniqueConflict,
 )
+from queue_runtime.model.activity import Figures
 from queue_runtime.model.call import Call
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.explanation import Explanation, Reason
@@ -46,7 +47,7 @@ from queue_runtime.operations.admin.search import FailureGroup
 from queue_runtime.operations.jobs.logs import LogLine
 from queue_runtime.operations.limits.control import LimitInfo, LimitKey
 from queue_runtime.operations.schedules.stored import Schedule
-from queue_runtime.operations.workers.activity import Activity
+from queue_runtime.operations.workers.activity import Activity, TaskActivity
 from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.worker.attempt.attempt import current_job
@@ -79,6 +80,7 @@ __all__ = [
     "Exponential",
     "Extension",
     "FailureGroup",
+    "Figures",
     "Filter",
     "Finding",
     "GraphNode",
@@ -122,6 +124,7 @@ __all__ = [
     "StepKind",
     "StepState",
     "Task",
+    "TaskActivity",
     "Tasks",
     "Unique",
     "UniqueConflict",

@@ -141,3 +141,24 @@ CREATE INDEX queue_runtime_jobs_diverged ON {jobs} (diverged_in) WHERE diverged_
 -- Where a wake-up goes on from, and how often it has found a job locked. `reset` is only for buckets.
 ALTER TABLE {nudges} ADD COLUMN cursor text;
 ALTER TABLE {nudges} ADD COLUMN tries integer;
+
+-- Each task's attempts in the period of length `span` from `start`. `run_times` is a histogram.
+CREATE TABLE {task_activity} (
+    span bigint NOT NULL,
+    start bigint NOT NULL,
+    kind text COLLATE "C" NOT NULL,
+    first_at bigint NOT NULL DEFAULT 0,
+    started bigint NOT NULL DEFAULT 0,
+    completed bigint NOT NULL DEFAULT 0,
+    failed bigint NOT NULL DEFAULT 0,
+    waited double precision NOT NULL DEFAULT 0,
+    run_times text,
+    PRIMARY KEY (span, start, kind)
+);
+
+-- The last report of counts from each worker, so that one which is sent again is not added twice.
+CREATE TABLE {activity_reports} (
+    reporter text COLLATE "C" PRIMARY KEY,
+    number bigint NOT NULL,
+    reported_at bigint NOT NULL
+);

@@ -115,3 +115,24 @@ CREATE INDEX queue_runtime_jobs_diverged ON {jobs} (diverged_in) WHERE diverged_
 -- Where a wake-up goes on from, and how often it has found a job locked. `reset` is only for buckets.
 ALTER TABLE {nudges} ADD COLUMN cursor text;
 ALTER TABLE {nudges} ADD COLUMN tries integer;
+
+-- Each task's attempts in the period of length `span` from `start`. `run_times` is a histogram.
+CREATE TABLE {task_activity} (
+    span integer NOT NULL,
+    start integer NOT NULL,
+    kind text NOT NULL,
+    first_at integer NOT NULL DEFAULT 0,
+    started integer NOT NULL DEFAULT 0,
+    completed integer NOT NULL DEFAULT 0,
+    failed integer NOT NULL DEFAULT 0,
+    waited real NOT NULL DEFAULT 0,
+    run_times text,
+    PRIMARY KEY (span, start, kind)
+);
+
+-- The last report of counts from each worker, so that one which is sent again is not added twice.
+CREATE TABLE {activity_reports} (
+    reporter text PRIMARY KEY,
+    number integer NOT NULL,
+    reported_at integer NOT NULL
+);

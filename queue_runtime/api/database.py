@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from datetime import datetime
 from functools import partial
 
@@ -15,7 +15,7 @@ from queue_runtime.operations.admin import checks
 from queue_runtime.operations.admin.checks import Finding
 from queue_runtime.operations.jobs.before_commit import with_effects
 from queue_runtime.operations.workers import activity
-from queue_runtime.operations.workers.activity import Activity
+from queue_runtime.operations.workers.activity import Activity, TaskActivity
 from queue_runtime.storage import copier, migrations
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.storage.migrator import Migrator
@@ -23,7 +23,15 @@ from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.operation import Operation, clock
 from queue_runtime.storage.store import BoundDriver, Store
 from queue_runtime.sync.forms import sync_form, to_loop
-from queue_runtime.values import Duration, check_int, check_queue, moment, seconds
+from queue_runtime.values import (
+    Duration,
+    check_int,
+    check_name,
+    check_queue,
+    moment,
+    refuse,
+    seconds,
+)
 
 
 class DatabaseAdmin:
@@ -118,6 +126,21 @@ class DatabaseAdmin:
 
     activity_sync = sync_form(activity)
 
+    async def task_activity(
+        self, minutes: int = 15, *, kinds: Iterable[str] | None = None, history: bool = False
+    ) -> Sequence[TaskActivity]:
+        """Each task's figures for the last `minutes`, up to a day, and for the day before those.
+
+        Past an hour the period is counted in tens of minutes, and past six hours in hours.
+        """
+        if isinstance(kinds, str):
+            raise refuse("kinds", "a list", kinds)
+        names = None if kinds is None else [check_name(kind, "kind") for kind in kinds]
+        read = activity.of_tasks(check_int(minutes, "minutes", 1, 1440), names, history)
+        return await self._connections.read(read)
+
+    task_activity_sync = sync_form(task_activity)
+
     async def warnings(self) -> Sequence[str]:
         """Known risks of this installation, and what is slowing it down now."""
         async with self._unchecked(create=False) as store:
@@ -141,6 +164,7 @@ class DatabaseAdmin:
             ]
             findings = [Finding("database", "warning", warning) for warning in warnings]
             findings += await store.read(checks.examine(thorough))
+            findings += await store.read(checks.examine_tasks())
         return sorted(findings, key=lambda finding: finding.state != "problem")
 
     check_sync = sync_form(check)

@@ -11,7 +11,7 @@ from queue_runtime.cli.jobs import jobs
 from queue_runtime.cli.limits import limits
 from queue_runtime.cli.queues import queues
 from queue_runtime.cli.schedules import schedules
-from queue_runtime.cli.stats import stats
+from queue_runtime.cli.stats import stats, tasks
 from queue_runtime.cli.worker import worker
 from queue_runtime.cli.workers import workers
 
@@ -35,6 +35,7 @@ for _command in (
     queues,
     schedules,
     stats,
+    tasks,
     worker,
     workers,
 ):

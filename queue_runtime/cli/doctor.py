@@ -47,6 +47,7 @@ async def _examine(runtime: Runtime[Any]) -> AsyncIterator[Line]:
                 "jobs": "a live worker serves each waiting job",
                 "pauses": "no queue, schedule or limit is stopped",
                 "limits": "each waiting job can get its tokens",
+                "tasks": "none has become much slower, or has begun to fail",
             }
     except QueueError as error:
         yield Line(check, "problem", str(error))

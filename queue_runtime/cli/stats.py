@@ -1,4 +1,4 @@
-"""`stats`."""
+"""`stats` and `tasks`."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from queue_runtime import DatabaseUnavailable, Runtime, State
+from queue_runtime import DatabaseUnavailable, Figures, Runtime, State, TaskActivity
 from queue_runtime.cli.commands import Command, opened, wants_json
-from queue_runtime.cli.output import console, note, print_table, table
+from queue_runtime.cli.output import console, note, print_table, show_list, table
 from queue_runtime.cli.parameters import duration
 from queue_runtime.cli.queues import survey
 from queue_runtime.cli.terminal import counted, json_of, span, text_of
@@ -109,3 +109,43 @@ def _table(reading: dict[str, Any]) -> "Table":
         }
         for queue in queues
     )
+
+
+@click.command(cls=Command)
+@click.argument("kinds", nargs=-1, metavar="[KIND]...")
+@click.option("--last", type=duration, default="15m", show_default=True, help="Up to a day.")
+@click.option("--history", is_flag=True, help="Show the period part by part.")
+async def tasks(kinds: tuple[str, ...], last: float, history: bool) -> None:
+    """Show each task's throughput, failures, wait and run time, now and earlier."""
+    if not 60 <= last <= 86400:
+        raise click.BadParameter("it must be from 1m to 1d", param_hint="--last")
+    async with opened() as runtime:
+        found = await runtime.database.task_activity(
+            round(last / 60), kinds=kinds or None, history=history
+        )
+    if wants_json():
+        click.echo(json_of(found))
+    else:
+        lines = [line for task in found for line in _lines_of(task)]
+        show_list(lines, dict, "No task has run in that time, or in the day before.")
+
+
+def _lines_of(task: TaskActivity) -> list[dict[str, object]]:
+    def line(when: str, figures: Figures) -> dict[str, object]:
+        share = figures.failed_share
+        return {
+            "task": task.kind,
+            "when": when,
+            "completed": figures.completed,
+            "per minute": round(figures.per_minute, 2),
+            "failed": None if share is None else f"{share:.0%}",
+            "wait": span(figures.mean_wait),
+            "median": span(figures.median),
+            "p95": span(figures.p95),
+        }
+
+    return [
+        line("now", task.now),
+        *([line("earlier", task.earlier)] if task.earlier else []),
+        *(line(f"{part.since:%H:%M}Z", part) for part in task.history),
+    ]

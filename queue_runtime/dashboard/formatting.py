@@ -26,6 +26,13 @@ def compact(value: float) -> str:
     return number(value)
 
 
+def percent(share: float) -> str:
+    """A few failures among many attempts are not rounded to none."""
+    return (
+        "<0.1%" if 0 < share < 0.001 else f"{number(round(share * 100, 0 if share >= 0.1 else 1))}%"
+    )
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -101,7 +108,7 @@ def query_value(value: object) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
-        *(number, amount, plural, duration, exactly, relative, calendar),
+        *(number, percent, amount, plural, duration, exactly, relative, calendar),
         *(sentence, around_ids, clip, as_json, as_words, query_value),
     )
 }

@@ -93,6 +93,15 @@ class Window(Nothing):
     queue: Name | None = None
 
 
+class TaskSearch(Nothing):
+    """`kind` is one task, and `q` a part of some tasks' names."""
+
+    minutes: Annotated[int, Meta(ge=1, le=1440)] = 15
+    kind: Name | None = None
+    q: str = ""
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 50
+
+
 class Correction(Nothing):
     """`seen` is the state that the job had on the page, which may be stale."""
 

@@ -45,7 +45,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(formatting.FILTERS)
-_templates.globals.update(states=list(State), throughput=charts.throughput, waits=charts.waits)
+_templates.globals.update(states=list(State), charts=charts)
 _templates.globals.update(draw_graph=graph.draw, draw_timeline=timeline.draw)
 
 

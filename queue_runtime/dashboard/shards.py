@@ -20,6 +20,7 @@ from queue_runtime.dashboard.views import Cache
 
 PATIENCE = 4
 AT_ONCE = 8
+MINUTES = 15
 
 
 class Place(NamedTuple):
@@ -84,18 +85,30 @@ class ShardList:
                 return {"name": name, **await _summary(self._runtimes[name])}
 
         found = await asyncio.gather(*map(in_turn, self._runtimes))
-        return sorted(found, key=lambda one: all(f.state != "problem" for f in one["findings"]))
+        return sorted(found, key=_trouble, reverse=True)
+
+
+def _trouble(shard: dict[str, Any]) -> tuple[bool, bool, bool]:
+    recent, findings = shard["recent"], shard["findings"]
+    mostly_fails = recent is not None and recent["failed"] > recent["completed"]
+    return any(finding.state == "problem" for finding in findings), mostly_fails, bool(findings)
 
 
 async def _summary(runtime: Runtime[Any]) -> dict[str, Any]:
     try:
         async with asyncio.timeout(PATIENCE):
             by_queue = await runtime.jobs.counts(final=False)
+            discarded = await runtime.jobs.count(states=[State.DISCARDED])
+            activity = await runtime.database.activity(MINUTES)
             findings = await runtime.database.check()
     except (QueueError, TimeoutError) as error:
         cause = str(error) or "its database does not answer"
-        return {"counts": None, "findings": [Finding("database", "problem", cause)]}
-    counts: Counter[State] = Counter()
+        return {"counts": None, "recent": None, "findings": [Finding("database", "problem", cause)]}
+    counts: Counter[State] = Counter({State.DISCARDED: discarded})
     for of_queue in by_queue.values():
         counts.update(of_queue)
-    return {"counts": counts, "findings": findings}
+    recent = {
+        "completed": sum(minute.completed for minute in activity),
+        "failed": sum(minute.failed for minute in activity),
+    }
+    return {"counts": counts, "recent": recent, "findings": findings}

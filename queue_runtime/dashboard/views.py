@@ -7,9 +7,17 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
-from queue_runtime import Runtime, State
+from queue_runtime import Finding, Runtime, State
 from queue_runtime.dashboard import bulk, job_page, limits
-from queue_runtime.dashboard.inputs import Groups, KeySearch, Listing, Nothing, Proposal, Window
+from queue_runtime.dashboard.inputs import (
+    Groups,
+    KeySearch,
+    Listing,
+    Nothing,
+    Proposal,
+    TaskSearch,
+    Window,
+)
 from queue_runtime.dashboard.typed import blaming
 
 View: TypeAlias = dict[str, Any]
@@ -75,6 +83,7 @@ class Views:
         self._cache = cache
         self.by_path: dict[str, Callable[..., Awaitable[View]]] = {
             "/queues": self.queues,
+            "/tasks": self.tasks,
             "/jobs": self.jobs,
             "/jobs/confirm": self.confirm,
             "/jobs/{id:int}": self.job,
@@ -106,6 +115,34 @@ class Views:
 
     async def queues(self, given: Nothing) -> View:
         return {"queues": await self._queues()}
+
+    async def tasks(self, given: TaskSearch) -> View:
+        """Those with a finding come first, and then the busiest."""
+        read = partial(self._runtime.database.task_activity, given.minutes)
+        findings = await self._about_tasks(None if given.kind is None else [given.kind])
+        troubled = {finding.kind for finding in findings}
+        found = [
+            task
+            for task in await self._cache.get(f"tasks {given.minutes}", read)
+            if given.kind in (None, task.kind) and given.q.casefold() in task.kind.casefold()
+        ]
+        found.sort(key=lambda task: (task.kind not in troubled, -task.now.started))
+        kinds = [task.kind for task in found[: given.limit]]
+        shown = await self._cache.get(
+            f"history {given.minutes} {sorted(kinds)}", partial(read, kinds=kinds, history=True)
+        )
+        return {
+            # The order of rows would change at each update if it followed the counts.
+            "tasks": sorted(shown, key=lambda task: task.kind not in troubled),
+            "total": len(found),
+            "findings": findings,
+            "kind": given.kind,
+            "minutes": given.minutes,
+        }
+
+    async def _about_tasks(self, kinds: list[str] | None) -> list[Finding]:
+        findings = await self._cache.get("checks", self._runtime.database.check)
+        return [f for f in findings if f.check == "tasks" and (kinds is None or f.kind in kinds)]
 
     async def jobs(self, given: Listing) -> View:
         """A search can stop and go on only in the order of ids, so the box keeps to that."""
@@ -151,6 +188,7 @@ class Views:
         )
         groups = await self._cache.get(f"failures {given.messages} {filter}", read)
         return {
+            "findings": await self._about_tasks(given.kinds),
             "failures": groups[: given.limit],
             "total": {"groups": len(groups), "jobs": sum(group.count for group in groups)},
             "filter": filter,

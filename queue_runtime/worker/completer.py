@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import read
 from queue_runtime.client.events import Events, EventType, logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.errors import Contended
 from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import (
+    Discarded,
     Diverged,
     Failed,
     PendingOutcome,
@@ -55,7 +57,7 @@ _EVENTS: dict[object, EventType] = {
 
 
 class _Written(NamedTuple):
-    """`others` is None if only the shortcut was tried. `own` jobs completed themselves."""
+    """`others` is None if only the shortcut was tried. `own` jobs were stored before this write."""
 
     completed: set[tuple[int, int]]
     others: complete.Stored | None
@@ -112,8 +114,12 @@ class Completer(WriteSource):
         access = (
             complete.access_for_successes(plain) if len(plain) == len(batch) else Access.TRANSACTION
         )
-        work = partial(_write, batch, plain, access, self._announcement())
+        work = partial(_write, batch, plain, self._in_doubt(batch), access, self._announcement())
         return Write(work, access, partial(self._written, batch), partial(self._set_aside, batch))
+
+    def _in_doubt(self, batch: list[PendingOutcome]) -> set[PendingOutcome]:
+        """A write that failed may have committed, and only lost its reply."""
+        return self._delayed.intersection(batch) if self._delayed else set()
 
     def _set_aside(self, batch: list[PendingOutcome], _: Exception) -> None:
         self._delayed.update(batch)
@@ -182,7 +188,7 @@ class Completer(WriteSource):
                 noted = transitions.noted(row, item.notes)
                 self._note(item, transitions.after_outcome(noted, item.outcome, ended))
             else:
-                count_completed(row.queue)
+                count_completed(row, item.duration)
         return left
 
     def _note_stored(self, item: PendingOutcome, written: _Written) -> bool:
@@ -205,9 +211,11 @@ class Completer(WriteSource):
     def _note(self, item: PendingOutcome, stored: Row) -> None:
         event = _EVENTS[stored.state if stored.is_final else type(item.outcome)]
         if event is EventType.JOB_COMPLETED:
-            self._reporter.count_completed(stored.queue)
+            self._reporter.count_completed(stored, item.duration)
         elif event in (EventType.JOB_FAILED, EventType.JOB_DISCARDED):
-            self._reporter.count_failed(stored.queue)
+            self._reporter.count_failed(stored, item.duration)
+        elif event is EventType.JOB_SUSPENDED:
+            self._reporter.count_run(stored, item.duration)
         if self._events.listeners:
             row = replace(stored, args=item.row.args)
             self._events.emit(event, row, worker=self._worker, duration=item.duration)
@@ -222,6 +230,7 @@ class Completer(WriteSource):
 def _write(
     batch: list[PendingOutcome],
     plain: list[PendingOutcome],
+    in_doubt: set[PendingOutcome],
     access: Access,
     announce: Collection[str],
 ) -> Operation[_Written]:
@@ -238,4 +247,31 @@ def _write(
     if own:
         own |= {row.id: row for row in (yield from rows.fetch(own, args=False))}
     own = {id: row for id, row in own.items() if row.state == State.COMPLETED}
-    return _Written(completed, others, own)
+    unheld = [
+        i for i in left if i in in_doubt and i.row.id not in others.busy | others.stored.keys()
+    ]
+    return _Written(completed, others, own | (yield from _stored_before(unheld)))
+
+
+def _stored_before(items: list[PendingOutcome]) -> Operation[dict[int, Row]]:
+    """The jobs whose success or failure an earlier write did store, as it left them."""
+    if not items:
+        return {}
+    jobs = {job.id: job for job in (yield from rows.fetch([i.row.id for i in items], args=False))}
+    return {
+        item.row.id: transitions.after_outcome(item.row, item.outcome, item.row.attempted_at or 0)
+        for item in items
+        if _has_outcome(jobs.get(item.row.id), item)
+    }
+
+
+def _has_outcome(job: Row | None, item: PendingOutcome) -> bool:
+    match item.outcome:
+        case Succeeded() if job is None:
+            return item.keep == 0
+        case Succeeded() if job:
+            return job.state == State.COMPLETED and job.token == item.row.token
+        case Failed(failure) | Discarded(failure) if job:
+            history = read(job.errors, list[Failure], ())
+            return (item.row.attempt, failure.message) in [(f.attempt, f.message) for f in history]
+    return False

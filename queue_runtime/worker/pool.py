@@ -356,7 +356,7 @@ class Worker:
         own = self._slots.claims
         others = [job for job in jobs if (job.id, job.token) not in own]
         for job in others:
-            self._reporter.count_failed(job.queue)
+            self._reporter.count_failed(job)
         await report_discards(self._store, self._events, others, self.id)
 
     def _may_claim(self) -> bool:

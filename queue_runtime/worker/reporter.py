@@ -1,17 +1,20 @@
-"""Storing what a worker reports besides outcomes: its jobs' progress, and each queue's tallies."""
+"""Storing what a worker reports besides outcomes: its jobs' progress, and counts of attempts."""
 
 import asyncio
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 
 from queue_runtime.client.loops import Loop
-from queue_runtime.driver import Access
+from queue_runtime.model.activity import Tally, bucket_of
 from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import complete
 from queue_runtime.operations.workers import activity
-from queue_runtime.operations.workers.activity import Tally
+from queue_runtime.operations.workers.activity import Tallies
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import BatchedOperation, Writer
 from queue_runtime.worker.attempt.attempt import Attempt
@@ -20,6 +23,7 @@ NOTES_INTERVAL = 0.1
 TALLY_INTERVAL = 2.0
 
 _NOTES = BatchedOperation(complete.store_notes, complete.access_for_notes)
+_kind = attrgetter("kind")
 
 
 class Reporter:
@@ -30,19 +34,33 @@ class Reporter:
         self._store = store
         self._writer = writer
         self._running = running
-        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        self._tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+        self._name = secrets.token_hex(8)
+        self._reports = 0
+        self._unconfirmed: Tallies = {}
+        """The latest report, until it is known to be stored."""
         self._tallied_at = time.monotonic()
 
     def count_started(self, queue: str, jobs: Collection[Row]) -> None:
-        tally = self._tallies[queue]
-        tally.started += len(jobs)
-        tally.waited += sum([(row.attempted_at or 0) - row.due for row in jobs])
+        for kind, rows in groupby(jobs, _kind):
+            waits = [(row.attempted_at or 0) - row.due for row in rows]
+            tally = self._tallies[queue, kind]
+            tally.started += len(waits)
+            tally.waited += sum(waits)
 
-    def count_completed(self, queue: str) -> None:
-        self._tallies[queue].completed += 1
+    def count_completed(self, job: Row, duration: float) -> None:
+        tally = self._tallies[job.queue, job.kind]
+        tally.completed += 1
+        tally.run_times[bucket_of(duration)] += 1
 
-    def count_failed(self, queue: str) -> None:
-        self._tallies[queue].failed += 1
+    def count_failed(self, job: Row, duration: float | None = None) -> None:
+        """With no `duration`, it was discarded without being run here."""
+        self._tallies[job.queue, job.kind].failed += 1
+        if duration is not None:
+            self.count_run(job, duration)
+
+    def count_run(self, job: Row, duration: float) -> None:
+        self._tallies[job.queue, job.kind].run_times[bucket_of(duration)] += 1
 
     async def store_notes(self, *attempts: Attempt) -> None:
         """A job that another transaction has locked is not waited for: that may be the handler."""
@@ -55,11 +73,19 @@ class Reporter:
                     attempt.stored_notes = new
 
     async def store_tallies(self) -> None:
-        """These are only statistics: a write that fails is not repeated."""
+        """A report that fails is sent again as it was, and later counts gather behind it."""
         self._tallied_at = time.monotonic()
-        tallies, self._tallies = self._tallies, defaultdict(Tally)
-        if tallies:
-            await self._store.write(partial(activity.record, tallies), Access.ONE_WRITE)
+        await self._send_report()
+        if self._tallies and not self._unconfirmed:
+            self._unconfirmed, self._tallies = self._tallies, defaultdict(Tally)
+            self._reports += 1
+            await self._send_report()
+
+    async def _send_report(self) -> None:
+        if report := self._unconfirmed:
+            await self._store.write(partial(activity.report, self._name, self._reports, report))
+            if self._unconfirmed is report:  # a shutdown may have sent it, and then another
+                self._unconfirmed = {}
 
     async def _step(self) -> float:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:

@@ -35,3 +35,23 @@ async def test_tokens_for_a_new_key_are_noted_and_taken_back(cli, runtime):
     found = await cli.json("limits", "keys", "credits", "--search", "ad")
     assert [(key["key"], key["tokens"]) for key in found] == [("ad", 2), ("ada", 1)]
     assert "Nothing was changed" in await cli("limits", "reset", "credits")
+
+
+async def test_tasks_and_doctor_name_a_task_that_fails(cli, runtime):
+    @runtime.task
+    async def charge() -> None:
+        raise Discard("no")
+
+    assert "No task has run" in await cli("tasks")
+    await runtime.enqueue_many([charge.call()] * 6)
+    await runtime.work(until_idle=True)
+    assert (await cli("tasks", "charge")).splitlines()[1].split()[:5] == [
+        "charge",
+        "now",
+        "0",
+        "0",
+        "100%",
+    ]
+    (task,) = await cli.json("tasks", "--last", "5m", "--history")
+    assert (task["now"]["failed"], len(task["history"])) == (6, 5)
+    assert "task 'charge' is failing: 6 of its last 6" in await cli("doctor")

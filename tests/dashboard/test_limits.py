@@ -87,5 +87,6 @@ async def test_a_halted_key_is_named_with_its_remedy(t, client, limit):
     ]
     assert "this key is halted until it is restored" in str(await t.runtime.jobs.explain(job.id))
     await press(client, await follow(client, await client.get("/"), "See the key"), "Restore")
+    await t.advance(1)
     await t.drain()
     assert (await job.job()).state == "completed"

@@ -12,6 +12,7 @@ async def test_every_page_of_an_empty_database_says_so(client):
     for path, words in {
         "/": "No activity in this period",
         "/queues": "No queues yet",
+        "/tasks": "No task has run",
         "/jobs": "No jobs match",
         "/failures": "No failures",
         "/schedules": "No schedules",
@@ -28,7 +29,7 @@ async def test_the_overview_counts_jobs_and_charts_their_attempts(t, client, sen
     await t.runtime.enqueue(Call("other", {}, queue="idle"))
 
     page = await client.get("/")
-    assert "Completed 3 Cancelled 0 Discarded 1" in text_of(page)
+    assert "Completed 3 stored Cancelled 0 stored Discarded 1 stored" in text_of(page)
     assert "3 completed and 1 failed per minute" in text_of(page)
     assert "waited 30 s on average" in text_of(page)
     assert "No worker serves queue 'idle' (1 job)." in text_of(page)
@@ -193,7 +194,7 @@ async def test_job_data_stays_text_and_every_link_works_under_the_prefix(t, clie
         return page
 
     links = set()
-    for path in ["", "queues", "jobs", "jobs/1", "jobs/1/edit", "failures", "schedules"]:
+    for path in ["", "queues", "tasks", "jobs", "jobs/1", "jobs/1/edit", "failures", "schedules"]:
         page = await visit(f"/admin/queue/{path}")
         assert odd in text_of(page)
         links.update(links_of(page, "href|src"))

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from queue_runtime.model.activity import failing, slowdown
 from queue_runtime.model.explanation import time_text
 from queue_runtime.model.limits import split_gate
 from queue_runtime.model.row import State
 from queue_runtime.operations import gates
 from queue_runtime.operations.admin.filters import INDEXED
 from queue_runtime.operations.limits import control as limits
-from queue_runtime.operations.workers import crashes
+from queue_runtime.operations.workers import activity, crashes
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.operations.workflows import divergence
@@ -51,6 +52,18 @@ def examine(thorough: bool) -> Operation[list[Finding]]:
         *(yield from _diverged(most)),
         *(yield from _pauses()),
         *(yield from _limits(most)),
+    ]
+
+
+def examine_tasks() -> Operation[list[Finding]]:
+    """A worker's health leaves these out, since they are no fault of any one worker."""
+    now = yield from clock()
+    found = yield from activity.periods(activity.window(now, 10))
+    return [
+        Finding("tasks", "warning", f"task {kind!r} {text}", kind=kind)
+        for judge in (failing, slowdown)
+        for kind, periods in sorted(found.items())
+        if (text := judge(periods, now))
     ]
 
 

@@ -7,6 +7,7 @@ job that is to run in isolation.
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from queue_runtime.model.activity import Tally
 from queue_runtime.model.crashes import SUSPECT
 from queue_runtime.model.row import Row, State
 from queue_runtime.operations.workers import activity
@@ -39,8 +40,8 @@ def count_losses(rescued: Sequence[Row]) -> Operation[None]:
             attempts=attempts,
         )
     # A discard has been counted already, as every discard is.
-    if queues := Counter(job.queue for job in rescued if job.state != State.DISCARDED):
-        yield from activity.record({name: activity.Tally(failed=n) for name, n in queues.items()})
+    if lost := Counter((job.queue, job.kind) for job in rescued if job.state != State.DISCARDED):
+        yield from activity.record({task: Tally(failed=n) for task, n in lost.items()})
 
 
 def forget_old() -> Operation[None]:
