@@ -195,7 +195,7 @@ async def test_what_cannot_be_a_dependency_is_refused_and_nothing_is_stored(t, n
         await t.runtime.enqueue_many([node("same", middle, unique=Unique()), middle, first])
     with pytest.raises(InvalidInput, match="debounced"):
         await t.runtime.enqueue_many([a, node("b", a, unique=Unique(replace=True))])
-    for wrong in ("12", [None], [True], [node.task], [2**70]):
+    for wrong in ("1,2", [None], [True], [node.task], [2**70]):
         with pytest.raises(InvalidInput, match=r"after|id"):
             Call("b", after=wrong)
     with pytest.raises(InvalidInput, match='"cancel" or "run"'):
