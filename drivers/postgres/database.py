@@ -116,6 +116,8 @@ class PostgresDatabase(PipeliningDatabase):
     ) -> Sequence[Rows]:
         """One round trip. A statement that needs no company is left to asyncpg, which is faster."""
         server, timeout, is_open = self._server, self._timeout, connection.is_in_transaction()
+        if not (queries or is_open):
+            return []
         commits = commits or access is not Access.TRANSACTION
         if len(queries) == 1 and is_open != commits and not self._needs_pipeline(access):
             if not (is_open or server.is_limited(connection, timeout)):

@@ -62,6 +62,16 @@ async def test_a_lone_enqueue_takes_one(link, declared, using):
     assert await usual_cost(link, work.using(**using).enqueue) == 1
 
 
+async def test_a_read_and_a_result_take_one(link):
+    @link.runtime.task
+    async def work(): ...
+
+    handle = await work.enqueue()
+    await link.runtime.work(until_idle=True)
+    assert await usual_cost(link, lambda _: handle.job()) == 1
+    assert await usual_cost(link, lambda _: handle.result()) == 1
+
+
 async def test_a_signal_takes_one_and_an_enqueue_with_a_dependency_two(link):
     @link.runtime.task
     async def work(n: int): ...
