@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -12,8 +13,9 @@ from msgspec import inspect as types
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from queue_runtime.arguments.payloads import exact_number
 from queue_runtime.dashboard import typed
-from queue_runtime.dashboard.inputs import Nothing, Selection
+from queue_runtime.dashboard.inputs import Correction, Nothing, Selection
 from queue_runtime.dashboard.typed import Mistake
 
 Shape = TypeVar("Shape", bound=Nothing)
@@ -22,6 +24,8 @@ MAX_BODY = 16 * 1024 * 1024
 
 _OF_PAGES = ("once", "back", "token")
 """Names that are for the dashboard itself, and no input of a view or an action."""
+
+_with_digits = msgspec.json.Decoder(float_hook=exact_number).decode
 
 
 def prefix_of(request: Request) -> str:
@@ -90,6 +94,13 @@ async def read(request: Request, shape: type[Shape]) -> Shape:
         if _is_known(request, name, fields):
             _add(given, fields[name], text, by_hand=not wants_json(request))
     given |= {name: value for name, value in members.items() if _is_known(request, name, fields)}
+    # What is sent to a job keeps every digit of its numbers, which may be meant for a `Decimal`.
+    if (payload := "args" if issubclass(shape, Correction) else "value") in given:
+        with suppress(msgspec.DecodeError, UnicodeError):  # a word needs no quotes
+            in_body = payload in members
+            given[payload] = (
+                _with_digits(body)[payload] if in_body else _with_digits(dict(pairs)[payload])
+            )
     for field in fields.values():
         if field.is_required and field.name not in given:
             raise Mistake(field.name, f"{field.name} must be {_expected(field)}, and is missing")

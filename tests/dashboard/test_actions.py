@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 from queue_runtime import Call, Unique
 from tests.dashboard.reading import follow, get, links_of, post, press, text_of
 from tests.support.waiting import eventually
@@ -136,3 +138,20 @@ async def test_an_empty_condition_never_widens_a_change(t, client, send):
         assert (refused.status_code, min(condition) in refused.text) == (400, True)
     assert (await client.post("/api/jobs/delete?kinds=send&fair_key=")).status_code == 400
     assert await t.runtime.jobs.count() == 1
+
+
+async def test_an_edit_and_a_signal_keep_every_digit_of_a_decimal(t, client):
+    @t.runtime.task(context=True)
+    async def pay(ctx, amount: Decimal) -> list[Decimal]:
+        return [amount, await ctx.wait("fee", Decimal)]
+
+    big, job = "98765432109876543.21", await pay.enqueue(Decimal(1))
+    await job.cancel()
+    await client.post(f"/jobs/{job.id}/retry", data={"args": f'{{"amount": {big}}}'})
+    await client.post(
+        f"/api/jobs/{job.id}/signal",
+        content=f'{{"name": "fee", "value": {big}}}',
+        headers={"content-type": "application/json"},
+    )
+    await t.drain()
+    assert await job.result(0) == [Decimal(big)] * 2

@@ -47,6 +47,9 @@ class Number:
     def __init__(self, digits: str) -> None:
         self.digits = digits
 
+    def __repr__(self) -> str:
+        return self.digits
+
 
 def exact_number(digits: str) -> float | Number:
     """What a JSON parser should make of a fraction that is to be an argument or a signal."""
