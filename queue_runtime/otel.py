@@ -68,8 +68,8 @@ class Tracing(Middleware):
         token = context.attach(trace.set_span_in_context(span, parent))
         try:
             return await call_next()
-        except (Snooze, Cancel) as verdict:
-            span.set_attribute("queue_runtime.job.verdict", type(verdict).__name__.lower())
+        except (Snooze, Cancel) as request:
+            span.set_attribute("queue_runtime.job.verdict", type(request).__name__.lower())
             raise
         except (Exception, asyncio.CancelledError) as error:
             span.record_exception(error)

@@ -50,9 +50,9 @@ class _TaskPlan(NamedTuple):
 
 @dataclass
 class RuntimeSpec:
-    """Made in the worker, and built in each child.
+    """Made in the worker, and built in each child process.
 
-    A child imports the application's own runtime if it can. Otherwise it makes a new one, and
+    That imports the application's own runtime if it can. Otherwise it makes a new one, and
     gives it the tasks and the middleware.
     """
 

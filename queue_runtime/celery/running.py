@@ -197,9 +197,9 @@ class TaskRunner:
         patiently(partial(update, job.id, max_attempts=job.max_attempts + 1))
         ctx.update_metadata({_HEADERS: [job.id, kombu_json.dumps(retry.headers)]})
         eta = retry.eta(self._app)
-        verdict = Retry(max((eta - datetime.now(UTC)).total_seconds(), 0) if eta else 0)
-        verdict.reason = str(reason)
-        raise verdict from reason.exc
+        control_flow = Retry(max((eta - datetime.now(UTC)).total_seconds(), 0) if eta else 0)
+        control_flow.reason = str(reason)
+        raise control_flow from reason.exc
 
     def _result_of_replacement(self, ctx: Context[Any], message: Message) -> Any:
         """A native job stands for the task's whole life, also when other jobs take its place."""

@@ -165,11 +165,11 @@ def _step_line(step: Step) -> str:
 
 
 def _signal_line(signal: Signal) -> str:
-    fate = f"taken by {signal.taken_by}" if signal.taken_by else "unread"
+    status = f"taken by {signal.taken_by}" if signal.taken_by else "unread"
     if signal.error:
-        fate = f"set aside by {signal.taken_by} because {signal.error}"
+        status = f"set aside by {signal.taken_by} because {signal.error}"
     value = shorten(json_of(signal.value), 200)
-    return f"Signal {signal.name}, at {text_of(signal.sent_at)}: {value}, {fate}"
+    return f"Signal {signal.name}, at {text_of(signal.sent_at)}: {value}, {status}"
 
 
 @jobs.command()

@@ -43,7 +43,7 @@ class Orders:
 
     @property
     def process_pool(self) -> ProcessPool:
-        """Its children load the application as this process does."""
+        """Its child processes load the application as this process does."""
         deps = partial(_deps, self.deps) if self.deps else None
         return ProcessPool(**self.pool, runtime=partial(load_runtime, self.app), deps=deps)
 

@@ -41,7 +41,7 @@ class Stopping:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous[number] = signal.signal(number, self._signalled)
-            if sys.platform != "win32":  # or a forked child would ignore `terminate`
+            if sys.platform != "win32":  # or a fork would ignore `terminate`
                 os.register_at_fork(after_in_child=self._stop_listening)
         return self
 
@@ -55,7 +55,7 @@ class Stopping:
             signal.signal(*self._previous.popitem())
 
     def _signalled(self, *_: object) -> None:
-        # Counted apart from requests: Ctrl-C reaches a child itself, and through its supervisor.
+        # Counted apart from requests: Ctrl-C reaches a process itself, and through its supervisor.
         self._signals += 1
         self.request(Urgency(min(self._signals, Urgency.NOW)))
 

@@ -42,7 +42,7 @@ class Supervisor:
         self._processes = processes
         self._stopping = stopping
         self._heartbeats = heartbeats
-        self._children: dict[int, asyncio.subprocess.Process] = {}
+        self._running: dict[int, asyncio.subprocess.Process] = {}
         self._have_served: set[int] = set()
         self._excuses: dict[int, str] = {}
         self._failure: str | None = None
@@ -57,11 +57,11 @@ class Supervisor:
         delay = _FIRST_DELAY
         while not self._stopping.urgency:
             started = time.monotonic()
-            code = await self._run_child(index)
+            code = await self._run_process(index)
             if code == 0 and (self._orders.until_idle or self._stopping.urgency):
                 break
-            ending = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"
-            cause = self._excuses.pop(index, None) or f"worker process {index} {ending}"
+            how = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"
+            cause = self._excuses.pop(index, None) or f"worker process {index} {how}"
             if index not in self._have_served or self._stopping.urgency:
                 if -code not in (signal.SIGINT, signal.SIGTERM) or not self._stopping.urgency:
                     self._failure = self._failure or cause
@@ -75,11 +75,11 @@ class Supervisor:
             delay = min(2 * delay, _LONGEST_DELAY)
         self._heartbeats.forget(index)
 
-    async def _run_child(self, index: int) -> int:
+    async def _run_process(self, index: int) -> int:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._children[index] = child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "queue_runtime.cli.child", str(theirs.fileno())),
+            self._running[index] = process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "queue_runtime.cli.supervised", str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
                 **_passing_on(theirs),
             )
@@ -87,7 +87,7 @@ class Supervisor:
         telling = asyncio.create_task(self._tell(index, writer))
         hearing = asyncio.create_task(self._hear(index, reader))
         try:
-            code = await child.wait()
+            code = await process.wait()
             await asyncio.wait([hearing], timeout=0.5)  # what it forked may hold the socket open
             return code
         finally:
@@ -116,9 +116,9 @@ class Supervisor:
                     self._heartbeats.record(index, Health(**message))
 
     def _kill_all(self) -> None:
-        for child in list(self._children.values()):
+        for process in list(self._running.values()):
             with contextlib.suppress(ProcessLookupError):
-                child.kill()
+                process.kill()
 
 
 def _passing_on(link: socket.socket) -> dict[str, Any]:

@@ -101,11 +101,11 @@ class Writer:
 
     async def close(self) -> None:
         self._closed = True
-        unwritten = self._under_way + self._take()
+        pending = self._under_way + self._take()
         if task := self._task:
             task.cancel()
             await asyncio.wait([task])
-        for source, write in unwritten:
+        for source, write in pending:
             if isinstance(source, _Callers):
                 write.failed(DatabaseUnavailable("the runtime was closed during this call"))
 

@@ -11,11 +11,10 @@ from typing import Any, Generic, TypeVar
 
 from queue_runtime.errors import DatabaseUnavailable, InvalidInput
 from queue_runtime.event_loop import start_task
-from queue_runtime.sync.threads import new_mailbox, on_event_loop
+from queue_runtime.sync.threads import ThreadResult, new_mailbox, on_event_loop
 
 T = TypeVar("T")
 
-_Ending = tuple[Any, BaseException | None]
 """A result or an error. A future cannot carry every error itself: StopIteration is refused."""
 
 
@@ -30,7 +29,7 @@ this_thread = _ThisThread()
 class BlockingCall(Generic[T]):
     """Starts a coroutine on `loop`, with a copy of the caller's context variables."""
 
-    _task: asyncio.Task[_Ending]
+    _task: asyncio.Task[ThreadResult]
 
     def __init__(self, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> None:
         if loop.is_closed() or sys.is_finalizing():  # nothing would ever answer
@@ -77,15 +76,15 @@ class BlockingCall(Generic[T]):
         """From the loop: have the waiting thread call `fn`."""
         if self._interrupted:
             raise asyncio.CancelledError
-        answer: asyncio.Future[_Ending] = self._loop.create_future()
+        answer: asyncio.Future[ThreadResult] = self._loop.create_future()
 
         def errand() -> None:
-            ending: _Ending
+            ended_with: ThreadResult
             try:
-                ending = fn(), None
+                ended_with = fn(), None
             except BaseException as error:
-                ending = None, error
-            self._tell_loop(answer.set_result, ending)
+                ended_with = None, error
+            self._tell_loop(answer.set_result, ended_with)
 
         self._mailbox.put(errand)
         return _unwrap(await asyncio.shield(answer))
@@ -98,7 +97,7 @@ class BlockingCall(Generic[T]):
         self._task = start_task(self._run(coroutine))
         self._task.add_done_callback(self._end)
 
-    async def _run(self, coroutine: Coroutine[Any, Any, T]) -> _Ending:
+    async def _run(self, coroutine: Coroutine[Any, Any, T]) -> ThreadResult:
         _serving.set(self)
         try:
             return await coroutine, None
@@ -138,8 +137,8 @@ async def unattended(awaitable: Any) -> Any:
         _serving.reset(token)
 
 
-def _unwrap(ending: _Ending) -> Any:
-    result, error = ending
+def _unwrap(ended_with: ThreadResult) -> Any:
+    result, error = ended_with
     if error is not None:
         raise error
     return result

@@ -32,7 +32,7 @@ class Extension:
         return ()
 
     def around_process(self, *, is_child: bool) -> AbstractContextManager[object]:
-        """Entered before a worker or a child runs its first job, and left after its last."""
+        """Entered before a worker or a child process runs a job, and left after its last."""
         return nullcontext()
 
     def around_worker(self) -> AbstractContextManager[object]:

@@ -212,7 +212,7 @@ class Maintenance:
             more_to_tidy = await self._store.write(prune.tidy)
             self._tidy_due = 0.0 if more_to_tidy else started + TIDY_POLLS * poll_interval
             more |= more_to_tidy
-        # Resting for as long as it worked leaves half of the write lock to claims.
+        # Pausing for as long as it worked leaves half of the write lock to claims.
         return max(time.monotonic() - started, GAP) if more else PRUNE_POLLS * poll_interval
 
     async def _inspect(self) -> float:

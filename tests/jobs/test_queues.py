@@ -133,9 +133,13 @@ async def test_the_oldest_wait_counts_every_job_that_waits_only_for_a_worker(t):
     signalled = await flow.using(queue="signalled").enqueue()
     await flow.using(queue="behind", group="g").enqueue(snooze=3600)
     waiting = {"woken": 70, "signalled": 100, "grouped": 100, "fair": 100, "limited": 100}
-    not_waiting = ["asleep", "unsignalled", "behind", "paused", "later"]
+    done = await runtime.task(lambda: None, name="done").using(queue="asleep").enqueue()
+    not_waiting = ["blocked", "asleep", "unsignalled", "behind", "paused", "later"]
     await runtime.work([*waiting, *not_waiting], until_idle=True)
 
+    waiting["dependant"] = 100
+    await flow.using(queue="dependant", after=[done]).enqueue()
+    await flow.using(queue="blocked", after=[done, signalled]).enqueue()
     await signalled.signal("go")
     await runtime.enqueue_many(
         [

@@ -73,12 +73,12 @@ async def test_a_slot_that_is_freed_during_a_hold_is_used_when_it_ends(t):
 
 @EITHER
 @pytest.mark.parametrize(
-    "verdict",
+    "raised",
     [partial(Snooze, 60), partial(Retry, timedelta(minutes=1)), Retry],
     ids=["Snooze", "Retry", "Retry with the backoff"],
 )
-async def test_a_429_holds_the_key_for_every_task_that_shares_it(t, limit, verdict):
-    answers = [verdict(hold=limit)]
+async def test_a_429_holds_the_key_for_every_task_that_shares_it(t, limit, raised):
+    answers = [raised(hold=limit)]
 
     @t.runtime.task(limits=[replace(limit, by="account")], backoff=lambda *_: 60, max_attempts=1)
     async def send(account: str) -> None:

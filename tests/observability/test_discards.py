@@ -21,7 +21,7 @@ async def last_failure(db, t):
     return await t.runtime.task(fail, name="work", max_attempts=1).enqueue(**ARGS)
 
 
-async def verdict(db, t):
+async def by_the_handler(db, t):
     @t.runtime.task
     async def work(n: int):
         raise Discard
@@ -70,7 +70,7 @@ async def missing_limit_key(db, t):
     "cause",
     [
         last_failure,
-        verdict,
+        by_the_handler,
         bad_arguments,
         rescue,
         unique_conflict,

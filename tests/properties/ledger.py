@@ -13,7 +13,7 @@ LEASE = 20 * SECOND
 
 @dataclass(eq=False)
 class Run:
-    """One call of a handler. `held` has the jobs that it has not settled or lost, by id."""
+    """One call of a handler. `held` has the jobs that it has not completed or lost, by id."""
 
     worker: str
     at: int

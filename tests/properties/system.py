@@ -133,7 +133,7 @@ class System:
             self.ledger.claimed(request, runs, self.state, self.db.now)
             self.check()
 
-    def settle(self, reports, reconcile=True):
+    def complete(self, reports, reconcile=True):
         """`reports` has a run, a claimed row and an outcome's name or `Suspended`, for each job.
 
         A report on a job that its run no longer holds is stale.
@@ -191,7 +191,7 @@ class System:
         how = outcomes.Suspended(
             (Record("wait", "wait", "abandoned"), Record(name, "gather")), {name: new_jobs}
         )
-        self.settle([(run, row, how)])
+        self.complete([(run, row, how)])
 
     def wait(self, run, signal, seconds):
         """With no signal it is a sleep."""
@@ -199,7 +199,7 @@ class System:
         due = seconds and now + seconds * SECOND
         kind, waits = ("wait", Wait.SIGNAL) if signal else ("sleep", Wait.SLEEP)
         record = Record("wait", kind, "waiting", signal=signal, started_at=now, due_at=due)
-        self.settle([(run, row, outcomes.Suspended((record,), {}, waits, due))])
+        self.complete([(run, row, outcomes.Suspended((record,), {}, waits, due))])
 
     def signal(self, id, name, in_transaction=False):
         """On Postgres a sender always leaves the wake-up to a worker."""
@@ -272,7 +272,7 @@ class System:
         while left := unfinished(self.jobs.values()):
             before = self.state
             if live := self.ledger.live:
-                self.settle([(run, row, "succeed") for run in live for row in run.held.values()])
+                self.complete([(run, row, "succeed") for run in live for row in run.held.values()])
             self.work("last", 10)
             if self.state == before and not self.end_a_deadlock():
                 timers = [due for _, _, due in self.state.wake_ups]

@@ -68,16 +68,16 @@ class History(RuleBasedStateMachine):
 
     @precondition(lambda self: self.system.ledger.live)
     @rule(runs=st.dictionaries(picks, outcomes, min_size=1, max_size=3), in_transaction=rarely)
-    def settle(self, runs, in_transaction):
+    def complete(self, runs, in_transaction):
         chosen = {_pick(self.system.ledger.live, pick): end for pick, end in runs.items()}
         reports = [(run, row, end) for run, end in chosen.items() for row in run.held.values()]
-        self.system.settle(reports, reconcile=not in_transaction)
+        self.system.complete(reports, reconcile=not in_transaction)
 
     @precondition(lambda self: self.system.ledger.live)
     @rule(run=picks, ends=st.tuples(*[outcomes] * workload.BATCH), worker=workers)
     def settle_each_and_work(self, run, ends, worker):
         run = _pick(self.system.ledger.live, run)
-        self.system.settle([(run, *pair) for pair in zip(run.held.values(), ends, strict=False)])
+        self.system.complete([(run, *pair) for pair in zip(run.held.values(), ends, strict=False)])
         self.work(worker, 2)
         self._report_late([run])
 
@@ -92,7 +92,7 @@ class History(RuleBasedStateMachine):
         self._report_late(runs)
 
     def _report_late(self, runs, outcome="succeed"):
-        self.system.settle(
+        self.system.complete(
             [(run, row, outcome) for run in runs if not run.held for row in run.claimed]
         )
 

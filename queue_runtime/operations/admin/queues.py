@@ -88,6 +88,12 @@ _NOT_MOVED_ON = f"""
             waits = 'fair' AND gate IS NULL OR waits IN ('fair', 'limit') AND queue IN :unserved
         ) GROUP BY queue
         UNION ALL
+        SELECT queue, min(run_at) FROM {{jobs}} AS job
+        WHERE {_IS_DUE} AND queue IN :unserved AND waits = 'dependencies' AND NOT EXISTS (
+            SELECT 1 FROM {{edges}} AS edge JOIN {{jobs}} AS other ON other.id = edge.dependency
+            WHERE edge.dependant = job.id AND other.finalized_at IS NULL
+        ) GROUP BY queue
+        UNION ALL
         SELECT queue, min(CASE WHEN waits = 'group' THEN coalesce(due_at, run_at) END) FROM {{jobs}}
         WHERE standing IS NOT NULL AND queue IN :names
         GROUP BY queue, group_key HAVING min(standing) = {Standing.WAITING:d}

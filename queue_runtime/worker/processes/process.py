@@ -123,12 +123,12 @@ class ChildProcess:
             self.dismiss(5)
 
     def _death(self, report: str) -> ProcessDied:
-        stack, _, ending = report.rpartition("\n")
-        if ending == "memory":
+        stack, _, cause = report.rpartition("\n")
+        if cause == "memory":
             how = f"was killed for using more than max_memory ({self._max_memory:,} bytes)"
-        elif not ending.lstrip("-").isdigit():
+        elif not cause.lstrip("-").isdigit():
             how = "was killed by SIGKILL, along with the process that watched it"
-        elif (code := int(ending)) >= 0:
+        elif (code := int(cause)) >= 0:
             how = f"exited with code {code}"
         else:
             names = {number.value: number.name for number in signal.Signals}

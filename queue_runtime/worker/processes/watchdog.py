@@ -33,13 +33,13 @@ _LOOK_EVERY = 0.5
 
 
 class Watchdog:
-    def __init__(self, worker: int, child: int, lifeline: int, max_memory: int) -> None:
+    def __init__(self, worker: int, watched: int, lifeline: int, max_memory: int) -> None:
         import psutil  # only now is it on the path
 
         self._gone = (psutil.Error, ProcessLookupError)
         self._self = psutil.Process()
         self._worker = worker
-        self._child = child
+        self._watched = watched
         self._lifeline = lifeline
         self._max_memory = max_memory
         self._exit_code: int | None = None
@@ -51,8 +51,8 @@ class Watchdog:
         try:
             too_large = self._watch()
             self._kill_all()
-            ending = "memory" if too_large else self._exit_code
-            os.write(self._lifeline, f"\n{ending}".encode())
+            cause = "memory" if too_large else self._exit_code
+            os.write(self._lifeline, f"\n{cause}".encode())
         finally:
             os.killpg(0, signal.SIGKILL)  # where orphans are not adopted, this finds most of them
 
@@ -74,7 +74,7 @@ class Watchdog:
                 os.read(signalled, 4096)
             if self._lifeline in ready:
                 if os.read(self._lifeline, 1):  # the worker wants to know where the process hangs
-                    os.kill(self._child, signal.SIGUSR2)
+                    os.kill(self._watched, signal.SIGUSR2)
                     time.sleep(0.05)
                 break
             if self._max_memory and self._is_too_large():
@@ -105,7 +105,7 @@ class Watchdog:
     def _reap(self) -> int | None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._child:
+                if ended[0] == self._watched:
                     self._exit_code = os.waitstatus_to_exitcode(ended[1])
         return self._exit_code
 
@@ -136,9 +136,9 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     flags = ["-u", *["-O"] * sys.flags.optimize]
     command = [sys.executable, *flags, "-c", _CHILD, str(link), str(lifeline), *sys.path]
-    child = os.posix_spawn(sys.executable, command, os.environ)
+    watched = os.posix_spawn(sys.executable, command, os.environ)
     os.close(link)
-    Watchdog(worker, child, lifeline, max_memory).run()
+    Watchdog(worker, watched, lifeline, max_memory).run()
 
 
 if __name__ == "__main__":
