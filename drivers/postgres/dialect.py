@@ -254,6 +254,26 @@ class PostgresBulk(Bulk):
     def filled(self, table: str) -> list[str]:
         return [f"ANALYZE {table}"]
 
+    def close(self, tables: Sequence[str], message: str) -> list[str]:
+        """Citus allows no triggers in a distributed schema, so there a constraint stands in."""
+        refuse = f"""
+            CREATE FUNCTION {{refuse_closed}}() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN RAISE USING MESSAGE = '{message}'; END $$
+        """
+        closing = """
+            DO $$ BEGIN
+                CREATE TRIGGER queue_runtime_closed BEFORE INSERT OR UPDATE OR DELETE ON @table
+                    FOR EACH STATEMENT EXECUTE FUNCTION {refuse_closed}();
+            EXCEPTION WHEN feature_not_supported OR internal_error THEN
+                ALTER TABLE @table ADD CONSTRAINT queue_runtime_closed CHECK (false) NOT VALID;
+            END $$
+        """
+        return [refuse, *(closing.replace("@table", table) for table in tables)]
+
+    def reopen(self, tables: Sequence[str]) -> list[str]:
+        dropping = "ALTER TABLE {} DROP CONSTRAINT IF EXISTS queue_runtime_closed"
+        return [*map(dropping.format, tables), "DROP FUNCTION IF EXISTS {refuse_closed} CASCADE"]
+
 
 def _sequence(table: str, column: str) -> str:
     return f"CAST(pg_get_serial_sequence('{table}', '{column}') AS regclass)"

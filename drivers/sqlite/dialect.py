@@ -91,6 +91,7 @@ class SQLiteDialect(Dialect):
 
 
 _ROWS_PER_STATEMENT = 25
+_WRITES = ("insert", "update", "delete")
 
 
 class SQLiteBulk(Bulk):
@@ -123,5 +124,16 @@ class SQLiteBulk(Bulk):
         return f"UPDATE sqlite_sequence SET seq = :last WHERE name = '{table}'"
 
     def stamp(self, table: str) -> str:
-        """It counts other connections' commits to any table. We have one connection that reads."""
+        """It counts other connections' commits to any table. Each connection has its own count."""
         return "PRAGMA data_version"
+
+    def close(self, tables: Sequence[str], message: str) -> list[str]:
+        return [
+            f"CREATE TRIGGER {table}_closed_{write} BEFORE {write} ON {table}"
+            f" BEGIN SELECT RAISE(ABORT, '{message}'); END"
+            for table in tables
+            for write in _WRITES
+        ]
+
+    def reopen(self, tables: Sequence[str]) -> list[str]:
+        return [f"DROP TRIGGER IF EXISTS {t}_closed_{write}" for t in tables for write in _WRITES]

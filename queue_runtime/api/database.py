@@ -77,12 +77,17 @@ class DatabaseAdmin:
     migrate_sync = sync_form(migrate)
 
     async def copy_to(
-        self, url: str, *, progress: Callable[[str], object] | None = None
+        self,
+        url: str,
+        *,
+        keep_source_open: bool = False,
+        progress: Callable[[str], object] | None = None,
     ) -> dict[str, int]:
         """Copy the whole queue, with its ids, into a database that has no jobs. Gives row counts.
 
-        This database is only read, and must have no live workers. Nothing can open the other one
-        until the copy has been verified. After any failure, call this again.
+        This database must have no live workers. Afterwards it refuses workers and producers until
+        `reopen`, unless `keep_source_open`. Nothing can open the other one until the copy has been
+        verified. After any failure, call this again.
         """
         if is_temporary(url_text(url)):
             raise ConfigurationError("a copy in a :memory: database would end with this call")
@@ -91,9 +96,17 @@ class DatabaseAdmin:
             self._unchecked(create=False, timeout=copier.TIMEOUT) as ours,
             _store_on(target, create=True, timeout=copier.TIMEOUT) as theirs,
         ):
-            return await copier.Copier(ours, theirs, progress or partial(logger.info, "%s")).run()
+            copy = copier.Copier(ours, theirs, progress or partial(logger.info, "%s"))
+            return await copy.run(close_source=not keep_source_open)
 
     copy_to_sync = sync_form(copy_to)
+
+    async def reopen(self) -> bool:
+        """Let a queue that `copy_to` has closed be used again. Gives whether it was closed."""
+        async with self._unchecked(create=False) as store:
+            return await store.write(copier.Tables(store).reopen)
+
+    reopen_sync = sync_form(reopen)
 
     def migration_sql(
         self, after: int = 0, *, to: int | None = None, online: bool = False

@@ -4,7 +4,7 @@ import click
 
 from queue_runtime.cli.commands import Group
 from queue_runtime.cli.dashboard import dashboard
-from queue_runtime.cli.database import copy, migrate
+from queue_runtime.cli.database import copy, migrate, reopen
 from queue_runtime.cli.doctor import doctor
 from queue_runtime.cli.enqueue import enqueue
 from queue_runtime.cli.jobs import jobs
@@ -33,6 +33,7 @@ for _command in (
     limits,
     migrate,
     queues,
+    reopen,
     schedules,
     stats,
     tasks,

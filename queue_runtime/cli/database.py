@@ -1,4 +1,4 @@
-"""`migrate` and `copy`."""
+"""`migrate`, `copy` and `reopen`."""
 
 from dataclasses import replace
 
@@ -80,15 +80,28 @@ def _show(progress: str) -> None:
 @click.command(cls=Command)
 @click.argument("source", metavar="FROM_URL")
 @click.argument("target", metavar="TO_URL")
-async def copy(source: str, target: str) -> None:
+@click.option("--keep-source-open", is_flag=True, help="For a backup: only read the source.")
+async def copy(source: str, target: str, keep_source_open: bool) -> None:
     """Copy a whole queue into a database that has no jobs.
 
-    Stop its workers and producers first. The source is only read. If the copy is interrupted,
-    nothing can open the target until this is run again.
+    Stop its workers and producers first. Afterwards the source refuses them. If the copy is
+    interrupted, nothing can open the target until this is run again.
     """
     if given_url():
         raise click.UsageError("copy takes its two databases as arguments, and no --url")
     if not (source and target):  # an unset shell variable must not select some other database
         raise click.UsageError(f"{'TO_URL' if source else 'FROM_URL'} is empty")
-    rows = await Runtime(source).database.copy_to(target, progress=note)
-    say(rows, f"Copied and verified {counted(rows['jobs'], 'job')}. Now use {redact(target)}")
+    database = Runtime(source).database
+    rows = await database.copy_to(target, keep_source_open=keep_source_open, progress=note)
+    advice = "" if keep_source_open else f" The source is closed. Now use {redact(target)}"
+    say(rows, f"Copied and verified {counted(rows['jobs'], 'job')}.{advice}")
+
+
+@click.command(cls=Command)
+async def reopen() -> None:
+    """Let a queue that `copy` has closed be used again.
+
+    Stop using the copy first, or the jobs that both have will run twice.
+    """
+    was_closed = await plain_runtime().database.reopen()
+    say({"reopened": was_closed}, "Reopened the queue." if was_closed else "It was not closed.")

@@ -178,6 +178,14 @@ class Bulk(ABC):
         """Statements to run once a table has all of its rows."""
         return []
 
+    def close(self, tables: Sequence[str], message: str) -> list[str]:
+        """Statements after which any write to these tables fails with this message."""
+        return []
+
+    def reopen(self, tables: Sequence[str]) -> list[str]:
+        """Statements that undo `close`, and do nothing if it was never run."""
+        return []
+
 
 class Driver(ABC):
     """One database, named by a URL. Making a driver connects to nothing, but refuses a bad URL."""

@@ -10,13 +10,14 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 from queue_runtime.driver import TABLE_PREFIX, Access, Bulk, Columns, Queries, Query, Rows, redact
 from queue_runtime.errors import ConfigurationError, DatabaseError, SchemaError
 from queue_runtime.storage import migrations
-from queue_runtime.storage.migrations import UNFINISHED_COPY
+from queue_runtime.storage.migrations import CLOSED, UNFINISHED_COPY
 from queue_runtime.storage.migrator import Migrator
 from queue_runtime.storage.operation import Operation, dialect, query
 from queue_runtime.storage.store import Store
@@ -25,6 +26,10 @@ PAGE_ROWS = 4000
 PAGE_SIZE = 2_000_000
 """A page ends after this much text, so that memory stays flat however large the jobs are."""
 
+_IS_CLOSED = (
+    "this queue was closed when it was copied to another database; use that one, or run"
+    " `queue-runtime reopen`"
+)
 _TYPES = {"text": str, "real": float, "double precision": float}
 _TYPES |= dict.fromkeys(["smallint", "integer", "bigint"], int)
 
@@ -78,9 +83,38 @@ class Tables:
         found = await self.ask(self.bulk.identity, table=self.dialect.table("jobs"))
         return list(map(tuple, found))
 
-    async def stamps(self, tables: Iterable[Table]) -> list[tuple[Any, ...]]:
-        asked = [self.bulk.stamp(self.dialect.table(table.name)) for table in tables]
-        return [tuple(row) for sql in asked for row in await self.ask(sql)]
+    async def stamps(self, tables: Iterable[Table], *, as_writer: bool) -> list[tuple[Any, ...]]:
+        """Taken `as_writer`, they stay the same through our own changes to the schema."""
+        stamps: list[tuple[Any, ...]] = []
+        for table in tables:
+            stamp = partial(query, self.bulk.stamp(self.dialect.table(table.name)))
+            found = await (self.store.write(stamp) if as_writer else self.store.read(stamp()))
+            stamps += map(tuple, found)
+        return stamps
+
+    def close(self, copy_url: str) -> Operation[None]:
+        """Opening fails from now on, and so does any write by a process that is open already."""
+        yield from self.reopen()
+        yield from query(
+            "INSERT INTO {migrations} (version, name, oldest_code) VALUES (:v, :url, :v)",
+            v=CLOSED,
+            url=copy_url,
+        )
+        for sql in self.bulk.close((yield from self._written_tables()), _IS_CLOSED):
+            yield from query(sql)
+
+    def reopen(self) -> Operation[bool]:
+        """Gives whether it was closed."""
+        if not (yield from _is_closed()):
+            return False
+        yield from query(f"DELETE FROM {{migrations}} WHERE version = {CLOSED}")
+        for sql in self.bulk.reopen((yield from self._written_tables())):
+            yield from query(sql)
+        return True
+
+    def _written_tables(self) -> Operation[list[str]]:
+        names = _names(self, (yield from _own_version()))
+        return [self.dialect.table(name) for name in [*names, "workers"]]
 
     async def last_id(self, table: Table, column: str) -> int:
         """The highest that was ever used, even by a row that has since been deleted."""
@@ -138,27 +172,49 @@ class Copier:
         self._target = Tables(target)
         self._say = progress
 
-    async def run(self) -> dict[str, int]:
+    async def run(self, *, close_source: bool) -> dict[str, int]:
         """Gives the number of rows in each table."""
         source = self._source
         version = await self._check_source()
         tables = [await source.describe(name) for name in _names(source, version)]
-        stamps = await source.stamps(tables)
+        stamps = await source.stamps(tables, as_writer=close_source)
         last_id = await source.last_id(await source.describe("jobs"), "id")
         await self._take_target(last_id)
         digests = [await self._copy(table, last_id) for table in tables]
         for table, digest in zip(tables, digests, strict=True):
             await self._verify(table, digest)
-        if await source.stamps(tables) != stamps:
-            await self._compare_source(tables, digests)
-        await _refuse_workers(source)
+        async with self._closing_source() if close_source else contextlib.nullcontext():
+            if await source.stamps(tables, as_writer=close_source) != stamps:
+                await self._compare_source(tables, digests)
+            await _refuse_workers(source)
         await self._finish(tables, version)
         return {table.name: digest.rows for table, digest in zip(tables, digests, strict=True)}
+
+    @contextlib.asynccontextmanager
+    async def _closing_source(self) -> AsyncIterator[None]:
+        """It is closed before the last look at it, so that no write can come after that look."""
+        source = self._source
+        was_closed = await source.store.read(_is_closed())
+        await _refuse_workers(source)
+        self._say("Closing the source.")
+        try:
+            await source.store.write(partial(source.close, self._target.url))
+        except DatabaseError as error:
+            raise type(error)(
+                f"could not close the source: {error}. Copy as the role that owns its tables, or"
+                " with --keep-source-open"
+            ) from error
+        try:
+            yield
+        except Exception:
+            if not was_closed:
+                await source.store.write(source.reopen)
+            raise
 
     async def _check_source(self) -> int:
         """Gives its schema's version."""
         source = self._source
-        version, _ = await source.store.read(migrations.versions())
+        version = await source.store.read(_own_version())
         if not version:
             raise SchemaError(f"{source.url} has no queue-runtime tables, so nothing to copy")
         if version > migrations.target(source.dialect):
@@ -278,6 +334,21 @@ class Copier:
 
 
 _UNMARK = f"DELETE FROM {{migrations}} WHERE version = {UNFINISHED_COPY}"
+
+
+def _is_closed() -> Operation[bool]:
+    own = yield from dialect()
+    if not (yield from query(own.table_exists, name=f"{TABLE_PREFIX}migrations")):
+        return False
+    return bool((yield from query(f"SELECT 1 FROM {{migrations}} WHERE version = {CLOSED}")))
+
+
+def _own_version() -> Operation[int]:
+    """A closed source can be copied again, since a copy may have been killed after closing it."""
+    if not (yield from _is_closed()):
+        return (yield from migrations.versions())[0]
+    found = yield from query(f"SELECT max(version) FROM {{migrations}} WHERE version < {CLOSED}")
+    return int(found[0][0])
 
 
 def _names(tables: Tables, version: int) -> list[str]:

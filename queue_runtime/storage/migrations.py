@@ -24,6 +24,8 @@ VERSION = 3
 
 UNFINISHED_COPY = 2**31 - 1
 """The version that a database has while it is being copied into. No code of any age opens it."""
+CLOSED = 2**31 - 2
+"""The version that it has once it has been copied from. That row's name says where to."""
 
 _INDEX = re.compile(rf"CREATE INDEX {TABLE_PREFIX}(\w+)\s+(ON \{{(\w+)\}}.*)", re.DOTALL)
 _IN_BATCH = re.compile(r"\{(\w+) in batch\}")
@@ -164,6 +166,12 @@ def versions() -> Operation[tuple[int, int]]:
         raise SchemaError(
             "the database holds a copy of a queue that has not finished; wait for it, or run"
             " `queue-runtime copy` again"
+        )
+    if version == CLOSED:
+        ((copy,),) = yield from query(f"SELECT name FROM {{migrations}} WHERE version = {CLOSED}")
+        raise SchemaError(
+            f"this queue was closed when it was copied to {copy}; use that URL. To use this one"
+            " after all, stop the other and run `queue-runtime reopen`"
         )
     if oldest_code > target(own):
         raise SchemaError(

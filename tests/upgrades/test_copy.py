@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from queue_runtime import Call, ConfigurationError, DatabaseError, SchemaError
+from queue_runtime import Call, ConfigurationError, DatabaseError, QueueError, SchemaError
 from queue_runtime.storage import copier, migrations
 from queue_runtime.testing import harness
 from tests.support import databases
@@ -71,7 +71,7 @@ async def test_what_the_release_stored_runs_to_its_end_in_the_copy(db, other):
     load(db)
     stored = ["queue_runtime_jobs", "queue_runtime_migrations", "queue_runtime_steps"]
     before = schema_of(db), contents(db, stored)
-    await db.runtime().database.copy_to(other.url)
+    await db.runtime().database.copy_to(other.url, keep_source_open=True)
     assert (schema_of(db), contents(db, stored)) == before
     runtime = other.runtime()
     runtime.include(tasks())
@@ -159,6 +159,60 @@ async def test_a_write_to_the_source_is_noticed_and_a_rerun_has_it(db, other, wh
         await other.runtime().jobs.count()
     await db.runtime().database.copy_to(other.url)
     assert contents(other, table_names(db)) == contents(db, table_names(db))
+
+
+async def test_afterwards_the_source_refuses_workers_and_producers_until_it_is_reopened(db, other):
+    (job,) = await fill(db, 1)
+    schema = schema_of(db)
+    async with db.runtime() as leftover:
+        leftover.task(lambda value=None: value, name="echo")
+        said = []
+        await db.runtime().database.copy_to(other.url, progress=said.append)
+        assert "Rereading" not in " ".join(said)
+        for write in (
+            lambda: leftover.enqueue(Call("echo")),
+            lambda: leftover.jobs.signal(job.id, "go"),
+            lambda: leftover.jobs.delete(job.id),
+            lambda: leftover.schedules.put("s", Call("echo"), every=60),
+            lambda: leftover.work(until_idle=True),
+            lambda: db.runtime().enqueue(Call("echo")),
+            lambda: db.runtime().database.migrate(),
+        ):
+            with pytest.raises(QueueError, match=r"was closed when .* `queue-runtime reopen`"):
+                await write()
+        assert "Reopened" in (await asyncio.to_thread(command_line, db.url, "reopen")).stdout
+        assert schema_of(db) == schema
+        await leftover.work(until_idle=True)
+    assert (await job.result(), await db.runtime().database.reopen()) == (0, False)
+
+
+async def test_a_released_producer_that_is_left_over_is_refused_too(db, other, old):
+    await old.run("await stack.enter_async_context(runtime)")
+    await db.runtime().database.copy_to(other.url)
+    with pytest.raises(ReleasedError, match="queue-runtime reopen"):
+        await old.run("await echo.enqueue()")
+
+
+async def test_a_write_just_before_the_source_closes_is_noticed_and_leaves_it_open(db, other):
+    await fill(db, 1)
+    late = once("Closing", lambda: db.runtime().enqueue_sync(Call("echo")))
+    with pytest.raises(DatabaseError, match="was written to during the copy"):
+        await db.runtime().database.copy_to(other.url, progress=late)
+    assert await db.runtime().jobs.count() == 2
+
+
+async def test_a_closed_source_can_be_copied_again(db, other):
+    await fill(db, 1)
+    await db.runtime().database.copy_to(other.url)
+    other.drop()
+    assert (await db.runtime().database.copy_to(other.url))["jobs"] == 1
+
+
+async def test_a_backup_leaves_the_source_open(db, other):
+    await fill(db, 1)
+    await asyncio.to_thread(command_line, "", "copy", db.url, other.url, "--keep-source-open")
+    await fill(db, 1)
+    assert [await one.runtime().jobs.count() for one in (db, other)] == [2, 1]
 
 
 async def test_the_application_may_write_to_its_own_tables(db, other):

@@ -44,10 +44,10 @@ async def test_schedules_that_share_a_tick_fire_in_batches_and_hold_up_no_delaye
         await t.runtime.enqueue(Call("delayed", delay=61))
         await t.advance(60)
         async with t.runtime.worker():
-            await eventually(lambda: containing(transactions, "SET next_at"))
+            await eventually(lambda: containing(transactions, "SET next_at = upcoming"))
             await t.advance(1)
             await counted(t, 5001, states=["available"])
-    firings = containing(transactions, "SET next_at")
+    firings = containing(transactions, "SET next_at = upcoming")
     assert len(firings) == 50
     assert max(map(len, firings)) < 10
     (promotion,) = containing(transactions, "UPDATE", "SET state = new_state")
