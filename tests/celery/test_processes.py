@@ -19,7 +19,7 @@ def worker(db):
 def test_time_limits_and_crashes_are_kept_to_child_processes(worker):
     assert nap.delay(0).get(PATIENCE) == os.getpid()
     assert nap.apply_async([0], time_limit=60).get(PATIENCE) != os.getpid()
-    assert nap.apply_async([0.5], soft_time_limit=0.05).get(PATIENCE) == "woken"
+    assert nap.apply_async([600], soft_time_limit=0.05).get(PATIENCE) == "woken"
 
     result = chord([nap.s(600).set(time_limit=0.1)], nap.si(0), app=app)()
     assert "TimeLimitExceeded" in str(result.get(PATIENCE, propagate=False))
