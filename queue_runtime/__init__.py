@@ -31,6 +31,7 @@ from queue_runtime.model.activity import Figures
 from queue_runtime.model.call import Call
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.explanation import Explanation, Reason
+from queue_runtime.model.generations import Continue
 from queue_runtime.model.job import AttemptError, Job, Progress
 from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
 from queue_runtime.model.policy import Constant, Exponential, Linear
@@ -68,6 +69,7 @@ __all__ = [
     "ConfigurationError",
     "Constant",
     "Context",
+    "Continue",
     "DatabaseError",
     "DatabaseUnavailable",
     "Depends",

@@ -162,3 +162,13 @@ CREATE TABLE {activity_reports} (
     number bigint NOT NULL,
     reported_at bigint NOT NULL
 );
+
+-- How often a job has continued, and the calls in its history if that makes its replays slow.
+ALTER TABLE {jobs} ADD COLUMN generation bigint;
+ALTER TABLE {jobs} ADD COLUMN slow_calls integer;
+
+CREATE INDEX queue_runtime_jobs_slow ON {jobs} (slow_calls)
+    WHERE slow_calls IS NOT NULL AND finalized_at IS NULL;
+
+-- The tick of the schedule that a job was enqueued for.
+ALTER TABLE {jobs} ADD COLUMN tick bigint;

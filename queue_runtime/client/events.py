@@ -43,6 +43,7 @@ class EventType(StrEnum):
     JOB_SNOOZED = "job_snoozed"
     JOB_RELEASED = "job_released"
     JOB_SUSPENDED = "job_suspended"
+    JOB_CONTINUED = "job_continued"
     JOB_RESCUED = "job_rescued"
     JOB_STUCK = "job_stuck"
     JOB_UNSTUCK = "job_unstuck"

@@ -63,6 +63,10 @@ class Job:
     start_by: datetime | None = field(default=None, repr=False)
     """When it expires, if it has not started by then."""
     is_unique: bool = field(default=False, repr=False)
+    generation: int = field(default=0, repr=False)
+    """How often its handler has raised `Continue`."""
+    tick: datetime | None = field(default=None, repr=False)
+    """The tick of the schedule that it was enqueued for. Unlike `run_at`, this never changes."""
 
 
 def job_of(row: Row) -> Job:
@@ -98,6 +102,8 @@ def job_of(row: Row) -> Job:
         fair_key=row.fair_key,
         weight=row.weight or 1.0,
         is_unique=row.unique_key is not None,
+        generation=row.generation or 0,
+        tick=moment(row.tick),
     )
 
 

@@ -1,7 +1,7 @@
 """The ways in which an attempt can end: the state machine's input."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
@@ -81,6 +81,17 @@ class Suspended(Struct, frozen=True):
     until: int | None = None
     resets_attempts: bool = False
     """Whether a sleep or a wait has ended since the job's attempts were last counted afresh."""
+    slow_calls: int | None = None
+
+
+class Continued(Struct, frozen=True):
+    """The job goes on with these columns and no history, after `delay` or else at `due_at`."""
+
+    columns: Mapping[str, Any]
+    delay: int = 0
+    due_at: int | None = None
+    records: tuple[Record, ...] = ()
+    """Those that the handler had yet to store, which may say what became of a signal."""
 
 
 class Diverged(Struct, frozen=True):
@@ -91,7 +102,16 @@ class Diverged(Struct, frozen=True):
 
 
 Outcome: TypeAlias = (
-    Succeeded | Failed | Snoozed | Discarded | Cancelled | Released | Crashed | Suspended | Diverged
+    Succeeded
+    | Failed
+    | Snoozed
+    | Discarded
+    | Cancelled
+    | Released
+    | Crashed
+    | Suspended
+    | Diverged
+    | Continued
 )
 
 

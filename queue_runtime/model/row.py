@@ -122,6 +122,12 @@ class Row(Struct, omit_defaults=True, gc=False):
     """The limit among whose jobs that turn counts, or "" among those that have none."""
     paid: str | None = None
     """The gates at which it has spent added tokens. It does not pay there again."""
+    generation: int | None = None
+    """How often it has continued."""
+    slow_calls: int | None = None
+    """How many calls its history had when it last suspended, if that makes replays slow."""
+    tick: int | None = None
+    """The tick of the schedule that it was enqueued for."""
 
     @property
     def is_final(self) -> bool:

@@ -15,6 +15,7 @@ from queue_runtime.model.explanation import time_text
 from queue_runtime.model.limits import paid_gates
 from queue_runtime.model.outcomes import (
     Cancelled,
+    Continued,
     Crashed,
     Discarded,
     Diverged,
@@ -146,6 +147,8 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
             return route(_refunded(row), now)
         case Suspended():
             return _suspended(_refunded(row), outcome, now)
+        case Continued():
+            return _continued(row, outcome, now)
         case Diverged(mismatch, code):
             row = _refunded(_recorded(row, Failure(storable(mismatch, 2_000)), now))
             return route(replace(row, waits=Wait.DIVERGED, diverged_in=code), now)
@@ -156,7 +159,16 @@ def _suspended(row: Row, how: Suspended, now: int) -> Row:
     """It keeps its unique key and its group's turn, and holds nothing else."""
     attempt = 0 if how.resets_attempts else row.attempt
     row = replace(row, waits=how.waits, wait_until=how.until, attempt=attempt)
+    row.slow_calls = how.slow_calls
     return awaiting_children(row, now) if how.waits == Wait.CHILDREN else route(row, now)
+
+
+def _continued(row: Row, how: Continued, now: int) -> Row:
+    """It keeps its unique key and its group's turn, and goes to the back of its queue."""
+    due = now + how.delay if how.due_at is None else how.due_at
+    row = replace(row, **how.columns, generation=(row.generation or 0) + 1, run_at=due, attempt=0)
+    row.attempted_by = row.paid = row.slow_calls = None
+    return route(row, now)
 
 
 def _crashed(row: Row, alone: bool, now: int) -> Row:
@@ -297,7 +309,7 @@ def without_uniqueness(row: Row) -> Row:
 def cloned(row: Row) -> Row:
     """A new job with the same call. It has yet to take its unique key."""
     same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy")
-    labels = ("metadata", "tags", "headers")
+    labels = ("metadata", "tags", "headers", "tick")
     ties = ("unique_key", "unique_rule", "group_key", "gate", "cost", "fair_key", "weight")
     columns = {name: getattr(row, name) for name in same + labels + ties}
     return Row(**columns, waits=_first_wait(row))

@@ -16,6 +16,7 @@ from queue_runtime.driver import Access
 from queue_runtime.errors import Contended
 from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import (
+    Continued,
     Discarded,
     Diverged,
     Failed,
@@ -52,6 +53,7 @@ _EVENTS: dict[object, EventType] = {
     Snoozed: EventType.JOB_SNOOZED,
     Released: EventType.JOB_RELEASED,
     Suspended: EventType.JOB_SUSPENDED,
+    Continued: EventType.JOB_CONTINUED,
     Diverged: EventType.JOB_SUSPENDED,
 }
 
@@ -217,7 +219,7 @@ class Completer(WriteSource):
         elif event is EventType.JOB_SUSPENDED:
             self._reporter.count_run(stored, item.duration)
         if self._events.listeners:
-            row = replace(stored, args=item.row.args)
+            row = replace(stored, args=stored.args or item.row.args)
             self._events.emit(event, row, worker=self._worker, duration=item.duration)
 
     def _announcement(self) -> list[str]:

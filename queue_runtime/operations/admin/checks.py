@@ -7,6 +7,7 @@ from typing import Literal
 
 from queue_runtime.model.activity import failing, slowdown
 from queue_runtime.model.explanation import time_text
+from queue_runtime.model.generations import REMEDY
 from queue_runtime.model.limits import split_gate
 from queue_runtime.model.row import State
 from queue_runtime.operations import gates
@@ -15,7 +16,7 @@ from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.workers import activity, crashes
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
-from queue_runtime.operations.workflows import divergence
+from queue_runtime.operations.workflows import divergence, generations
 from queue_runtime.storage.operation import Operation, clock, query
 from queue_runtime.values import MAX_ID, SECOND, timestamp
 
@@ -50,6 +51,7 @@ def examine(thorough: bool) -> Operation[list[Finding]]:
         *(yield from _workers(live)),
         *(yield from _unserved(live, most)),
         *(yield from _diverged(most)),
+        *(yield from _slow_flows(most)),
         *(yield from _pauses()),
         *(yield from _limits(most)),
     ]
@@ -182,6 +184,17 @@ def _diverged(most: int) -> Operation[list[Finding]]:
         jobs = _counted(count, "job", most)
         text = f"flows of the task {kind!r} have diverged ({jobs}); `jobs explain {id}` says why"
         found.append(Finding("jobs", "problem", text, queue, kind))
+    return found
+
+
+def _slow_flows(most: int) -> Operation[list[Finding]]:
+    found = []
+    for queue, kind, count, calls, id in (yield from generations.slow_flows(most)):
+        text = (
+            f"flows of the task {kind!r} replay slowly, with up to {calls:,} stored calls"
+            f" ({_counted(count, 'job', most)}, such as {id}). {REMEDY}"
+        )
+        found.append(Finding("jobs", "warning", text, queue, kind))
     return found
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from queue_runtime.model import crashes
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
+from queue_runtime.model.generations import REMEDY
 from queue_runtime.model.row import DELAYED, Row, State
 from queue_runtime.operations.admin import queues
 from queue_runtime.operations.fair_share import turns
@@ -29,6 +30,11 @@ def explain(id: int) -> Operation[Explanation]:
         or (yield from _queue_paused(job))
         or (yield from _not_claimed(job, live))
     )
+    if job.generation:
+        found = replace(found, message=f"{found} It is in generation {job.generation:,}.")
+    if job.slow_calls and not job.is_final:
+        slow = f"Its {job.slow_calls:,} stored calls make each replay slow. {REMEDY}."
+        found = replace(found, message=f"{found} {slow}")
     if job.turn is not None and found.reason in _IN_TURN:
         found = replace(found, message=f"{found} {(yield from turns.place_in_turn(job))}")
     if job.start_by is None or job.is_final or job.state == State.RUNNING:

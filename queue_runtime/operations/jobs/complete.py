@@ -15,13 +15,20 @@ from queue_runtime.driver import Access, Batch, Statement
 from queue_runtime.errors import JobCancelled
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import NewJob, Notes, PendingOutcome, Succeeded, Suspended
+from queue_runtime.model.outcomes import (
+    Continued,
+    NewJob,
+    Notes,
+    PendingOutcome,
+    Succeeded,
+    Suspended,
+)
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import unique
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.limits import control as limit_holds
-from queue_runtime.operations.workflows import dependencies, steps
+from queue_runtime.operations.workflows import dependencies, generations, steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
 from queue_runtime.storage.operation import Operation, expecting, query, together
@@ -52,6 +59,7 @@ def store_outcomes(
     changes: list[Change] = []
     handovers: list[Change] = []
     suspended: list[tuple[Row, Suspended]] = []
+    continued: list[tuple[Row, Continued]] = []
     for pending in (p for p in held if p.row.id not in busy_duplicates):
         before, outcome = locked[pending.row.id], pending.outcome
         after = transitions.noted(replace(before, keep=pending.keep), pending.notes)
@@ -61,7 +69,10 @@ def store_outcomes(
             handovers.append((successor, transitions.succeeding(successor, now)))
         if isinstance(outcome, Suspended) and not after.is_final:
             suspended.append((after, outcome))
+        if isinstance(outcome, Continued) and after.generation != before.generation:
+            continued.append((after, outcome))
         changes.append((before, after))
+    yield from generations.forget_history(continued)
     yield from steps.suspend(suspended)
     yield from enqueue.enqueue_children(
         [(job, *round) for job, how in suspended for round in how.rounds.items()]

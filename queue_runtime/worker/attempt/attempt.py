@@ -15,7 +15,7 @@ from queue_runtime.arguments.payloads import check_size
 from queue_runtime.client.registry import Registry
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.job import Job, job_of
-from queue_runtime.model.outcomes import Notes, Outcome, Succeeded
+from queue_runtime.model.outcomes import Continued, Notes, Outcome, Succeeded
 from queue_runtime.model.row import Row
 from queue_runtime.model.unique import rule_of
 from queue_runtime.storage.store import Store
@@ -198,6 +198,8 @@ class Attempt:
     handler_task: asyncio.Task[Any] | None = None
     """Where the handler runs, if that is on this event loop."""
     flow: Flow | None = None
+    continued: Continued | None = None
+    """What stands for the handler's result, if it raised `Continue`."""
     futile_retry: str | None = None
     """Why no retry could help with the handler's error."""
     must_roll_back = False

@@ -26,6 +26,7 @@ from queue_runtime.worker.attempt.handler import (
     Caller,
     call_in_task,
     call_in_thread,
+    continues,
     through_middleware,
 )
 from queue_runtime.worker.attempt.log_capture import CAPTURE
@@ -125,7 +126,7 @@ async def _call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
     except BaseException as error:
         if not (on_event_loop() and asyncio.current_task() is attempt.phase.task):
             raise  # the loop has gone, and the garbage collector is closing this coroutine
-        return None, error
+        return None, None if continues(attempt, error) else error
 
 
 def _arguments(attempt: Attempt) -> tuple[Sequence[Any], Mapping[str, Any]] | None:

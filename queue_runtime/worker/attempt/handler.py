@@ -6,6 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model import generations
+from queue_runtime.model.control_flow import Discard
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.worker.attempt.attempt import Attempt, Stage
 
@@ -66,12 +69,15 @@ async def _after(first: Callable[[], Awaitable[None]], call: Callable[[], Awaita
 
 
 async def until_suspended(attempt: Attempt, call: Callable[[], Awaitable[Any]]) -> Any:
-    """A suspension ends normally, so that middleware and providers commit what the steps wrote."""
+    """A suspension or a `Continue` ends normally, so that middleware and providers commit."""
     try:
         result = await call()
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
+        if continues(attempt, error):
+            await _end_flow(attempt, None)
+            return None
         await _end_flow(attempt, error)
         if isinstance(attempt.decided, BaseException | None) or attempt.phase.interrupted:
             if (safe := contained(error)) is error:
@@ -80,6 +86,18 @@ async def until_suspended(attempt: Attempt, call: Callable[[], Awaitable[Any]]) 
         return None
     await _end_flow(attempt, None)
     return result
+
+
+def continues(attempt: Attempt, error: BaseException) -> bool:
+    """Whether the error is a `Continue`. The handler then counts as having returned."""
+    if not (asked := generations.asked_for(error)):
+        return False
+    job, limit = attempt.rows[0], attempt.services.registry.max_payload
+    try:
+        attempt.continued = generations.next_generation(job, attempt.definition, asked.call, limit)
+    except InvalidInput as refusal:
+        attempt.decide(Discard(f"its Continue was refused: {refusal}"))
+    return True
 
 
 async def _end_flow(attempt: Attempt, error: BaseException | None) -> None:

@@ -15,6 +15,7 @@ from queue_runtime.client.events import logger
 from queue_runtime.errors import ProcessDied, QueueError
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.definition import Definition
+from queue_runtime.model.generations import Continue
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import (
     Cancelled,
@@ -36,13 +37,13 @@ MAX_TRACEBACK = 16_000
 _MAX_LOGGED = 200
 _MAX_LOGGED_LINE = 500
 
-_CONTROL_FLOW = (Discard, Cancel, Retry, Snooze)
+_CONTROL_FLOW = (Discard, Cancel, Retry, Snooze, Continue)
 
 
 def outcomes_of(attempt: Attempt, value: Any, error: BaseException | None) -> list[Outcome]:
     """One for each claimed job. The errors of those that failed go in `attempt.errors`."""
     is_plain = value is None and error is None and attempt.decided is None
-    if is_plain and not (attempt.phase.stopped or attempt.results):
+    if is_plain and not (attempt.phase.stopped or attempt.results or attempt.continued):
         return [NO_RESULT] * len(attempt.claimed)
     if (shared := _result_of_all(attempt, error)) is None:
         results = _returned(attempt, value)
@@ -73,6 +74,8 @@ def _result_of_all(attempt: Attempt, error: BaseException | None) -> Result | No
         return timed_out
     if phase.interrupted:
         return Cancelled() if phase.stopped is Stop.CANCEL else Released()
+    if decided is None and error is None:
+        return attempt.continued
     # What is raised after a suspension comes from middleware, such as a commit that failed.
     return decided if error is None or isinstance(decided, BaseException) else error
 
@@ -179,7 +182,7 @@ def _hopeless(error: BaseException, rule: ErrorRule) -> list[BaseException]:
 
 
 def _gravity(error: BaseException) -> int:
-    for rank, kind in ((0, Discard), (1, Cancel), (3, Retry), (4, Snooze)):
+    for rank, kind in ((0, Discard), (1, Cancel), (3, Retry), (4, Snooze), (5, Continue)):
         if issubclass(type(error), kind):
             return rank
     return 2
