@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo dashboard test test-long docs lint format bench chaos soak model-check fuzz firefox django-load surroundings clean
+.PHONY: help demo dashboard test test-long docs lint format bench chaos soak model-check flows fuzz firefox django-load surroundings clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -52,6 +52,9 @@ soak: $(VENV)/.dev ## Ten minutes of mixed load, checking that nothing grows
 
 model-check: $(VENV)/.dev ## The property tests and the model check, at length
 	$(BIN)/pytest tests/properties --hypothesis-profile=long --timeout=0 $(ARGS)
+
+flows: $(VENV)/.dev ## 20,000 generated flows on each database, and each rule of replay broken in turn
+	QUEUE_RUNTIME_TEST_FLOWS=20000 $(BIN)/pytest tests/workflows/test_generated.py -m '' -n 2 $(ARGS)
 
 fuzz: $(VENV)/.dev ## The parsers, on many more inputs than the test suite gives them
 	$(BIN)/pytest tests/fuzz -n 2 --hypothesis-profile=long --timeout=0 $(ARGS)

@@ -229,6 +229,7 @@ class Jobs:
         *,
         from_step: str | None = None,
         restart: bool = False,
+        keep_steps: bool = False,
         if_completed: bool = True,
         tx: object = None,
     ) -> Job:
@@ -239,11 +240,17 @@ class Jobs:
         completed raises `JobStateError` instead of running again.
 
         `from_step` forgets that step and those stored after it, and `restart` all of them.
-        Either also works on a job that sleeps or waits.
+        Either also works on a job that sleeps or waits. New `args` for a job that has stored steps
+        need one of those, or else `keep_steps`.
         """
-        action: Action = partial(control.retry, True, self._correction(args))
-        if from_step is not None or restart:
+        correct, rewinds = self._correction(args), from_step is not None or restart
+        if keep_steps and rewinds:
+            raise InvalidInput("retry takes keep_steps, from_step or restart, and only one")
+        action: Action = partial(control.retry, True, correct)
+        if rewinds:
             action = partial(rewind.retry_from, rewind.first_step(from_step, restart), action)
+        if correct:
+            action = partial(rewind.retry_corrected, correct, keep_steps, rewinds, action)
         if not if_completed:
             action = partial(control.unless_completed, action)
         return await self._one(id, action, tx)

@@ -100,6 +100,7 @@ async def _cancel_many(runtime: Runtime[Any], selection: Any) -> None:
 @_args
 @click.option("--from-step", metavar="NAME", help="Forget this step and those after it.")
 @click.option("--restart", is_flag=True, help="Forget all of the job's steps.")
+@click.option("--keep-steps", is_flag=True, help="Keep them, although --args changes the job.")
 @app_option
 @filter_options
 async def retry(
@@ -107,6 +108,7 @@ async def retry(
     args: dict[str, Any] | None,
     from_step: str | None,
     restart: bool,
+    keep_steps: bool,
     app: str | None,
     **filter: Any,
 ) -> None:
@@ -120,7 +122,11 @@ async def retry(
             raise click.UsageError(f"--{option} needs the id of one job, and no filter")
     async with opened(app) as runtime:
         if one:
-            _report(await runtime.jobs.retry(ids[0], args, from_step=from_step, restart=restart))
+            _report(
+                await runtime.jobs.retry(
+                    ids[0], args, from_step=from_step, restart=restart, keep_steps=keep_steps
+                )
+            )
         else:
             selection = await _selection(runtime, ids, filter)
             _report_many("Retried", await runtime.jobs.retry_many(**selection))

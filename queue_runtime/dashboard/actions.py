@@ -61,6 +61,7 @@ class Actions:
             args=given.args,
             from_step=given.from_step,
             restart=given.restart,
+            keep_steps=given.keep_steps,
             if_completed=knows,
         )
         if given.from_step or given.restart:

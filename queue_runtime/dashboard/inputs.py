@@ -112,6 +112,7 @@ class Correction(Nothing):
 class Rerun(Correction):
     from_step: Name | None = None
     restart: bool = False
+    keep_steps: bool = False
 
 
 class Message(Nothing):

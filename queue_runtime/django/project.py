@@ -20,7 +20,7 @@ from django.utils.module_loading import import_string
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.django.database.connections import NOT_THE_TESTS, DjangoConnections
 from queue_runtime.django.database.in_tests import SharedConnection
-from queue_runtime.django.database.orm import OrmConnections, around_handler
+from queue_runtime.django.database.orm import OrmConnections, around_handler, open_transactions
 from queue_runtime.errors import ConfigurationError, QueueError
 from queue_runtime.model.options import check_known
 from queue_runtime.model.outcomes import NewJob
@@ -86,6 +86,7 @@ class DjangoRuntime(Runtime[Any]):
         self._is_loaded = False
         super().__init__(**{"migrate": False, **options.for_runtime}, middleware=[self._orm])
         self._connections.use(options.alias)
+        self._registry.open_transactions = open_transactions
 
     @classmethod
     def _from_settings(cls) -> "DjangoRuntime":

@@ -21,7 +21,7 @@ from queue_runtime.model.unique import (
     successor_key,
 )
 from queue_runtime.operations.wait_reason import Repair, WaitReason
-from queue_runtime.operations.workflows import trees
+from queue_runtime.operations.workflows import dependencies, signals, trees
 from queue_runtime.operations.workflows.signals import Signals
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
@@ -150,6 +150,8 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
     now, locked, _ = yield from rows.lock(contested, wait=True)
     held = [h for h in locked.values() if h.held_key == contested[h.id].unique_key]
     _, successors, _ = yield from lock_successors(held, wait=True)
+    revivable = {h.id for h in held if h.is_final and _revives(h, contested[h.id])}
+    revivable -= yield from dependencies.with_dependants(revivable)  # they named the old call
     receipts: dict[int, Receipt] = {}
     changes: list[Change] = []
     following: list[Row] = []
@@ -165,16 +167,25 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
                 receipts[row.id] = Receipt(row.id, EnqueueOutcome.INSERTED)
         elif blocks(holder, now):
             continue
-        elif _revives(holder, row):
+        elif holder.id in revivable:
             changes.append((holder, transitions.revived(holder, row)))
             receipts[row.id] = Receipt(holder.id, EnqueueOutcome.REVIVED)
         else:
             changes.append((holder, transitions.unkeyed(holder)))
+    yield from _set_signals_aside([new for old, new in changes if not old.is_final])
     yield from rows.save(changes)
     yield from _start_afresh([before for before, after in changes if after.held_key])
     yield from rows.insert(following)
     yield Effects(changes=((NO_JOB, row) for row in following))
     return receipts
+
+
+def _set_signals_aside(replacements: list[Row]) -> Operation[None]:
+    """An approval of one version is not for the next."""
+    if signalled := (yield from signals.with_unread([row.id for row in replacements])):
+        old = {row.id: row.args for row in (yield from rows.fetch(signalled))}
+        changed = [row.id for row in replacements if old.get(row.id, row.args) != row.args]
+        yield from signals.set_aside_unread(changed)
 
 
 def _start_afresh(reused: list[Row]) -> Operation[None]:

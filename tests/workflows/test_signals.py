@@ -155,17 +155,20 @@ async def test_a_value_that_does_not_fit_is_set_aside(t, review):
 
 async def test_signals_are_bounded_in_size_and_number(t, review, monkeypatch):
     monkeypatch.setattr("queue_runtime.operations.workflows.signals.MAX_UNREAD", 2)
+    monkeypatch.setattr("queue_runtime.operations.workflows.signals.MAX_UNREAD_IN_ALL", 3)
     handle = await review.enqueue()
     with pytest.raises(InvalidInput, match="past the limit"):
         await handle.signal("offer", "x" * 20_000_000)
     with pytest.raises(JobNotFound):
         await t.runtime.jobs.signal(handle.id + 1, "offer")
-    await handle.signal("offer", Offer(Decimal(1)))
-    await handle.signal("other")
-    with pytest.raises(JobStateError, match="2 unread signals"):
-        await handle.signal("other")
+    for name in ("other", "other", "third"):
+        await handle.signal(name)
+    for name in ("other", "fourth"):
+        with pytest.raises(JobStateError, match=f"2 unread signals called '{name}', or 3 in all"):
+            await handle.signal(name)
     await t.drain()
-    await handle.signal("other")
+    await handle.signal("offer", Offer(Decimal(1)))
+    assert await outcome(t, handle) == Offer(Decimal(1))
 
 
 async def test_signal_many_reaches_the_unfinished_jobs_that_match(t, review):

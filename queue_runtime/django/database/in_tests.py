@@ -8,6 +8,7 @@ would undo whatever another had written meanwhile.
 import asyncio
 import contextlib
 import copy
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ from queue_runtime.sync.calls import this_thread
 
 T = TypeVar("T")
 
+_STORES_STEP = re.compile(r"INSERT INTO \S*queue_runtime_steps")
+
 
 class SharedConnection:
     """Make it on the test's thread. Handlers get the test's other databases too."""
@@ -49,6 +52,7 @@ class SharedConnection:
         self._reserved_for: object = None
         self._depth = 0
         self._marks: list[_Mark] = []
+        self._exposed: list[_Exposed] = []
         for wrapper in self._wrappers.values():
             wrapper.inc_thread_sharing()
 
@@ -63,11 +67,33 @@ class SharedConnection:
             self.wrapper.ensure_connection()
             block = contextlib.nullcontext() if access is Access.READ else self._atomic()
             with self.wrapper.wrap_database_errors, block:
-                return drive(queries, self._execute)
+                if access is Access.READ or self._reserved_for is None:
+                    return drive(queries, self._execute)
+                return self._run_exposed(queries)
         except Error as error:
             raise DatabaseError(f"the test's database: {error}") from error
         finally:
             self._give_up()
+
+    def _run_exposed(self, queries: Queries[T]) -> T:
+        """A handler's `atomic()` is open. In a worker, its rollback would undo no stored step."""
+        exposed = _Exposed()
+
+        def execute(sql: str, args: Sequence[Any]) -> Rows:
+            exposed.append((sql, args))
+            return self._execute(sql, args)
+
+        result = drive(queries, execute)
+        if self.wrapper.in_atomic_block and any(_STORES_STEP.search(sql) for sql, _ in exposed):
+            self.wrapper.on_commit(exposed)
+            self._exposed.append(exposed)
+        return result
+
+    def _store_steps_again(self) -> None:
+        exposed, self._exposed = self._exposed, []
+        for statements in exposed:
+            for sql, args in () if statements.has_committed else statements:
+                self._execute(sql, args)
 
     def _execute(self, sql: str, args: Sequence[Any] = ()) -> Rows:
         with contextlib.closing(self.wrapper.create_cursor()) as cursor:
@@ -140,6 +166,7 @@ class SharedConnection:
             try:
                 for mark in self._marks:
                     mark.leave_usable()
+                self._store_steps_again()
             finally:
                 self._give_up()
             for listener in list(self.listeners):
@@ -157,6 +184,15 @@ class SharedConnection:
         with self._turns:
             self._taken = False
             self._turns.notify_all()
+
+
+class _Exposed(list[tuple[str, Sequence[Any]]]):
+    """Statements that a rollback may undo. Django calls this if it does not."""
+
+    has_committed = False
+
+    def __call__(self) -> None:
+        self.has_committed = True
 
 
 class _Mark:

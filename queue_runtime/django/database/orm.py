@@ -285,3 +285,13 @@ def lent(wrappers: Wrappers) -> Iterator[None]:
         _thread.is_lent = False
         for wrapper in connections.all(initialized_only=True):
             del connections[wrapper.alias]
+
+
+def open_transactions() -> list[object]:
+    """This thread's connections that are inside `atomic()`. A `TestCase`'s own does not count."""
+    return [
+        wrapper
+        for wrapper in connections.all(initialized_only=True)
+        if any(not getattr(block, "_from_testcase", False) for block in wrapper.atomic_blocks)
+        or (wrapper.connection is not None and not (wrapper.autocommit or wrapper.in_atomic_block))
+    ]

@@ -12,7 +12,7 @@ from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import fair_share, graphs, policy, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.model.row import DEAD, DELAYED, FINAL, Row, State, Wait
+from queue_runtime.model.row import DEAD, DELAYED, FINAL, SUSPENDED, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
 from queue_runtime.operations import unique
 from queue_runtime.operations.admin import scan
@@ -21,7 +21,7 @@ from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
-from queue_runtime.storage.operation import Operation, chunks
+from queue_runtime.storage.operation import Operation, chunks, query
 
 Action: TypeAlias = Callable[[list[Row], int], Operation[list[int]]]
 """Takes locked rows and the time, and gives the ids of those that it changed."""
@@ -123,9 +123,12 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
 
 
 def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
-    """For bulk deletes, which also spare what a parent or a dependant has yet to read."""
+    """For bulk deletes, which also spare what a parent or a dependant may yet read."""
     above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
-    readers = {row.id for row in (yield from rows.fetch(above, args=False)) if not row.is_final}
+    parents = yield from rows.fetch(above, args=False)
+    readers = {
+        row.id for row in parents if row.state != State.COMPLETED
+    }  # a dead one may be retried
     unneeded = [job for job in jobs if not (job.is_final and job.parent_id in readers)]
     deleted = yield from delete(False, [job for job in unneeded if not job.is_final], now)
     finished = [job for job in unneeded if job.is_final]
@@ -188,6 +191,8 @@ def retry(
     _, parents, _ = yield from rows.lock({job.parent_id or 0 for job in tops}, wait=True)
     waiting = [p for p in parents.values() if not p.is_final and p.state != State.RUNNING]
     yield from _apply(waiting, partial(transitions.awaiting_children, now=now))
+    flows = yield from trees.with_open_calls([job.id for job in restored.values() if job.is_parent])
+    yield from replay_now(flows, now)
     paused = {parent.id for parent in parents.values() if parent.paused}
     if held := [job.id for job in tops if job.is_final and job.parent_id in paused]:
         yield from pause(True, (yield from rows.fetch(held, args=False)), now)
@@ -207,6 +212,22 @@ def _with_stopped_trees(jobs: list[Row], strict: bool) -> Operation[list[Row]]:
         message = f"job {job.id} has a descendant that is still stopping; retry it after that"
         raise JobStateError(message, job_of(job))
     return [job for job in jobs if job.id not in stopping]
+
+
+def replay_now(ids: Collection[int], now: int) -> Operation[None]:
+    """Let the handlers of locked jobs say what they wait for, unless `with_children` must end."""
+    if not ids:
+        return
+    found = yield from query(
+        """
+        SELECT DISTINCT parent_id FROM {jobs}
+        WHERE parent_id IN :ids AND finalized_at IS NULL AND round IS NULL
+        """,
+        ids=list(ids),
+    )
+    jobs = yield from rows.fetch(set(ids).difference(id for (id,) in found), args=False)
+    suspended = [job for job in jobs if job.waits in SUSPENDED]
+    yield from _apply(suspended, partial(transitions.unblocked, now=now))
 
 
 def _places(jobs: Collection[Row]) -> Operation[dict[int, int]]:
@@ -235,13 +256,13 @@ def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list
             raise JobStateError(
                 f"job {job.id} is running; its arguments cannot change", job_of(job)
             )
-    new = [_with_new_arguments(job, correct) or job for job in jobs]
+    new = [with_new_arguments(job, correct) or job for job in jobs]
     new = [job if job.state in DELAYED else transitions.rescheduled(job, now) for job in new]
     yield from rows.save(zip(jobs, new, strict=True))
     return new
 
 
-def _with_new_arguments(job: Row, correct: Correction) -> Row | None:
+def with_new_arguments(job: Row, correct: Correction) -> Row | None:
     """None if they are the same as before: it is then the same job, and keeps its unique key."""
     new = correct(transitions.without_uniqueness(job))
     return None if _canonical(new.args) == _canonical(job.args) else new
@@ -259,7 +280,7 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
         message = f"job {id} is {original.state}; only a finished job can be cloned"
         raise JobStateError(message, job_of(original))
     row = transitions.cloned(original)
-    if correct and (corrected := _with_new_arguments(row, correct)):
+    if correct and (corrected := with_new_arguments(row, correct)):
         row = corrected
     else:
         for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
@@ -307,10 +328,13 @@ def lock_casualties(jobs: Collection[Row]) -> Operation[dict[int, Row]]:
 
 
 def _dead_below(parents: set[int]) -> Operation[set[int]]:
-    """A completed child keeps its result, so nothing below it is needed again."""
+    """Nothing is needed again below a completed child, or one that its parent has given up."""
     dead: set[int] = set()
-    for child in (yield from trees.descendants(parents)):
-        if (child.parent_id in parents or child.parent_id in dead) and child.state in DEAD:
+    below = yield from trees.descendants(parents)
+    given_up = yield from trees.given_up({child.parent_id for child in below})
+    for child in below:
+        is_needed = child.parent_id in parents or child.parent_id in dead
+        if is_needed and child.state in DEAD and child.id not in given_up:
             dead.add(child.id)
     return dead
 

@@ -1,14 +1,13 @@
-"""Retrying a job from one of its steps, or from its start."""
+"""Retrying a job that has steps: from one of them, from its start, or with new arguments."""
 
 import reprlib
 
 from queue_runtime.errors import InvalidInput, JobStateError
-from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
-from queue_runtime.model.row import SUSPENDED, Row, State
+from queue_runtime.model.row import Row, State
 from queue_runtime.model.workflows.records import ROUNDS, Record
 from queue_runtime.operations.admin import control
-from queue_runtime.operations.workflows import steps, trees
+from queue_runtime.operations.workflows import signals, steps, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, chunks, query
 from queue_runtime.values import check_name
@@ -33,10 +32,31 @@ def retry_from(
     yield from steps.forget([(job.id, record.name) for record in forgotten])
     yield from _disown(job, [record.name for record in forgotten if record.kind in ROUNDS])
     yield from retry(jobs, now)
-    (job,) = yield from rows.fetch([job.id], args=False)
-    if job.waits in SUSPENDED and not (yield from _awaits_given_children(job)):
-        yield from rows.save([(job, transitions.unblocked(job, now))])
+    yield from control.replay_now([job.id], now)
     return [job.id]
+
+
+def retry_corrected(
+    correct: control.Correction,
+    keep_steps: bool,
+    rewinds: bool,
+    retry: control.Action,
+    jobs: list[Row],
+    now: int,
+) -> Operation[list[int]]:
+    """What was stored or sent for the old arguments counts only if the caller says so."""
+    (job,) = jobs
+    if job.state == State.RUNNING or not control.with_new_arguments(job, correct):
+        return (yield from retry(jobs, now))
+    if not (keep_steps or rewinds) and (records := (yield from steps.load(job.id))):
+        raise InvalidInput(
+            f"job {job.id} has stored {reprlib.repr(list(records))} under its old arguments. To"
+            " give it new ones, say what becomes of those: restart, from_step or keep_steps"
+        )
+    changed = yield from retry(jobs, now)
+    yield from steps.accept_changes(job.id)
+    yield from signals.set_aside_unread([] if keep_steps else [job.id])
+    return changed
 
 
 def _index(job: Row, step: str, records: list[Record]) -> int:
@@ -60,14 +80,3 @@ def _disown(job: Row, rounds: list[str]) -> Operation[None]:
         now, children, _ = yield from rows.lock(ids, wait=True)
         yield from control.cancel(list(children.values()), now)
         yield from trees.detach(list(children))
-
-
-def _awaits_given_children(job: Row) -> Operation[bool]:
-    found = yield from query(
-        """
-        SELECT 1 FROM {jobs} WHERE parent_id = :id AND finalized_at IS NULL AND round IS NULL
-        LIMIT 1
-        """,
-        id=job.id,
-    )
-    return bool(found)

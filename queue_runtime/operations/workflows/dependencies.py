@@ -123,6 +123,11 @@ def unread(ids: Collection[int]) -> Operation[set[int]]:
     )
 
 
+def with_dependants(ids: Collection[int]) -> Operation[set[int]]:
+    """Which of these jobs have any dependant, even one that has finished and may be retried."""
+    return _pinned_or("(SELECT 1 FROM {edges} WHERE dependency = job.id LIMIT 1) IS NOT NULL", ids)
+
+
 def _pinned_or(condition: str, ids: Collection[int]) -> Operation[set[int]]:
     """The locks come first, so that the second statement sees each edge that a pin stood for."""
     if not ids:

@@ -14,7 +14,7 @@ from queue_runtime.operations.wait_reason import WaitReason
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, nothing, query
 
-_DIVERGED = "FROM {jobs} WHERE diverged_in IS NOT NULL AND waits = 'diverged'"
+_DIVERGED = "FROM {jobs} WHERE diverged_in > '' AND waits = 'diverged'"
 
 
 class Divergence(WaitReason):

@@ -166,6 +166,23 @@ def set_aside(claimed: Row, signal_id: int, wait: str, error: str) -> Operation[
     return bool(found)
 
 
+def with_unread(ids: Collection[int]) -> Operation[list[int]]:
+    sql = "SELECT DISTINCT job_id FROM {signals} WHERE job_id IN :ids AND taken_by IS NULL"
+    return [id for (id,) in (yield from query(sql, ids=list(ids)))] if ids else []
+
+
+def set_aside_unread(ids: Collection[int]) -> Operation[None]:
+    """For jobs whose arguments change. The signals keep their keys, so no repeat gets through."""
+    if ids:
+        yield from query(
+            """
+            UPDATE {signals} SET taken_by = '', error = 'it was sent before the arguments changed'
+            WHERE job_id IN :ids AND taken_by IS NULL
+            """,
+            ids=list(ids),
+        )
+
+
 def _explain(job: Row, reason: Reason) -> Operation[Explanation | None]:
     text = yield from doings(job)
     return say(job, reason, text, until=job.wait_until) if text else None
@@ -210,7 +227,9 @@ def _doing(
 
 
 MAX_UNREAD = 1_000
-"""Of all names together, for one job."""
+"""Of one name, for one job."""
+MAX_UNREAD_IN_ALL = 10_000
+"""Beyond this, a job is sent only the signals that it is waiting for."""
 _COLUMNS = (("job", int), ("signal", str), ("payload", str), ("once", str))
 
 
@@ -242,8 +261,8 @@ def send(id: int, message: Message) -> Operation[Row]:
         problem = f"is {job.state}, so it will never read the signal {message.name!r}"
     else:
         problem = (
-            f"has {MAX_UNREAD:,} unread signals, which is the limit, so {message.name!r} was not"
-            " sent. Send it again once the job has read some"
+            f"has {MAX_UNREAD:,} unread signals called {message.name!r}, or {MAX_UNREAD_IN_ALL:,}"
+            " in all, which is the limit. Send this one again once the job has read some"
         )
     raise JobStateError(f"job {id} {problem}", job_of(job))
 
@@ -272,8 +291,16 @@ def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[set[int]]:
         INSERT INTO {{signals}} (job_id, name, value, key, sent_at)
         SELECT job, signal, payload, once, {{now}} FROM :sends AS sends CROSS JOIN {{jobs}}
         WHERE {{in_sequence}} AND {{id = job}} AND finalized_at IS NULL AND (
-            SELECT count(*) FROM {{signals}} WHERE job_id = job AND taken_by IS NULL
-        ) < {MAX_UNREAD}
+            SELECT count(*) FROM {{signals}}
+            WHERE job_id = job AND name = sends.signal AND taken_by IS NULL
+        ) < {MAX_UNREAD} AND (
+            (
+                SELECT count(*) FROM {{signals}} WHERE job_id = job AND taken_by IS NULL
+            ) < {MAX_UNREAD_IN_ALL} OR (
+                SELECT count(*) FROM {{steps}} AS step
+                WHERE job_id = job AND step.state = 'waiting' AND step.signal = sends.signal
+            ) > 0
+        )
         ON CONFLICT (job_id, key) DO NOTHING RETURNING job_id
         """,
         sends=Batch.of_rows(_COLUMNS, [(id, *message) for id, message in sends]),
@@ -295,6 +322,6 @@ def of_job(id: int) -> Operation[list[Signal]]:
         id=id,
     )
     return [
-        Signal(name, read(value, Any, None), key, moment(sent_at), taken_by, error)
+        Signal(name, read(value, Any, None), key, moment(sent_at), taken_by or None, error)
         for _, name, value, key, sent_at, taken_by, error in sorted(map(tuple, found))
     ]

@@ -159,6 +159,11 @@ def forget(names: Collection[tuple[int, str]]) -> Operation[None]:
         )
 
 
+def accept_changes(job_id: int) -> Operation[None]:
+    """Have replays take a job's records as they would those of other code."""
+    yield from query("UPDATE {steps} SET code = NULL WHERE job_id = :id", id=job_id)
+
+
 def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, int]]]:
     claims = Batch.of_rows((("job", int), ("claim", int)), {(w.job, w.token) for w in writes})
     return {(id, token) for id, token in (yield from query(_HELD + lock, claims=claims))}

@@ -56,6 +56,20 @@ def child_ids(id: int) -> Operation[dict[str | None, list[int]]]:
     return rounds
 
 
+def finished_rounds(id: int) -> Operation[dict[str, list[int]]]:
+    """The children, in the order given, of each round that has no unfinished one."""
+    found = yield from query(
+        "SELECT id, round, finalized_at FROM {jobs} WHERE parent_id = :id AND round IS NOT NULL",
+        id=id,
+    )
+    unfinished = {round for _, round, finalized_at in found if finalized_at is None}
+    rounds: dict[str, list[int]] = {}
+    for child, round, _ in sorted(map(tuple, found)):
+        if round not in unfinished:
+            rounds.setdefault(round, []).append(child)
+    return rounds
+
+
 class Tally(NamedTuple):
     """Sums over a job's gathered children up to an id. Retrying or deleting one changes them."""
 
@@ -173,14 +187,26 @@ class Children(WaitReason):
         return say(job, Reason.CHILDREN, text, until=job.wait_until)
 
     def blockers(self, jobs: list[Row]) -> Operation[list[tuple[int, int]]]:
+        """A handler that a timer, a signal or another round could move on is not blocked."""
+        ids = [job.id for job in jobs if job.wait_until is None]
         found = yield from query(
             """
-            SELECT parent_id, id FROM {jobs}
+            SELECT parent_id, id, round FROM {jobs}
             WHERE parent_id IN :ids AND finalized_at IS NULL AND waits IS NOT NULL
             """,
-            ids=[job.id for job in jobs],
+            ids=ids,
         )
-        return [(parent, child) for parent, child in found]
+        blocked = {(parent, round) for parent, _, round in found}
+        calls = yield from _open_calls({parent for parent, _ in blocked})
+        free = {
+            job for job, name, state in calls if state == "waiting" and (job, name) not in blocked
+        }
+        left = {(job, name) for job, name, state in calls if state == "abandoned"}
+        return [
+            (parent, child)
+            for parent, child, round in found
+            if round is None or not (parent in free or (parent, round) in left)
+        ]
 
     def sweep(self) -> Operation[list[Repair]]:
         found = yield from query(
@@ -189,16 +215,57 @@ class Children(WaitReason):
         return waking([WakeUp(self.subject, str(id)) for (id,) in found])
 
 
-def _with_a_finished_round(parents: list[int]) -> Operation[set[int]]:
-    """A handler that waits for several rounds at once goes on as each of them ends."""
+def _open_calls(ids: Collection[int]) -> Operation[list[tuple[int, str, str]]]:
+    """The job, name and state of each call that these jobs wait in or have given up."""
+    if not ids:
+        return []
     found = yield from query(
         """
-        SELECT job_id FROM {steps} AS step
-        WHERE job_id IN :ids AND state = 'waiting' AND kind IN ('gather', 'run') AND (
+        SELECT job_id, name, state FROM {steps}
+        WHERE job_id IN :ids AND state IN ('waiting', 'abandoned')
+        """,
+        ids=list(ids),
+    )
+    return [(job, name, state) for job, name, state in found]
+
+
+def with_open_calls(ids: Collection[int]) -> Operation[set[int]]:
+    return {job for job, *_ in (yield from _open_calls(ids))}
+
+
+def given_up(parents: Collection[int]) -> Operation[set[int]]:
+    """The children of the rounds that these jobs' handlers have gone on without."""
+    left = {(j, name) for j, name, state in (yield from _open_calls(parents)) if state != "waiting"}
+    if not left:
+        return set()
+    found = yield from query(
+        "SELECT id, parent_id, round FROM {jobs} WHERE parent_id IN :ids",
+        ids=list({job for job, _ in left}),
+    )
+    return {id for id, parent, round in found if (parent, round) in left}
+
+
+def _with_a_finished_round(parents: list[int]) -> Operation[set[int]]:
+    """A handler that waits for several rounds at once goes on as each of them ends.
+
+    The search of a round usually ends at the first child that it reads. But to search for each of
+    many rounds would read the children again and again, so those are counted instead.
+    """
+    found = yield from query(
+        """
+        SELECT job_id FROM (
+            SELECT job_id, count(*) AS rounds, min(name) AS only_one FROM {steps}
+            WHERE job_id IN :ids AND state = 'waiting' AND kind IN ('gather', 'run') GROUP BY job_id
+        ) AS waiting WHERE CASE WHEN rounds = 1 THEN (
             SELECT id FROM {jobs}
-            WHERE parent_id = step.job_id AND finalized_at IS NULL AND round = step.name
+            WHERE parent_id = waiting.job_id AND finalized_at IS NULL AND round = only_one
             ORDER BY finalized_at DESC, id DESC LIMIT 1
-        ) IS NULL
+        ) IS NULL ELSE rounds > (
+            SELECT count(DISTINCT round) FROM {jobs}
+            WHERE parent_id = waiting.job_id AND finalized_at IS NULL AND (
+                SELECT state FROM {steps} WHERE job_id = waiting.job_id AND name = round
+            ) = 'waiting'
+        ) END
         """,
         ids=parents,
     )

@@ -67,11 +67,6 @@ async def given(parent: int, services: Services) -> list[Child[Any]]:
     return children_of(await fetch(ids, services), services)
 
 
-async def of_round(parent: int, round: str, services: Services) -> list[Child[Any]]:
-    ids = (await services.store.read(trees.child_ids(parent))).get(round, [])
-    return children_of(await fetch(ids, services), services)
-
-
 async def dependencies(dependant: int, services: Services) -> list[Child[Any]]:
     return children_of(await services.store.read(jobs_before(dependant)), services)
 
@@ -92,6 +87,8 @@ class Rounds:
         self.unfinished: set[str] = set()
         self._children: dict[str, list[Child[Any]]] = {}
         self._tally = trees.Tally()
+        self.has_caught_up = False
+        """If so, the tally no longer describes the children."""
 
     def __len__(self) -> int:
         return len(self._children)
@@ -113,6 +110,19 @@ class Rounds:
         self._tally = self._tally.including(found)
         return self
 
+    async def catch_up(self, round: str, services: Services) -> None:
+        """For a round that has finished during this run. Others that have are read with it."""
+        if round in self._children and round not in self.unfinished:
+            return
+        self.has_caught_up = True
+        finished = await services.store.read(trees.finished_rounds(self.parent))
+        new = {r: ids for r, ids in finished.items() if r in self.unfinished or not self[r]}
+        found = await fetch([id for ids in new.values() for id in ids], services)
+        self._children |= {name: [] for name in (round, *new)}
+        self.unfinished.difference_update((round, *new))
+        for row, child in zip(found, children_of(found, services), strict=True):
+            self._children[row.round or ""].append(child)
+
 
 def _payloads(row: Row) -> tuple[str | None, ...]:
     return row.args, row.result, row.errors, row.metadata, row.headers
@@ -132,7 +142,8 @@ class KeptRounds:
         return rounds
 
     def keep(self, rounds: Rounds) -> None:
-        if len(rounds) > 1 and not rounds.unfinished and rounds.size <= MAX_KEPT_BYTES:
+        is_whole = not (rounds.unfinished or rounds.has_caught_up)
+        if len(rounds) > 1 and is_whole and rounds.size <= MAX_KEPT_BYTES:
             self.take(rounds.parent)
             self._by_parent[rounds.parent] = rounds
             self._size += rounds.size

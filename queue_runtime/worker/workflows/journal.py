@@ -134,7 +134,7 @@ class Journal:
             try:
                 is_held = (
                     not self._may_block_itself and await writer.submit(self._operation, write)
-                ) or await self._store.write(partial(steps.store, [write], wait=True))
+                ) or len(await self._store.write(partial(steps.store, [write], wait=True))) > 0
             except DatabaseUnavailable as error:
                 if self._may_block_itself:
                     raise WriteLockHeld(

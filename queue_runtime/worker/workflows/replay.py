@@ -57,6 +57,7 @@ class Replay:
         self._journal = Journal(attempt)
         self._scheduler = Scheduler(attempt, self._journal, started)
         self._rounds = Rounds(self._row.id)
+        self._reopened: set[str] = set()
         self._is_loaded = self._row.token == 1
         self._loading = asyncio.Lock()
         self._names: set[str] = set()
@@ -88,12 +89,13 @@ class Replay:
                     record.children = len(self._rounds[record.name])
             self._journal.start_from(records)
             # A round is open again while a child that an operator has retried is unfinished.
+            self._reopened = set(self._rounds.unfinished)
             over = [r for r in records.values() if not self._is_reopened(r)]
             self._scheduler.history = History(over, self._journal.code)
             self._is_loaded = True
 
     def _is_reopened(self, record: Record) -> bool:
-        return record.state == StepState.COMPLETED and record.name in self._rounds.unfinished
+        return record.state == StepState.COMPLETED and record.name in self._reopened
 
     async def refuse_arguments(self, problem: str) -> Diverged | None:
         """A flow that has started is kept for code that can read its arguments."""
@@ -296,13 +298,11 @@ class Replay:
                 f"a debounced job cannot use ctx.{wanted.kind}: a newer call would replace it"
             )
         name = wanted.name
-        fresh: list[Child[Any]] | None = None
 
         async def accept(record: Record) -> Record:
-            nonlocal fresh
-            if name in self._rounds.unfinished or not self._rounds[name]:
-                fresh = await children.of_round(self._row.id, name, self._services)
-            found = self._rounds[name] if fresh is None else fresh
+            if record.children:
+                await self._rounds.catch_up(name, self._services)
+            found = self._rounds[name]
             if record.failures is None and all(c.state == State.COMPLETED for c in found):
                 return replace(record, failures=0)
             return record
@@ -312,7 +312,7 @@ class Replay:
             await self._park(Parked(call, accept=accept, children=new_jobs))
 
         record = await self._call(wanted, work)
-        found = self._rounds[name] if fresh is None else fresh
+        found = self._rounds[name]
         self._check_children(record, found)
         return found
 

@@ -209,11 +209,15 @@ class Step:
         """With a `tx`, a plain `def` is called here: a connection may belong to this thread."""
         function, timeout = self._function, self._policy.timeout
         is_atomic = self._policy.tx is not None and self._tx is None
-        if function.is_async:
-            result = function.call()
-        elif (caller := waiting_call()) and not is_atomic:
-            result = await self._in_caller(caller)
-        elif self._tx:
+        caller = None if function.is_async or is_atomic else waiting_call()
+        call, watch = self._in_time, self._watch
+        if watch and caller and watch.is_blocking:
+            call = partial(watch.around, call)
+        elif watch:
+            await watch.begin()
+        if caller:  # on the thread that waits in `step_sync`
+            result = await caller.in_caller(partial(contextvars.copy_context().run, call))
+        elif function.is_async or self._tx:
             result = function.call()
         else:
             in_thread = start_task(self._in_thread(is_atomic))
@@ -234,10 +238,6 @@ class Step:
             if limit.expired():
                 raise self._timed_out() from error
             raise
-
-    async def _in_caller(self, caller: BlockingCall[Any]) -> Any:
-        """On the thread that waits in `step_sync`."""
-        return await caller.in_caller(partial(contextvars.copy_context().run, self._in_time))
 
     def _in_time(self) -> Any:
         """A plain `def` cannot be interrupted. If it returns late, it has still done its work."""

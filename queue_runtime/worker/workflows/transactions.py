@@ -6,8 +6,9 @@ open is not sent any statement.
 """
 
 import contextlib
+import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from queue_runtime.driver import Access, AsyncTransaction
 from queue_runtime.errors import InvalidInput
 from queue_runtime.storage.operation import Operation
 from queue_runtime.sync.calls import waiting_call
-from queue_runtime.sync.forms import call_back, in_caller
+from queue_runtime.sync.forms import block, call_back, in_caller
 from queue_runtime.worker.attempt.attempt import Attempt
 
 T = TypeVar("T")
@@ -79,6 +80,7 @@ class Watch:
         self._sources = sources
         self._before: dict[int, object] = {}
         self._unflushed: dict[int, set[int]] = {}
+        self._written: list[object] | None = None
 
     @classmethod
     async def on(cls, attempt: Attempt, values: Iterable[object]) -> "Watch | None":
@@ -86,14 +88,25 @@ class Watch:
         sources = {id(value): value for value in values if is_connection(value)}
         if (ambient := attempt.services.registry.open_transactions) and waiting_call():
             sources |= {id(source): source for source in await call_back(ambient)}
-        if not sources:
-            return None
-        watch = cls(attempt, list(sources.values()))
-        for source in watch._sources:
-            watch._unflushed[id(source)] = _unflushed(source)
+        return cls(attempt, list(sources.values())) if sources else None
+
+    async def begin(self) -> None:
+        for source in self._sources:
+            self._unflushed[id(source)] = _unflushed(source)
             for connection in _connections(source):
-                watch._before[id(connection)] = await _uncommitted(connection)
-        return watch
+                self._before[id(connection)] = await _uncommitted(connection)
+
+    @property
+    def is_blocking(self) -> bool:
+        return not any(map(_is_async, self._sources))
+
+    def around(self, fn: Callable[[], T]) -> T:
+        """Begin, call and look on the connections' own thread, with nothing else in between."""
+        block(self.begin())
+        result = fn()
+        if not inspect.isawaitable(result):
+            self._written = block(self.written_in())
+        return result
 
     @classmethod
     async def holds_lock(cls, attempt: Attempt, watch: "Watch | None" = None) -> bool:
@@ -111,17 +124,19 @@ class Watch:
             return True
 
     async def lock_holder(self) -> Transaction | None:
-        """The transaction that had SQLite's write lock when the step began, and still has."""
+        """The transaction that has SQLite's write lock."""
         if not self._attempt.services.store.bound.driver.dialect.locks_rows:
             for source in self._sources:
                 for connection in _connections(source):
-                    if self._before.get(id(connection)) and await _uncommitted(connection):
+                    if await _uncommitted(connection):
                         with contextlib.suppress(InvalidInput):
                             return await Transaction.of(self._attempt, source)
         return None
 
     async def written_in(self) -> list[object]:
         """Those in which the step has left writes. An ORM's pending ones are sent first."""
+        if self._written is not None:
+            return self._written
         written: dict[int, object] = {}
         for source in self._sources:
             if _unflushed(source) - self._unflushed[id(source)]:
@@ -199,6 +214,8 @@ def _connections(source: Any) -> Iterator[Any]:
 async def _uncommitted(connection: Any) -> object:
     """None if it has written nothing. Otherwise a mark, which changes with each write."""
     kind = _kind(connection)
+    if kind == "psycopg":
+        return await call_back(lambda: _written_by_psycopg(connection))
     if not _is_in_transaction(connection, kind):
         return None
     if kind == "asyncpg":
@@ -207,8 +224,6 @@ async def _uncommitted(connection: Any) -> object:
         async with connection.cursor() as cursor:
             await cursor.execute(_WRITTEN)
             return cursor.pgresult.get_value(0, 0) if await cursor.fetchall() else None
-    if kind == "psycopg":
-        return await call_back(lambda: _written_by_psycopg(connection))
     sqlite3 = sys.modules["sqlite3"]
     with contextlib.closing(sqlite3.connect(":memory:", check_same_thread=False)) as nowhere:
         try:
@@ -235,6 +250,8 @@ def _has_failed(source: object) -> bool:
 
 
 def _written_by_psycopg(connection: Any) -> object:
+    if not _is_in_transaction(connection, "psycopg"):
+        return None
     with connection.cursor() as cursor:
         cursor.execute(_WRITTEN)
         row = cursor.fetchone()

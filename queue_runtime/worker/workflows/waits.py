@@ -76,6 +76,8 @@ class Waits:
         self._attempt = attempt
         self._journal = journal
         self._parked: dict[OpenCall, Parked] = {}
+        self._ready: list[tuple[int, Record, Parked]] = []
+        """What the last look found, latest first. A sleep or a round needs no second look."""
 
     def __bool__(self) -> bool:
         return bool(self._parked)
@@ -94,8 +96,17 @@ class Waits:
 
     async def end_one(self, finish: Finish) -> bool:
         """Let the call go on that could have done so first. Gives whether anything changed."""
-        if not (begun := [parked for parked in self._pending() if parked.children is None]):
+        if not self._ready or self._ready[-1][1].kind not in (StepKind.SLEEP, *ROUNDS):
+            self._ready = await self._look()
+        if not self._ready:
             return False
+        _, record, parked = self._ready.pop()
+        await self._end(parked, record, finish)
+        return True
+
+    async def _look(self) -> list[tuple[int, Record, Parked]]:
+        if not (begun := [parked for parked in self._pending() if parked.children is None]):
+            return []
         names = {parked.call.record.signal for parked in begun if parked.call.record.signal}
         rounds = [p.call.record.name for p in begun if p.call.record.kind in ROUNDS]
         ask = signals.Ask(self._attempt.rows[0].id, names, rounds)
@@ -106,10 +117,7 @@ class Waits:
                 self._note(call, records.started(call.record, parked.delay, status.now))
                 if self._may_end(parked) and (end := records.ready(call.record, status)):
                     ready.append((*end, parked))
-        if ready:
-            _, record, parked = min(ready, key=lambda found: found[0])
-            await self._end(parked, record, finish)
-        return bool(ready)
+        return sorted(ready, key=lambda found: found[0])[::-1]
 
     def _may_end(self, parked: Parked) -> bool:
         """A signal still looks unread until the wait that took it is stored."""

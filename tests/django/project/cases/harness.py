@@ -53,6 +53,10 @@ class Common:
         with transaction.atomic(), self.assertRaisesMessage(InvalidInput, "this transaction"):
             tasks.ship.enqueue_sync(self.pk).result_sync()
 
+    def test_steps_commit_with_their_writes(self):
+        with harness() as t:
+            tasks.check_flows(lambda: t.drain(raise_errors=False))
+
     def test_handlers_see_the_tests_rows(self):
         kinds = [tasks.ship, tasks.ship_async, tasks.ship_in_steps, tasks.ship_once] * 5
         before_opening = tasks.ship.enqueue_sync(self.pk)

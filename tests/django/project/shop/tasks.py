@@ -120,3 +120,71 @@ def leave():
 @task
 def too_large():
     return "x" * 17 * 2**20
+
+
+mails = []
+
+
+def book(state: str) -> int:
+    return Order.objects.create(state=state).pk
+
+
+@runtime.task(context=True, backoff=Constant(0))
+def book_in_atomic(ctx: Context) -> None:
+    with transaction.atomic():
+        ctx.step_sync("mail", mails.append, "mail")
+        ctx.step_sync("book", book, "booked")
+        assert ctx.job.attempt > 1
+
+
+@runtime.task(context=True)
+@transaction.atomic
+def sleep_in_atomic(ctx: Context) -> None:
+    ctx.step_sync("book", book, "slept")
+    ctx.sleep_sync("nap", 0.01)
+
+
+@runtime.task(context=True, backoff=Constant(0))
+async def book_once(ctx: Context) -> None:
+    def book_and_fail_once() -> None:
+        book("once")
+        assert ctx.job.attempt > 1
+
+    await ctx.using(tx=transaction.atomic()).step("book", book_and_fail_once)
+    assert ctx.job.attempt > 2
+
+
+@runtime.task(context=True, backoff=Constant(0))
+async def outlive(ctx: Context) -> None:
+    has_ended = asyncio.Event()
+
+    async def slow() -> None:
+        await Order.objects.acreate(state="outlived")
+        await has_ended.wait()
+        await asyncio.sleep(0.02)
+        await Order.objects.acount()
+
+    async def flaky() -> None:
+        assert ctx.job.attempt > 1
+
+    try:
+        await asyncio.gather(ctx.step("slow", slow), ctx.step("flaky", flaky))
+    finally:
+        has_ended.set()
+
+
+def check_flows(drain) -> None:
+    """The same must come of them in a worker and in the harness."""
+    mails.clear()
+    flows = [book_in_atomic, book_once, outlive, sleep_in_atomic]
+    jobs = []
+    for flow in flows:
+        handle = flow.enqueue_sync()
+        drain()
+        jobs.append(handle.job_sync())
+    states = [job.state for job in jobs]
+    assert states == ["completed"] * 3 + ["discarded"], [(j.state, j.errors[-1:]) for j in jobs]
+    assert "End the transaction before the sleep" in jobs[-1].errors[0].message
+    written = Order.objects.filter(state__in=["booked", "once", "outlived", "slept"])
+    assert sorted(order.state for order in written) == ["booked", "once", "outlived"]
+    assert len(mails) == (2 if connection.vendor == "sqlite" else 1)  # there atomic() has the lock
