@@ -89,6 +89,7 @@ class PostgresDialect(Dialect):
     migrations = "postgres"
     placeholder = Placeholder.DOLLAR
     locks_rows = True
+    length = "octet_length"
 
     next_ids = f"SELECT nextval({_IDS}) FROM generate_series(1, :count)"
     last_id = f"currval({_IDS})"
@@ -166,8 +167,8 @@ class PostgresDialect(Dialect):
             for i in range(count)
         )
         return f"""
-            SELECT locked.id FROM ({ranges} ORDER BY {order}) AS candidate, LATERAL (
-                SELECT id FROM {table}
+            SELECT locked.* FROM ({ranges} ORDER BY {order}) AS candidate, LATERAL (
+                SELECT id, {self.length}(args) AS size FROM {table}
                 WHERE id = candidate.id AND xmin = candidate.version {{skip_locked}}
             ) AS locked LIMIT :limit
         """
@@ -194,6 +195,11 @@ class PostgresDialect(Dialect):
         """With a plain `=`, a table that was all dead rows when analyzed is walked whole."""
         return f"{key} = ANY(ARRAY[{value}])"
 
+    def join_each(self, table: str, condition: str) -> str:
+        """The OFFSET keeps the planner from turning it into a join that it could reorder."""
+        found = f"SELECT * FROM {self.table(table)} WHERE {condition} OFFSET 0"
+        return f"CROSS JOIN LATERAL ({found}) AS each_of_{table}"
+
     def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
         arrays = ", ".join(
             f"CAST({bind(_array(index))} AS {TYPES[cls]}[])"
@@ -219,7 +225,6 @@ class PostgresBulk(Bulk):
     identity = """
         SELECT pg_postmaster_start_time(), current_database(), CAST(to_regclass(:table) AS oid)
     """
-    length = "octet_length"
 
     def insert(
         self, table: str, columns: Columns, values: Sequence[Sequence[Any]]

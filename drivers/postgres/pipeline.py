@@ -168,7 +168,7 @@ def _values(args: Sequence[Any]) -> bytes:
             parts.append(_NULL)
             continue
         if type(value) is list:
-            value = "{" + ",".join(map(_literal, value)) + "}"
+            value = f"{{{_elements(value)}}}"
         elif not isinstance(value, str):
             value = _literal(value)
         try:
@@ -179,12 +179,18 @@ def _values(args: Sequence[Any]) -> bytes:
     return b"".join([*parts, b"\0\0"])
 
 
+def _elements(values: list[Any]) -> str:
+    if set(map(type, values)) <= {int, float}:
+        return ",".join(map(repr, values))
+    return ",".join(map(_literal, values))
+
+
 def _literal(value: Any) -> str:
     """As it is written in an array."""
-    if isinstance(value, int):
-        return int.__repr__(value)  # also for a bool or an enum
     if isinstance(value, str):
         return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    if isinstance(value, int):
+        return int.__repr__(value)  # also for a bool or an enum
     return "NULL" if value is None else repr(float(value))
 
 

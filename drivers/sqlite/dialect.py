@@ -82,6 +82,10 @@ class SQLiteDialect(Dialect):
     def in_list(self, cls: type, bind: Bind) -> str:
         return f"IN (SELECT value FROM json_each({bind(_json)}))"
 
+    def join_each(self, table: str, condition: str) -> str:
+        """SQLite never reorders a CROSS JOIN."""
+        return f"CROSS {super().join_each(table, condition)}"
+
     def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
         if len(columns) == 1:
             return f"json_each({bind(lambda batch: _json(batch.varying[0]))})", ["value"]
@@ -101,7 +105,6 @@ class SQLiteBulk(Bulk):
         ) FROM pragma_table_info(:table)
     """
     identity = "SELECT file, :table FROM pragma_database_list WHERE name = 'main'"
-    length = "length"
 
     def insert(
         self, table: str, columns: Columns, values: Sequence[Sequence[Any]]

@@ -13,6 +13,8 @@ Statements are plain SQL with these additions:
 - `IN :name` takes a list.
 - `IN {SELECT ...}` runs its subquery first, and then finds the rows by index.
 - `{id = job}` joins a table to a batch, and finds each row by index.
+- `JOIN {jobs ON parent_id = job}` looks the table's rows up for each row before it, by that
+  condition alone, whatever the statistics say.
 """
 
 import re
@@ -150,6 +152,8 @@ class Dialect(ABC):
     in_sequence: ClassVar[str] = "true"
     has_nodes: ClassVar[bool] = False
     """Whether a statement may be sent on to a node, which numbers new rows in its own range."""
+    length: ClassVar[str] = "length"
+    """The function that gives the size of a text, if possible without reading it."""
     table_exists: str
     """Gives a row if the table `:name` exists."""
     next_ids: ClassVar[str]
@@ -193,14 +197,15 @@ class Dialect(ABC):
         return None
 
     def first_rows(self, table: str, where: str, column: str, count: int, order: str) -> str:
-        """Selects and locks the ids of the first `:limit` unlocked rows.
+        """Locks the first `:limit` unlocked rows, and selects their `id` and `size` of `args`.
 
         `column` must be one of `:value0` to `:value<count - 1>`. An index has `column`
         just before the columns of `order`.
         """
         values = ", ".join(f":value{i}" for i in range(count))
         return (
-            f"SELECT id FROM {table} WHERE {where} AND {column} IN ({values})"
+            f"SELECT id, {self.length}(args) AS size FROM {table}"
+            f" WHERE {where} AND {column} IN ({values})"
             f" ORDER BY {order} LIMIT :limit {{skip_locked}}"
         )
 
@@ -230,6 +235,10 @@ class Dialect(ABC):
     def lookup(self, key: str, value: str) -> str:
         """Renders `{key = value}`: a join that finds each row by its key, and never scans."""
         return f"{key} = {value}"
+
+    def join_each(self, table: str, condition: str) -> str:
+        """Renders `JOIN {table ON condition}`."""
+        return f"JOIN {self.table(table)} ON {condition}"
 
     @abstractmethod
     def unpack(self, columns: Columns, bind: Bind) -> tuple[str, list[str]]:
@@ -275,6 +284,7 @@ class Dialect(ABC):
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)
         sql = re.sub(r"\{([\w.]+) = (\w+)\}", lambda match: self.lookup(*match.groups()), sql)
         sql = re.sub(r"\bIN \{([^{}]*)\}", lambda match: self.in_subquery(match[1]), sql)
+        sql = re.sub(r"\bJOIN \{(\w+) ON ([^{}]*)\}", lambda m: self.join_each(*m.groups()), sql)
         sql = _PARAMETER.sub(parameter, sql)
         if placeholder is Placeholder.DOLLAR:
             return _SLOT.sub(r"$\1", sql), getters

@@ -149,8 +149,6 @@ class Bulk(ABC):
     whether the database numbers it and never uses a number again."""
     identity: ClassVar[str]
     """Gives a row that is the same for `:table` by any URL, and differs for any other table."""
-    length: ClassVar[str]
-    """The function that gives the size of a text."""
 
     @abstractmethod
     def insert(

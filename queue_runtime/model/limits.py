@@ -152,6 +152,13 @@ def gate_for(limit: Limit, values: Mapping[str, Any]) -> str:
     return gate_name(limit.name, key)
 
 
+AHEAD = 60_000
+"""How many microseconds before its tokens come a job may be claimed, to wait for them in its slot.
+
+A bucket that fills quickly would otherwise overflow while its next job is woken and claimed.
+"""
+_WAKE_AHEAD = 40_000
+_QUICK_FILL = SECOND // 2
 _ROUNDING = 1e-9
 _NO_ROOM = -1.0
 """Too little even for a job that costs nothing."""
@@ -211,6 +218,8 @@ class Gate(Struct):
     """The allowance, if this is a rate limit's gate."""
     slots: float = math.inf
     held_until: int | None = None
+    may_look_ahead: bool = False
+    """False under a clock that tests set, since no worker can wait for that."""
 
     def __post_init__(self) -> None:
         if self.terms:
@@ -296,6 +305,38 @@ class Gate(Struct):
         else:
             self.used += 1
         return self.added < added - _ROUNDING
+
+    @property
+    def _looks_ahead(self) -> bool:
+        bucket = self.bucket
+        if not (self.may_look_ahead and bucket and bucket.per) or self.held_until:
+            return False
+        return bucket.burst * bucket.per < bucket.amount * _QUICK_FILL
+
+    def start_for(self, price: float, now: int) -> int | None:
+        """When a job that is admitted now may start, or None if it must be refused.
+
+        Its tokens are taken as of that time, so `refilled_at` is then ahead of the clock.
+        """
+        if self.room >= price:
+            is_ahead = self.may_look_ahead and now < self.refilled_at <= now + AHEAD
+            return self.refilled_at if is_ahead else now
+        at = self._filled_at(price) if self._looks_ahead else None
+        return at if at is not None and at <= now + AHEAD else None
+
+    def room_ahead(self, now: int) -> float:
+        """The `room`, with the tokens that `start_for` may hand out before they have come."""
+        if not (self._looks_ahead and self.bucket and self.bucket.per):
+            return self.room
+        return (
+            self.room
+            + max(now + AHEAD - self.refilled_at, 0) * self.bucket.amount / self.bucket.per
+        )
+
+    def wakes_at(self, price: float) -> int | None:
+        """When to wake a job that does not fit, so that it is claimed in time."""
+        at = self.opens_at(price)
+        return at - _WAKE_AHEAD if at is not None and self._looks_ahead else at
 
     def opens_at(self, price: float) -> int | None:
         """When to look again for a job that does not fit, or None if time alone will not help."""

@@ -98,6 +98,8 @@ def lock(
         sql = f"SELECT {COLUMNS} FROM {{gates}} WHERE name IN :names {{skip_locked}}"
         found, said = yield from together(query(sql, names=new), _said_of(new))
         now, read_now = _assembled(found, said)
+        for gate in read_now.values():
+            gate.may_look_ahead = current.has_real_clock
     held = {name: current.gates[name] for name in names if name in current.gates}
     current.gates_read_at = now = max(now, current.gates_read_at)
     for gate in held.values():

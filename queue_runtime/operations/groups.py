@@ -57,7 +57,8 @@ def _heads(groups: Collection[GroupId]) -> Operation[list[tuple[Row, bool]]]:
         f"""
         SELECT CASE WHEN waits = 'group' THEN (
             SELECT 1 FROM {{jobs}} WHERE id = head.id AND waits = 'group' AND place = head.place
-                AND standing + 0 = head.standing AND coalesce(gate, '') = coalesce(head.gate, '')
+                AND coalesce(standing, -1) = head.standing
+                AND coalesce(gate, '') = coalesce(head.gate, '')
                 AND (fair_key IS NULL) = (head.fair_key IS NULL) {{skip_locked}}
         ) END, {", ".join(_HEAD)}
         FROM :groups AS wanted CROSS JOIN {{jobs}} AS head WHERE id IN {{{_IN_ORDER} LIMIT 1}}

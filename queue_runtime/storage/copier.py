@@ -127,7 +127,7 @@ class Tables:
         """Each page is a read of its own, so no snapshot is kept for long."""
         names = [name for name, _ in table.columns]
         texts = [name for name, cls in table.columns if cls is str]
-        size = " + ".join(["0", *(f"coalesce({self.bulk.length}({t}), 0)" for t in texts)])
+        size = " + ".join(["0", *(f"coalesce({self.dialect.length}({t}), 0)" for t in texts)])
         key = ", ".join(table.key)
         after: dict[str, Any] = {}
         while True:

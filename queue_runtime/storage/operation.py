@@ -49,6 +49,7 @@ class Transaction:
     pipelines: bool = False
     """Whether queued statements share a round trip. If not, each is run at once."""
     may_guess: bool = False
+    has_real_clock: bool = True
     is_shared: bool = False
     """Whether the work of other jobs waits for this commit."""
     has_more_stages: bool = False

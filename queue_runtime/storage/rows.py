@@ -30,6 +30,8 @@ BARE = ", ".join(_NAMES[:_OPTIONAL])
 """All that most jobs have until they end. Reading only these makes a claim much cheaper."""
 HAS_MORE = f"({' OR '.join(f'{name} IS NOT NULL' for name in _NAMES[_OPTIONAL:])})"
 
+CLAIM_BYTES = 16 * 1024 * 1024
+"""A claim takes no further job once it has this many bytes of arguments."""
 _STATEMENT_ROWS = 5000
 _STATEMENT_BYTES = 32 * 1024 * 1024
 
@@ -43,6 +45,16 @@ class Locked(NamedTuple):
     now: int
     rows: dict[int, Row]
     busy: set[int]
+
+
+def within_claim_bytes(sized: str) -> str:
+    """A condition for the first jobs of a query that selects their `id` and `size`, in order."""
+    return f"""id IN {{
+        SELECT id FROM (
+            SELECT id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS ahead
+            FROM ({sized}) AS sized
+        ) AS summed WHERE ahead < {CLAIM_BYTES}
+    }}"""
 
 
 def fetch(ids: Collection[int], *, args: bool = True) -> Operation[list[Row]]:

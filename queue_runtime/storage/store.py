@@ -79,7 +79,7 @@ class BoundDriver:
         placeholder: Placeholder | None = None,
     ) -> Queries[T]:
         """The operation in the driver's dialect. What it announces is added to `announced`."""
-        transaction = Transaction(self.driver.dialect)
+        transaction = Transaction(self.driver.dialect, has_real_clock=not self.clock)
         reply: Any = None
         while True:
             try:
@@ -107,7 +107,9 @@ class BoundDriver:
         may_guess: bool = False,
     ) -> Pipelines[T]:
         """The same, with a round trip only where it waits. Each transaction has the `setting`."""
-        transaction = Transaction(self.driver.dialect, pipelines=True, may_guess=may_guess)
+        transaction = Transaction(
+            self.driver.dialect, pipelines=True, may_guess=may_guess, has_real_clock=not self.clock
+        )
         opening = [Query(setting)] if setting else []
         queries, answers = list(opening), dict[int, Queued]()
         reply: Any = None

@@ -75,6 +75,7 @@ class Claimer(WriteSource):
         self._idle_processes = idle_processes
         self._may_claim = may_claim
         self._position = Position()
+        self._most = MAX_CLAIM
         self._may_have_work = True
         self._suspended = False
         self._between_claims = asyncio.Event()
@@ -122,18 +123,18 @@ class Claimer(WriteSource):
             return None
         request = self._request(self._settings.definitions, 1)._replace(suspect=suspect.id)
         reservation = self._reserve()
-        runs: list[list[Row]] = []
+        claimed = Claimed([], False, None)
         try:
-            runs = (await self._store.write(partial(claim.claim_and_admit, request))).runs
+            claimed = await self._store.write(partial(claim.claim_and_admit, request))
         finally:
-            self._slots.fill(reservation, runs, start=self._may_claim())
+            self._fill(reservation, claimed)
             self._allow_next_claim()
-        return runs[0][0] if runs else None
+        return claimed.runs[0][0] if claimed.runs else None
 
     def take(self) -> Write | None:
         if self._suspended or not (self._between_claims.is_set() and self._may_claim()):
             return None
-        if not (slots := self._slots.ask(self._queue, MAX_CLAIM)):
+        if not (slots := self._slots.ask(self._queue, self._most)):
             return None
         self._may_have_work = False
         kinds = self._with_processes if self._idle_processes.count > 0 else self._without_processes
@@ -164,7 +165,9 @@ class Claimer(WriteSource):
     def _claimed(self, sent: "_Sent", claimed: Claimed) -> None:
         request, special = sent.request, sent.kinds.special
         self.loop.recovered()
-        self._slots.fill(sent.reservation, claimed.runs, start=self._may_claim())
+        self._fill(sent.reservation, claimed)
+        # A claim looks at each job that it asks for, even if it has no room for their arguments.
+        self._most = min(2 * len(claimed.runs) + 1, MAX_CLAIM) if claimed.was_heavy else MAX_CLAIM
         self._position.moved(request, claimed, time.monotonic() - sent.at)
         if claimed.runs:
             self._expect_bare = claimed.were_bare
@@ -184,7 +187,7 @@ class Claimer(WriteSource):
             self.loop.wake()
 
     def _failed(self, sent: "_Sent", error: Exception) -> None:
-        self._slots.fill(sent.reservation, [], start=False)
+        self._slots.fill(sent.reservation, [], {}, start=False)
         self._may_have_work = True
         pause = 0 if isinstance(error, Contended) else self.loop.failed(error)
         asyncio.get_running_loop().call_later(pause, self._allow_next_claim)
@@ -192,6 +195,9 @@ class Claimer(WriteSource):
     def _reserve(self, processes: int = 0) -> Reservation:
         self._between_claims.clear()
         return self._slots.reserve(self._queue, processes)
+
+    def _fill(self, reservation: Reservation, claimed: Claimed) -> None:
+        self._slots.fill(reservation, claimed.runs, claimed.not_before, start=self._may_claim())
 
     def _allow_next_claim(self) -> None:
         self._between_claims.set()

@@ -5,7 +5,7 @@ those. As each attempt ends, its outcomes go to the completer, and its slot is f
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -122,22 +122,33 @@ class Slots:
         self._reservations.add(self.claims_started)
         return Reservation(self.claims_started, queue, self._idle_processes.take(processes))
 
-    def fill(self, reservation: Reservation, runs: Sequence[list[Row]], *, start: bool) -> None:
+    def fill(
+        self,
+        reservation: Reservation,
+        runs: Sequence[list[Row]],
+        not_before: Mapping[int, float],
+        *,
+        start: bool,
+    ) -> None:
         """The claim is over. Each run is the jobs of one attempt, which starts or is released."""
         count = len(runs) if start else 0
         if share := self._queues[reservation.queue].share:
             count = share.fill(count)
         self.release([row for run in runs[count:] for row in run])
         if count:
-            self._start(reservation.queue, runs[:count])
+            self._start(reservation.queue, runs[:count], not_before)
         if in_process := self._idle_processes.kinds:
             used = sum(run[0].kind in in_process for run in runs[:count])
             self._idle_processes.add(reservation.processes - used)
         self._reservations.remove(reservation.number)
 
-    def _start(self, queue: str, runs: Sequence[list[Row]]) -> None:
+    def _start(
+        self, queue: str, runs: Sequence[list[Row]], not_before: Mapping[int, float]
+    ) -> None:
         definitions, services = self._settings.definitions, self._services
         attempts = [Attempt(run, definitions[run[0].kind], services) for run in runs]
+        for attempt in attempts if not_before else ():
+            attempt.not_before = not_before.get(attempt.claimed[0].id)
         self.attempts.update(attempts)
         self.attempts_started += len(attempts)
         self._queues[queue].busy += len(attempts)

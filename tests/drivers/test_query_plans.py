@@ -16,12 +16,12 @@ from tests.support.waiting import eventually, reaches
 JOBS, EDGES = "queue_runtime_jobs", "queue_runtime_edges"
 INDEX_FOR = {
     "SET state = 'running'.*ORDER BY priority": "available",
-    "ORDER BY run_at LIMIT": "delayed",
+    "run_at <= .* ORDER BY run_at LIMIT": "delayed",
     "held_key = wanted_key": "key",
     "ORDER BY standing, place": "group",
     "ORDER BY waits, priority": "limit",
     "ORDER BY finalized_at DESC": "children",
-    "ORDER BY expires_at": "final",
+    "ORDER BY expires_at LIMIT \\d+ ?\\)+ LIMIT": "final",
     "AS holder": "running",
 }
 LEADING_COLUMNS = """
@@ -80,6 +80,26 @@ async def work_with_every_feature(runtime, sent):
         await last.result()
         await eventually(lambda: any(sql.startswith("DELETE") for sql in sent))
 
+    @runtime.task(context=True, keep=0.01)
+    async def gathers(ctx: Context):
+        await ctx.gather("all", [limited.using(unique=None, after=last).call(0)])
+
+    chain = [limited.using(delay=3600).call(-1)]
+    for n in range(3):
+        chain.append(limited.using(after=chain[-1]).call(n))
+    head, *_, tail = await runtime.enqueue_many(chain)
+    await runtime.work(until_idle=True)
+    await head.cancel()
+    await runtime.jobs.retry(head.id)
+    await head.cancel()
+    tree = await gathers.enqueue()
+
+    async def are_pruned():
+        return not await runtime.jobs.count(ids=[tree.id, tail.id])
+
+    async with runtime.worker(poll_interval=0.02):
+        await eventually(are_pruned)
+
 
 def sqlite_scans(db, statements):
     """For each statement: the indexes that it uses, and any plan step that reads all jobs."""
@@ -120,7 +140,16 @@ async def postgres_scans(db, statements):
         ]
         indexes = " ".join(scan.get("Index Name", "") for scan in scans)
         # With no condition, only the front of a partial index may be read.
-        partial = ("running", "delayed", "final", "start_by", "suspects", "wait")
+        partial = (
+            "running",
+            "delayed",
+            "final",
+            "start_by",
+            "suspects",
+            "wait",
+            "diverged",
+            "slow",
+        )
         small = [f"{JOBS}_{name}" for name in partial]
         whole = [s for s in scans if not (s.get("Index Name") in small or seeks(s, leading))]
         found.append((sql, indexes, [(s.get("Index Name"), s.get("Index Cond")) for s in whole]))
@@ -143,7 +172,8 @@ async def test_no_statement_of_a_worker_reads_the_whole_table(db, runtime, sent,
     await work_with_every_feature(runtime, sent)
 
     plans = list(sqlite_scans(db, sent)) if db.name == "sqlite" else await postgres_scans(db, sent)
-    assert [(sql, whole) for sql, _, whole in plans if whole] == []
+    scanning = "\n".join(f"{whole}: {sql}" for sql, _, whole in plans if whole)
+    assert not scanning, scanning
     for pattern, index in INDEX_FOR.items():
         used = [indexes for sql, indexes, _ in plans if re.search(pattern, sql)]
         assert used, pattern

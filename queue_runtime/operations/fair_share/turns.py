@@ -5,7 +5,7 @@ Such a job waits to be given its turn, which an enqueue cannot do without a lock
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import starmap
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from queue_runtime.driver import Batch
 from queue_runtime.model.explanation import Explanation, Reason, say
@@ -38,7 +38,7 @@ IS_SERVED = "(kind || '') IN :kinds"
 
 The `||` keeps the planner off the claim's index, which is not in order of `turn`.
 """
-_COMPETES = f"queue = :queue AND priority = its_priority AND {IS_SERVED}"
+_SHORT_LOOK = 100
 _CANDIDATE = "run_at, id, fair_key, priority, weight, gate, kind"
 
 
@@ -151,6 +151,39 @@ def _last_turns(queue: str, owners: Collection[Owner]) -> Operation[dict[Owner, 
     return {(key, priority, rota): turn for key, priority, rota, turn in found if turn is not None}
 
 
+def _first_turn(waiting: str, of_kind: str) -> str:
+    """SQL for the first turn that some worker serves, among the jobs that are `waiting`.
+
+    It is usually at the very front. Behind many jobs that nobody serves, each kind is looked for in
+    the index that has it: `of_kind` is the same condition in that index's words.
+    """
+    here = "queue = :queue AND priority = its_priority"
+    in_turn = f"FROM {{jobs}} WHERE {waiting} AND {here} ORDER BY turn"
+    return f"""coalesce((
+        SELECT turn FROM (SELECT turn, kind {in_turn} LIMIT {_SHORT_LOOK}) AS nearest
+        WHERE kind IN :kinds LIMIT 1
+    ), CASE WHEN (SELECT 1 {in_turn} LIMIT 1 OFFSET {_SHORT_LOOK}) IS NOT NULL THEN (
+        SELECT min((
+            SELECT run_at FROM {{jobs}} WHERE {of_kind} AND {here} AND kind = its_kind
+                AND run_at >= {FIRST_TURN} ORDER BY run_at LIMIT 1
+        )) FROM :served AS served
+    ) END)"""
+
+
+def _first_available(rota: str) -> str:
+    of_kind = f"state = 'available' AND rota || '' = {rota}"
+    return _first_turn(f"{AVAILABLE} AND rota = {rota}", of_kind)
+
+
+_FIRST_PARKED = _first_turn(
+    f"{PARKED} AND gate = its_gate", f"gate = its_gate AND waits = 'limit' AND {gates.WAITLISTED}"
+)
+
+
+def _served(kinds: list[str]) -> dict[str, Any]:
+    return {"kinds": kinds, "served": Batch((("its_kind", str),), [kinds])}
+
+
 def _fronts(queue: str, places: Collection[Place], kinds: list[str]) -> Operation[dict[Place, int]]:
     """The next turn to be served, at each place that has one.
 
@@ -158,14 +191,10 @@ def _fronts(queue: str, places: Collection[Place], kinds: list[str]) -> Operatio
     """
     found = yield from query(
         f"""
-        SELECT its_priority, its_gate, (
-            SELECT min(turn) FROM {{jobs}}
-            WHERE {AVAILABLE} AND rota = its_rota AND {_COMPETES}
-        ), (
-            SELECT min(turn) FROM {{jobs}} WHERE {PARKED} AND gate = its_gate AND {_COMPETES}
-        ) FROM :places AS places
+        SELECT its_priority, its_gate, {_first_available("its_rota")}, {_FIRST_PARKED}
+        FROM :places AS places
         """,
-        kinds=kinds,
+        **_served(kinds),
         queue=queue,
         places=Batch.of_rows(
             (("its_priority", int), ("its_gate", str), ("its_rota", str)),
@@ -195,12 +224,11 @@ def _starts(
             SELECT max(turn + 0) FROM {{jobs}} WHERE its_rota <> '' AND worker IS NOT NULL
                 AND rota = its_rota AND queue = :queue AND priority = its_priority
         ), (
-            SELECT min((
-                SELECT min(turn) FROM {{jobs}} WHERE {AVAILABLE} AND rota = name AND {_COMPETES}
-            )) FROM (SELECT name FROM {{limits}} UNION ALL SELECT '') AS every_rota
+            SELECT min({_first_available("name")})
+            FROM (SELECT name FROM {{limits}} UNION ALL SELECT '') AS every_rota
         ), {FIRST_TURN}) FROM :rotas AS rotas
         """,
-        kinds=kinds,
+        **_served(kinds),
         queue=queue,
         rotas=Batch.of_rows((("its_priority", int), ("its_rota", str)), rotas),
     )

@@ -9,7 +9,7 @@ from queue_runtime.model.row import Row, Standing, Wait
 from queue_runtime.operations import gates, groups
 from queue_runtime.operations.workers.crashes import UNSUSPECTED
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, chunks, query
+from queue_runtime.storage.operation import Operation, chunks, dialect, query
 
 _JOBS_PER_CLAIM = 500
 """Further batches wait for the next claim, so that the host's event loop gets a turn."""
@@ -43,13 +43,14 @@ def _ungrouped(picked: list[Row], size: int) -> Operation[list[list[Row]]]:
     parked = f"gate = :gate AND waits = 'limit' AND {gates.WAITLISTED}"
     sources += [(parked, gate) for gate in dict.fromkeys(row.gate for row in picked) if gate]
     for where, gate in sources:
-        found = yield from query(
-            f"""
-            SELECT {rows.COLUMNS} FROM {{jobs}}
+        first = f"""
+            SELECT id, {(yield from dialect()).length}(args) AS size FROM {{jobs}}
             WHERE {where} AND queue = :queue AND kind = :kind AND group_key IS NULL
                 AND {UNSUSPECTED}
             ORDER BY priority, run_at, id LIMIT :limit {{skip_locked}}
-            """,
+        """
+        found = yield from query(
+            f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {rows.within_claim_bytes(first)}",
             gate=gate,
             queue=picked[0].queue,
             kind=picked[0].kind,
@@ -65,8 +66,14 @@ def _consecutive(heads: list[Row], size: int) -> Operation[list[list[Row]]]:
     """Each head with the members right behind it. Retries never share a batch with new jobs."""
     fronts = yield from groups.fronts({groups.group_of(head) for head in heads}, size)
     ids = [member.id for front in fronts.values() for member in front]
+    members = f"""
+        SELECT id, {(yield from dialect()).length}(args) AS size FROM {{jobs}} WHERE id IN :ids
+        ORDER BY standing + 0, place, id LIMIT :count {{skip_locked}}
+    """
     found = yield from query(
-        f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE id IN :ids {{skip_locked}}", ids=ids
+        f"SELECT {rows.COLUMNS} FROM {{jobs}} WHERE {rows.within_claim_bytes(members)}",
+        ids=ids,
+        count=len(ids),
     )
     locked = {row.id: row for row in starmap(Row, found) if not is_suspect(row)}
 

@@ -58,7 +58,7 @@ _FEW_KINDS = 8
 _START = f"""
     state = 'running', token = token + 1, worker = :worker, lease = :lease, waits = NULL,
     attempt = CASE WHEN attempt < {MAX_INT} THEN attempt + 1 ELSE attempt END,
-    attempted_at = {{now}}, attempted_by = coalesce(attempted_by, '') || ' ' || :worker,
+    attempted_by = coalesce(attempted_by, '') || ' ' || :worker,
     standing = CASE WHEN standing IS NOT NULL THEN {Standing.STARTED:d} END
 """
 _STARTED: tuple[str, ...] = (
@@ -109,6 +109,10 @@ class Claimed(NamedTuple):
     more: bool
     bookmark: Bookmark | None
     were_bare: bool = False
+    was_heavy: bool = False
+    """Whether the size of the jobs' arguments may have cut it short."""
+    not_before: Mapping[int, float] = {}
+    """On the monotonic clock, when each job may start whose tokens are still to come."""
     gates_were_busy: bool = False
     """Nothing was claimed, since only a claim with a transaction of its own may wait for a gate."""
 
@@ -126,15 +130,20 @@ def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
                 AND {crashes.UNSUSPECTED}
         )"""
     columns = f"{rows.BARE if request.expect_bare else rows.COLUMNS}, {rows.HAS_MORE}"
-    found = yield from committing(
-        query(f"UPDATE {{jobs}} SET {_START} WHERE {where} RETURNING {columns}", **params)
-    )
+    sql = f"UPDATE {{jobs}} SET {_START}, attempted_at = {{now}} WHERE {where} RETURNING {columns}"
+    found = yield from committing(query(sql, **params))
     started = sorted([Row(*values[:-1]) for values in found], key=claim_order)
     others = [values[0] for values in found if values[-1]]
     if others and request.expect_bare:
         started = yield from _whole(started, others)
     bookmark = claim_order(started[-1]) if started else None
-    return Claimed([[row] for row in started], len(found) == request.slots, bookmark, not others)
+    heavy = _is_heavy(started)
+    more = heavy or len(found) == request.slots
+    return Claimed([[row] for row in started], more, bookmark, not others, heavy)
+
+
+def _is_heavy(jobs: list[Row]) -> bool:
+    return 4 * sum([len(row.args) for row in jobs]) >= rows.CLAIM_BYTES  # a character's most bytes
 
 
 def _whole(started: list[Row], partial: list[int]) -> Operation[list[Row]]:
@@ -155,30 +164,33 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     picked = sorted([Row(*values[1:]) for values in found], key=claim_order)
     runs = yield from batches.form(picked, request.definitions)
     wanted = _with_processes(runs, request)
-    more = len(picked) == request.slots or len(wanted) < len(runs)
+    heavy = _is_heavy(picked)
+    more = heavy or len(picked) == request.slots or len(wanted) < len(runs)
     admitted = yield from admission.admit(wanted, request.definitions, found[0][0])
     if admitted is None or not admitted.runs:
         return Claimed([], more or admitted is None, None, gates_were_busy=admitted is None)
     started = yield from committing(_start(request, admitted))
     bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
-    return Claimed([[started[row.id] for row in run] for run in admitted.runs], more, bookmark)
+    runs = [[started[row.id] for row in run] for run in admitted.runs]
+    return Claimed(runs, more, bookmark, was_heavy=heavy, not_before=admitted.not_before)
 
 
 def _start(request: Request, admitted: Admitted) -> Operation[dict[int, Row]]:
     jobs = {row.id: row for run in admitted.runs for row in run}
+    _, slots, paid, waits, _ = admitted
     taken = [
-        (id, encode_slots(admitted.slots.get(id)), encode_slots(admitted.paid.get(id)) or row.paid)
+        (id, encode_slots(slots.get(id)), encode_slots(paid.get(id)) or row.paid, waits.get(id, 0))
         for id, row in jobs.items()
     ]
     yield Effects(*waitlists.left_by(jobs.values()))
     found = yield from query(
         f"""
-        UPDATE {{jobs}} SET {_START}, slots = taken, paid = spent
+        UPDATE {{jobs}} SET {_START}, attempted_at = {{now}} + wait, slots = taken, paid = spent
         FROM :taken AS admitted WHERE {{id = job}} RETURNING {", ".join(_STARTED)}
         """,
         worker=request.worker,
         lease=request.lease,
-        taken=Batch.of_rows((("job", int), ("taken", str), ("spent", str)), taken),
+        taken=Batch.of_rows((("job", int), ("taken", str), ("spent", str), ("wait", int)), taken),
     )
     return {
         values[0]: replace(jobs[values[0]], **dict(zip(_STARTED, values, strict=True)))
@@ -222,4 +234,4 @@ def _where(dialect: Dialect, kinds: int, bookmarked: bool) -> str:
     if bookmarked:
         available += " AND (priority, run_at, id) > (:priority, :run_at, :id)"
     first = dialect.first_rows("{jobs}", available, "kind", kinds, "priority, run_at, id")
-    return f"id IN {{{first}}} AND {_UNPAUSED} "
+    return f"{rows.within_claim_bytes(first)} AND {_UNPAUSED} "

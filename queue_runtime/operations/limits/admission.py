@@ -1,5 +1,6 @@
 """Deciding, under the gates' locks, which of the picked jobs may start."""
 
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from queue_runtime.operations.limits.waitlists import Waiter
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Change
 from queue_runtime.storage.operation import Operation, transaction
-from queue_runtime.values import storable
+from queue_runtime.values import SECOND, storable
 
 
 class Admitted(NamedTuple):
@@ -22,6 +23,14 @@ class Admitted(NamedTuple):
     runs: list[list[Row]]
     slots: dict[int, list[str]]
     paid: dict[int, list[str]]
+    waits: dict[int, int]
+    """For a job whose tokens are still to come, how long after `at` it may start."""
+    at: float
+    """On the monotonic clock: a moment after the database gave the time."""
+
+    @property
+    def not_before(self) -> dict[int, float]:
+        return {id: self.at + wait / SECOND for id, wait in self.waits.items()}
 
 
 def admit(
@@ -44,29 +53,34 @@ def admit(
     now, locked = yield from gates.lock(names, wait=not (yield from transaction()).gates, now=now)
     if len(locked) < len(names):
         return None
+    admitted = Admitted([], {}, {}, {}, time.monotonic())
 
     # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
     entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
     fronts = yield from waitlists.next_to_wake([locked[n] for n in entered if locked[n].bucket])
 
-    admitted = Admitted([], {}, {})
     refused: list[Change] = []
     for run in runs:
         passed: list[Row] = []
         shared: set[str] = set()  # a batch takes one slot per key, however many jobs it has
+        start: int | None = None
         for row in (row for row in run if row.id in needs):
             if policy.has_expired(row, now):  # the worker will cancel it, so it takes nothing
                 passed.append(row)
                 continue
             wanted = [locked[name] for name in needs[row.id] if name not in shared]
             paid = paid_gates(row)
-            if closed := _first_closed(wanted, row, paid, fronts):
+            decided = _start_or_refusal(wanted, row, paid, fronts, now, start)
+            if isinstance(decided, Gate):
                 if row is run[0] or not row.group_key:
-                    refused.append((row, transitions.parked(row, closed.name)))
+                    refused.append((row, transitions.parked(row, decided.name)))
                 if row.group_key:
                     break
                 continue
+            start = decided
             for gate in wanted:
+                if start > now:
+                    gate.refill(start)
                 if not (gate.bucket and gate.name in paid) and gate.take(row.cost):
                     paid.append(gate.name)
             if paid:
@@ -77,17 +91,31 @@ def admit(
             passed.append(row)
         if passed:
             admitted.runs.append(passed)
+        if start and start > now:
+            admitted.waits.update(dict.fromkeys([row.id for row in passed], start - now))
     yield from rows.save([*keyless, *refused])
     return admitted
 
 
-def _first_closed(
-    wanted: list[Gate], row: Row, paid: list[str], fronts: Mapping[str, Waiter]
-) -> Gate | None:
+def _start_or_refusal(
+    wanted: list[Gate],
+    row: Row,
+    paid: list[str],
+    fronts: Mapping[str, Waiter],
+    now: int,
+    with_batch: int | None,
+) -> int | Gate:
+    """When the job may start, or the first gate that is closed to it. A batch starts as one."""
+    start = with_batch or now
     for gate in wanted:
         if gate.bucket and gate.name in paid and not gate.is_shut:
             continue
-        front = fronts.get(gate.name)
-        if gate.room < gate.price(row.cost) or (front and claim_order(front) < claim_order(row)):
+        at, front = gate.start_for(gate.price(row.cost), now), fronts.get(gate.name)
+        if (
+            at is None
+            or at > (with_batch or at)
+            or (front and claim_order(front) < claim_order(row))
+        ):
             return gate
-    return None
+        start = max(start, at)
+    return start

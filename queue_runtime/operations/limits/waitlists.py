@@ -76,7 +76,7 @@ def _reconcile(wake_ups: list[WakeUp]) -> Operation[None]:
     matter = {w.target: None for w in wake_ups if not w.freed or locked[w.target].room < 1}
     for wake_up in wake_ups:
         _apply(wake_up, locked[wake_up.target], now)
-    asleep = yield from _asleep([locked[name] for name in matter], known or {})
+    asleep = yield from _asleep([locked[name] for name in matter], known or {}, now)
     for name in matter.keys() - asleep.keys():
         locked[name].wake_at = None
     stalled = yield from _wake(asleep, locked, now)
@@ -145,7 +145,7 @@ def pass_over(queue: str, awake: list[tuple[int, str, str]]) -> Operation[None]:
         yield Effects(topics=(queue_topic(queue),))
     stalled = {(gate, queue, kind) for id, gate, kind in awake if id in busy}
     now, locked = yield from gates.lock({gate for gate, _, _ in stalled})
-    fronts = yield from _fitting(stalled, locked, {}, even_if_awake=True)
+    fronts = yield from _fitting(stalled, locked, {}, now, even_if_awake=True)
     yield from _wake(_by_gate(fronts), locked, now)
 
 
@@ -207,11 +207,11 @@ def _by_gate(fronts: Mapping[Waitlist, Front]) -> dict[str, list[Front]]:
 
 
 def _asleep(
-    locked: list[Gate], known: Mapping[Waitlist, Front]
+    locked: list[Gate], known: Mapping[Waitlist, Front], now: int
 ) -> Operation[dict[str, list[Front]]]:
     """By gate, the waitlists that it could wake. Gates forget those that have no parked job."""
     with_room = {g.name: g for g in locked if g.bucket or g.held_until or g.room >= 1}
-    fronts = yield from _fitting(_waitlists_at(with_room.values()), with_room, known)
+    fronts = yield from _fitting(_waitlists_at(with_room.values()), with_room, known, now)
     for (name, queue, kind), front in fronts.items():
         if front.is_empty:  # the next job to park here names the waitlist again
             with_room[name].waitlists.remove((queue, kind))
@@ -222,6 +222,7 @@ def _fitting(
     waitlists: Collection[Waitlist],
     locked: Mapping[str, Gate],
     known: Mapping[Waitlist, Front],
+    now: int,
     *,
     even_if_awake: bool = False,
 ) -> Operation[dict[Waitlist, Front]]:
@@ -230,7 +231,7 @@ def _fitting(
     fronts: dict[Waitlist, Front] = {}
     by_length: dict[int, list[Waitlist]] = {}
     for waitlist in waitlists:
-        length = max(int(min(locked[waitlist[0]].room, most)), 1)
+        length = max(int(min(locked[waitlist[0]].room_ahead(now), most)), 1)
         if (front := known.get(waitlist)) and front.shows(length):
             fronts[waitlist] = front._replace(waiters=front.waiters[:length])
         else:
@@ -295,13 +296,15 @@ def _choose(
     Jobs that are already awake take no room here. So a waitlist that nobody claims from, being
     paused, unserved or busy, delays the others by one round and no more.
     """
-    room = gate.room
+    if waiters and (price := gate.price(waiters[0].cost)) > gate.room:
+        at = gate.wakes_at(price)
+        if at is None or at > now or gate.start_for(price, now) is None:
+            return [], at
+    room = gate.room_ahead(now)
     woken: list[Waiter] = []
     for waiter in waiters:
         price = gate.price(waiter.cost)
-        if price > room:
-            if not woken:
-                return [], gate.opens_at(price)
+        if woken and price > room:
             break
         room -= price
         woken.append(waiter)

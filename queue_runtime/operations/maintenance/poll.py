@@ -78,10 +78,10 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
                 SELECT 1 FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
                     AND queue = served_queue AND kind IN :kinds
             ) OR EXISTS (
-                SELECT 1 FROM {{gates}} AS waited CROSS JOIN {{jobs}}
-                WHERE (wake_at <= {{now}} + :horizon OR used > 0)
-                    AND gate = waited.name AND queue = served_queue AND kind IN :kinds
-                    AND {gates.WAITLISTED}
+                SELECT 1 FROM {{gates}} WHERE (wake_at <= {{now}} + :horizon OR used > 0) AND (
+                    SELECT 1 FROM {{jobs}} WHERE gate = name AND queue = served_queue
+                        AND kind IN :kinds AND {gates.WAITLISTED} ORDER BY gate, queue, kind LIMIT 1
+                ) IS NOT NULL
             )
         )
         UNION ALL SELECT 1 FROM {{nudges}}

@@ -13,7 +13,7 @@ from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import activity, crashes
 from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
 from queue_runtime.values import SECOND
 
 WITH_FINAL_JOBS = """with_final_jobs (name) AS (
@@ -62,11 +62,63 @@ def prune(expired_by: int, ids: list[int]) -> Operation[int]:
     single = {id for id, is_parent in found if not is_parent}
     needed = yield from dependencies.needed(single)
     members, in_use = yield from _lock_expired_trees([id for id, is_parent in found if is_parent])
-    now, spared, _ = yield from rows.lock([*needed, *in_use])
-    yield from rows.save((job, _put_off(job, now)) for job in spared.values())
     doomed = [*(single - needed), *members]
+    followers = yield from _kept_only_for(doomed)
+    now, spared, _ = yield from rows.lock([*(needed - set(followers)), *in_use])
+    yield from rows.save((job, _put_off(job, now)) for job in spared.values())
+    doomed += followers
     yield from rows.remove(doomed)
+    yield from _look_again_at_followers(doomed)
     return len(doomed) + len(spared)
+
+
+_OWN_EXPIRY = (
+    "CASE WHEN held_until > finalized_at + keep THEN held_until ELSE finalized_at + keep END"
+)
+_FOLLOWS = "state = 'cancelled' AND expires_at IS NOT NULL"
+"""A child has no expiry, since it goes with its tree."""
+
+
+def _kept_only_for(doomed: list[int]) -> Operation[list[int]]:
+    """Locks the expired jobs that were cancelled because of these, and so on down their chains."""
+    if not doomed:
+        return []
+    expired = f"{_FOLLOWS} AND is_parent IS NULL AND {_OWN_EXPIRY} <= {{now}}"
+    chain = yield from query(
+        f"""
+        WITH RECURSIVE chain (job) AS (
+            SELECT id FROM {{jobs}} WHERE waits_for IN :ids AND {expired}
+            UNION ALL SELECT id FROM chain JOIN {{jobs ON waits_for = job}} WHERE {expired}
+        )
+        SELECT job FROM chain LIMIT {_MOST_JOBS}
+        """,
+        ids=doomed,
+    )
+    if not (ids := [id for (id,) in chain]):
+        return []
+    found = yield from query(
+        f"SELECT id, waits_for FROM {{jobs}} WHERE id IN :ids AND {expired} {{skip_locked}}",
+        ids=ids,
+    )
+    causes = {id: cause for id, cause in found}
+    unread, going = (yield from dependencies.unread(causes)), set(doomed)
+    for id in ids:
+        if causes.get(id) in going and id not in unread:
+            going.add(id)
+    return sorted(going.difference(doomed))
+
+
+def _look_again_at_followers(gone: list[int]) -> Operation[None]:
+    """Those that are left may have been put off for an hour, for the sake of a job that is gone."""
+    if gone:
+        yield from execute(
+            f"""
+            UPDATE {{jobs}} SET expires_at = {_OWN_EXPIRY} WHERE id IN {{
+                SELECT id FROM {{jobs}} WHERE waits_for IN :ids AND {_FOLLOWS} {{skip_locked}}
+            }}
+            """,
+            ids=gone,
+        )
 
 
 def _put_off(job: Row, now: int) -> Row:
@@ -163,8 +215,8 @@ def _members(roots: list[int], *, whole: bool) -> Operation[dict[int, int]]:
         f"""
         WITH RECURSIVE members (member, root, has_children) AS (
             SELECT id, id, is_parent FROM {{jobs}} WHERE id IN :roots
-            UNION SELECT id, root, is_parent FROM members CROSS JOIN {{jobs}}
-            WHERE has_children IS NOT NULL AND parent_id = member
+            UNION SELECT id, root, is_parent FROM members JOIN {{jobs ON parent_id = member}}
+            WHERE has_children IS NOT NULL
         )
         SELECT member, root FROM members {"" if whole else f"LIMIT {_MOST_JOBS + 1}"}
         """,

@@ -193,6 +193,8 @@ class Attempt:
     """By id, those of the jobs that no handler runs in this process."""
     errors: Sequence[tuple[Row, BaseException]] = ()
     """For the `on_error` hooks."""
+    not_before: float | None = None
+    """On the monotonic clock, when its rate limits let it start, if that is after its claim."""
     waits_for_process = False
     """Its timeout then counts from when it has one, and not from its claim."""
     handler_task: asyncio.Task[Any] | None = None

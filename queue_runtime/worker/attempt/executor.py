@@ -69,6 +69,10 @@ class Executor:
             CAPTURE.check()
         phase, started = attempt.phase, time.perf_counter()
         try:
+            if attempt.not_before:
+                with attempt.timeout_paused():
+                    await asyncio.sleep(attempt.not_before - time.monotonic())
+                started = time.perf_counter()
             if self._remote and self._remote.takes(attempt):
                 value, error = None, await self._remote.run(attempt)
             else:
