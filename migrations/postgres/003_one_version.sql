@@ -172,3 +172,10 @@ CREATE INDEX queue_runtime_jobs_slow ON {jobs} (slow_calls)
 
 -- The tick of the schedule that a job was enqueued for.
 ALTER TABLE {jobs} ADD COLUMN tick bigint;
+
+-- The job to enqueue when one of this kind is cancelled, as in `discard_hooks`.
+CREATE TABLE {cancel_hooks} (
+    kind text COLLATE "C" PRIMARY KEY,
+    hook text NOT NULL,
+    worker text NOT NULL
+);

@@ -20,6 +20,8 @@ from queue_runtime.model.call import TX_ON_CALL, Call, call_of
 from queue_runtime.model.definition import Definition, TaskOptions
 from queue_runtime.model.job import Job
 from queue_runtime.model.options import CallOptions, Options
+from queue_runtime.model.policy import HOOK_NAMES
+from queue_runtime.model.row import State
 from queue_runtime.values import check_id
 
 P = ParamSpec("P")
@@ -97,20 +99,41 @@ class Task(Generic[P, R]):
         """Register a task that is given each of this task's jobs that is discarded, for any cause.
 
         Its job commits with the discard. It goes to the discarded job's queue, unless it has one.
-        Given another task's `on_discard` task, it shares that.
+        Given a task that is already a hook, it shares that.
         """
+        return self._hook(State.DISCARDED, fn, context, options)
 
+    @overload
+    def on_cancel(
+        self, fn: "Callable[[Job], object] | Task[[Job], Any]", /
+    ) -> "Task[[Job], Any]": ...
+    @overload
+    def on_cancel(
+        self, /, *, context: bool = False, **options: Unpack[TaskOptions]
+    ) -> "Callable[[Callable[..., object]], Task[[Job], Any]]": ...
+    def on_cancel(
+        self,
+        fn: "Callable[..., object] | Task[[Job], Any] | None" = None,
+        /,
+        *,
+        context: bool = False,
+        **options: Unpack[TaskOptions],
+    ) -> Any:
+        """As `on_discard`, for each of this task's jobs that is cancelled or expires."""
+        return self._hook(State.CANCELLED, fn, context, options)
+
+    def _hook(self, ending: State, fn: Any, context: bool, options: TaskOptions) -> Any:
         def register(fn: Callable[..., object] | Task[[Job], Any]) -> Task[[Job], Any]:
-            if self._definition.discard_hook:
-                raise ConfigurationError(f"task {self.name!r} already has an on_discard")
+            if ending in self._definition.hooks:
+                raise ConfigurationError(f"task {self.name!r} already has an {HOOK_NAMES[ending]}")
             if isinstance(fn, Task):
                 if options or context:
                     raise InvalidInput(f"{fn.name} is a task already, and keeps its own options")
                 hook = fn._definition
             else:
-                hook = self._definition.hook(fn, context, options)
+                hook = self._definition.hook(ending, fn, context, options)
             self._owner._add(hook)
-            self._definition.attach(hook)
+            self._definition.attach(ending, hook)
             return Task(self._owner, hook, hook.options)
 
         return register if fn is None else register(fn)

@@ -24,13 +24,14 @@ from queue_runtime.model.limits import (
 from queue_runtime.model.options import Options, check_known, columns_of
 from queue_runtime.model.policy import (
     DEFAULT_BACKOFF,
+    HOOK_NAMES,
     Backoff,
     ErrorClasses,
     ErrorRule,
     Hook,
     policy_of,
 )
-from queue_runtime.model.row import Row
+from queue_runtime.model.row import Row, State
 from queue_runtime.model.unique import Unique
 from queue_runtime.values import Duration
 
@@ -100,7 +101,8 @@ class Definition:
                 "backoff", "a function or a curve such as Constant(5)", self.backoff
             )
         self.errors = ErrorRule(given.get("retry_on"), given.get("discard_on"))
-        self.discard_hook: Hook | None = None
+        self.hooks: dict[State, Hook] = {}
+        """By the state in which a job ends."""
         self.follows_queue: bool | None = None
         """If this is a hook, whether its jobs go to the queue of the job that they are about."""
         self.limits = self._checked_limits(given.get("limits", ()))
@@ -120,28 +122,33 @@ class Definition:
         for path in (self.options.unique and self.options.unique.by) or ():
             self._check_path(path)
 
-    def hook(self, fn: Callable[..., Any], context: bool, options: TaskOptions) -> "Definition":
-        """The definition of a task that `attach` can make follow this one's discards."""
-        given: TaskOptions = {"name": f"{self.name}.on_discard", "queue": self.options.row.queue}
+    def hook(
+        self, ending: State, fn: Callable[..., Any], context: bool, options: TaskOptions
+    ) -> "Definition":
+        """The definition of a task that `attach` can make follow this one's discards or cancels."""
+        name = f"{self.name}.{HOOK_NAMES[ending]}"
+        given: TaskOptions = {"name": name, "queue": self.options.row.queue}
         hook = Definition(fn, context, None, **given | options)
         if len(hook.signature.names) != 1:
-            raise ConfigurationError(f"{hook.name!r} must take one parameter: the discarded Job")
+            raise ConfigurationError(f"{hook.name!r} must take one parameter: the {ending} Job")
         if hook.options.unique:
-            raise ConfigurationError(f"{hook.name!r} cannot be unique: a discard would go unheard")
+            raise ConfigurationError(f"{hook.name!r} cannot be unique: a job would go unheard of")
         if options.get("expires") is not None:
-            raise ConfigurationError(f"{hook.name!r} cannot expire: a discard would go unheard")
+            raise ConfigurationError(f"{hook.name!r} cannot expire: a job would go unheard of")
         if hook.fair_by:
             raise ConfigurationError(
-                f"{hook.name!r} cannot have fair_by: it is given the discarded job's fair key"
+                f"{hook.name!r} cannot have fair_by: it is given the {ending} job's fair key"
             )
         hook.signature.impose(Job)
         hook.follows_queue = "queue" not in options
         return hook
 
-    def attach(self, hook: "Definition") -> None:
+    def attach(self, ending: State, hook: "Definition") -> None:
         if hook.follows_queue is None or hook is self:
-            raise ConfigurationError(f"{hook.name!r} is not the on_discard of another task")
-        self.discard_hook = Hook(hook.options.row, hook.signature.names[0], hook.follows_queue)
+            raise ConfigurationError(
+                f"{hook.name!r} is not the on_discard or on_cancel of another task"
+            )
+        self.hooks[ending] = Hook(hook.options.row, hook.signature.names[0], hook.follows_queue)
 
     def timeout_for(self, rows: Sequence[Row]) -> float | None:
         """A call's own timeout replaces the task's. A batch is given the longest among its jobs."""

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from queue_runtime.arguments.payloads import read
 from queue_runtime.model.job import Job
-from queue_runtime.model.row import Row
+from queue_runtime.model.row import Row, State
 from queue_runtime.values import Duration, refuse, seconds
 
 Backoff: TypeAlias = Callable[[Job, BaseException], Duration]
@@ -119,13 +119,16 @@ def was_claimed_too_late(row: Row) -> bool:
     return has_expired(row, row.attempted_at or 0)
 
 
+HOOK_NAMES = {State.DISCARDED: "on_discard", State.CANCELLED: "on_cancel"}
+
+
 class Hook(Struct, frozen=True):
-    """The job that a discard enqueues. Its one argument, `parameter`, is the discarded job."""
+    """The job that a discard or a cancel enqueues. Its one argument, `parameter`, is that job."""
 
     row: Row
     parameter: str
     follows_queue: bool
-    """Whether it goes to the discarded job's queue, having been given none of its own."""
+    """Whether it goes to that job's queue, having been given none of its own."""
 
 
 ErrorClasses: TypeAlias = type[BaseException] | Iterable[type[BaseException]]

@@ -53,7 +53,7 @@ class Declarations:
 
     async def _step(self) -> float:
         settings, fires_ticks = self._settings, self._fires_ticks()
-        declares = settings.plans or self._allowances or settings.discard_hooks
+        declares = settings.plans or self._allowances or settings.hooks
         if declares or self._codes or fires_ticks:
             roster = await self._store.read(declarations.roster())
             stale = time.monotonic() - self._checked_at > _UNPROMPTED_POLLS * settings.poll_interval
@@ -73,7 +73,7 @@ class Declarations:
                 await self._awaken_schedules()
             if is_live and self._allowances:
                 await self._restore_limits()
-            if is_live and self._settings.discard_hooks:
+            if is_live and self._settings.hooks:
                 await self._restore_hooks()
             if is_live and self._settings.plans:
                 await self._restore_schedules()
@@ -101,7 +101,7 @@ class Declarations:
 
     async def _restore_hooks(self) -> None:
         store, settings = self._store, self._settings
-        if missing := await store.read(discard_hooks.missing(settings.discard_hooks)):
+        if missing := await store.read(discard_hooks.missing(settings.hooks)):
             await store.write(partial(discard_hooks.declare, settings.id, missing), patient=False)
 
     async def _restore_schedules(self) -> None:

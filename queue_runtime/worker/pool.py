@@ -263,7 +263,7 @@ class Worker:
         await self._lease.renew(self._store)  # the lease's own connection gives up sooner
         if allowances := settings.allowances:
             await self._store.write(partial(limits.declare, allowances))
-        if hooks := settings.discard_hooks:
+        if hooks := settings.hooks:
             await self._store.write(partial(discard_hooks.declare, settings.id, hooks))
         if settings.plans:
             await self._store.write(partial(schedules.put, settings.plans, declared=True))

@@ -13,10 +13,10 @@ from queue_runtime.cores import usable_cores
 from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
-from queue_runtime.model.policy import Hook
 from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool
 from queue_runtime.model.timetable import Plan
 from queue_runtime.operations.jobs.claim import Served
+from queue_runtime.operations.jobs.discard_hooks import Hooks
 from queue_runtime.operations.workers.registry import Profile
 from queue_runtime.values import Duration
 
@@ -54,8 +54,10 @@ class Settings:
         self.definitions = dict(definitions)
         self.plans = plans
         self.shard = shard
-        self.discard_hooks: dict[str, Hook] = {
-            kind: task.discard_hook for kind, task in definitions.items() if task.discard_hook
+        self.hooks: Hooks = {
+            (ending, kind): hook
+            for kind, task in definitions.items()
+            for ending, hook in task.hooks.items()
         }
         self.grace = values.seconds(options.get("grace", 5), "grace")
         self.lease = values.seconds(options.get("lease", 20), "lease", positive=True)

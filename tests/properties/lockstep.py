@@ -86,8 +86,8 @@ class Side:
             yield from query(f"DELETE FROM {{{table}}}")
         yield from query(_FIRST_ID[self.db.name])
         yield from limits.declare(allowances_of(self.runtime._definitions.values()))
-        hook = self.runtime._definitions[workload.HOOKED].discard_hook
-        yield from discard_hooks.declare("first", {workload.HOOKED: hook})
+        hook = self.runtime._definitions[workload.HOOKED].hooks["discarded"]
+        yield from discard_hooks.declare("first", {("discarded", workload.HOOKED): hook})
 
 
 class Lockstep:

@@ -7,7 +7,7 @@ holds a gate never waits for a job: it skips the job, and leaves a wake-up for s
 from typing import TypeVar
 
 from queue_runtime.driver import Statement
-from queue_runtime.model.row import Row, State
+from queue_runtime.model.row import DEAD, Row, State
 from queue_runtime.operations import gates
 from queue_runtime.operations.jobs import discard_hooks, logs, wake_ups
 from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
@@ -88,9 +88,9 @@ class BeforeCommit:
                 yield from self.collecting(reason.forget(deleted))
         if changes := self.effects.take_changes():
             self.effects.absorb(effects_of(changes))
-            dead = [new for old, new in changes if new.state == State.DISCARDED and ends(old, new)]
+            dead = [new for old, new in changes if new.state in DEAD and ends(old, new)]
             if dead:
-                self.discarded += dead
+                self.discarded += [job for job in dead if job.state == State.DISCARDED]
                 yield from self.collecting(discard_hooks.enqueue_for(dead))
 
     def _reconcile(self, *allowed: Locks) -> Operation[bool]:
