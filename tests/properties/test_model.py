@@ -139,7 +139,7 @@ class History(RuleBasedStateMachine):
         self.before_waiting_for_locks()
         id, now = _pick(self.system.jobs, job), self.system.db.now
         if change == "arguments" and self.system.jobs[id].kind != workload.HOOK:
-            self.system.operate("retry", id, args={"key": workload.KEYS[1]})
+            self.system.operate("retry", id, args={"key": workload.KEYS[1]}, keep_steps=True)
         elif change == "priority":
             self.system.operate("update", id, priority=-2)
         else:
