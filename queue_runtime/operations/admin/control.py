@@ -15,7 +15,7 @@ from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import DEAD, DELAYED, FINAL, SUSPENDED, Row, State, Wait
 from queue_runtime.model.unique import DuplicateReason
 from queue_runtime.operations import unique
-from queue_runtime.operations.admin import scan
+from queue_runtime.operations.admin import obstacles, scan
 from queue_runtime.operations.admin.filters import Where
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.workflows import dependencies, trees
@@ -124,28 +124,12 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
 
 def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
     """For bulk deletes, which also spare what a parent or a dependant may yet read."""
-    above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
-    parents = yield from rows.fetch(above, args=False)
-    readers = {
-        row.id for row in parents if row.state != State.COMPLETED
-    }  # a dead one may be retried
-    unneeded = [job for job in jobs if not (job.is_final and job.parent_id in readers)]
+    needed = yield from obstacles.unread_by_parent(jobs)
+    unneeded = [job for job in jobs if job.id not in needed]
     deleted = yield from delete(False, [job for job in unneeded if not job.is_final], now)
     finished = [job for job in unneeded if job.is_final]
-    unread = yield from _with_unread_member(finished)
+    unread = yield from obstacles.unread_by_dependant(finished)
     return deleted + (yield from delete(False, [j for j in finished if j.id not in unread], now))
-
-
-def _with_unread_member(jobs: list[Row]) -> Operation[set[int]]:
-    """Those that have an unfinished dependant, or a descendant with one."""
-    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
-    unread = yield from dependencies.unread(
-        [job.id for job in jobs] + [child.id for child in below]
-    )
-    for child in reversed(below):
-        if child.id in unread:
-            unread.add(child.parent_id)
-    return unread
 
 
 def reap(jobs: list[Row], now: int) -> Operation[list[int]]:
@@ -344,13 +328,9 @@ def worth_retrying(jobs: list[Row], strict: bool) -> Operation[list[Row]]:
 
     One whose cause is among `jobs` is left out too, since it comes back with that job.
     """
-    let_down = {j.id: j.waits_for for j in jobs if j.state == State.CANCELLED and j.waits_for}
-    if not let_down:
-        return jobs
-    causes = yield from rows.fetch(set(let_down.values()), args=False)
-    mended = {cause.id for cause in causes if cause.state not in DEAD}
-    futile = {id for id, cause in let_down.items() if cause not in mended}
+    futile = yield from obstacles.futile(jobs)
     for job in (job for job in jobs if strict and job.id in futile):
-        advice = "Retry that job, which restores this one" if causes else "Enqueue it anew"
+        cause = yield from rows.fetch([futile[job.id]], args=False)
+        advice = "Retry that job, which restores this one" if cause else "Enqueue it anew"
         raise JobStateError(f"job {job.id} cannot be retried: {job.error}. {advice}", job_of(job))
     return [job for job in jobs if job.id not in futile]
