@@ -45,6 +45,7 @@ from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.operations.admin.graph import GraphNode, JobGraph
 from queue_runtime.operations.admin.queues import Queue
 from queue_runtime.operations.admin.search import FailureGroup
+from queue_runtime.operations.admin.waits import Waiting
 from queue_runtime.operations.jobs.logs import LogLine
 from queue_runtime.operations.limits.control import LimitInfo, LimitKey
 from queue_runtime.operations.schedules.stored import Schedule
@@ -130,6 +131,7 @@ __all__ = [
     "Tasks",
     "Unique",
     "UniqueConflict",
+    "Waiting",
     "Worker",
     "WorkerInfo",
     "current_job",

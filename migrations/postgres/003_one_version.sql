@@ -179,3 +179,12 @@ CREATE TABLE {cancel_hooks} (
     hook text NOT NULL,
     worker text NOT NULL
 );
+
+-- For operators: the type that a wait expects, the one wait that an answer is for, the slow steps
+-- that a worker is running, and the flows that wait for a signal.
+ALTER TABLE {steps} ADD COLUMN expects text;
+ALTER TABLE {signals} ADD COLUMN for_wait text COLLATE "C";
+ALTER TABLE {workers} ADD COLUMN steps text;
+
+CREATE INDEX queue_runtime_steps_awaiting ON {steps} (signal, job_id)
+    WHERE state = 'waiting' AND signal IS NOT NULL;

@@ -24,18 +24,19 @@ from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import check_known, columns_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.workflows.views import Signal, Step
-from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search
+from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search, waits
 from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.filters import Filter, Where
 from queue_runtime.operations.admin.graph import JobGraph
 from queue_runtime.operations.admin.search import FailureGroup
+from queue_runtime.operations.admin.waits import Waiting
 from queue_runtime.operations.jobs import logs
 from queue_runtime.operations.jobs.logs import LogLine
 from queue_runtime.operations.workflows import signals, steps, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.sync.forms import sync_form
-from queue_runtime.values import Duration, check_id, check_int, seconds
+from queue_runtime.values import Duration, check_id, check_int, check_name, moment, seconds
 
 MAX_PAGE = 100_000
 
@@ -121,15 +122,33 @@ class Jobs:
 
     waiting_sync = sync_form(waiting)
 
+    async def waits(self, **filter: Unpack[Filter]) -> dict[int, Sequence[Waiting]]:
+        """By id, what each match waits for, other than its time and a worker."""
+        where, found = Where(filter), dict[int, Sequence[Waiting]]()
+        async with self._connections.reader() as reader:
+            async for ids in matching.batches(reader, where):
+                found.update(await reader.read(waits.of_jobs(ids)))
+        return found
+
+    waits_sync = sync_form(waits)
+
+    async def count_waits(self) -> dict[Waiting, int]:
+        """How many jobs wait for each signal, and for each other reason, most first."""
+        return await self._connections.read(waits.counts())
+
+    count_waits_sync = sync_form(count_waits)
+
     async def failures(
         self, *, limit: int = 100, messages: int = 5, **filter: Unpack[Filter]
     ) -> Sequence[FailureGroup]:
         """Jobs grouped by kind and cause, largest first. By default, the discarded ones.
 
-        Each group has this many of its commonest `messages`.
+        Each group has this many of its commonest `messages`. `waits=["diverged"]` groups the
+        flows that have diverged.
         """
         most = check_int(messages, "messages", 0)
-        where, limit = Where({"states": [State.DISCARDED], **filter}), check_int(limit, "limit", 1)
+        usual = {} if filter.get("waits") else {"states": [State.DISCARDED]}
+        where, limit = Where({**usual, **filter}), check_int(limit, "limit", 1)
         async with self._connections.reader() as reader:
             return (await matching.failures(reader, where, most))[:limit]
 
@@ -146,6 +165,16 @@ class Jobs:
         return await self._connections.read(steps.of_job(check_id(id)))
 
     steps_sync = sync_form(steps)
+
+    async def running_steps(self, id: int) -> dict[str, datetime]:
+        """When each step that the job is in began. A step shows within three seconds of that."""
+        async with self._connections.reader() as reader:
+            job = await reader.read(rows.get(check_id(id)))
+            return {
+                name: moment(at) for name, at in (await reader.read(steps.running(job))).items()
+            }
+
+    running_steps_sync = sync_form(running_steps)
 
     async def logs(self, id: int) -> Sequence[LogLine]:
         """The last 1,000 lines that its handler logged, if its worker has `Runtime(job_logs=)`."""
@@ -172,6 +201,20 @@ class Jobs:
         return job_of(await self._connections.briefly(lambda s: s.enqueuer.signal(id, message)))
 
     signal_sync = sync_form(signal)
+
+    async def answer(self, id: int, wait: str, value: Any = None, *, tx: object = None) -> Job:
+        """Send a signal that only the wait of this name can take.
+
+        Raises `JobStateError` unless the job is in that wait and has no answer to it yet, and
+        `InvalidInput` if the value cannot fit the wait's type.
+        """
+        text = signals.message(
+            check_name(wait, "wait"), value, None, self._registry.max_payload
+        ).value
+        work = partial(signals.answer, check_id(id), wait, text)
+        return job_of(await self._connections.write(work, tx))
+
+    answer_sync = sync_form(answer)
 
     async def signal_many(
         self,

@@ -229,6 +229,17 @@ async def signal(id: int, name: str, value: Any, key: str | None) -> None:
     say(job, f"Sent {name!r} to job {id}.")
 
 
+@click.command(cls=Command)
+@click.argument("id", type=job_id)
+@click.argument("wait")
+@_value
+async def answer(id: int, wait: str, value: Any) -> None:
+    """Answer one wait of a job, or fail if it is over. VALUE is JSON, or else plain text."""
+    async with opened() as runtime:
+        job = await runtime.jobs.answer(id, wait, value)
+    say(job, f"Answered {wait!r} of job {id}.")
+
+
 @click.command("signal-many", cls=Command)
 @click.argument("name")
 @_value
@@ -244,4 +255,4 @@ async def signal_many(name: str, value: Any, key: str | None, **filter: Any) -> 
     _report_many("Signalled", sent)
 
 
-COMMANDS = (cancel, clone, delete, pause, resume, retry, signal, signal_many, update)
+COMMANDS = (answer, cancel, clone, delete, pause, resume, retry, signal, signal_many, update)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from queue_runtime import Explanation, Job, JobTree, Signal, Step, StepState
+from queue_runtime import Explanation, Job, JobTree, Signal, Step, StepState, Waiting
 from queue_runtime.cli import job_changes
 from queue_runtime.cli.commands import Group, opened, wants_json
 from queue_runtime.cli.output import note, say, shorten, show_list
@@ -38,6 +38,7 @@ async def list_jobs(
         page = await runtime.jobs.list(
             sort=sort, limit=limit, after=after, within=within, **filter_of(filter)
         )
+        waits = await runtime.jobs.waits(ids=[job.id for job in page])
     show_list(
         page,
         lambda job: {
@@ -45,6 +46,7 @@ async def list_jobs(
             "kind": job.kind,
             "queue": job.queue,
             "state": job.state,
+            **({"waits for": _said(waits.get(job.id, ()))} if waits else {}),
             "attempt": f"{job.attempt}/{job.max_attempts}",
             "run at": job.run_at,
             "args": shorten(job.args),
@@ -55,6 +57,19 @@ async def list_jobs(
         note(f"Looked as far as job {page.looked_to}. To go on, add --after {page.cursor}")
     elif page.cursor:
         note(f"There are more: raise --limit, or add --after {page.cursor}")
+
+
+def _said(waits: Sequence[Waiting]) -> str | None:
+    return shorten(", ".join(f"{w.reason} {w.name or ''}".strip() for w in waits)) or None
+
+
+@jobs.command()
+async def waits() -> None:
+    """Count the jobs that wait for each signal, and for each other reason."""
+    async with opened() as runtime:
+        counts = await runtime.jobs.count_waits()
+    found = [{"jobs": n, "reason": wait.reason, "name": wait.name} for wait, n in counts.items()]
+    show_list(found, dict, "No job is pending.")
 
 
 @jobs.command()
@@ -144,7 +159,8 @@ def _details(
     if steps or signals:
         yield from ("", *map(_step_line, steps), *map(_signal_line, signals))
     for error in job.errors:
-        yield from ("", f"Attempt {error.attempt}, at {text_of(error.at)}: {error.message}")
+        step = f", in step {error.step}" if error.step else ""
+        yield from ("", f"Attempt {error.attempt}, at {text_of(error.at)}{step}: {error.message}")
     if job.errors and (traceback := job.errors[-1].traceback):
         yield from (f"    {line}" for line in traceback.rstrip().split("\n"))
 
@@ -160,6 +176,7 @@ def _step_line(step: Step) -> str:
         return f"{what}, at {at}{result}"
     if step.state == StepState.WAITING:
         when = f"until {text_of(step.due_at)}" if step.due_at else f"since {at}"
+        when += f", for {step.expects}" if step.expects else ""
     else:
         when = f"at {at}"
     error = f": {shorten(step.error, 200)}" if step.error else ""

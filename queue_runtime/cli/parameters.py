@@ -171,6 +171,8 @@ def filter_options(command: F) -> F:
         click.option("--query", metavar="TEXT", help="As typed in the dashboard's search box."),
         click.option("--error", help="With this last error, as `jobs failures` shows it."),
         click.option("--message", help="With this message, as `jobs failures --split` shows it."),
+        many("--waits", metavar="REASON", help="Pending for this reason, such as diverged."),
+        click.option("--waiting-for", metavar="SIGNAL", help="Waiting for this signal."),
         click.option("--has-failed", is_flag=True, default=None, help="With a failed attempt."),
         *(
             click.option(

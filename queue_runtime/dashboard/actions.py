@@ -4,10 +4,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from queue_runtime import Job, Runtime, State
+import msgspec
+
+from queue_runtime import Job, JobStateError, Runtime, State, Step
 from queue_runtime.dashboard import bulk
 from queue_runtime.dashboard.formatting import plural
 from queue_runtime.dashboard.inputs import (
+    Answer,
     Correction,
     Message,
     Named,
@@ -17,7 +20,7 @@ from queue_runtime.dashboard.inputs import (
 )
 from queue_runtime.dashboard.limits import LimitActions
 from queue_runtime.dashboard.responses import Done
-from queue_runtime.dashboard.typed import blaming
+from queue_runtime.dashboard.typed import blaming, json_or_text, with_digits
 
 
 class Actions:
@@ -35,6 +38,7 @@ class Actions:
             "/jobs/{id:int}/resume": partial(self._change, jobs.resume),
             "/jobs/{id:int}/delete": self._delete,
             "/jobs/{id:int}/signal": self._signal,
+            "/jobs/{id:int}/answer": self._answer,
             "/jobs/signal": partial(bulk.signal, runtime),
             "/jobs/retry": partial(bulk.retry, runtime),
             "/jobs/cancel": partial(bulk.cancel, runtime),
@@ -80,6 +84,16 @@ class Actions:
             job = await self._runtime.jobs.signal(id, given.name, given.value, key=given.key)
         return Done(f"Sent the signal {given.name} to job {id}.", {"job": job}, f"/jobs/{id}")
 
+    async def _answer(self, id: int, given: Answer) -> Done:
+        jobs = self._runtime.jobs
+        shown = next((step for step in await jobs.steps(id) if step.name == given.wait), None)
+        if shown and given.since not in (None, shown.started_at):
+            raise JobStateError(f"job {id} has begun {given.wait!r} anew since you looked")
+        with blaming("value" if given.text is None else "text"):
+            value = given.value if given.text is None else _answer_in(given.text, shown)
+            job = await jobs.answer(id, given.wait, value)
+        return Done(f"Answered {given.wait} of job {id}.", {"job": job}, f"/jobs/{id}")
+
     async def _clone(self, id: int, given: Correction) -> Done:
         return _report(await self._runtime.jobs.clone(id, given.args))
 
@@ -100,6 +114,17 @@ class Actions:
         return Done(
             "Asked the leader to resign." if asked else "There is no leader.", {"asked": asked}
         )
+
+
+def _answer_in(text: str, wait: Step | None) -> Any:
+    """Where only text fits, 42 is text too."""
+    takes_text = wait and wait.schema and wait.schema.get("type") == "string"
+    if takes_text and not text.startswith('"'):
+        return text
+    try:
+        return with_digits(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return json_or_text(text, "text")
 
 
 def _condition(job: Job) -> str:

@@ -36,6 +36,8 @@ async def confirmation(runtime: Runtime[Any], given: Proposal) -> dict[str, Any]
             not_failed = await jobs.count(ids=matches, states=_NOT_FAILED)
     chosen = sorted(states.intersection(given.states or State))
     suitable = await jobs.ids(ids=matches, states=chosen)
+    if given.verb == "retry" and (diverged := await jobs.ids(ids=matches, waits=["diverged"])):
+        suitable, chosen = sorted({*suitable, *diverged}), [*chosen, State.PENDING]
     obstacles = await jobs.obstacles(given.verb, ids=suitable)
     ids = [id for id in suitable if id not in obstacles]
     terms = {k: v for k, v in given.terms.items() if k != "ids" and v not in ({}, [], [""])}

@@ -1,10 +1,11 @@
 """Laying out a job's dependency graph, from top to bottom.
 
-The picture stays the same size however many jobs there are. Stages far from the job are folded
-into one, and in a crowded stage the jobs that are alike share a box. States are never mixed, so
-one failure among a thousand stands out.
+The picture stays small however many jobs there are. Far from the job, a run of stages that are
+alike is folded into one, and in a crowded stage the jobs that are alike share a box. States are
+never mixed, so one failure among a thousand stands out.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from queue_runtime import GraphNode, JobGraph, State
 BOX_WIDTH, BOX_HEIGHT = 156, 46
 _PITCH, _ROW_PITCH, _MARGIN = BOX_WIDTH + 14, BOX_HEIGHT + 36, 16
 _BOXES_IN_ROW = 5
-_STAGES_EACH_WAY = 4
+_STAGES_EACH_WAY = 3
+_FAR_CHANGES = 8
 
 _Likeness: TypeAlias = Callable[[GraphNode], object]
 _LIKENESSES: tuple[_Likeness, ...] = (
@@ -89,16 +91,35 @@ def _stages(graph: JobGraph) -> dict[int, int]:
 
 def _rows(graph: JobGraph, focus: int) -> list[list[Box]]:
     stages = _stages(graph)
+    starts = _row_starts(graph, stages, stages[focus])
     folded: dict[int, list[GraphNode]] = defaultdict(list)
     for job in graph.nodes.values():
-        distance = stages[job.id] - stages[focus]
-        folded[max(-_STAGES_EACH_WAY, min(distance, _STAGES_EACH_WAY))].append(job)
+        folded[bisect_right(starts, stages[job.id])].append(job)
     rows = []
     for row, (_, members) in enumerate(sorted(folded.items())):
         is_folded = len({stages[job.id] for job in members}) > 1
         sets = _alike(members, focus, _LIKENESSES[1:] if is_folded else _LIKENESSES)
         rows.append([Box(jobs, row, len({stages[job.id] for job in jobs})) for jobs in sets])
     return rows
+
+
+def _row_starts(graph: JobGraph, stages: dict[int, int], focus: int) -> list[int]:
+    """The stages that begin a row: those near the job, and some where the states change.
+
+    An arrow within a row is not drawn, so the changes around failures come first.
+    """
+    states: dict[int, set[State]] = defaultdict(set)
+    for job in graph.nodes.values():
+        states[stages[job.id]].add(job.state)
+
+    def is_at_failure(stage: int) -> bool:
+        return State.DISCARDED in states[stage] | states[stage - 1]
+
+    near = range(focus - _STAGES_EACH_WAY, focus + _STAGES_EACH_WAY + 2)
+    far = [stage for stage in sorted(states)[1:] if stage not in near]
+    changes = [stage for stage in far if is_at_failure(stage) or states[stage] != states[stage - 1]]
+    changes.sort(key=lambda stage: (not is_at_failure(stage), abs(stage - focus)))
+    return sorted([*near, *changes[:_FAR_CHANGES]])
 
 
 def _alike(

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 from msgspec import Meta, Struct
 
-from queue_runtime import Filter, InvalidInput, State
+from queue_runtime import Filter, InvalidInput, Reason, State
 
 Seconds = Annotated[float, Meta(title="duration")]
 Id = Annotated[int, Meta(title="id")]
@@ -40,6 +40,8 @@ class Selection(Nothing):
     error: str | None = None
     message: str | None = None
     has_failed: bool | None = None
+    waits: list[Reason] | None = None
+    waiting_for: Name | None = None
     created_after: datetime | None = None
     created_before: datetime | None = None
     run_after: datetime | None = None
@@ -121,6 +123,23 @@ class Message(Nothing):
     name: Name
     value: Any = None
     key: str | None = None
+
+
+class Answer(Nothing):
+    """A page sends `text` as it was typed, and when the wait that it showed had begun."""
+
+    wait: Name
+    value: Any = None
+    text: str | None = None
+    since: datetime | None = None
+
+
+class Part(Nothing):
+    """One of a job's values: `of` its arguments, result or metadata, a step's, or a signal's."""
+
+    of: Literal["args", "result", "metadata"] = "args"
+    step: Name | None = None
+    signal: Annotated[int, Meta(ge=1)] | None = None
 
 
 class Broadcast(Selection, kw_only=True):

@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from queue_runtime import Job, JobNotFound, Reason, Runtime, State
+from queue_runtime import Job, JobNotFound, NotFound, Reason, Runtime, State
+from queue_runtime.dashboard.inputs import Part
 
 MAX_ANCESTORS = 10
 MAX_CHILDREN = 20
@@ -13,6 +14,7 @@ MAX_BRANCHES = 50
 MAX_HOLDERS = 10
 
 _UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
+_BY_INTEREST = ([State.DISCARDED], _UNFINISHED, [State.CANCELLED], [State.COMPLETED])
 
 
 @dataclass
@@ -39,12 +41,32 @@ async def read(runtime: Runtime[Any], id: int) -> dict[str, Any]:
         "obstacle": (await jobs.obstacles("retry", ids=[id])).get(id),
         "held_by": await _holders(runtime, job) if explanation.reason == Reason.CHILDREN else [],
         "steps": await jobs.steps(id),
+        "running_steps": await jobs.running_steps(id) if job.state == State.RUNNING else {},
+        "waits": (await jobs.waits(ids=[id])).get(id, []),
         "signals": await jobs.signals(id),
         "logs": await jobs.logs(id),
         "graph": await jobs.graph(id),
         "ancestors": await _ancestors(runtime, job),
         "tree": await _tree(runtime, job),
     }
+
+
+async def value(runtime: Runtime[Any], id: int, given: Part) -> dict[str, Any]:
+    """One value that the job's page has cut short."""
+    job = await runtime.jobs.get(id)
+    if given.step is not None:
+        title = f"Step {given.step}"
+        steps = [step for step in await runtime.jobs.steps(id) if step.name == given.step]
+        found = [step.error if step.result is None else step.result for step in steps]
+    elif given.signal is not None:
+        title = f"Signal {given.signal}"
+        signals = await runtime.jobs.signals(id)
+        found = [signal.value for signal in signals[given.signal - 1 : given.signal]]
+    else:
+        title, found = given.of.capitalize().replace("Args", "Arguments"), [getattr(job, given.of)]
+    if not found:
+        raise NotFound(f"job {id} has no such step or signal")
+    return {"job": Branch.of(job), "title": title, "value": found[0]}
 
 
 async def _holders(runtime: Runtime[Any], parent: Job) -> list[dict[str, Any]]:
@@ -74,8 +96,18 @@ async def _tree(runtime: Runtime[Any], job: Job) -> Branch:
     while unread:
         branch, wanted = unread.popleft(), min(room, MAX_CHILDREN)
         page = await runtime.jobs.list(parent_id=branch.id, limit=max(wanted, 1))
-        branch.children = [Branch.of(child) for child in page[:wanted]]
         branch.more = page.cursor is not None or len(page) > wanted
+        shown = await _most_telling(runtime, branch.id, wanted) if branch.more else page
+        branch.children = [Branch.of(child) for child in shown]
         room -= len(branch.children)
-        unread += branch.children
+        unread += sorted(branch.children, key=lambda child: child.state == State.COMPLETED)
     return root
+
+
+async def _most_telling(runtime: Runtime[Any], parent: int, wanted: int) -> list[Job]:
+    """Of too many children, those that explain their parent's state."""
+    found: list[Job] = []
+    for states in _BY_INTEREST:
+        if room := wanted - len(found):
+            found += await runtime.jobs.list(parent_id=parent, states=states, limit=room)
+    return sorted(found, key=lambda job: job.id)

@@ -13,7 +13,6 @@ from msgspec import inspect as types
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from queue_runtime.arguments.payloads import exact_number
 from queue_runtime.dashboard import typed
 from queue_runtime.dashboard.inputs import Correction, Nothing, Selection
 from queue_runtime.dashboard.typed import Mistake
@@ -24,8 +23,6 @@ MAX_BODY = 16 * 1024 * 1024
 
 _OF_PAGES = ("once", "back", "token")
 """Names that are for the dashboard itself, and no input of a view or an action."""
-
-_with_digits = msgspec.json.Decoder(float_hook=exact_number).decode
 
 
 def prefix_of(request: Request) -> str:
@@ -99,7 +96,9 @@ async def read(request: Request, shape: type[Shape]) -> Shape:
         with suppress(msgspec.DecodeError, UnicodeError):  # a word needs no quotes
             in_body = payload in members
             given[payload] = (
-                _with_digits(body)[payload] if in_body else _with_digits(dict(pairs)[payload])
+                typed.with_digits(body)[payload]
+                if in_body
+                else typed.with_digits(dict(pairs)[payload])
             )
     for field in fields.values():
         if field.is_required and field.name not in given:

@@ -1,6 +1,6 @@
 """Laying out a job's steps, waits, signals and failed attempts along its life."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -17,14 +17,21 @@ _TONES = {
 
 
 @dataclass(frozen=True)
+class RunningStep:
+    name: str
+
+
+@dataclass(frozen=True)
 class Entry:
     """`tone` is the state whose colour it has. A step that still waits may have a `deadline`."""
 
-    subject: Step | Signal | AttemptError
+    subject: Step | RunningStep | Signal | AttemptError
     tone: State
     start: datetime
     end: datetime
     deadline: datetime | None = None
+    number: int = 0
+    """A signal's, from 1."""
 
     @property
     def type(self) -> str:
@@ -43,19 +50,31 @@ class Timeline:
         return round(min(max((moment - self.start) / self.length, 0), 1) * 100, 2)
 
 
-def draw(job: Job, steps: Sequence[Step], signals: Sequence[Signal], now: datetime) -> Timeline:
+def draw(
+    job: Job,
+    steps: Sequence[Step],
+    running: Mapping[str, datetime],
+    signals: Sequence[Signal],
+    now: datetime,
+) -> Timeline:
     entries = [
-        *(_of_step(step, job, now) for step in steps),
+        *(_of_step(step, job, now) for step in steps if step.name not in running),
         *(
-            Entry(s, State.RETRYABLE if s.error else State.AVAILABLE, s.sent_at, s.sent_at)
-            for s in signals
+            Entry(RunningStep(name), State.RUNNING, at, max(at, now))
+            for name, at in running.items()
+        ),
+        *(
+            Entry(
+                s, State.RETRYABLE if s.error else State.AVAILABLE, s.sent_at, s.sent_at, number=n
+            )
+            for n, s in enumerate(signals, 1)
         ),
         *(Entry(error, State.DISCARDED, error.at, error.at) for error in job.errors),
     ]
     entries.sort(key=lambda entry: entry.start)
     shown = entries[-MAX_ENTRIES:]
     start = shown[0].start if len(shown) < len(entries) else job.created_at
-    end = max(job.finalized_at or now, *(entry.deadline or entry.end for entry in shown))
+    end = max([job.finalized_at or now, *(entry.deadline or entry.end for entry in shown)])
     return Timeline(shown, len(entries) - len(shown), start, max(end - start, timedelta.resolution))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from queue_runtime import InvalidInput
+from queue_runtime.arguments.payloads import exact_number
 
 _SECONDS = {
     **dict.fromkeys(("ms", "millisecond"), 0.001),
@@ -17,6 +18,9 @@ _SECONDS = {
     **dict.fromkeys(("d", "day"), 86400),
     **dict.fromkeys(("w", "week"), 7 * 86400),
 }
+
+with_digits = msgspec.json.Decoder(float_hook=exact_number).decode
+"""For what is sent to a job, whose numbers may be meant for a `Decimal`."""
 
 
 class Mistake(InvalidInput):

@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
-from queue_runtime import Finding, Runtime, State
+from queue_runtime import Finding, Reason, Runtime, State
 from queue_runtime.dashboard import bulk, job_page, limits
 from queue_runtime.dashboard.inputs import (
     Groups,
     KeySearch,
     Listing,
     Nothing,
+    Part,
     Proposal,
     TaskSearch,
     Window,
@@ -26,6 +27,8 @@ MAX_GROUPS = 2**31 - 1
 
 NO_JOBS: View = {
     "jobs": [],
+    "waits": {},
+    "wait_counts": [],
     "cursor": None,
     "looked_to": None,
     "filter": {},
@@ -87,6 +90,7 @@ class Views:
             "/jobs": self.jobs,
             "/jobs/confirm": self.confirm,
             "/jobs/{id:int}": self.job,
+            "/jobs/{id:int}/value": self.value,
             "/failures": self.failures,
             "/schedules": self.schedules,
             "/limits": self.limits,
@@ -154,11 +158,17 @@ class Views:
                 await self._runtime.jobs.count(ids=[], query=given.q)
         is_slow = filter.keys() & {"args", "search", "query", "error", "message"}
         within = given.within if is_slow and sort in ("id", "-id") else None
+        asks_what_waits = given.states == [State.PENDING] or filter.keys() & {
+            "waits",
+            "waiting_for",
+        }
         page = await self._runtime.jobs.list(
             sort=sort, after=given.after, limit=given.limit, within=within, **filter
         )
         return {
             "jobs": list(page),
+            "waits": await self._runtime.jobs.waits(ids=[job.id for job in page]),
+            "wait_counts": await self._wait_counts() if asks_what_waits else [],
             "cursor": page.cursor,
             "looked_to": page.looked_to,
             "filter": filter,
@@ -166,11 +176,18 @@ class Views:
             "sort": sort,
         }
 
+    async def _wait_counts(self) -> list[View]:
+        counts = await self._cache.get("waits", self._runtime.jobs.count_waits)
+        return [{"reason": w.reason, "name": w.name, "jobs": n} for w, n in counts.items()]
+
     async def confirm(self, given: Proposal) -> View:
         return await bulk.confirmation(self._runtime, given) | {"terms": given.terms}
 
     async def job(self, id: int, given: Nothing) -> View:
         return await job_page.read(self._runtime, id)
+
+    async def value(self, id: int, given: Part) -> View:
+        return await job_page.value(self._runtime, id, given)
 
     async def edit(self, id: int, given: Nothing) -> View:
         job = await self._runtime.jobs.get(id)
@@ -182,13 +199,15 @@ class Views:
 
     async def failures(self, given: Groups) -> View:
         filter = given.filter
-        filter.setdefault("states", [State.DISCARDED])
+        filter.setdefault("states", [State.PENDING if given.waits else State.DISCARDED])
         read = partial(
             self._runtime.jobs.failures, limit=MAX_GROUPS, messages=given.messages, **filter
         )
+        count_diverged = partial(self._runtime.jobs.count, waits=[Reason.DIVERGED])
         groups = await self._cache.get(f"failures {given.messages} {filter}", read)
         return {
             "findings": await self._about_tasks(given.kinds),
+            "diverged": await self._cache.get("diverged", count_diverged),
             "failures": groups[: given.limit],
             "total": {"groups": len(groups), "jobs": sum(group.count for group in groups)},
             "filter": filter,

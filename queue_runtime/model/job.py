@@ -12,12 +12,17 @@ from queue_runtime.values import moment
 
 @dataclass(frozen=True, slots=True)
 class AttemptError:
-    """What went wrong in one attempt."""
+    """What went wrong in one attempt, and in which `step` if it was in one.
+
+    If that step's failure `is_final`, only a retry from the step runs it again.
+    """
 
     attempt: int
     at: datetime
     message: str
     traceback: str | None
+    step: str | None = None
+    is_final: bool = False
 
 
 class Progress(NamedTuple):
@@ -81,8 +86,8 @@ def job_of(row: Row) -> Job:
         args=read(row.args, dict, {}),
         result=read(row.result, Any, None),
         errors=[
-            AttemptError(failure.attempt, moment(failure.at), failure.message, failure.traceback)
-            for failure in read(row.errors, list[Failure], ())
+            AttemptError(f.attempt, moment(f.at), f.message, f.traceback, f.step, f.is_final)
+            for f in read(row.errors, list[Failure], ())
         ],
         metadata=read(row.metadata, dict, {}),
         headers=read(row.headers, dict, {}),

@@ -153,10 +153,13 @@ class Row(Struct, omit_defaults=True, gc=False):
 claim_order = attrgetter("priority", "run_at", "id")
 
 
-class Failure(Struct, frozen=True):
+class Failure(Struct, frozen=True, omit_defaults=True):
     """One entry of `Row.errors`."""
 
     message: str
     traceback: str | None = None
     attempt: int = 0
     at: int = 0
+    step: str | None = None
+    is_final: bool = False
+    """Whether the step's failure is history, so that a plain retry would meet it again."""

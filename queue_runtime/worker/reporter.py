@@ -1,4 +1,4 @@
-"""Storing what a worker reports besides outcomes: its jobs' progress, and counts of attempts."""
+"""Storing what a worker reports besides outcomes: progress, slow steps, and counts of attempts."""
 
 import asyncio
 import secrets
@@ -10,17 +10,22 @@ from itertools import groupby
 from operator import attrgetter
 
 from queue_runtime.client.loops import Loop
+from queue_runtime.driver import Access
 from queue_runtime.model.activity import Tally, bucket_of
 from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import complete
 from queue_runtime.operations.workers import activity
 from queue_runtime.operations.workers.activity import Tallies
+from queue_runtime.operations.workflows.steps import RunningStep, store_running
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import BatchedOperation, Writer
+from queue_runtime.values import SECOND
 from queue_runtime.worker.attempt.attempt import Attempt
 
 NOTES_INTERVAL = 0.1
 TALLY_INTERVAL = 2.0
+SLOW_STEP = 0.5
+"""Seconds. A step that has run for less will be stored before anyone could look at it."""
 
 _NOTES = BatchedOperation(complete.store_notes, complete.access_for_notes)
 _kind = attrgetter("kind")
@@ -36,6 +41,7 @@ class Reporter:
         self._running = running
         self._tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         self._name = secrets.token_hex(8)
+        self._slow_steps: dict[str, list[RunningStep]] = {}
         self._reports = 0
         self._unconfirmed: Tallies = {}
         """The latest report, until it is known to be stored."""
@@ -87,9 +93,25 @@ class Reporter:
             if self._unconfirmed is report:  # a shutdown may have sent it, and then another
                 self._unconfirmed = {}
 
+    async def _store_slow_steps(self) -> None:
+        """By worker, since one that has lost its lease may go on under another id."""
+        slow: dict[str, list[RunningStep]] = {}
+        for attempt in self._running():
+            job = attempt.rows[0]
+            for name, (began, ran) in attempt.flow.running_steps().items() if attempt.flow else ():
+                if ran >= SLOW_STEP:
+                    at = (job.attempted_at or 0) + round(began * SECOND)
+                    step = RunningStep(job.id, job.token, name, at)
+                    slow.setdefault(job.worker or "", []).append(step)
+        for worker in slow.keys() | self._slow_steps.keys():
+            if (steps := sorted(slow.get(worker, ()))) != sorted(self._slow_steps.get(worker, ())):
+                await self._store.write(partial(store_running, worker, steps), Access.ONE_WRITE)
+        self._slow_steps = slow
+
     async def _step(self) -> float:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:
             await self.store_tallies()
+            await self._store_slow_steps()
         if noted := [attempt for attempt in self._running() if attempt.unstored_notes]:
             await self.store_notes(*noted)
             await asyncio.sleep(NOTES_INTERVAL)

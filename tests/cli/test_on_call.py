@@ -1,6 +1,6 @@
 """What whoever is on call asks: why a change did nothing, which task is slow, who waits."""
 
-from queue_runtime import Call, Discard, RateLimit, Unique
+from queue_runtime import Call, Context, Discard, RateLimit, Unique
 
 
 async def test_a_typed_number_finds_its_text_and_a_query_finds_a_task(cli, runtime):
@@ -55,3 +55,18 @@ async def test_tasks_and_doctor_name_a_task_that_fails(cli, runtime):
     (task,) = await cli.json("tasks", "--last", "5m", "--history")
     assert (task["now"]["failed"], len(task["history"])) == (6, 5)
     assert "task 'charge' is failing: 6 of its last 6" in await cli("doctor")
+
+
+async def test_a_waiting_flow_is_found_and_answered(cli, runtime):
+    @runtime.task(context=True)
+    async def review(ctx: Context) -> None:
+        await ctx.wait("editor", int, signal="score")
+
+    await review.enqueue()
+    await runtime.work(until_idle=True)
+    assert await cli.json("jobs", "waits") == [{"jobs": 1, "reason": "signal", "name": "score"}]
+    assert "signal score" in await cli("jobs", "list", "--waiting-for", "score")
+    assert "for a whole number" in await cli("jobs", "show", 1)
+    assert "must be a whole number" in await cli.error("jobs", "answer", 1, "editor", "high")
+    await cli("jobs", "answer", 1, "editor", 7)
+    assert "already has an answer" in await cli.error("jobs", "answer", 1, "editor", 8)

@@ -1,10 +1,11 @@
 import contextlib
+from dataclasses import dataclass
 
 import httpx
 import pytest
 from fastapi import FastAPI
 
-from queue_runtime import ConcurrencyLimit, RateLimit
+from queue_runtime import ConcurrencyLimit, Context, RateLimit
 from queue_runtime.dashboard import create_app
 
 
@@ -54,3 +55,22 @@ def export(t):
         pass
 
     return export
+
+
+@dataclass
+class Decision:
+    approved: bool
+    note: str = ""
+
+
+@pytest.fixture
+def expense(t):
+    """Two waits for one signal."""
+
+    @t.runtime.task(context=True)
+    async def expense(ctx: Context) -> list[str]:
+        manager = await ctx.wait("manager", Decision, signal="approval")
+        finance = await ctx.wait("finance", Decision, signal="approval", timeout=3600)
+        return [manager.note, finance.note]
+
+    return expense

@@ -22,6 +22,7 @@ let withheld = false;
 function useOf(region) {
   const selection = getSelection();
   if (!selection.isCollapsed && selection.containsNode(region, true)) return "text is selected";
+  if (region.querySelector("[data-typed]")) return "it shows what you typed";
   if (region.querySelector("input:checked")) return "something is ticked";
   const boxes = [...region.querySelectorAll("input:not([type]), textarea")];
   const typing = (box) => box.value !== box.defaultValue || box.matches(":focus, [aria-invalid]");

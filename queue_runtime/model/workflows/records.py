@@ -63,6 +63,8 @@ class Record(Struct, gc=False):
     """How many a round has enqueued."""
     failures: int | None = None
     """How many of those had not completed when the handler went on."""
+    expects: str | None = None
+    """The JSON Schema of a wait's type."""
     finished_at: int = 0
     position: int = 0
     """Its rank in the order of first storing, or 0 if no earlier run stored it."""
@@ -103,7 +105,7 @@ class WaitStatus(NamedTuple):
 
     now: int
     signals: Mapping[str, Unread]
-    """The oldest unread signal of each name."""
+    """By the name of a wait, the oldest unread signal that it may take."""
     rounds: Mapping[str, int | None]
     """When the children of each round had all finished, or None if they have not."""
 
@@ -123,7 +125,7 @@ def ready(record: Record, status: WaitStatus) -> tuple[int, Record] | None:
     if record.kind in ROUNDS:
         ended = status.rounds.get(record.name, 0)
         return None if ended is None else (ended, replace(record, state=StepState.COMPLETED))
-    if unread := status.signals.get(record.signal or ""):
+    if unread := status.signals.get(record.name):
         was_there = unread.sent_at <= (record.started_at or 0)
         if was_there or due_at is None or unread.sent_at < due_at:
             taken = replace(record, result=unread.value, signal_id=unread.id)

@@ -7,6 +7,7 @@ from typing import Any
 from queue_runtime.arguments.payloads import read
 from queue_runtime.model.workflows import stored_errors
 from queue_runtime.model.workflows.records import Record, StepKind, StepState
+from queue_runtime.model.workflows.signal_types import sketch
 from queue_runtime.values import moment
 
 
@@ -15,6 +16,7 @@ class Step:
     """A stored step, sleep, wait, run or gather. `result` is a plain JSON value.
 
     While it waits, `finished_at` is when it was stored, and `due_at` is its deadline.
+    `schema` is the JSON Schema of a wait's type, and `expects` says the same for people.
     """
 
     name: str
@@ -28,11 +30,16 @@ class Step:
     signal: str | None = field(default=None, repr=False)
     attempts: int | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
+    schema: dict[str, Any] | None = field(default=None, repr=False, hash=False)
+    expects: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Signal:
-    """`taken_by` names the wait that read it, and `error` says why that wait set it aside."""
+    """`taken_by` names the wait that read it, and `error` says why that wait set it aside.
+
+    An answer is `for_wait` alone.
+    """
 
     name: str
     value: Any
@@ -40,9 +47,11 @@ class Signal:
     sent_at: datetime
     taken_by: str | None
     error: str | None
+    for_wait: str | None = None
 
 
 def step_of(record: Record) -> Step:
+    schema = read(record.expects, dict, None)
     return Step(
         name=record.name,
         result=read(record.result, Any, None),
@@ -55,4 +64,6 @@ def step_of(record: Record) -> Step:
         signal=record.signal,
         attempts=record.attempts,
         error=record.error and stored_errors.describe(record.error),
+        schema=schema,
+        expects=schema and sketch(schema),
     )

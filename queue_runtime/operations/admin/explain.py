@@ -11,6 +11,7 @@ from queue_runtime.operations.fair_share import turns
 from queue_runtime.operations.jobs import wake_ups
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
+from queue_runtime.operations.workflows import steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
@@ -69,6 +70,8 @@ def _running(job: Row) -> Operation[Explanation | None]:
         text += ", and has been asked to stop"
     elif job.kind in profile.in_process:
         text += ", in a child process"
+    if names := (yield from steps.running(job)):
+        text += f"; it is in step {' and '.join(map(repr, list(names)[:5]))}"
     return say(job, Reason.RUNNING, text)
 
 

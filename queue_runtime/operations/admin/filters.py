@@ -12,9 +12,12 @@ from queue_runtime.arguments import payloads
 from queue_runtime.driver import Dialect
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import causes, fair_share, matching
+from queue_runtime.model.explanation import Reason
 from queue_runtime.model.options import check_known
 from queue_runtime.model.row import FINAL, State
+from queue_runtime.operations.admin.waits import MAY_LISTEN, REASONS
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
+from queue_runtime.operations.workflows.signals import OPEN_WAITS
 from queue_runtime.storage.operation import contains
 
 
@@ -41,6 +44,8 @@ class Filter(TypedDict, total=False):
     error: str | None
     message: str | None
     has_failed: bool | None
+    waits: Iterable[Reason | str] | None
+    waiting_for: str | None
     created_after: datetime | None
     created_before: datetime | None
     run_after: datetime | None
@@ -76,6 +81,7 @@ INDEXED = {
     State.RETRYABLE: IS_DELAYED,
 }
 _NARROW = (INDEXED[State.RUNNING], INDEXED[State.PENDING], IS_DELAYED)
+_INDEXED_TERMS = ("parent_id", "waiting_for", "waits")
 
 
 def latest_message(dialect: Dialect) -> str:
@@ -125,14 +131,17 @@ class Where:
     @property
     def is_narrow(self) -> bool:
         """Whether it keeps to an index that holds few jobs."""
-        return "parent_id" in self._terms or self._terms.get("states", "").endswith(_NARROW)
+        return not self._terms.keys().isdisjoint(_INDEXED_TERMS) or self._terms.get(
+            "states", ""
+        ).endswith(_NARROW)
 
     @property
     def indexed(self) -> str | None:
         """The part of the filter that one index answers, if there is one."""
         states = self._terms.get("states", "")
-        if "parent_id" in self._terms:
-            return self._terms["parent_id"]
+        for name in _INDEXED_TERMS:
+            if name in self._terms:
+                return self._terms[name]
         if " AND " in states:
             return f"{states} AND {self._terms.get('queues', 'true')}"
         return None
@@ -179,6 +188,11 @@ class Where:
             return f"{column} = {self._bind(check(value))}"
         if name == "states":
             return _state_term(_items(name, value))
+        if name == "waits":
+            return self._waits_term(_items(name, value))
+        if name == "waiting_for":
+            signal = self._bind(values.check_name(value, "the filter waiting_for"))
+            return f"id IN (SELECT job_id {OPEN_WAITS} AND signal = {signal}) AND {MAY_LISTEN}"
         if name == "has_failed":
             if not isinstance(value, bool):
                 raise values.refuse("the filter has_failed", "True or False", value)
@@ -194,6 +208,13 @@ class Where:
         return (
             f"{DUE if event == 'run' else f'{event}_at'} {'>=' if side == 'after' else '<'} {bound}"
         )
+
+    def _waits_term(self, given: list[Any]) -> str:
+        known = [*REASONS.values(), Reason.JOB_PAUSED]
+        check_known((values.text_of(reason, "a wait") for reason in given), known, "wait")
+        stored = [str(wait) for wait, reason in REASONS.items() if reason in given]
+        or_paused = " OR paused IS NOT NULL" * (Reason.JOB_PAUSED in given)
+        return f"(waits IN {self._bind(stored)}{or_paused}) AND {INDEXED[State.PENDING]}"
 
     def _contains(self, column: str, lines: Iterable[str], joiner: str) -> str:
         terms = [contains(column, self._bind(line)) for line in _few(list(lines), column)]

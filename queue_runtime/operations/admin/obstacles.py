@@ -57,9 +57,10 @@ def _to_delete(jobs: list[Row]) -> Operation[dict[int, str]]:
 
 
 def unread_by_parent(jobs: list[Row]) -> Operation[set[int]]:
-    """The finished jobs whose parent is unfinished."""
+    """The finished jobs whose parent has not completed: even a dead one may be retried."""
     above = {job.parent_id for job in jobs if job.parent_id and job.is_final}
-    readers = {row.id for row in (yield from rows.fetch(above, args=False)) if not row.is_final}
+    parents = yield from rows.fetch(above, args=False)
+    readers = {parent.id for parent in parents if parent.state != State.COMPLETED}
     return {job.id for job in jobs if job.is_final and job.parent_id in readers}
 
 

@@ -11,7 +11,10 @@ from queue_runtime.storage.operation import Operation, execute, query
 
 
 def forget_history(continued: Sequence[tuple[Row, Continued]]) -> Operation[None]:
-    """For locked jobs that still run. A signal that has been read stays only if it has a key."""
+    """For locked jobs that still run. A signal that has been read stays only if it has a key.
+
+    An answer that its wait never read goes too, or the next wait of that name would take it.
+    """
     if not continued:
         return
     ids = [job.id for job, _ in continued]
@@ -20,7 +23,10 @@ def forget_history(continued: Sequence[tuple[Row, Continued]]) -> Operation[None
         yield from steps.store(last, wait=True)
     yield from rows.forget_steps(ids)
     yield from execute(
-        "DELETE FROM {signals} WHERE job_id IN :ids AND key IS NULL AND taken_by IS NOT NULL",
+        """
+        DELETE FROM {signals}
+        WHERE job_id IN :ids AND key IS NULL AND coalesce(taken_by, for_wait) IS NOT NULL
+        """,
         ids=ids,
     )
     if parents := [job.id for job, _ in continued if job.is_parent]:

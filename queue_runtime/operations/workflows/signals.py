@@ -4,18 +4,19 @@ Waking only makes a job run again. What each wait then gives is decided by the r
 holds the claim, so a signal and a timeout cannot both win.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from queue_runtime.arguments.payloads import check_size, encode, read
 from queue_runtime.driver import Batch
-from queue_runtime.errors import JobNotFound, JobStateError
+from queue_runtime.errors import InvalidInput, JobNotFound, JobStateError
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.job import job_of
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.workflows import stored_errors
-from queue_runtime.model.workflows.records import StepKind, Unread, WaitStatus
+from queue_runtime.model.workflows.records import StepKind, StepState, Unread, WaitStatus
+from queue_runtime.model.workflows.signal_types import misfit
 from queue_runtime.model.workflows.views import Signal
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.storage import rows
@@ -35,6 +36,7 @@ _AWAITED = """
     SELECT DISTINCT unread.job_id FROM {signals} AS unread WHERE taken_by IS NULL AND EXISTS (
         SELECT 1 FROM {steps}
         WHERE job_id = unread.job_id AND state = 'waiting' AND signal = unread.name
+            AND name = coalesce(unread.for_wait, name)
     )
 """
 
@@ -106,22 +108,28 @@ class Ask(NamedTuple):
     """The signals and the rounds of children that a running job waits for."""
 
     job: int
-    names: Collection[str]
+    waits: Mapping[str, str]
+    """The signal of each wait, by its name."""
     rounds: Collection[str]
 
 
 def wait_statuses(asks: Sequence[Ask]) -> Operation[list[WaitStatus]]:
     """One statement reads the time and the signals, so no timeout passes over a stored signal."""
-    wanted = [(n, ask.job, name) for n, ask in enumerate(asks) for name in ask.names or [""]]
+    wanted = [
+        (n, ask.job, *wait)
+        for n, ask in enumerate(asks)
+        for wait in ask.waits.items() or [("", "")]
+    ]
     found = yield from query(
         """
-        SELECT {now}, asker, wanted, id, sent_at, value FROM :names AS names LEFT JOIN {signals}
+        SELECT {now}, asker, wait, id, sent_at, value FROM :names AS names LEFT JOIN {signals}
         ON id = (
             SELECT id FROM {signals} WHERE job_id = job AND name = wanted AND taken_by IS NULL
+                AND wait = coalesce(for_wait, wait)
             ORDER BY id LIMIT 1
         )
         """,
-        names=Batch.of_rows((("asker", int), ("job", int), ("wanted", str)), wanted),
+        names=Batch.of_rows((("asker", int), ("job", int), ("wait", str), ("wanted", str)), wanted),
     )
     unread: list[dict[str, Unread]] = [{} for _ in asks]
     for _, asker, name, id, sent_at, value in found:
@@ -267,6 +275,56 @@ def send(id: int, message: Message) -> Operation[Row]:
     raise JobStateError(f"job {id} {problem}", job_of(job))
 
 
+OPEN_WAITS = """
+    FROM {steps} AS wait WHERE state = 'waiting' AND signal IS NOT NULL AND NOT EXISTS (
+        SELECT 1 FROM {signals} WHERE job_id = wait.job_id AND name = wait.signal
+            AND taken_by IS NULL AND wait.name = coalesce(for_wait, wait.name)
+    )
+"""
+"""The waits for which no signal has come."""
+
+
+def answer(id: int, wait: str, value: str) -> Operation[Row]:
+    """Under the job's lock, so that of two answers the second sees the first."""
+    now, _, _ = yield from rows.lock([id], wait=True)
+    job = yield from rows.get(id)
+    found = yield from query(
+        f"SELECT signal, due_at, expects {OPEN_WAITS} AND job_id = :id AND name = :wait",
+        id=id,
+        wait=wait,
+    )
+    if job.is_final or not found or (found[0][1] is not None and found[0][1] <= now):
+        problem = (
+            f"is {job.state}" if job.is_final else (yield from _why_closed(id, wait, bool(found)))
+        )
+        raise JobStateError(f"job {id} {problem}, so this answer was not sent", job_of(job))
+    ((signal, _, expects),) = found
+    if expects and (mistake := misfit(read(value, Any, None), read(expects, dict, {}))):
+        raise InvalidInput(f"that does not fit wait {wait!r} of job {id}: {mistake}")
+    yield from query(
+        """
+        INSERT INTO {signals} (job_id, name, value, sent_at, for_wait)
+        VALUES (:id, :signal, :value, {now}, :wait)
+        """,
+        id=id,
+        signal=signal,
+        value=value,
+        wait=wait,
+    )
+    yield Effects(wake_up(id))
+    return job
+
+
+def _why_closed(id: int, wait: str, is_overdue: bool) -> Operation[str]:
+    sql = "SELECT state FROM {steps} WHERE job_id = :id AND name = :wait AND signal IS NOT NULL"
+    states = [state for (state,) in (yield from query(sql, id=id, wait=wait))]
+    if is_overdue or StepState.TIMED_OUT in states:
+        return f"has timed out in {wait!r}"
+    if StepState.COMPLETED in states or StepState.WAITING in states:
+        return f"already has an answer to {wait!r}"
+    return f"is not waiting in {wait!r}"
+
+
 def send_together(sends: Sequence[tuple[int, Message]]) -> Operation[list[Row | None]]:
     """For each, the job if it was sent. The others, and a job's second, are left for `send`."""
     first = {id: index for index, (id, _) in reversed(list(enumerate(sends)))}
@@ -317,11 +375,12 @@ def of_job(id: int) -> Operation[list[Signal]]:
     yield from rows.get(id)
     found = yield from query(
         """
-        SELECT id, name, value, key, sent_at, taken_by, error FROM {signals} WHERE job_id = :id
+        SELECT id, name, value, key, sent_at, taken_by, error, for_wait FROM {signals}
+        WHERE job_id = :id
         """,
         id=id,
     )
     return [
-        Signal(name, read(value, Any, None), key, moment(sent_at), taken_by or None, error)
-        for _, name, value, key, sent_at, taken_by, error in sorted(map(tuple, found))
+        Signal(name, read(value, Any, None), key, moment(at), taken_by or None, *rest)
+        for _, name, value, key, at, taken_by, *rest in sorted(map(tuple, found))
     ]

@@ -4,6 +4,9 @@ from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+import msgspec
+
+from queue_runtime.arguments.payloads import read
 from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
@@ -30,6 +33,7 @@ _STORED = {
     "inside": str,
     "children": int,
     "failures": int,
+    "expects": str,
 }
 """The first fields of `Record`, in their order."""
 _NAMES = ", ".join(_STORED)
@@ -89,6 +93,36 @@ def of_job(job_id: int) -> Operation[list[Step]]:
     yield from rows.get(job_id)
     records = (yield from load(job_id)).values()
     return [step_of(record) for record in records]
+
+
+class RunningStep(NamedTuple):
+    """A step has no record until it ends, so its worker lists the slow ones on its own row."""
+
+    job: int
+    token: int
+    name: str
+    started_at: int
+
+
+def store_running(worker: str, steps: Sequence[RunningStep]) -> Operation[None]:
+    text = msgspec.json.encode(steps).decode()
+    yield from query("UPDATE {workers} SET steps = :text WHERE id = :id", text=text, id=worker)
+
+
+def running(job: Row) -> Operation[dict[str, int]]:
+    """When each of the steps that a job is running began."""
+    if job.worker is None:
+        return {}
+    found = yield from query("SELECT steps FROM {workers} WHERE id = :id", id=job.worker)
+    listed = [step for (text,) in found for step in read(text, list[RunningStep], ())]
+    if not (own := [step for step in listed if (step.job, step.token) == (job.id, job.token)]):
+        return {}
+    stored = yield from load(job.id)
+    return {
+        step.name: step.started_at
+        for step in own
+        if not ((record := stored.get(step.name)) and record.is_result)
+    }
 
 
 def access_for(writes: Sequence[StepWrite]) -> Access:

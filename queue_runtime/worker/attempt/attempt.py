@@ -175,6 +175,9 @@ class Services:
 class Flow(Protocol):
     """The replay of a handler that has steps, sleeps or waits."""
 
+    def running_steps(self) -> dict[str, tuple[float, float]]:
+        """By name: how many seconds into the attempt each began, and how long it has run."""
+
     def handler_ended(self, error: BaseException | None) -> None:
         """Its providers and middleware have yet to unwind."""
 
@@ -202,6 +205,8 @@ class Attempt:
     flow: Flow | None = None
     continued: Continued | None = None
     """What stands for the handler's result, if it raised `Continue`."""
+    failed_step: str | None = None
+    """The call whose error ended the attempt, or in which it timed out."""
     futile_retry: str | None = None
     """Why no retry could help with the handler's error."""
     must_roll_back = False

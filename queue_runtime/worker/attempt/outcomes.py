@@ -11,6 +11,8 @@ from subprocess import CalledProcessError
 from types import CodeType, TracebackType
 from typing import Any
 
+from msgspec.structs import replace
+
 from queue_runtime.client.events import logger
 from queue_runtime.errors import ProcessDied, QueueError
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
@@ -54,9 +56,13 @@ def outcomes_of(attempt: Attempt, value: Any, error: BaseException | None) -> li
     futile = attempt.futile_retry if shared is error else None
     for row in attempt.claimed:
         if isinstance(result := results[row.id], BaseException):
-            outcomes.append(outcome := outcome_of(result, row, attempt.definition, futile))
+            outcome = outcome_of(result, row, attempt.definition, futile)
             if isinstance(outcome, Failed | Discarded):
                 errors.append((row, as_reported(result)))
+                if step := attempt.failed_step:
+                    failure = replace(outcome.failure, step=step, is_final=bool(futile))
+                    outcome = replace(outcome, failure=failure)
+            outcomes.append(outcome)
         else:
             outcomes.append(result)
             if isinstance(result, Diverged):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from functools import partial
@@ -28,12 +29,12 @@ from queue_runtime.model.workflows import stored_errors
 from queue_runtime.model.workflows.history import History, fingerprint, stored_arguments
 from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
 from queue_runtime.model.workflows.retries import StepPolicy
-from queue_runtime.model.workflows.signal_types import signal_codec
+from queue_runtime.model.workflows.signal_types import schema_text, signal_codec
 from queue_runtime.operations.workflows import dependencies, signals, trees
 from queue_runtime.sync.calls import waiting_call
 from queue_runtime.sync.forms import call_back
 from queue_runtime.values import Duration, check_name, micros, storable, timestamp
-from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
+from queue_runtime.worker.attempt.attempt import Attempt, Stop, current_attempt
 from queue_runtime.worker.attempt.handler import Suspension, contained
 from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.children import Child, Rounds
@@ -67,6 +68,8 @@ class Replay:
         """The steps whose records are in the application's transactions, and in whose task."""
         self._uncommitted: list[str] = []
         """Those that had yet to commit when the handler last waited."""
+        self._steps: set[Step] = set()
+        self._started = started
         self._has_ended = False
         self._has_returned = False
         attempt.flow = self
@@ -74,6 +77,11 @@ class Replay:
     @property
     def is_replaying(self) -> bool:
         return self._scheduler.history.next is not None
+
+    def running_steps(self) -> dict[str, tuple[float, float]]:
+        now = time.monotonic()
+        running = (step for step in self._steps if step.is_running)
+        return {step.name: (step.started - self._started, now - step.started) for step in running}
 
     async def load(self) -> None:
         """Before the handler starts, so that none of its own timeouts counts this."""
@@ -174,12 +182,18 @@ class Replay:
         wanted.inside = enclosing_step(attempt)
         wanted.fingerprint = function.fingerprint(attempt.provided)
         step = Step(attempt, self._journal, self._scheduler, function, policy)
+        self._steps.add(step)
         try:
             with attempt.stepping():
                 record = await self._call(wanted, step.run)
         except SystemExit as exit:  # a step may be a task of its own
             raise contained(exit) from exit
+        except asyncio.CancelledError:
+            if attempt.phase.stopped is Stop.TIMEOUT:
+                attempt.failed_step = attempt.failed_step or name
+            raise
         finally:
+            self._steps.remove(step)
             if step.joined is not None:
                 self._joined[name] = step.joined, self._branch()
         if record.state == StepState.COMPLETED:
@@ -227,7 +241,7 @@ class Replay:
         self._refuse_in_steps("ctx.wait")
 
         async def work(call: OpenCall) -> None:
-            call.record = replace(call.record, signal=signal)
+            call.record = replace(call.record, signal=signal, expects=schema_text(type))
             await self._park(Parked(call, delay, partial(self._if_signal_fits, codec)))
 
         record = await self._call(Record(name, StepKind.WAIT, StepState.WAITING), work)
@@ -365,10 +379,11 @@ class Replay:
             self._journal.tentative.clear()
 
     def _why_a_retry_is_futile(self, escaped: BaseException) -> str | None:
+        """It also notes which call's error this is."""
         causes = set(map(id, stored_errors.causes(escaped)))
-        for error, name in self._failures:
-            record = self._journal.records.get(name)
-            if id(error) in causes and record and name not in self._journal.tentative:
+        for name in (name for error, name in self._failures if id(error) in causes):
+            self._attempt.failed_step = name
+            if (record := self._journal.records.get(name)) and name not in self._journal.tentative:
                 advice = f"To make that call anew, retry the job with from_step={name!r}"
                 if record.state == StepState.CAUGHT:
                     advice += ". To give a step retries of its own, use ctx.using(max_attempts=...)"

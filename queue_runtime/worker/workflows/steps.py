@@ -149,7 +149,7 @@ class Step:
 
     async def _try(self) -> Exception | None:
         await self._prepare()
-        self._started = time.monotonic()
+        self.started = time.monotonic()
         inside, self.is_running = _inside.set(self), True
         try:
             await self._call_function()
@@ -191,7 +191,7 @@ class Step:
             await journal.flush()
 
     def _tried(self, state: str, result: str | None, error: str | None) -> Record:
-        record, took = self._call.record, round((time.monotonic() - self._started) * SECOND)
+        record, took = self._call.record, round((time.monotonic() - self.started) * SECOND)
         attempts = (record.attempts or 0) + 1
         return replace(
             record,
@@ -245,7 +245,7 @@ class Step:
         try:
             return self._function.call()
         except Exception as error:
-            if timeout and time.monotonic() - self._started > timeout:
+            if timeout and time.monotonic() - self.started > timeout:
                 raise self._timed_out() from error
             raise
 

@@ -107,9 +107,9 @@ class Waits:
     async def _look(self) -> list[tuple[int, Record, Parked]]:
         if not (begun := [parked for parked in self._pending() if parked.children is None]):
             return []
-        names = {parked.call.record.signal for parked in begun if parked.call.record.signal}
+        waits = {p.call.record.name: p.call.record.signal for p in begun if p.call.record.signal}
         rounds = [p.call.record.name for p in begun if p.call.record.kind in ROUNDS]
-        ask = signals.Ask(self._attempt.rows[0].id, names, rounds)
+        ask = signals.Ask(self._attempt.rows[0].id, waits, rounds)
         status = await self._attempt.services.reads.submit(_STATUSES, ask)
         ready = []
         for parked in begun:
