@@ -117,6 +117,14 @@ def test_waiting_for_a_chord_raises_the_error_of_its_part(add, fail, echo, drain
         result.get(PATIENCE, on_interval=lambda *_: drain())
 
 
+def test_a_part_that_an_operator_cancels_ends_its_chord(runtime, add, echo, drain):
+    result = chord([add.s(1, 1).set(countdown=3600), add.s(2, 2)], echo.s())()
+    drain()
+    runtime.jobs.cancel_sync(runtime.jobs.ids_sync()[0])
+    drain()
+    assert "TaskRevokedError" in str(result.result)
+
+
 def test_an_application_keeps_its_own_backend(db, app, add, echo, working, tmp_path):
     app.conf.update(result_backend=f"file://{tmp_path}", result_chord_retry_interval=0.05)
     with working():

@@ -182,7 +182,7 @@ def test_a_revoked_or_expired_task_never_runs(app, runtime, drain, connect):
 def test_a_running_task_is_stopped_only_by_terminate(app, runtime, add, working):
     started = threading.Event()
 
-    @app.task(name="endless")
+    @app.task(name="endless", track_started=True)
     def endless():
         started.set()
         spin()
@@ -191,7 +191,7 @@ def test_a_running_task_is_stopped_only_by_terminate(app, runtime, add, working)
         result = chain(endless.s(), add.si(1, 1))().parent
         assert started.wait(PATIENCE)
         result.revoke()
-        assert result.state == "PENDING"
+        assert result.state == "STARTED"
         result.revoke(terminate=True)
         with pytest.raises(TaskRevokedError):
             result.get(PATIENCE)
