@@ -34,6 +34,8 @@ class Order(db.Model):
 class InAppContext(Middleware):
     """Each `def` handler has a context of its own, and so a session, as each request has."""
 
+    scope = ()
+
     def in_thread(self):
         return app.app_context()
 

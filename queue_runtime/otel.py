@@ -22,6 +22,8 @@ class Tracing(Middleware):
     a trace of its own, and only links to that one.
     """
 
+    scope = ()
+
     def __init__(
         self, tracer_provider: trace.TracerProvider | None = None, *, continue_traces: bool = True
     ) -> None:

@@ -20,6 +20,11 @@ DO $$
         END IF;
     END $$;
 
+-- A finished job that holds its unique key with no end is no longer pruned after the default day.
+UPDATE {jobs} SET expires_at = NULL
+WHERE {id in batch} AND held_key IS NOT NULL AND held_until IS NULL AND keep = 86400000000
+    AND state IN ('completed', 'cancelled') AND expires_at IS NOT NULL;
+
 -- Steps get one spelling. Version 1 stored no `kind` or `state`. Version 2 put U+0015 before the
 -- name of a failure, and called a gather `completed` while it still waited for its children.
 DELETE FROM {steps} AS step
@@ -188,3 +193,14 @@ ALTER TABLE {workers} ADD COLUMN steps text;
 
 CREATE INDEX queue_runtime_steps_awaiting ON {steps} (signal, job_id)
     WHERE state = 'waiting' AND signal IS NOT NULL;
+
+-- What workers publish of their tasks, and the jobs that were sent by name before any had done so.
+CREATE TABLE {tasks} (
+    kind text COLLATE "C" PRIMARY KEY,
+    options text NOT NULL
+);
+
+ALTER TABLE {jobs} ADD COLUMN by_name text;
+
+CREATE INDEX queue_runtime_jobs_by_name ON {jobs} (kind, id)
+    WHERE by_name IS NOT NULL AND attempted_at IS NULL AND finalized_at IS NULL;

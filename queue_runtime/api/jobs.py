@@ -278,7 +278,7 @@ class Jobs:
     ) -> Job:
         """Run a final or delayed job now, with one more attempt if it has none left.
 
-        `args` replaces its arguments, and if they differ drops its unique key. Raises
+        `args` replaces its arguments, and its unique key follows them. Raises
         `UniqueConflict` if another job holds that key. With `if_completed=False`, a job that has
         completed raises `JobStateError` instead of running again.
 
@@ -444,4 +444,4 @@ class Jobs:
                     row.fair_key = definition.fair_key(row.args)
             return row
 
-        return correct
+        return Correction(correct, self._registry.definitions)

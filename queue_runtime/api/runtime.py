@@ -189,7 +189,9 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         if queues is None:
             named = {task.options.row.queue for task in self._definitions.values()}
             queues = sorted(named | self._more_queues)
-        checked = Settings(self._definitions, self.schedules._plans(), queues, options, shard)
+        checked = Settings(
+            self._definitions, self.schedules._plans(), queues, options, shard, self._registry.scope
+        )
         spec = partial(spec_of, self)
         async with (
             self,

@@ -9,10 +9,14 @@ from queue_runtime.api.handle import Handle
 from queue_runtime.api.tasks import Declaration
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.registry import Registry
+from queue_runtime.errors import ConfigurationError
 from queue_runtime.model.call import Call
-from queue_runtime.model.new_jobs import JobBuilder
+from queue_runtime.model.new_jobs import JobBuilder, scope_of
 from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.published import ByName
+from queue_runtime.model.scope import is_trace_context
 from queue_runtime.model.timetable import Missed, Plan, Timetable
+from queue_runtime.model.unique import rule_of
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.schedules.stored import Schedule
 from queue_runtime.operations.unique import Receipt
@@ -36,8 +40,7 @@ class Schedules:
         self._connections = connections
         self._declarations = declarations
         self._handles = handles
-        # Without middleware: what that adds, such as a trace context, would be stale at a tick.
-        self._builder = JobBuilder(registry.definitions, registry.max_payload)
+        self._registry = registry
 
     async def list(self) -> Sequence[Schedule]:
         """By name. Those that this process declares are stored first, if no worker has yet."""
@@ -61,9 +64,15 @@ class Schedules:
     ) -> Schedule:
         """Create or replace a schedule that lives in the database alone, until it is deleted."""
         self._refuse_declared(name)
-        plan = self._plan(
-            Declaration.checked(name, call, Timetable.checked(cron, every, tz, missed))
-        )
+        checked = Declaration.checked(name, call, Timetable.checked(cron, every, tz, missed))
+        # The ticks belong to whoever puts the schedule. Other middleware would be stale by then.
+        owning = [hook for hook in self._registry.on_enqueue if scope_of(hook) not in ((), [])]
+        plan = self._plan(checked, [*owning, _without_trace_context] if owning else [])
+        if plan.new_job.row.unique_key and rule_of(plan.new_job.row).reach.may_differ is not None:
+            raise ConfigurationError(
+                f"schedule {name!r} has a unique job, so its ticks must know whose jobs are their"
+                ' duplicates; give each middleware a scope, such as ("tenant",) or ()'
+            )
         return await self._connections.write(partial(schedules.put_by_hand, plan), tx)
 
     put_sync = sync_form(put)
@@ -97,8 +106,13 @@ class Schedules:
         if _checked(name) in self._declarations:
             raise schedules.declared_in_code(name)
 
-    def _plan(self, declaration: Declaration) -> Plan:
-        return Plan(declaration.name, self._builder.build(declaration.call), declaration.timetable)
+    def _plan(self, declaration: Declaration, hooks: Sequence[Any] = ()) -> Plan:
+        registry = self._registry
+        builder = JobBuilder(registry.definitions, registry.max_payload, hooks, registry.scope)
+        new_job = builder.build(declaration.call)
+        if new_job.row.by_name:  # a tick has no caller to refuse
+            new_job.row.by_name = ByName.stored(declaration.call._options.columns, None)
+        return Plan(declaration.name, new_job, declaration.timetable)
 
     def _plans(self) -> Sequence[Plan]:
         return [self._plan(declaration) for declaration in self._declarations.values()]
@@ -112,6 +126,11 @@ class Schedules:
             return (yield from work())
 
         return await self._connections.write(with_declared, tx)
+
+
+def _without_trace_context(call: Call[Any]) -> Call[Any]:
+    kept = {name: value for name, value in call.headers.items() if not is_trace_context(name)}
+    return call.using(headers=kept or None)
 
 
 def _checked(name: str) -> str:

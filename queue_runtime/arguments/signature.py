@@ -1,7 +1,7 @@
 """A handler's parameters and return type, as the codecs for its jobs."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from inspect import Parameter
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -10,6 +10,7 @@ from msgspec.structs import asdict, astuple
 
 from queue_runtime.arguments import functions
 from queue_runtime.arguments.functions import annotations_of, default_of, is_async, is_field
+from queue_runtime.arguments.outlines import Outline, field_of
 from queue_runtime.arguments.payloads import ArgumentsCodec, Codec, plain_json
 from queue_runtime.arguments.payloads.constraints import members_of, unaliased
 from queue_runtime.arguments.payloads.shapes import Shape, Unusable, shape_of
@@ -104,6 +105,18 @@ class Signature:
     def key_values(self, stored: str) -> dict[str, Any]:
         """The same for making keys, in which an unannotated value counts as its plain JSON."""
         return self.values(plain_json(stored))
+
+    def outline(self, names: Collection[str]) -> Outline:
+        """Of these parameters, for keys that are made where the task is not known."""
+        fields = {}
+        for name, parameter in self._stored.parameters.items():
+            if name in names:
+                try:
+                    annotation = self._stored_type(parameter)
+                except ConfigurationError:  # it has a default, and can be given no value
+                    annotation = Any
+                fields[name] = field_of(annotation, None if self._batch else default_of(parameter))
+        return Outline(fields=fields)
 
     def call_arguments(self, stored: str) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         """Stored arguments as the handler's `*args` and `**kwargs`."""

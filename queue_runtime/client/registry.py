@@ -9,6 +9,7 @@ from queue_runtime.arguments.payloads import Codec
 from queue_runtime.client.events import Events
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.new_jobs import JobBuilder
+from queue_runtime.model.scope import Scope
 
 
 @dataclass(repr=False, eq=False)
@@ -22,9 +23,11 @@ class Registry:
     around: list[Any]
     in_thread: list[Callable[[], AbstractContextManager[Any]]]
     on_error: list[Any]
+    scopes: list[tuple[str, ...] | None]
 
     def __post_init__(self) -> None:
-        self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue)
+        self.scope = Scope(self.scopes)
+        self.builder = JobBuilder(self.definitions, self.max_payload, self.on_enqueue, self.scope)
         self.events = Events()
         self.open_transactions: Callable[[], list[object]] | None = None
         """A framework's connections that are in a transaction on the calling thread."""

@@ -48,7 +48,8 @@ class Enqueuer:
         if len(new_jobs) > 1 or first.children:  # it could take long
             work = partial(enqueue.enqueue, new_jobs)
             return await self._store.write(work, enqueue.access_for(new_jobs), reconcile=False)
-        return [await self._writer.submit(_UNIQUE_JOBS if first.row.unique_key else _JOBS, first)]
+        may_be_unique = first.row.unique_key or first.row.by_name
+        return [await self._writer.submit(_UNIQUE_JOBS if may_be_unique else _JOBS, first)]
 
     async def signal(self, id: int, message: signals.Message) -> Row:
         sent = await self._signal_writer.submit(_SIGNALS, (id, message))

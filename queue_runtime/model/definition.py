@@ -161,7 +161,7 @@ class Definition:
     def key_values(self, args: str) -> Mapping[str, Any]:
         """What `by=` can name. For a batch task that is also each field of its item."""
         arguments = self.signature.key_values(args)
-        return _WithItemFields(arguments) if self.batch_size else arguments
+        return WithItemFields(arguments) if self.batch_size else arguments
 
     def gates(self, args: str) -> list[str]:
         keyed = any(limit.by for limit in self.limits)
@@ -208,7 +208,9 @@ def allowances_of(definitions: Iterable[Definition]) -> dict[str, Allowance]:
     return {name: replace(allowance, by=by.get(name)) for name, allowance in allowances.items()}
 
 
-class _WithItemFields(dict[str, Any]):
+class WithItemFields(dict[str, Any]):
+    """A batch task's one argument, in which a name also finds a field of the item."""
+
     def __contains__(self, name: object) -> bool:
         return True
 

@@ -13,7 +13,10 @@ from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
 from queue_runtime.model.options import After, Options
 from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.published import ByName
 from queue_runtime.model.row import Row
+from queue_runtime.model.scope import Scope
+from queue_runtime.model.unique import Reach
 
 MAX_TREE_DEPTH = 100
 
@@ -24,7 +27,9 @@ class JobBuilder:
         definitions: Mapping[str, Definition],
         max_payload: int,
         hooks: Sequence[Callable[[Call[Any]], Call[Any]]] = (),
+        scope: Scope | None = None,
     ) -> None:
+        self._scope = scope or Scope()
         self._definitions = definitions
         self._max_payload = max_payload
         self._hooks = hooks
@@ -54,11 +59,7 @@ class JobBuilder:
         call = self._completed(call)
         if ancestors and (inherited := ancestors[-1].headers):  # so that a tree is one trace
             call = call.using(headers=payloads.read(inherited, dict, {}) | call.headers)
-        for hook in self._hooks:
-            call = hook(call)
-            if not isinstance(call, Call):
-                raise InvalidInput(f"{hook.__qualname__} must return the Call")
-            call = self._completed(call)
+        call, may_differ = self._through_middleware(call)
         options, definition = call._options, call._definition
         row = replace(options.row, args=call._args)
         self.check_sizes(row)
@@ -68,6 +69,9 @@ class JobBuilder:
         if options.unique:
             values = definition.key_values(row.args) if definition else call.args
             row = replace(row, **unique.columns_for(options.unique, values))
+            row = unique.reaching(row, self._reach(definition, may_differ))
+        if not definition:
+            row.by_name = ByName.stored(options.columns, may_differ)
         new_job = NewJob(row, options.due_at)
         if options.after:
             if options.unique and options.unique.replace:
@@ -81,6 +85,25 @@ class JobBuilder:
             above = (*ancestors, row)
             new_job.children = tuple(self._build(child, above, after) for child in call._children)
         return new_job
+
+    def _through_middleware(self, call: Call[Any]) -> tuple[Call[Any], tuple[str, ...] | None]:
+        """With it, `Reach.may_differ`: the headers that were set by middleware that has a scope."""
+        if not self._hooks:
+            return call, None
+        silent = [hook for hook in self._hooks if scope_of(hook) is None]
+        accounted: set[str] = set()
+        for hook in self._hooks:
+            before, call = call, hook(call)
+            if not isinstance(call, Call):
+                raise InvalidInput(f"{hook.__qualname__} must return the Call")
+            call = self._completed(call)
+            if silent and hook not in silent:
+                accounted |= {name for name, _ in call.headers.items() - before.headers.items()}
+        return call, tuple(sorted(accounted)) if silent else None
+
+    def _reach(self, task: Definition | None, may_differ: tuple[str, ...] | None) -> Reach:
+        aliases, keep_given = (task.kinds[1:], "keep" in task.given) if task else ((), False)
+        return Reach(aliases, self._scope.names, may_differ, keep_given)
 
     def check_sizes(self, row: Row) -> None:
         if len(row.args) * 4 > self._max_payload:
@@ -96,6 +119,11 @@ class JobBuilder:
         args = definition.signature.arguments.accept(call._args)
         columns = {**definition.options.columns, **call._options.columns, "kind": definition.name}
         return call_of(definition, Options(columns), args).with_children(call._children)
+
+
+def scope_of(hook: Callable[..., Any]) -> tuple[str, ...] | None:
+    """That of the middleware whose method this is."""
+    return getattr(getattr(hook, "__self__", None), "scope", ())
 
 
 def _with_share(row: Row, call: Call[Any], parent: Row | None) -> Row:

@@ -25,6 +25,7 @@ FINAL = (State.COMPLETED, State.CANCELLED, State.DISCARDED)
 DEAD = (State.CANCELLED, State.DISCARDED)
 DELAYED = (State.SCHEDULED, State.RETRYABLE)
 
+DEFAULT_KEEP = 86400 * SECOND
 HISTORY = 100
 """How many errors and workers a job remembers."""
 
@@ -71,7 +72,7 @@ class Row(Struct, omit_defaults=True, gc=False):
     run_at: int = 0
     attempted_at: int | None = None
     attempted_by: str | None = None
-    keep: int | None = 86400 * SECOND
+    keep: int | None = DEFAULT_KEEP
     worker: str | None = None
     lease: int | None = None
     finalized_at: int | None = None
@@ -128,6 +129,8 @@ class Row(Struct, omit_defaults=True, gc=False):
     """How many calls its history had when it last suspended, if that makes replays slow."""
     tick: int | None = None
     """The tick of the schedule that it was enqueued for."""
+    by_name: str | None = None
+    """Set while a job that was sent by name lacks its task's options. See `published`."""
 
     @property
     def is_final(self) -> bool:

@@ -207,7 +207,7 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
         row.expires_at = None  # a tree goes with its root
     elif state == State.DISCARDED:
         row.expires_at = now  # pruning adds the queue's retention
-    elif row.keep is not None:
+    elif row.keep is not None and not unique.is_kept_for_its_key(row):
         row.expires_at = max(now + row.keep, row.held_until or 0)
     return row
 
@@ -298,12 +298,12 @@ def unkeyed(row: Row) -> Row:
     return replace(row, held_key=None)
 
 
-def without_uniqueness(row: Row) -> Row:
-    """Corrected arguments make it another job, so a successor no longer waits for its duplicate."""
+def rekeyed(row: Row, key: str) -> Row:
+    """With another key it has yet to take that, and no longer follows its old duplicate."""
+    if key == row.unique_key:
+        return row
     waits = None if row.waits == Wait.DUPLICATE else row.waits
-    return replace(
-        row, unique_key=None, unique_rule=None, held_key=None, held_until=None, waits=waits
-    )
+    return replace(row, unique_key=key, held_key=None, held_until=None, waits=waits)
 
 
 def cloned(row: Row) -> Row:

@@ -1,6 +1,7 @@
 """Which jobs count as the same, and for how long one keeps the others out."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -8,11 +9,13 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from queue_runtime.arguments import keys
 from queue_runtime.arguments.payloads import read
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model.row import DEAD, FINAL, Row, State
+from queue_runtime.model import scope
+from queue_runtime.model.row import DEAD, DEFAULT_KEEP, FINAL, Row, State
 from queue_runtime.values import Duration, check_key, micros, refuse
 
 
@@ -34,6 +37,24 @@ class DuplicateReason(StrEnum):
     STATE = "state"
 
 
+class Reach(Struct, frozen=True, omit_defaults=True):
+    """What the task and the middleware add to a `Unique`."""
+
+    aliases: tuple[str, ...] = ()
+    """The other kinds whose jobs hold the same keys."""
+    scope: tuple[str, ...] = ()
+    """The headers that are part of the key."""
+    may_differ: tuple[str, ...] | None = None
+    """If some middleware has no `scope`: the only headers in which a duplicate may differ."""
+    keep_given: bool = False
+    """Whether the task chose its `keep`, which then ends a hold that has no period."""
+
+    @property
+    def looks_further(self) -> bool:
+        """Whether the unique index cannot decide alone."""
+        return bool(self.aliases or self.scope) or self.may_differ is not None
+
+
 class Rule(Struct, frozen=True, omit_defaults=True):
     """The stored part of a `Unique`. A holder blocks by its own rule, not by the newcomer's."""
 
@@ -42,6 +63,8 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     cooldown: int | None = None
     replace: bool = False
     max_delay: int | None = None
+    by: tuple[str, ...] | None = None
+    reach: Reach = Reach()
 
 
 @dataclass(frozen=True)
@@ -95,18 +118,65 @@ class Unique:
             for name in ("period", "cooldown", "max_delay")
             if (value := getattr(self, name)) is not None
         }
-        rule = Rule(self._held_states(), replace=bool(self.replace), **durations)
+        by = None if self.by is None else tuple(self.by)
+        rule = replace(Rule(self._held_states(), replace=bool(self.replace), by=by), **durations)
         return msgspec.json.encode(rule).decode()
 
 
 def columns_for(unique: Unique, values: Mapping[str, Any]) -> dict[str, str]:
     """The columns that make a job with these arguments unique."""
-    if unique.key is not None:
-        key = f"key:{unique.key}"
-    else:
-        chosen = values if unique.by is None else {by: keys.pick(values, by) for by in unique.by}
-        key = f"args:{keys.digest(keys.canonical(chosen))}"
+    key = key_from(values, unique.by) if unique.key is None else f"key:{unique.key}"
     return {"unique_key": key, "held_key": key, "unique_rule": unique._stored_rule}
+
+
+def key_from(values: Mapping[str, Any], by: Sequence[str] | None) -> str:
+    chosen = values if by is None else {path: keys.pick(values, path) for path in by}
+    return f"args:{keys.digest(keys.canonical(chosen))}"
+
+
+def reaching(row: Row, reach: Reach) -> Row:
+    """A new unique job, with its tenant in its key."""
+    rule, key = rule_of(row), row.unique_key
+    if rule.period is not None or not set(FINAL) & set(rule.states):
+        reach = replace(reach, keep_given=False)  # it would make no difference
+    if reach == rule.reach == Reach():
+        return row
+    if owner := scope.chosen(row, reach.scope):
+        key = f"in:{keys.digest(keys.canonical(owner))[:32]}:{key}"
+    stored = msgspec.json.encode(replace(rule, reach=reach)).decode()
+    return replace(row, unique_key=key, held_key=key, unique_rule=stored)
+
+
+def unscoped(key: str) -> str:
+    return key.split(":", 2)[2] if key.startswith("in:") else key
+
+
+def key_after_edit(
+    job: Row, args: str, values: Callable[[str], Mapping[str, Any]], task: Rule | None
+) -> str | None:
+    """The key of a unique job with other arguments, or None if there is no telling.
+
+    `values` decodes arguments. `task` is its task's own rule, if `values` knows its annotations.
+    """
+    key = unscoped(job.unique_key or "")
+    if not key.startswith("args:"):
+        return job.unique_key
+    tenant, by = (job.unique_key or "").removesuffix(key), rule_of(job).by
+    ways = [by] if by is not None or task is None else [None, task.by]
+    for way in ways:  # the way that gave the present key
+        with contextlib.suppress(InvalidInput):
+            if key_from(values(job.args), way) == key:
+                break
+    else:
+        if task is None:
+            return None
+    return tenant + key_from(values(args), way)
+
+
+def is_kept_for_its_key(row: Row) -> bool:
+    """Whether pruning a final job would end a hold that was meant to have no end."""
+    is_endless = row.held_key is not None and DuplicateReason.STATE in holds(row)
+    return is_endless and row.keep == DEFAULT_KEEP and not rule_of(row).reach.keep_given
 
 
 def rule_of(row: Row) -> Rule:

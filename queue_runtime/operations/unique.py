@@ -8,7 +8,10 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from queue_runtime.model import transitions
+from msgspec.structs import replace
+
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model import scope, transitions
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.policy import has_dependencies
 from queue_runtime.model.row import Row, State, Wait
@@ -19,7 +22,9 @@ from queue_runtime.model.unique import (
     lacks_key,
     rule_of,
     successor_key,
+    unscoped,
 )
+from queue_runtime.operations import published
 from queue_runtime.operations.wait_reason import Repair, WaitReason
 from queue_runtime.operations.workflows import dependencies, signals, trees
 from queue_runtime.operations.workflows.signals import Signals
@@ -85,6 +90,55 @@ def _key(row: Row) -> Key:
     return row.kind, row.unique_key
 
 
+def aimed(new: list[Row]) -> Operation[list[Row]]:
+    """Before anything is stored: aim each job at a holder that the index alone would not find.
+
+    Such a holder was stored under an alias of its task, or before its middleware had a scope.
+    """
+    if not (
+        reaching := [row for row in new if row.unique_key and rule_of(row).reach.looks_further]
+    ):
+        return new
+    places = {row.id: _places(row, rule_of(row).reach.aliases) for row in reaching}
+    now, held = yield from rows.holders({key for keys in places.values() for key in keys})
+    moved: dict[int, Row] = {}
+    first: dict[Key, Row] = {}
+    for row in reaching:
+        if holder := _first_blocking(row, [held.get(key) for key in places[row.id]], now):
+            key = holder.unique_key
+            moved[row.id] = replace(row, kind=holder.kind, unique_key=key, held_key=key)
+        _refuse_another_owner(holder or first.setdefault(_key(row), row), row)
+    return [moved.get(row.id, row) for row in new]
+
+
+def _places(row: Row, aliases: Collection[str]) -> list[Key]:
+    """Where a duplicate could be, starting with the job's own kind and key."""
+    keys = dict.fromkeys([row.unique_key, unscoped(row.unique_key or "")])
+    return [(kind, key) for key in keys for kind in dict.fromkeys([row.kind, *aliases])]
+
+
+def _first_blocking(
+    row: Row, holders: list[Row | None], now: int, ignore: DuplicateReason | None = None
+) -> Row | None:
+    names = rule_of(row).reach.scope
+    for holder in holders:
+        is_other = holder is not None and holder.id != row.id and blocks(holder, now, ignore)
+        if holder and is_other and scope.chosen(holder, names) == scope.chosen(row, names):
+            return holder
+    return None
+
+
+def _refuse_another_owner(holder: Row, row: Row) -> None:
+    if holder.headers == row.headers or (allowed := rule_of(row).reach.may_differ) is None:
+        return
+    if names := scope.differing(holder, row, allowed):
+        raise InvalidInput(
+            f"{row.kind!r} has the unique key of a job whose header {names[0]!r} differs, and that"
+            " may be another tenant's job, so nothing was enqueued. Give each middleware a scope:"
+            f" scope = ({names[0]!r},) if that header says whose job it is, and otherwise ()"
+        )
+
+
 def insert(new: Sequence[Row], *, were_refused: bool = False) -> Operation[dict[int, Receipt]]:
     """Enqueue unique jobs as if one by one. The receipts are keyed by the rows' own ids.
 
@@ -126,7 +180,9 @@ def _decide(new: Collection[Row], were_refused: bool = False) -> Operation[dict[
         for row in refused:
             if (holder := held.get(_key(row))) is None:
                 continue
-            if (reason := blocks(holder, now)) and not _debounces(holder, row):
+            if reason := blocks(holder, now):
+                _refuse_another_owner(holder, row)  # it has committed since `aimed` looked
+            if reason and not _debounces(holder, row):
                 receipts[row.id] = Receipt(holder.id, EnqueueOutcome.DUPLICATE, reason)
             else:
                 contested[holder.id] = row
@@ -142,6 +198,9 @@ def _debounces(holder: Row, row: Row) -> bool:
 def _revives(holder: Row, row: Row) -> bool:
     """A job's dependencies never change, which is what keeps cycles out."""
     cooled_down = holder.state != State.COMPLETED and rule_of(holder).cooldown is not None
+    may_differ = rule_of(row).reach.may_differ
+    if may_differ is not None and scope.differing(holder, row, may_differ):
+        return False  # the holder's id may be in another tenant's hands
     return cooled_down and not (has_dependencies(holder) or has_dependencies(row))
 
 
@@ -205,6 +264,18 @@ def rivals(
     """
     returning = [job for job in jobs if lacks_key(job)]
     staying = {job.id for job in jobs}
+    names = (yield from published.other_names({job.kind for job in returning})) if returning else {}
+    elsewhere = {
+        job.id: _places(job, names.get(job.kind, rule_of(job).reach.aliases))[1:]
+        for job in returning
+    }
+    now, others = yield from rows.holders({key for keys in elsewhere.values() for key in keys})
+    found = {
+        job.id: holder.id
+        for job in returning
+        if (holder := _first_blocking(job, [others.get(k) for k in elsewhere[job.id]], now, ignore))
+    }
+    returning = [job for job in returning if job.id not in found]
     now, held = yield from rows.holders({_key(row) for row in returning})
     lapsed = [h.id for h in held.values() if not (h.id in staying or blocks(h, now, ignore))]
     giving_way = set(lapsed)
@@ -213,7 +284,7 @@ def rivals(
         giving_way = {id for id, holder in locked.items() if not blocks(holder, now, ignore)}
         yield from rows.save((locked[id], transitions.unkeyed(locked[id])) for id in giving_way)
     owners = {key: holder.id for key, holder in held.items() if holder.id not in giving_way}
-    return {
+    return found | {
         row.id: owner
         for row in returning
         if (owner := owners.setdefault(_key(row), row.id)) != row.id

@@ -214,7 +214,14 @@ class Claimer(WriteSource):
 
     def _request(self, definitions: Mapping[str, Definition], slots: int) -> Request:
         settings = self._settings
-        return Request(settings.id, settings.lease_micros, self._queue, definitions, slots)
+        return Request(
+            settings.id,
+            settings.lease_micros,
+            self._queue,
+            definitions,
+            slots,
+            scope=settings.scope,
+        )
 
 
 class _Kinds(NamedTuple):

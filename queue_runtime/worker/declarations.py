@@ -1,19 +1,21 @@
-"""Keeping the stored schedules, limits and hooks as the live workers declare them."""
+"""Keeping the stored tasks, schedules, limits and hooks as the live workers declare them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from queue_runtime.client.events import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
-from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.model.published import Published
+from queue_runtime.operations import published
+from queue_runtime.operations.jobs import by_name, discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.schedules import ticks
 from queue_runtime.operations.workers import declarations
 from queue_runtime.operations.workflows import divergence
-from queue_runtime.storage.operation import chunks
+from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.workflows.code import digest_of
@@ -21,6 +23,15 @@ from queue_runtime.worker.workflows.code import digest_of
 _ROSTER_POLLS = 2
 _UNPROMPTED_POLLS = 300
 """A worker with a very short lease can come, go and be forgotten between two readings."""
+
+
+async def publish_tasks(store: Store, tasks: Mapping[str, Published]) -> None:
+    """Jobs that were sent by name before this get their tasks' options too."""
+    if outdated := await store.read(published.outdated(tasks)):
+        await store.write(partial(published.publish, outdated))
+    for kind in await store.read(by_name.waiting(tasks)):
+        while await store.write(partial(by_name.complete, kind, tasks[kind])) == BATCH_SIZE:
+            pass
 
 
 class Declarations:
@@ -54,9 +65,9 @@ class Declarations:
     async def _step(self) -> float:
         settings, fires_ticks = self._settings, self._fires_ticks()
         declares = settings.plans or self._allowances or settings.hooks
-        if declares or self._codes or fires_ticks:
+        stale = time.monotonic() - self._checked_at > _UNPROMPTED_POLLS * settings.poll_interval
+        if declares or self._codes or fires_ticks or stale:
             roster = await self._store.read(declarations.roster())
-            stale = time.monotonic() - self._checked_at > _UNPROMPTED_POLLS * settings.poll_interval
             if stale or (roster, fires_ticks) != self._seen:
                 self._roster_changed |= self._roster not in (None, roster)
                 self._seen, self._roster = (roster, fires_ticks), roster
@@ -71,6 +82,8 @@ class Declarations:
         try:
             if fires_ticks:
                 await self._awaken_schedules()
+            if is_live:
+                await self._restore_tasks()
             if is_live and self._allowances:
                 await self._restore_limits()
             if is_live and self._settings.hooks:
@@ -89,6 +102,11 @@ class Declarations:
         for names in chunks(await self._store.read(ticks.declared_again())):
             if await self._store.write(partial(ticks.awaken, names)) < len(names):
                 self.recheck()  # some are locked
+
+    async def _restore_tasks(self) -> None:
+        tasks = self._settings.published
+        won = await self._store.read(declarations.tasks_won(self._settings.id, tasks))
+        await publish_tasks(self._store, {kind: tasks[kind] for kind in won})
 
     async def _restore_limits(self) -> None:
         store = self._store

@@ -13,6 +13,12 @@ from queue_runtime.worker.context import Context
 class Middleware:
     """Override any of these. The first middleware in the runtime's list is the outermost."""
 
+    scope: tuple[str, ...] | None = None
+    """The headers that say whose job it is, or `()` if none does.
+
+    Jobs that differ in one share neither a batch nor a unique key. With None, any header may.
+    """
+
     def on_enqueue(self, call: Call[Any]) -> Call[Any]:
         """Give the call to store. It is asked about each child of a tree too."""
         return call
@@ -31,13 +37,22 @@ class Middleware:
 
 
 def hooks_of(middleware: Iterable[Middleware]) -> dict[str, list[Any]]:
-    """By name, only the hooks that are overridden, so that the others cost nothing."""
+    """By name, only the hooks that are overridden, so that the others cost nothing.
+
+    With them are the `scopes` of the middleware that could set or act on a job's headers.
+    """
     given = list(middleware)
     for one in given:
         if not isinstance(one, Middleware):
             raise refuse("middleware", "instances of Middleware subclasses", one)
-    return {
+        if one.scope is not None and not (
+            isinstance(one.scope, tuple | list) and all(isinstance(n, str) for n in one.scope)
+        ):
+            raise refuse("a middleware's scope", 'a tuple of headers, as ("tenant",)', one.scope)
+    hooks = {
         name: [getattr(m, name) for m in given if getattr(type(m), name) is not default]
         for name in ("on_enqueue", "around", "in_thread", "on_error")
         if (default := getattr(Middleware, name))
     }
+    seeing = [hook.__self__ for name in hooks if name != "on_error" for hook in hooks[name]]
+    return hooks | {"scopes": [m.scope for m in given if m.scope or any(m is s for s in seeing)]}

@@ -39,6 +39,7 @@ from queue_runtime.worker.claimer import Claimer
 from queue_runtime.worker.completer import Completer
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.crash_isolation import CrashIsolation
+from queue_runtime.worker.declarations import publish_tasks
 from queue_runtime.worker.idle_backoff import IdleBackoff
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
@@ -265,6 +266,7 @@ class Worker:
             await self._store.write(partial(limits.declare, allowances))
         if hooks := settings.hooks:
             await self._store.write(partial(discard_hooks.declare, settings.id, hooks))
+        await publish_tasks(self._store, settings.published)
         if settings.plans:
             await self._store.write(partial(schedules.put, settings.plans, declared=True))
         await self._maintenance.declarations.wake_diverged()

@@ -5,6 +5,7 @@ import re
 import secrets
 import socket
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Literal, TypeAlias, TypedDict
 
 from queue_runtime import values
@@ -14,6 +15,8 @@ from queue_runtime.model.definition import Definition, allowances_of
 from queue_runtime.model.limits import Allowance
 from queue_runtime.model.options import check_known
 from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool
+from queue_runtime.model.published import Published
+from queue_runtime.model.scope import Scope
 from queue_runtime.model.timetable import Plan
 from queue_runtime.operations.jobs.claim import Served
 from queue_runtime.operations.jobs.discard_hooks import Hooks
@@ -49,11 +52,13 @@ class Settings:
         queues: Iterable[str] | Mapping[str, int],
         options: WorkerOptions,
         shard: str | None = None,
+        scope: Scope | None = None,
     ) -> None:
         check_known(options, [*WorkerOptions.__annotations__, "queues", "deps"])
         self.definitions = dict(definitions)
         self.plans = plans
         self.shard = shard
+        self.scope = scope or Scope()
         self.hooks: Hooks = {
             (ending, kind): hook
             for kind, task in definitions.items()
@@ -95,6 +100,11 @@ class Settings:
     @property
     def role(self) -> str:
         return keys.digest(repr((sorted(self.queues), sorted(self.definitions))))[:16]
+
+    @cached_property
+    def published(self) -> dict[str, Published]:
+        scope = self.scope.names
+        return {kind: Published.of(task, scope) for kind, task in self.definitions.items()}
 
     @property
     def allowances(self) -> dict[str, Allowance]:

@@ -155,13 +155,11 @@ async def test_the_editor_says_what_an_edit_will_do(db, t, connect):
     await t.drain(raise_errors=False)
     client = await connect(db.runtime(), allow_anyone=True)
     text = text_of(await client.get(f"/jobs/{job.id}/edit"))
-    for words in ("cannot be checked here", "drops the job's unique key", "Save and restart"):
+    for words in ("cannot be checked here", "its key follows its arguments", "Save and restart"):
         assert words in text
     assert (await post(client, "/jobs/1/retry", args={"n": 1}))["job"]["is_unique"]
     await t.drain(raise_errors=False)
-    assert not (await post(client, "/jobs/1/retry", args={"n": 2}, restart=True))["job"][
-        "is_unique"
-    ]
+    assert (await post(client, "/jobs/1/retry", args={"n": 2}, restart=True))["job"]["is_unique"]
     await t.drain(raise_errors=False)
     assert runs == [1, 2]
 

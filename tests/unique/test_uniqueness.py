@@ -320,17 +320,6 @@ async def test_a_bulk_retry_of_twins_restores_one(t, work, rule):
     assert len(await t.enqueued()) == 1
 
 
-@pytest.mark.parametrize("action", ["retry", "clone"])
-async def test_corrected_arguments_drop_the_key(t, work, action):
-    unique = work.using(unique=Unique(key="k"))
-    failed = await unique.enqueue("discard")
-    await t.drain()
-    twin = await unique.enqueue()
-    corrected = await getattr(t.runtime.jobs, action)(failed.id, {"does": "succeed"})
-    await twin.cancel()
-    assert (corrected.state, (await unique.enqueue()).outcome) == ("available", "inserted")
-
-
 @pytest.mark.parametrize("rule", [{}, {"cooldown": DAY}, {"states": ["discarded"]}])
 async def test_a_clone_takes_the_key_and_a_second_one_names_it(t, work, rule):
     unique = work.using(unique=Unique(key="k", **rule))

@@ -47,6 +47,8 @@ _thread = threading.local()
 
 
 class OrmConnections(Middleware):
+    scope = ()
+
     def __init__(self) -> None:
         self._spares = _Spares()
         self.shared: Borrow | None = None

@@ -1,20 +1,22 @@
 """What an operator can do to jobs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
 from queue_runtime.arguments.payloads import check_merged_size, detach, merge_metadata, read
-from queue_runtime.errors import JobNotFound, JobStateError, UniqueConflict
+from queue_runtime.errors import InvalidInput, JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model import fair_share, graphs, policy, transitions
+from queue_runtime.model.definition import Definition
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.published import Published
 from queue_runtime.model.row import DEAD, DELAYED, FINAL, SUSPENDED, Row, State, Wait
-from queue_runtime.model.unique import DuplicateReason
-from queue_runtime.operations import unique
+from queue_runtime.model.unique import DuplicateReason, key_after_edit, rule_of
+from queue_runtime.operations import published, unique
 from queue_runtime.operations.admin import obstacles, scan
 from queue_runtime.operations.admin.filters import Where
 from queue_runtime.operations.jobs import enqueue
@@ -26,8 +28,12 @@ from queue_runtime.storage.operation import Operation, chunks, query
 Action: TypeAlias = Callable[[list[Row], int], Operation[list[int]]]
 """Takes locked rows and the time, and gives the ids of those that it changed."""
 
-Correction: TypeAlias = Callable[[Row], Row]
-"""Gives a job its corrected arguments."""
+
+class Correction(NamedTuple):
+    """`apply` gives a job its corrected arguments. `tasks` are those that this process has."""
+
+    apply: Callable[[Row], Row]
+    tasks: Mapping[str, Definition]
 
 
 def on_one(id: int, action: Action) -> Operation[tuple[Row, bool]]:
@@ -240,16 +246,41 @@ def _corrected(jobs: list[Row], correct: Correction, now: int) -> Operation[list
             raise JobStateError(
                 f"job {job.id} is running; its arguments cannot change", job_of(job)
             )
-    new = [with_new_arguments(job, correct) or job for job in jobs]
+    new = []
+    for job in jobs:
+        new.append((yield from _with_new_arguments(job, correct)))
+    moving = [job for job, was in zip(new, jobs, strict=True) if job.unique_key != was.unique_key]
+    for id, rival in (yield from unique.rivals(moving, DuplicateReason.COOLDOWN)).items():
+        raise _key_taken(id, "given these arguments", rival)
+    new = [transitions.keyed(job) if job in moving and not job.is_final else job for job in new]
     new = [job if job.state in DELAYED else transitions.rescheduled(job, now) for job in new]
     yield from rows.save(zip(jobs, new, strict=True))
     return new
 
 
-def with_new_arguments(job: Row, correct: Correction) -> Row | None:
-    """None if they are the same as before: it is then the same job, and keeps its unique key."""
-    new = correct(transitions.without_uniqueness(job))
-    return None if _canonical(new.args) == _canonical(job.args) else new
+def changes_arguments(job: Row, correct: Correction) -> bool:
+    return _canonical(correct.apply(job).args) != _canonical(job.args)
+
+
+def _with_new_arguments(job: Row, correct: Correction) -> Operation[Row]:
+    """A unique job gets the key that an enqueue with these arguments would have."""
+    if not changes_arguments(job, correct):
+        return job
+    new = correct.apply(job)
+    if job.unique_key is None:
+        return new
+    if local := correct.tasks.get(job.kind):
+        key = key_after_edit(job, new.args, local.key_values, rule_of(Published.of(local, ()).row))
+    else:
+        task = (yield from published.find([job.kind])).get(job.kind, Published(Row()))
+        own_rule = rule_of(task.row) if task.arguments else None
+        key = key_after_edit(job, new.args, task.key_values, own_rule)
+    if key is None:
+        raise InvalidInput(
+            f"this job is unique, and its new key cannot be worked out without the task"
+            f" {job.kind!r}; make the change in a process that has it, for example with --app"
+        )
+    return transitions.rekeyed(new, key)
 
 
 def _canonical(args: str) -> bytes:
@@ -264,11 +295,13 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
         message = f"job {id} is {original.state}; only a finished job can be cloned"
         raise JobStateError(message, job_of(original))
     row = transitions.cloned(original)
-    if correct and (corrected := with_new_arguments(row, correct)):
-        row = corrected
-    else:
-        for rival in (yield from unique.rivals([original], DuplicateReason.COOLDOWN)).values():
-            raise _key_taken(id, "cloned", rival)
+    if correct:
+        row = yield from _with_new_arguments(row, correct)
+    has_same_key = row.unique_key == original.unique_key
+    asking = original if has_same_key else row
+    for rival in (yield from unique.rivals([asking], DuplicateReason.COOLDOWN)).values():
+        raise _key_taken(id, "cloned", rival)
+    if has_same_key:
         yield from rows.save([(original, transitions.unkeyed(original))])
     clones: dict[int, NewJob] = {}
     new_job = yield from _cloned_tree(original, transitions.keyed(row), clones)

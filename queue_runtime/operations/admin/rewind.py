@@ -46,7 +46,7 @@ def retry_corrected(
 ) -> Operation[list[int]]:
     """What was stored or sent for the old arguments counts only if the caller says so."""
     (job,) = jobs
-    if job.state == State.RUNNING or not control.with_new_arguments(job, correct):
+    if job.state == State.RUNNING or not control.changes_arguments(job, correct):
         return (yield from retry(jobs, now))
     if not (keep_steps or rewinds) and (records := (yield from steps.load(job.id))):
         raise InvalidInput(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from queue_runtime.driver import Batch, Dialect, Statement
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.row import Row, Standing, claim_order
+from queue_runtime.model.scope import Scope
 from queue_runtime.operations.gates import encode_slots
 from queue_runtime.operations.jobs import batches
 from queue_runtime.operations.limits import admission, waitlists
@@ -100,6 +101,7 @@ class Request(NamedTuple):
     """A guess that the jobs have only `rows.BARE`. If it is wrong, the rest costs a second read."""
     expect_most_kinds: bool = False
     """A guess that most kinds have jobs, so that asking which do would save nothing."""
+    scope: Scope = Scope()
 
 
 class Claimed(NamedTuple):
@@ -162,7 +164,7 @@ def claim_and_admit(request: Request) -> Operation[Claimed]:
     if not found:
         return Claimed([], False, None)
     picked = sorted([Row(*values[1:]) for values in found], key=claim_order)
-    runs = yield from batches.form(picked, request.definitions)
+    runs = yield from batches.form(picked, request.definitions, request.scope)
     wanted = _with_processes(runs, request)
     heavy = _is_heavy(picked)
     more = heavy or len(picked) == request.slots or len(wanted) < len(runs)

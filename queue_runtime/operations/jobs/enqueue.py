@@ -8,7 +8,8 @@ from queue_runtime.errors import UnknownDependency
 from queue_runtime.model import graphs, policy, transitions
 from queue_runtime.model.outcomes import NewJob, members
 from queue_runtime.model.row import Row, Wait
-from queue_runtime.operations import unique
+from queue_runtime.model.unique import rule_of
+from queue_runtime.operations import published, unique
 from queue_runtime.operations.jobs.wake_ups import effects_of
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.workflows import dependencies
@@ -24,7 +25,7 @@ from queue_runtime.storage.operation import (
 
 
 def access_for(new_jobs: Sequence[NewJob]) -> Access:
-    if not all(map(_is_simple, new_jobs)):
+    if not all(_is_simple(new_job) and not new_job.row.by_name for new_job in new_jobs):
         return Access.TRANSACTION
     new = [new_job.row for new_job in new_jobs]
     alone = len(next(rows.statement_sized(new))) == len(new) and not any(r.gate for r in new)
@@ -41,6 +42,7 @@ def _is_simple(new_job: NewJob) -> bool:
 
 def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
     """For each job its new id, or a receipt if it met a unique key."""
+    new_jobs = yield from published.completed(new_jobs, are_roots=True)
     if all(map(_is_simple, new_jobs)):
         new = [new_job.row for new_job in new_jobs]
         one_of_each = {(row.queue, row.kind, row.state, row.waits, row.gate): row for row in new}
@@ -61,7 +63,8 @@ def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
 def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
     """`enqueue` as a whole transaction, in which one job takes one round trip."""
     first = new_jobs[0]
-    if len(new_jobs) > 1 or not (yield from transaction()).pipelines:
+    must_read = first.row.by_name or rule_of(first.row).reach.looks_further
+    if len(new_jobs) > 1 or must_read or not (yield from transaction()).pipelines:
         return (yield from enqueue(new_jobs))
     if _is_simple(first):
         return (yield from committing(enqueue(new_jobs)))
@@ -87,7 +90,8 @@ def enqueue_children(rounds: Sequence[tuple[Row, str, Sequence[NewJob]]]) -> Ope
 
     The handlers have checked their dependencies. One that is gone since counts as failed.
     """
-    new_jobs = [child for _, _, children in rounds for child in children]
+    given = [child for _, _, children in rounds for child in children]
+    new_jobs = yield from published.completed(given, are_roots=False)
     if new_jobs:
         origins = [(parent, name) for parent, name, children in rounds for _ in children]
         _, (_, new) = yield from together(
@@ -97,6 +101,7 @@ def enqueue_children(rounds: Sequence[tuple[Row, str, Sequence[NewJob]]]) -> Ope
 
 
 def _store(new_jobs: Sequence[NewJob], new: list[Row]) -> Operation[dict[int, Receipt]]:
+    new = yield from unique.aimed(new)
     after = graphs.connect(new_jobs, new)
     plain = [row for row in new if not row.unique_key]
     yield from rows.insert(plain)

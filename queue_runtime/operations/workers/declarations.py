@@ -34,9 +34,16 @@ def _schedules(where: str, **params: str) -> Operation[set[str]]:
 
 
 def limits_won(worker: str, names: Collection[str]) -> Operation[set[str]]:
+    later = yield from _later_profiles(worker)
+    return set(names).difference(*(profile.limits for profile in later))
+
+
+def tasks_won(worker: str, kinds: Collection[str]) -> Operation[set[str]]:
+    later = yield from _later_profiles(worker)
+    return set(kinds).difference(*(profile.kinds for profile in later))
+
+
+def _later_profiles(worker: str) -> Operation[list[workers.Profile]]:
     later = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
     profiles = (yield from workers.profiles()) if later else {}
-    won = set(names)
-    for profile in [profiles[id] for (id,) in later if id in profiles]:
-        won -= set(profile.limits)
-    return won
+    return [profiles[id] for (id,) in later if id in profiles]

@@ -1,0 +1,70 @@
+"""The `tasks` table, in which workers publish their tasks for processes that lack them."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from queue_runtime.arguments.payloads import read
+from queue_runtime.driver import Batch
+from queue_runtime.model import transitions
+from queue_runtime.model.outcomes import NewJob, members
+from queue_runtime.model.published import Published
+from queue_runtime.storage.operation import Operation, chunks, query
+
+_COLUMNS = (("kind", str), ("options", str))
+
+
+def _stored(task: Published) -> str:
+    return msgspec.json.encode(task).decode()
+
+
+def outdated(tasks: Mapping[str, Published]) -> Operation[dict[str, Published]]:
+    """`tasks` is by kind, aliases included."""
+    found = yield from query(
+        "SELECT kind, options FROM {tasks} WHERE kind IN :kinds", kinds=[*tasks]
+    )
+    stored = {kind: options for kind, options in found}
+    return {kind: task for kind, task in tasks.items() if stored.get(kind) != _stored(task)}
+
+
+def publish(tasks: Mapping[str, Published]) -> Operation[None]:
+    for kinds in chunks(sorted(tasks)):
+        new = [(kind, _stored(tasks[kind])) for kind in kinds]
+        yield from query(
+            """
+            INSERT INTO {tasks} (kind, options)
+            SELECT kind, options FROM :tasks AS new WHERE true
+            ON CONFLICT (kind) DO UPDATE SET options = excluded.options
+            """,
+            tasks=Batch.of_rows(_COLUMNS, new),
+        )
+
+
+def find(kinds: Collection[str]) -> Operation[dict[str, Published]]:
+    found = yield from query(
+        "SELECT kind, options FROM {tasks} WHERE kind IN :kinds", kinds=[*kinds]
+    )
+    return {kind: task for kind, text in found if (task := read(text, Published, None))}
+
+
+def other_names(kinds: Collection[str]) -> Operation[dict[str, tuple[str, ...]]]:
+    """For each kind whose task has aliases, all of that task's kinds."""
+    tasks = yield from find(kinds)
+    return {kind: (t.row.kind, *t.reach.aliases) for kind, t in tasks.items() if t.reach.aliases}
+
+
+def completed(new_jobs: Sequence[NewJob], *, are_roots: bool) -> Operation[Sequence[NewJob]]:
+    """The same jobs, of which those that were sent by name now have their tasks' options."""
+    kinds = {job.row.kind for job in members(new_jobs) if job.row.by_name}
+    if not (kinds and (tasks := (yield from find(kinds)))):
+        return new_jobs
+
+    def complete(job: NewJob, is_root: bool) -> NewJob:
+        row = job.row
+        if row.by_name and (task := tasks.get(row.kind)):
+            row = task.applied(row, may_be_unique=is_root and not job.children)
+            row = transitions.route(row, 0)
+        return replace(job, row=row, children=tuple(complete(c, False) for c in job.children))
+
+    return [complete(job, are_roots) for job in new_jobs]
