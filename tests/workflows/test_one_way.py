@@ -245,9 +245,13 @@ async def test_a_busy_worker_does_not_time_out_a_stored_call(sqlite, done, limit
 
         @t.runtime.task(context=True)
         async def order(ctx: Context):
-            await asyncio.gather(
-                limit(ctx.step("it", int), 0.02 if done else 600), block_the_loop()
-            )
+            async def branch():
+                await ctx.step("before", int)
+                blocking = asyncio.create_task(block_the_loop())
+                await limit(ctx.step("it", int), 0.02 if done else 600)
+                await blocking
+
+            await asyncio.gather(branch())
             done.append("in time")
             await ctx.sleep("nap", 1)
 

@@ -8,6 +8,7 @@ can happen, the job suspends. A handler that makes one call at a time passes str
 import asyncio
 import contextlib
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -282,7 +283,7 @@ class Scheduler:
         # An error that is on its way out of the handler must not be made final by another branch.
         ticks = _TICKS * (4 if self._journal.tentative else 1)
         done = self._loop.create_future()
-        _tick(done, ticks, self._guard_timers if self._replaying else None)
+        _tick(done, ticks, self._guard_timers if self.history.next else None)
         await done
         self._changed.clear()
         return bool(self._blocked) and not self._attempt.phase.is_over
@@ -292,6 +293,7 @@ class Scheduler:
         if call and record.is_result:
             call.wake()
         elif len(self._calls) > len(self._blocked):
+            self._hold_off_timers(self._branches())
             await self._change()
         else:
             await self._wait_for_handler(record)
@@ -334,9 +336,10 @@ class Scheduler:
 
     def _guard_timers(self, arriving: OpenCall | None = None) -> None:
         """This runs ahead of the timers that are due in the same pass of the event loop."""
-        if (started := self._loop.time()) >= self._guard_at:
+        if self._replaying and (now := self._loop.time()) >= self._guard_at:
+            started = time.thread_time()
             self._hold_off_timers(self._branches(arriving), arriving)
-            self._guard_at = started + max(_GUARD, 5 * (self._loop.time() - started))
+            self._guard_at = now + max(_GUARD, 5 * (time.thread_time() - started))
 
     def _hold_off_timers(self, branches: Branches, arriving: OpenCall | None = None) -> set[Timer]:
         """Waiting for its place in history must not time a call out.
