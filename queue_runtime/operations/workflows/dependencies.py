@@ -158,8 +158,8 @@ def cancelled_by(ids: Collection[int]) -> Operation[set[int]]:
         """
         WITH RECURSIVE downstream (job) AS (
             SELECT id FROM {jobs} WHERE waits_for IN :ids AND state = 'cancelled'
-            UNION SELECT id FROM downstream CROSS JOIN {jobs}
-            WHERE waits_for = job AND state = 'cancelled'
+            UNION SELECT id FROM downstream JOIN {jobs ON waits_for = job}
+            WHERE state = 'cancelled'
         )
         SELECT job FROM downstream
         """,
@@ -189,8 +189,8 @@ def _waiting_on(id: int) -> Operation[set[int]]:
             f"""
             WITH RECURSIVE waiting (job) AS (
                 SELECT id FROM {{jobs}} WHERE id IN :ids
-                UNION SELECT dependant FROM waiting CROSS JOIN {{edges}}
-                WHERE dependency = job AND {_DEPENDANT_IS_UNFINISHED}
+                UNION SELECT dependant FROM waiting JOIN {{edges ON dependency = job}}
+                WHERE {_DEPENDANT_IS_UNFINISHED}
             )
             SELECT id, parent_id FROM waiting CROSS JOIN {{jobs}} WHERE {{id = job}}
             """,
@@ -297,10 +297,10 @@ class Watchers(WaitReason):
         cursors = [tuple(map(int, wake_up.target.split())) for wake_up in wake_ups]
         found = yield from query(
             f"""
-            SELECT ended, woken, id FROM :cursors AS cursors CROSS JOIN {{jobs}} WHERE id IN {{
+            SELECT ended, woken, id FROM :cursors AS cursors JOIN {{jobs ON id IN {{
                 SELECT id FROM {{jobs}} WHERE waits_for = ended AND state = 'pending' AND id > woken
                 ORDER BY waits_for, state, id LIMIT {BATCH_SIZE}
-            }}
+            }}}}
             """,
             cursors=Batch.of_rows((("ended", int), ("woken", int)), cursors),
         )
@@ -351,21 +351,20 @@ def _let_down_chains(cancelled: dict[int, Row], now: int) -> Operation[None]:
     """Cancel at once what depends on these jobs alone, and so on. Wake-ups reach all the rest."""
     if not cancelled:
         return
-    follows = """
-        state = 'pending' AND (
-            SELECT 1 FROM {edges} WHERE dependant = id AND dependency <> waits_for LIMIT 1
-        ) IS NULL
-    """
     found = yield from query(
         f"""
         WITH RECURSIVE chain (job) AS (
-            SELECT id FROM {{jobs}} WHERE waits_for IN :ids AND {follows}
-            UNION ALL SELECT id FROM chain CROSS JOIN {{jobs}}
-            WHERE {{waits_for = job}} AND {follows}
+            SELECT job FROM :ids AS ids
+            UNION ALL SELECT id FROM chain JOIN {{jobs ON waits_for = job}}
+            WHERE state = 'pending' AND (
+                SELECT 1 FROM {{edges}}
+                WHERE dependant = id AND coalesce(dependency, 0) <> waits_for LIMIT 1
+            ) IS NULL
         )
-        SELECT job FROM chain LIMIT {BATCH_SIZE}
+        SELECT job FROM chain LIMIT {BATCH_SIZE} OFFSET :count
         """,
-        ids=list(cancelled),
+        ids=Batch((("job", int),), [list(cancelled)]),
+        count=len(cancelled),
     )
     _, locked, _ = yield from rows.lock([id for (id,) in found])
     changes: list[Change] = []
