@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks.contenders import CEILING, OURS, PEERS
 from benchmarks.scenarios import (
     chords,
+    costs,
     crowding,
     draining,
     enqueueing,
@@ -30,10 +31,61 @@ class Case:
     contenders: tuple[str, ...] = (OURS,)
     databases: tuple[str, ...] = ("postgres", "sqlite")
     rounds: int = 1
+    round_trip_ms: float = 0
+    """How far away the contender's Postgres is."""
 
     @property
     def scenario(self):
         return self.name.partition(":")[0]
+
+
+def far():
+    def case(name, measure, settings=None, peers=(), rounds=3):
+        contenders = (OURS, *peers)
+        return Case(f"far:{name}", measure, settings or {}, contenders, ("postgres",), rounds, 2)
+
+    def drain(name, jobs, measure=draining.drain, **settings):
+        return case(name, partial(measure, jobs=jobs), settings)
+
+    enqueue = partial(enqueueing.enqueue, seconds=0.5)
+    yield case("drain", draining.drain, peers=("pgqueuer", "gylo", "pgtask"), rounds=2)
+    yield case("enqueue", enqueue, peers=("pgqueuer",), rounds=2)
+    yield case("latency", partial(waiting.latency, jobs=50), peers=("pgqueuer",), rounds=1)
+    yield case("steps", partial(flows.steps, jobs=2_000), {"workload": "steps"}, ("dbos",), 1)
+    yield case("wait", flows.step_wait_step, {"workload": "step_wait_step"}, ("dbos",), 1)
+    yield case("enqueue-unique", enqueue, {"workload": "unique"})
+    yield case("result", partial(waiting.results, jobs=100))
+    yield drain("groups-10", 2_000, draining.groups, workload="groups", count=10)
+    yield drain("limits", 5_000, workload="loose_limits", tenants=100)
+    yield drain("keep-0", 10_000, workload="unkept", end_state="deleted")
+    yield case(
+        "one-at-a-time", partial(draining.drain, jobs=150), {"workload": "one_at_a_time"}, rounds=1
+    )
+    yield case(
+        "rate",
+        partial(draining.paced, jobs=300),
+        {"workload": "steady_rate", "rate": 100},
+        rounds=1,
+    )
+
+
+def flat_costs():
+    for runs in (1_000, 10_000):
+        measure = partial(costs.one_of_many_runs, runs=runs)
+        yield Case(f"costs:runs-{runs}", measure, {"workload": "many_runs"})
+    for unserved in (3_000, 30_000):
+        measure = partial(costs.beside_unserved, unserved=unserved)
+        yield Case(f"costs:unserved-{unserved}", measure, {"workload": "fair", "tenants": 1})
+    for jobs in (10, 100):
+        settings = {"workload": "heavy", "runtime": {"max_payload": 2**24}}
+        yield Case(f"costs:heavy-{jobs}", partial(costs.heavy_arguments, jobs=jobs), settings)
+    for jobs in (1_000, 10_000):
+        measure = partial(crowding.old_transaction, jobs=jobs)
+        for name, settings in (
+            ("groups", {"workload": "groups", "count": 10}),
+            ("limits", {"workload": "loose_limits", "tenants": 100}),
+        ):
+            yield Case(f"costs:snapshot-{name}-{jobs}", measure, settings, databases=("postgres",))
 
 
 def head_to_head():
@@ -163,10 +215,12 @@ SETTINGS = Case("settings", draining.drain, contenders=ALL_PEERS, rounds=3)
 CASES = {
     case.name: case
     for case in (
+        *far(),
         *head_to_head(),
         *everyday(),
         *order_and_limits(),
         *large_tables(),
+        *flat_costs(),
         *in_service(),
         *workflows(),
         *isolation(),

@@ -43,9 +43,9 @@ class Results:
 
     def adopt(self, setup):
         """Figures from other hardware or versions cannot be compared with new ones: drop them."""
-        if self.records and any(
-            self.setup[part] != setup[part] for part in ("hardware", "versions")
-        ):
+        versions = self.setup.get("versions", {})
+        differs = any(versions.get(name, now) != now for name, now in setup["versions"].items())
+        if self.records and (differs or self.setup["hardware"] != setup["hardware"]):
             print("The stored figures are from other hardware or versions, so they are left out.")
             self.records = {}
         self.setup = setup

@@ -7,7 +7,7 @@ import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from benchmarks import contenders, databases
+from benchmarks import contenders, databases, relay
 from benchmarks.catalog import CASES
 from benchmarks.tally import tally
 from benchmarks.worker import Worker, on_its_loop
@@ -26,7 +26,7 @@ class Trial:
 
     def observer(self):
         """One more connection to the database."""
-        return databases.observe(self.spec["url"], self.spec["server"])
+        return databases.observe(self.spec["direct_url"], self.spec["server"])
 
     @asynccontextmanager
     async def workers(self, count=1, *, errors_allowed=False, **gauges):
@@ -61,12 +61,24 @@ class Trial:
 
 
 async def run(spec):
-    case = CASES[spec["case"]]
+    """The observer is always on loopback. In a far case, the contender is not."""
+    case, spec = CASES[spec["case"]], spec | {"direct_url": spec["url"]}
+    if not case.round_trip_ms:
+        return await measure(case, spec)
+    with relay.far_away(spec["url"], case.round_trip_ms) as url:
+        round_trip_ms = await relay.round_trip_ms(url)
+        figures = await measure(case, spec | {"url": url})
+    rates = {name: figures[name] for name in ("rate", "lone") if name in figures}
+    per_trip = {f"{name}_per_trip": rate * round_trip_ms / 1000 for name, rate in rates.items()}
+    return figures | per_trip | {"round_trip_ms": round_trip_ms}
+
+
+async def measure(case, spec):
     tally.attach(spec["tally"])
     contender = contenders.load(spec["contender"], spec["database"])(spec["url"], spec["settings"])
     async with contender.connected():
         await contender.install()
-        async with databases.observe(spec["url"], spec["server"]) as database:
+        async with databases.observe(spec["direct_url"], spec["server"]) as database:
             return await case.measure(Trial(spec, contender, database))
 
 

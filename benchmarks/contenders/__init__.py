@@ -5,7 +5,10 @@ from importlib import import_module
 CONCURRENCY = 100
 OURS = "ours"
 CEILING = "bare"
-PEERS = {"postgres": ("pgqueuer", "oban", "chancy", "procrastinate"), "sqlite": ("huey",)}
+PEERS = {
+    "postgres": ("pgqueuer", "oban", "chancy", "procrastinate", "gylo", "pgtask"),
+    "sqlite": ("huey",),
+}
 GUESTS = ("dbos", "celery")
 """Peers for one feature only: workflows, and child processes."""
 LABELS = {
@@ -14,6 +17,8 @@ LABELS = {
     "oban": "Oban",
     "chancy": "Chancy",
     "procrastinate": "Procrastinate",
+    "gylo": "gylo",
+    "pgtask": "pgtask",
     "huey": "Huey",
     "dbos": "DBOS",
     "celery": "Celery",

@@ -15,8 +15,8 @@ class Entry(Contender):
 
     def __init__(self, url, settings):
         super().__init__(url, settings)
-        self.runtime = Runtime(url)
         options = dict(settings)
+        self.runtime = Runtime(url, **options.pop("runtime", {}))
         self.slots = options.pop("slots", CONCURRENCY)
         self.end_state = options.pop("end_state", "completed")
         self.children = options.pop("children", None)

@@ -12,7 +12,7 @@ from decimal import Decimal
 from uuid import UUID
 
 from benchmarks.tally import SPARE, tally
-from queue_runtime import ConcurrencyLimit, Constant, Context, RateLimit, Unique
+from queue_runtime import Call, ConcurrencyLimit, Constant, Context, RateLimit, Unique
 
 STEPS = 5
 
@@ -156,6 +156,35 @@ def loose_limits(runtime, tenants):
         tally.mark(number)
 
     return limited, lambda number: limited.call(number, number % tenants)
+
+
+def steady_rate(runtime, rate):
+    task = runtime.task(noop, limits=[RateLimit("api", rate, burst=1)])
+    return task, task.call
+
+
+def one_at_a_time(runtime):
+    task = runtime.task(noop, limits=[ConcurrencyLimit("one", 1)])
+    return task, task.call
+
+
+def heavy(runtime):
+    @runtime.task
+    async def weighty(number: int, payload: str) -> None:
+        tally.mark(number)
+
+    return weighty, lambda number: weighty.call(number, "x" * 15 * 2**20)
+
+
+def many_runs(runtime):
+    """Here the number is the count of children, which no worker runs."""
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context, count: int) -> None:
+        runs = (ctx.run(f"run {n}", Call("elsewhere")) for n in range(count))
+        await asyncio.gather(*runs, return_exceptions=True)
+
+    return flow, flow.call
 
 
 def stuck_tenant(runtime, tenants):

@@ -41,6 +41,61 @@ class Measure:
 PLAIN = Reference(("drain",), "rate", label="plain drain")
 
 
+def far():
+    def beside(title, case, peer, field="rate", unit="jobs/s", best=max):
+        reference = Reference((f"far:{case}",), field, (peer,), best=best)
+        return Measure(title, f"far:{case}", field, unit, reference)
+
+    yield beside("Drain", "drain", "pgqueuer")
+    yield beside("Drain, beside gylo", "drain", "gylo")
+    yield beside("Drain, beside pgtask", "drain", "pgtask")
+    yield beside("Single enqueues, one caller", "enqueue", "pgqueuer", "lone")
+    yield beside("Single enqueues, 100 callers", "enqueue", "pgqueuer", "concurrent")
+    yield beside("Bulk enqueue", "enqueue", "pgqueuer", "bulk")
+    yield beside("Enqueue to start, median", "latency", "pgqueuer", "median_ms", "ms", min)
+    yield beside("Steps, in flows of five", "steps", "dbos", unit="steps/s")
+    yield beside("Flows of step, wait, step", "wait", "dbos", unit="flows/s")
+    yield Measure("Unique enqueues, one caller", "far:enqueue-unique", "lone")
+    yield Measure("Enqueue and await the result, one caller", "far:result")
+    yield Measure("10 groups", "far:groups-10")
+    yield Measure("Limits that are never reached", "far:limits")
+    yield Measure("Jobs with `keep=0`", "far:keep-0")
+    yield Measure("`ConcurrencyLimit(1)`", "far:one-at-a-time")
+    yield Measure("`RateLimit(100, burst=1)`", "far:rate", target=("at least", 90))
+
+
+def for_each_round_trip():
+    """The far rates, times the round trip that was measured. These are only printed."""
+    for case, field, least in (
+        ("drain", "rate", 30),
+        ("groups-10", "rate", 3.5),
+        ("limits", "rate", 12),
+        ("keep-0", "rate", 22),
+        ("steps", "rate", 25),
+        ("result", "rate", 0.2),
+        ("enqueue-unique", "lone", 0.55),
+    ):
+        name = f"far:{case}"
+        yield Measure(name, name, f"{field}_per_trip", "a round trip", target=("at least", least))
+
+
+def flat_costs():
+    def flat(title, case, sizes, field, unit, most=1.5):
+        small, large = sizes
+        reference = Reference((f"costs:{case}-{small}",), field, label=f"{small:,}")
+        title, name = title.format(f"{large:,}"), f"costs:{case}-{large}"
+        return Measure(title, name, field, unit, reference, ("at most", most))
+
+    usual = 1_000, 10_000
+    yield flat("One child of {} `ctx.run` calls ends, CPU", "runs", usual, "cpu_seconds", "s", 12)
+    title = "Start of a fair job beside {} that no worker has"
+    yield flat(title, "unserved", (3_000, 30_000), "median_ms", "ms")
+    yield flat("Worker memory, {} jobs of 15 MiB", "heavy", (10, 100), "peak_mb", "MB")
+    for case, jobs in (("groups", "grouped"), ("limits", "limited")):
+        title = f"Server CPU per job, {{}} {jobs} jobs under an old transaction"
+        yield flat(title, f"snapshot-{case}", usual, "server_cpu_us", "µs")
+
+
 def against_peers(database):
     peers, on_postgres = PEERS[database], database == "postgres"
 
@@ -230,13 +285,15 @@ def sections(database):
         "Child processes and fair share": isolation(),
         "Groups, limits and graphs": order_and_limits(),
         "Large tables and many workers": under_load(database),
+        "Ten times the input": flat_costs(),
         "A worker's footprint": footprint(),
         "Searching, upgrading and spreading": operating(),
     }
 
 
 def measures(database):
-    return [measure for section in sections(database).values() for measure in section]
+    every = (far(), for_each_round_trip(), *sections(database).values())
+    return [measure for section in every for measure in section]
 
 
 def resolve(reference, results, database):

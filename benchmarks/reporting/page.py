@@ -20,6 +20,7 @@ def setup(results):
 def write(results, path):
     picture = path.with_suffix(".svg")
     parts = {
+        "far": tables.far_figures(results),
         "chart": f"![No-op jobs drained a second, by queue and database]({picture.name})",
         "figures": tables.figures(results),
         "side-by-side": tables.side_by_side(results),

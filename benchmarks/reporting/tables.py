@@ -1,7 +1,7 @@
 """The figures as Markdown tables."""
 
 from benchmarks.contenders import CEILING, GUESTS, LABELS, OURS, PEERS
-from benchmarks.reporting.measures import DATABASES, TESTS, measures, resolve, sections
+from benchmarks.reporting.measures import DATABASES, TESTS, far, measures, resolve, sections
 from benchmarks.results import NotMeasured, TrialFailed
 
 SIDE_BY_SIDE = {
@@ -65,6 +65,18 @@ def judge(measure, results, database):
     return [*cells, compared, target, ", ".join(verdicts)]
 
 
+def summary(measure, results, database):
+    figure, _, compared, _, verdict = judge(measure, results, database)
+    notes = [part for part in verdict.split(", ") if part not in _OF_TARGETS]
+    return "; ".join(filter(None, [figure, compared, *notes]))
+
+
+def far_figures(results):
+    measured = (m for m in far() if f"{m.case}/postgres/{OURS}" in results.records)
+    rows = [[measure.title, summary(measure, results, "postgres")] for measure in measured]
+    return markdown(["Measure", "Postgres, 2 ms away"], rows) if rows else ""
+
+
 def figures(results):
     """For the manual: a table for each section, with a column for each database."""
     cells = {}
@@ -72,10 +84,8 @@ def figures(results):
         for heading, section in sections(database).items():
             for measure in section:
                 if f"{measure.case}/{database}/{OURS}" in results.records:
-                    figure, _, compared, _, verdict = judge(measure, results, database)
-                    notes = [part for part in verdict.split(", ") if part not in _OF_TARGETS]
                     row = cells.setdefault(heading, {}).setdefault(measure.title, ["", ""])
-                    row[column] = "; ".join(filter(None, [figure, compared, *notes]))
+                    row[column] = summary(measure, results, database)
     header = ["Measure", *DATABASES.values()]
     return "\n\n".join(
         f"### {heading}\n\n{markdown(header, [[title, *row] for title, row in rows.items()])}"

@@ -1,6 +1,7 @@
 """Jobs are enqueued first, and then workers run them all."""
 
 import asyncio
+from bisect import bisect_left
 
 from benchmarks.tally import tally
 
@@ -27,6 +28,16 @@ async def groups(trial, jobs):
     for number in range(count, figures["jobs"]):
         if tally.started[number] < tally.started[number - count]:
             raise RuntimeError(f"job {number} overtook the job before it in its group")
+    return figures
+
+
+async def paced(trial, jobs):
+    """Behind a rate limit with a burst of one. No second may have more starts than those allow."""
+    figures, rate = await drain(trial, jobs), trial.contender.settings["rate"]
+    starts = sorted(tally.started[: figures["jobs"]])
+    busiest = max(bisect_left(starts, start + 1) - index for index, start in enumerate(starts))
+    if busiest > rate + 1:
+        raise RuntimeError(f"{busiest} jobs started within a second, at a rate of {rate}")
     return figures
 
 

@@ -62,3 +62,16 @@ async def idle(trial, seconds):
     if not after[2]:
         raise RuntimeError("no statement was seen, even at start-up: the counter is not attached")
     return {"cpu_percent": cpu / elapsed * 100, "queries": statements / elapsed}
+
+
+async def results(trial, jobs):
+    """One caller, which awaits each job's result before it enqueues the next."""
+    ours, numbers = trial.contender, range(trial.scaled(jobs) + 1)
+    async with ours.working():
+        await (await ours.enqueue(0)).result()
+        start = time.monotonic()
+        for number in numbers[1:]:
+            await (await ours.enqueue(number)).result()
+        rate = len(numbers[1:]) / (time.monotonic() - start)
+    tally.check(numbers)
+    return {"jobs": len(numbers), "rate": rate}
