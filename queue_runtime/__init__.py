@@ -24,6 +24,7 @@ from queue_runtime.errors import (
     QueueError,
     SchemaError,
     SignalTimeout,
+    StaleCursor,
     StepFailed,
     UniqueConflict,
 )
@@ -37,6 +38,7 @@ from queue_runtime.model.limits import ConcurrencyLimit, RateLimit
 from queue_runtime.model.policy import Constant, Exponential, Linear
 from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.model.row import State
+from queue_runtime.model.streams import StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.workflows.records import StepKind, StepState
 from queue_runtime.model.workflows.views import Signal, Step
@@ -121,11 +123,13 @@ __all__ = [
     "Signal",
     "SignalTimeout",
     "Snooze",
+    "StaleCursor",
     "State",
     "Step",
     "StepFailed",
     "StepKind",
     "StepState",
+    "StreamItem",
     "Task",
     "TaskActivity",
     "Tasks",

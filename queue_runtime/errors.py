@@ -60,6 +60,10 @@ class UnknownDependency(JobNotFound, InvalidInput):
         return f"`after` was refused: {super().__str__()}"
 
 
+class StaleCursor(NotFound):
+    """A stream cannot go on from this cursor: the next items were pruned, or it is another's."""
+
+
 class _JobError(QueueError):
     def __init__(self, message: str, job: Any = None) -> None:
         super().__init__(message)

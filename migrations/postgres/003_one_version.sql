@@ -204,3 +204,39 @@ ALTER TABLE {jobs} ADD COLUMN by_name text;
 
 CREATE INDEX queue_runtime_jobs_by_name ON {jobs} (kind, id)
     WHERE by_name IS NOT NULL AND attempted_at IS NULL AND finalized_at IS NULL;
+
+-- What jobs emit. A stream's row has what a replay needs, so that it never reads the items.
+CREATE TABLE {streams} (
+    job_id bigint NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    last bigint NOT NULL,
+    pruned bigint NOT NULL,
+    size bigint NOT NULL,
+    turn bigint,
+    turn_count bigint NOT NULL,
+    turn_from bigint NOT NULL,
+    has_earlier integer NOT NULL,
+    PRIMARY KEY (job_id, name)
+);
+
+-- An item with `drops_from` is a reset: its step's items from that number on have been deleted.
+CREATE TABLE {stream_items} (
+    job_id bigint NOT NULL,
+    stream text COLLATE "C" NOT NULL,
+    number bigint NOT NULL,
+    step text,
+    value text,
+    size integer NOT NULL,
+    digest bigint,
+    drops_from bigint,
+    PRIMARY KEY (job_id, stream, number)
+);
+
+-- The first item of each step that has emitted any.
+CREATE TABLE {stream_steps} (
+    job_id bigint NOT NULL,
+    step text COLLATE "C" NOT NULL,
+    stream text COLLATE "C" NOT NULL,
+    number bigint NOT NULL,
+    PRIMARY KEY (job_id, step, stream)
+);

@@ -178,3 +178,39 @@ ALTER TABLE {jobs} ADD COLUMN by_name text;
 
 CREATE INDEX queue_runtime_jobs_by_name ON {jobs} (kind, id)
     WHERE by_name IS NOT NULL AND attempted_at IS NULL AND finalized_at IS NULL;
+
+-- What jobs emit. A stream's row has what a replay needs, so that it never reads the items.
+CREATE TABLE {streams} (
+    job_id integer NOT NULL,
+    name text NOT NULL,
+    last integer NOT NULL,
+    pruned integer NOT NULL,
+    size integer NOT NULL,
+    turn integer,
+    turn_count integer NOT NULL,
+    turn_from integer NOT NULL,
+    has_earlier integer NOT NULL,
+    PRIMARY KEY (job_id, name)
+) WITHOUT ROWID;
+
+-- An item with `drops_from` is a reset: its step's items from that number on have been deleted.
+CREATE TABLE {stream_items} (
+    job_id integer NOT NULL,
+    stream text NOT NULL,
+    number integer NOT NULL,
+    step text,
+    value text,
+    size integer NOT NULL,
+    digest integer,
+    drops_from integer,
+    PRIMARY KEY (job_id, stream, number)
+) WITHOUT ROWID;
+
+-- The first item of each step that has emitted any.
+CREATE TABLE {stream_steps} (
+    job_id integer NOT NULL,
+    step text NOT NULL,
+    stream text NOT NULL,
+    number integer NOT NULL,
+    PRIMARY KEY (job_id, step, stream)
+) WITHOUT ROWID;

@@ -1,17 +1,19 @@
 """A reference to an enqueued job."""
 
-from collections.abc import AsyncIterator
-from typing import Any, Generic, Protocol
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Generic, Protocol, overload
 
 from typing_extensions import TypeVar
 
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.model.job import Job
+from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome
 from queue_runtime.sync.forms import sync_form
 from queue_runtime.values import Duration
 
 R = TypeVar("R", default=Any, covariant=True)
+T = TypeVar("T")
 
 
 class HasJobs(Protocol):
@@ -60,6 +62,37 @@ class Handle(Generic[R]):
         return self._jobs.watch(self.id)
 
     watch_sync = sync_form(watch)
+
+    @overload
+    def stream(
+        self, type: type[T], *, name: str = ..., after: str | None = ...
+    ) -> AsyncIterator[StreamItem[T]]: ...
+    @overload
+    def stream(
+        self, type: Any = ..., *, name: str = ..., after: str | None = ...
+    ) -> AsyncIterator[StreamItem[Any]]: ...
+    def stream(
+        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> AsyncIterator[StreamItem[Any]]:
+        """What the job has emitted after that cursor, and then what it emits, until it is final.
+
+        It works in any process. Raises `StaleCursor` if the next items are no longer kept.
+        """
+        return self._jobs.stream(self.id, type, name=name, after=after)
+
+    @overload
+    def stream_sync(
+        self, type: type[T], *, name: str = ..., after: str | None = ...
+    ) -> Iterator[StreamItem[T]]: ...
+    @overload
+    def stream_sync(
+        self, type: Any = ..., *, name: str = ..., after: str | None = ...
+    ) -> Iterator[StreamItem[Any]]: ...
+    def stream_sync(
+        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> Iterator[StreamItem[Any]]:
+        """`stream` for a plain `for`."""
+        return self._jobs.stream_sync(self.id, type, name=name, after=after)
 
     async def cancel(self, *, tx: object = None) -> Job:
         return await self._jobs.cancel(self.id, tx=tx)

@@ -10,7 +10,7 @@ from typing import Any, Literal, Unpack
 
 from msgspec.structs import replace
 
-from queue_runtime.api import matching
+from queue_runtime.api import matching, streams
 from queue_runtime.api.matching import JobPage
 from queue_runtime.arguments.payloads import with_former_types
 from queue_runtime.client.connections import Connections
@@ -23,6 +23,7 @@ from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import check_known, columns_of
 from queue_runtime.model.row import Row, State
+from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.workflows.views import Signal, Step
 from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search, waits
 from queue_runtime.operations.admin.control import Action, Correction
@@ -71,6 +72,21 @@ class Jobs:
                 yield job_of(row)
 
     watch_sync = sync_form(watch)
+
+    def stream(
+        self, id: int, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> AsyncIterator[StreamItem[Any]]:
+        """What the job has emitted after that cursor, and then what it emits, until it is final."""
+        return streams.follow(self._connections, check_id(id), type, name, after)
+
+    stream_sync = sync_form(stream)
+
+    async def streams(self, id: int, *, latest: int = 100) -> dict[str, Sequence[StreamItem[Any]]]:
+        """By name, the `latest` items of each of the job's streams, as plain JSON values."""
+        count = check_int(latest, "latest", 0, MAX_PAGE)
+        return await streams.latest(self._connections, check_id(id), count)
+
+    streams_sync = sync_form(streams)
 
     async def list(
         self,

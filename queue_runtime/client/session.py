@@ -12,6 +12,7 @@ import anyio
 from queue_runtime.client.events import Events, report_discards
 from queue_runtime.client.loops import Listener
 from queue_runtime.client.results import Results, Watchers
+from queue_runtime.client.streams import StreamReaders
 from queue_runtime.errors import DatabaseError, SchemaError
 from queue_runtime.event_loop import start_task
 from queue_runtime.model.outcomes import NewJob
@@ -77,6 +78,7 @@ class Session:
     listener: Listener
     results: Results
     watchers: Watchers
+    stream_readers: StreamReaders
     enqueuer: Enqueuer
     entry_reader: Writer
     entry_writer: Writer
@@ -153,6 +155,7 @@ class Session:
         self.listener = Listener(self.store)
         self.results = Results(self.store, self.listener)
         self.watchers = Watchers(self.store)
+        self.stream_readers = StreamReaders(self.store, self.listener)
         self.enqueuer = Enqueuer(self.store)
         self.entry_reader = Writer(self.store, self.store, reconcile=False)
         self.entry_writer = Writer(self.store, self.store, reconcile=False)
@@ -172,6 +175,7 @@ class Session:
                 await self.entry_writer.close()
                 await self.results.stop()
                 await self.watchers.stop()
+                await self.stream_readers.stop()
                 await self.listener.stop()
             finally:
                 await self.store.aclose()

@@ -32,6 +32,7 @@ from queue_runtime.model.policy import (
     policy_of,
 )
 from queue_runtime.model.row import Row, State
+from queue_runtime.model.streams import DEFAULT_MAX_BYTES
 from queue_runtime.model.unique import Unique
 from queue_runtime.values import Duration
 
@@ -56,6 +57,8 @@ class TaskOptions(TypedDict, total=False):
     retry_on: ErrorClasses | None
     discard_on: ErrorClasses | None
     process: bool | Callable[[Job], bool]
+    keep_items: int | None
+    max_stream_bytes: int
 
 
 class Definition:
@@ -109,6 +112,12 @@ class Definition:
         self.fair_by = given.get("fair_by")
         if self.fair_by is not None:
             self._check_path(values.check_key(self.fair_by, "fair_by"), "fair_by")
+
+        keep_items, most = given.get("keep_items"), given.get("max_stream_bytes", DEFAULT_MAX_BYTES)
+        self.keep_items = (
+            None if keep_items is None else values.check_int(keep_items, "keep_items", 1)
+        )
+        self.max_stream_bytes = values.check_int(most, "max_stream_bytes", 1, values.MAX_ID)
 
         self.needs_admission = bool(self.limits or batch_size)
 

@@ -36,6 +36,7 @@ class Topic(StrEnum):
     CONTROL = "control"
     DUE = "due"
     FINISHED = "finished"
+    STREAM = "stream"
     WAKE_UP = "nudge"
 
 

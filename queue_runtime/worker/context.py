@@ -15,8 +15,10 @@ from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import Notes, PendingOutcome
+from queue_runtime.model.streams import DEFAULT_STREAM
 from queue_runtime.model.workflows.retries import StepOptions, StepPolicy
 from queue_runtime.operations.jobs import complete
+from queue_runtime.operations.workflows import streams
 from queue_runtime.storage.effects import Topic
 from queue_runtime.sync.threads import on_event_loop, run_now
 from queue_runtime.values import Duration, check_amount
@@ -159,6 +161,18 @@ class Context(Steps, Generic[Deps]):
                 self._loop.call_soon_threadsafe(attempt.services.notes_changed)
         return _Awaitable(partial(attempt.services.store_notes, attempt))
 
+    def emit(self, value: Any, stream: str = DEFAULT_STREAM) -> Awaitable[None]:
+        """Append to one of the job's streams. It waits only if the database has fallen behind.
+
+        A replay emits nothing twice, and a step that runs again replaces what it emitted.
+        """
+        if on_event_loop():
+            return self._replay_for("emit").emit(value, stream)
+        self.emit_sync(value, stream)
+        return _Awaitable()
+
+    emit_sync = sync_form(emit)
+
     def complete(self, result: Any = None, *, tx: object) -> Awaitable[None]:
         """Complete the job in the handler's own transaction, so that both commit or neither does.
 
@@ -174,6 +188,8 @@ class Context(Steps, Generic[Deps]):
     def complete_sync(self, result: Any = None, *, tx: object) -> None:
         """`complete` with a sync transaction, which is used on the caller's thread."""
         self._refuse_batches("complete")
+        if self._attempt.flow and not on_event_loop():
+            in_attempt(self._attempt, self._replay.emitter.before_transaction, may_stop=False)
         run_now(self._complete(result, tx, sync=True))
 
     async def _complete(self, result: Any, tx: object, sync: bool) -> None:
@@ -187,6 +203,10 @@ class Context(Steps, Generic[Deps]):
                 "ctx.complete was given a tx= with no transaction open, so the handler's writes"
                 " could not commit with the job's completion; begin one around both"
             )
+        if attempt.flow:
+            emitter = self._replay.emitter
+            if emitted := emitter.unstored() if sync else await emitter.before_transaction():
+                await bound.write_in(adopted, streams.store(emitted, wait=True), Access.TRANSACTION)
         attempt.completed_itself = True
         operation = complete.complete_in_handler(pending, [Topic.FINISHED])
         await bound.write_in(adopted, operation, Access.TRANSACTION)

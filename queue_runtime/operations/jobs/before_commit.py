@@ -12,6 +12,7 @@ from queue_runtime.operations import gates
 from queue_runtime.operations.jobs import discard_hooks, logs, wake_ups
 from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
 from queue_runtime.operations.wait_reason import Locks
+from queue_runtime.operations.workflows import streams
 from queue_runtime.storage.effects import Effects, Topic, ends
 from queue_runtime.storage.operation import Ask, Operation, Queued, transaction
 
@@ -84,6 +85,7 @@ class BeforeCommit:
     def _follow_changes(self) -> Operation[None]:
         if deleted := self.effects.take_deleted():
             yield from logs.forget(deleted)
+            yield from streams.forget(deleted)
             for reason in REASONS:
                 yield from self.collecting(reason.forget(deleted))
         if changes := self.effects.take_changes():

@@ -15,6 +15,7 @@ from queue_runtime.operations.jobs import complete, logs
 from queue_runtime.operations.jobs.wake_ups import BY_NAME, REASONS
 from queue_runtime.operations.wait_reason import Repair
 from queue_runtime.operations.workers import registry as workers
+from queue_runtime.operations.workflows import streams
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, query
@@ -147,6 +148,7 @@ def _circle(pairs: list[tuple[int, int]]) -> list[int]:
 
 def find_repairs() -> Operation[list[Repair]]:
     repairs = yield from logs.sweep()
+    repairs += yield from streams.sweep()
     for reason in REASONS:
         repairs += yield from reason.sweep()
     return repairs

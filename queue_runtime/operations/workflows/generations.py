@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from queue_runtime.model.outcomes import Continued
 from queue_runtime.model.row import Row
-from queue_runtime.operations.workflows import steps, trees
+from queue_runtime.operations.workflows import steps, streams, trees
 from queue_runtime.operations.workflows.steps import StepWrite
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, execute, query
@@ -22,6 +22,7 @@ def forget_history(continued: Sequence[tuple[Row, Continued]]) -> Operation[None
     if last:
         yield from steps.store(last, wait=True)
     yield from rows.forget_steps(ids)
+    yield from streams.forget_history(ids)
     yield from execute(
         """
         DELETE FROM {signals}

@@ -9,17 +9,26 @@ from msgspec.structs import replace
 from queue_runtime.driver import Access
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable
 from queue_runtime.model.outcomes import NewJob, Released
+from queue_runtime.model.streams import Head
 from queue_runtime.model.workflows.records import ROUNDS, Record
 from queue_runtime.operations.jobs import complete
-from queue_runtime.operations.workflows import steps
+from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.operations.workflows.steps import StepWrite
+from queue_runtime.storage.operation import Operation, together
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.workflows.code import digest_of
+from queue_runtime.worker.workflows.emitter import Emitter
 from queue_runtime.worker.workflows.transactions import Transaction
 
+
+def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[Head]]]]:
+    records, heads = yield from together(steps.load_together(ids), streams.heads_of(ids))
+    return list(zip(records, heads, strict=True))
+
+
 _OUTAGE_PAUSE = 0.25
-_LOADS = BatchedOperation(steps.load_together, lambda _: Access.READ)
+_LOADS = BatchedOperation(_load, lambda _: Access.READ)
 _STEPS = BatchedOperation(steps.store_together, steps.access_for)
 _STEPS_ON_NODES = BatchedOperation(steps.lock_and_store)
 
@@ -34,12 +43,14 @@ class Journal:
     A value is stored before the handler is given it. What is noted goes with the next write, and
     no step begins before that. A failure, or a call that the handler gave up on, is tentative: it
     is noted when the handler goes on to another call, and forgotten if the attempt ends first.
+    No record is stored before the items that were emitted ahead of it.
     """
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._store = attempt.services.store
+        self.emitter = Emitter(attempt)
         self.code = digest_of(attempt.definition)
         self.records: dict[str, Record] = {}
         """The latest of each name, stored or noted."""
@@ -56,7 +67,8 @@ class Journal:
             attempt.definition.signature.providers.provided
         )
 
-    async def read(self) -> dict[str, Record]:
+    async def read(self) -> tuple[dict[str, Record], list[Head]]:
+        """The stored records, and the heads of the job's streams."""
         return await self._attempt.services.reads.submit(_LOADS, self._row.id)
 
     def start_from(self, records: dict[str, Record]) -> None:
@@ -103,6 +115,7 @@ class Journal:
         self, records: Sequence[Record], rounds: Mapping[str, Sequence[NewJob]]
     ) -> None:
         """For a handler that keeps running. One that suspends starts them with its outcome."""
+        await self.emitter.outbox.flush()
         write = self.unstored(*records)
         try:
             await self._store.write(partial(complete.start_children, self._row, write, rounds))
@@ -132,6 +145,8 @@ class Journal:
         writer = self._attempt.services.writer
         while not self._attempt.phase.is_over:
             try:
+                if self.emitter.outbox.has_unstored:
+                    await self.emitter.outbox.flush()
                 is_held = (
                     not self._may_block_itself and await writer.submit(self._operation, write)
                 ) or len(await self._store.write(partial(steps.store, [write], wait=True))) > 0
@@ -152,6 +167,8 @@ class Journal:
     async def store_in(self, tx: Transaction, record: Record) -> None:
         """On SQLite what is noted goes too, since the transaction has the lock that it needs."""
         self._may_block_itself = self.has_one_writer
+        if emitted := await self.emitter.before_transaction():
+            await tx.write(streams.store(emitted))
         self._noted.pop(record.name, None)
         noted: dict[str, Record] = {}
         if self.has_one_writer:

@@ -56,6 +56,7 @@ class Replay:
         self._row = attempt.rows[0]
         self._services = attempt.services
         self._journal = Journal(attempt)
+        self.emitter = self._journal.emitter
         self._scheduler = Scheduler(attempt, self._journal, started)
         self._rounds = Rounds(self._row.id)
         self._reopened: set[str] = set()
@@ -88,7 +89,9 @@ class Replay:
         async with self._loading:
             if self._is_loaded:
                 return
-            records = await self._journal.read()
+            records, heads = await self._journal.read()
+            if heads:
+                await self.emitter.start_from(heads, records.values())
             if self._row.is_parent and any(r.kind in ROUNDS for r in records.values()):
                 kept = children.kept_rounds(self._services.store).take(self._row.id)
                 self._rounds = await kept.refreshed(self._services)
@@ -125,17 +128,20 @@ class Replay:
                 and call.record.is_result
                 and not self._is_reopened(call.record)
             ):
+                self.emitter.given(call.record)
                 return call.record
             await scheduler.begin(call)
             if self._row.token > 1 and not call.record.position:
                 self._check_new(call)
             await work(call)
             await scheduler.give(call)
+            self.emitter.given(call.record)
             return call.record
         except asyncio.CancelledError as cancelled:
             scheduler.give_up(call)
             if call.record.state == StepState.ABANDONED:  # a `TimeoutError` has this as its cause
                 self._failures.append((cancelled, name))
+                self.emitter.given(call.record)
             raise
         finally:
             scheduler.leave(call)
@@ -171,6 +177,11 @@ class Replay:
             raise self._scheduler.diverge(
                 f"the stored result of {record.name!r} no longer decodes: {error}"
             ) from error
+
+    async def emit(self, value: object, stream: str) -> None:
+        if not self._is_loaded:
+            await self.load()
+        await self.emitter.emit(value, stream)
 
     # Steps
 
@@ -396,6 +407,7 @@ class Replay:
         self._failures.clear()  # their tracebacks refer back to this
         self._scheduler.close(has_returned=False)
         await self._scheduler.closed()
+        await self.emitter.close()
         if isinstance(attempt.decided, Suspended) and not has_failed:
             children.kept_rounds(self._services.store).keep(self._rounds)
             if self._uncommitted and not attempt.must_roll_back:
@@ -413,7 +425,7 @@ class Replay:
             await journal.flush()
 
     async def _refuse_if_rolled_back(self) -> None:
-        stored = await self._journal.read()
+        stored, _ = await self._journal.read()
         for name in self._uncommitted:
             if name not in stored or stored[name].state != StepState.COMPLETED:
                 self._attempt.decided = Discard(

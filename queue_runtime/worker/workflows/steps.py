@@ -152,7 +152,9 @@ class Step:
         self.started = time.monotonic()
         inside, self.is_running = _inside.set(self), True
         try:
-            await self._call_function()
+            has_transaction = bool(self._policy.tx or self._watch)
+            with self._journal.emitter.trying(self.name, has_transaction=has_transaction):
+                await self._call_function()
         except Exception as error:
             attempt = self.attempt
             is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
