@@ -8,7 +8,7 @@ import pytest
 from queue_runtime import Context, Handle, InvalidInput, JobNotFound, StaleCursor
 from tests.streams.reading import LiveReader, items_of, values_of
 from tests.support.statements import containing, record_transactions
-from tests.support.waiting import soon
+from tests.support.waiting import eventually, soon
 
 
 def counter(runtime, **options):
@@ -123,8 +123,8 @@ async def test_items_are_pruned_with_their_job(db, t):
     await t.drain()
     assert counts() == [1, 1, 1]
     await t.advance(11)
-    await t.drain()
-    assert counts() == [0, 0, 0]
+    async with t.runtime.worker():
+        await eventually(lambda: counts() == [0, 0, 0])
 
 
 async def test_a_copy_has_the_items_and_its_flows_repeat_none(sqlite, postgres):
