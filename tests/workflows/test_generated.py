@@ -8,6 +8,7 @@ import collections
 import contextlib
 import os
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -56,33 +57,40 @@ async def ending_of(runtime, flow):
     return f"flow {flow}: {await runtime.jobs.explain(job.id)}"
 
 
-async def faults(db, runtime, folder, flows, *broken_rule):
+def booking_faults(db, flow):
+    nodes = program(SEED, flow)[1]
+    for entry in (f"{flow} {name}" for kind, name, _ in nodes if kind == "book"):
+        count = len(db.sql("SELECT 1 FROM books WHERE entry = ?", entry))
+        if count != 1 and (count or nodes[0][0] != "fickle"):
+            yield f"{entry} was booked {count} times"
+
+
+async def faults(db, runtime, folder, flows, *broken_rule, stop_at=None):
     db.sql("CREATE TABLE books (entry text)")
     where = (db.path, "books") if db.name == "sqlite" else (db.dsn, f'"{db.schema}".books')
-    numbers, found = iter(range(flows)), []
+    numbers, found, sides = iter(range(flows)), [], collections.defaultdict(set)
+    (folder / "sides").touch()
 
     async def one_after_another():
         for flow in numbers:
-            if ending := await ending_of(runtime, flow):
-                found.append(ending)
+            ending = await ending_of(runtime, flow)
+            found.extend([ending] if ending else booking_faults(db, flow))
+            for line in written.readlines():
+                decision, _, side = line.strip().rpartition(",")
+                if sides[decision] and side not in sides[decision]:
+                    found.append(f"{decision} took {side} as well as {sides[decision]}")
+                sides[decision].add(side)
+            if stop_at and any(re.search(stop_at, fault) for fault in found):
+                for runner in runners:
+                    runner.cancel()
 
-    async with asyncio.TaskGroup() as group:
-        worker = group.create_task(keep_a_worker(db, folder, SEED, *where, *broken_rule))
-        await asyncio.gather(*(one_after_another() for _ in range(AT_ONCE)))
-        worker.cancel()
-
-    sides = collections.defaultdict(set)
-    for line in (folder / "sides").read_text().splitlines():
-        decision, _, side = line.rpartition(",")
-        sides[decision].add(side)
-    assert len(sides) > flows / 2
-    found += [f"{decision} took {taken}" for decision, taken in sides.items() if len(taken) > 1]
-    booked = collections.Counter(entry for (entry,) in db.sql("SELECT entry FROM books"))
-    for flow in range(flows):
-        nodes = program(SEED, flow)[1]
-        for entry in (f"{flow} {name}" for kind, name, _ in nodes if kind == "book"):
-            if booked[entry] != 1 and (booked[entry] or nodes[0][0] != "fickle"):
-                found.append(f"{entry} was booked {booked[entry]} times")
+    with (folder / "sides").open() as written:
+        async with asyncio.TaskGroup() as group:
+            worker = group.create_task(keep_a_worker(db, folder, SEED, *where, *broken_rule))
+            runners = [group.create_task(one_after_another()) for _ in range(AT_ONCE)]
+            await asyncio.wait(runners)
+            worker.cancel()
+    assert stop_at or len(sides) > flows / 2
     return found
 
 
@@ -96,16 +104,16 @@ async def test_no_flow_takes_both_sides(db, runtime, tmp_path):
 @pytest.mark.parametrize(
     ("rule", "fault"),
     [
-        (1, "late|in time"),
-        (2, "race|diverged"),
-        (3, "try|diverged"),
-        (4, "undone|undo"),
+        (1, "took (late|in time)"),
+        (2, "took"),
+        (3, "try.* took"),
+        (4, "stop.* took"),
         (5, "booked 0 times"),
-        (6, "cut off"),
-        (7, "fickle"),
+        (6, "beside.* took"),
+        (7, "fickle.* took"),
     ],
 )
 async def test_breaking_a_rule_shows(postgres, tmp_path, rule, fault):
     async with postgres.runtime() as runtime:
-        found = await faults(postgres, runtime, tmp_path, 100, rule)
-    assert any(word in line for word in fault.split("|") for line in found), found
+        found = await faults(postgres, runtime, tmp_path, 400, rule, stop_at=fault)
+    assert any(re.search(fault, line) for line in found), found

@@ -26,7 +26,7 @@ class Frozen(Exception):
 
 class Unstorable(KeyError):
     def __init__(self):
-        self.response, self.status = object(), 503
+        self.response, self.status, self.tokens = object(), 503, 12
 
     def __str__(self):
         return f"{type(self.response).__name__} said no"
@@ -54,7 +54,7 @@ ERRORS = [
     (subprocess.CalledProcessError(3, ["ls"]), ["returncode", "cmd"]),
     (JobNotFound(7), ["id"]),
     (Frozen(Decimal("1.10"), Color.RED, (1, 2)), ["amount", "color", "pair"]),
-    (Unstorable(), ["status"]),
+    (Unstorable(), ["status", "tokens"]),
     (local_error(), ["args"]),
     (ExceptionGroup("two", [KeyError(1), OSError("x")]), ["message"]),
     (validation_error(), None),

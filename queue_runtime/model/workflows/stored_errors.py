@@ -115,17 +115,27 @@ def _stored(error: BaseException, depth: int) -> _Stored:
         kept = _kept(_without_secrets(arg, is_http))
         stored.args.append(kept or ("", _without_secrets(storable(reprlib.repr(arg)), is_http)))
     for name, value in list(attributes.items())[:_MAX_ITEMS]:
-        is_safe = not _SECRET.search(name) and _without_secrets(value, is_http) is value
-        if (is_safe or value is None) and (kept := _kept(value)):
+        is_safe = not _is_secret(name, value) and _without_secrets(value, is_http) is value
+        if is_safe and (kept := _kept(value)):
             stored.attributes[name] = kept
         elif response := _response(value):
             stored.responses[name] = response
-        elif not name.startswith("__"):
+        elif not _is_for_tracebacks(error, name):
             stored.missing.append(name)
     if depth:
         stored.members = [_stored(member, depth - 1) for member in _members(error)[:_MAX_ITEMS]]
         stored.cause = None if error.__cause__ is None else _stored(error.__cause__, depth - 1)
     return stored
+
+
+def _is_for_tracebacks(error: BaseException, name: str) -> bool:
+    """Python itself reads these when the handler logs the error."""
+    return name.startswith("__") or (name == "obj" and isinstance(error, AttributeError))
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    """A number, such as a count of tokens, is not."""
+    return not isinstance(value, int | float | None) and bool(_SECRET.search(name))
 
 
 def _without_secrets(value: Any, is_http: bool) -> Any:
@@ -195,7 +205,7 @@ def _kept(value: Any) -> _Value | None:
 
 def _has_secret_key(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(_SECRET.search(str(k)) or _has_secret_key(v) for k, v in value.items())
+        return any(_is_secret(str(k), v) or _has_secret_key(v) for k, v in value.items())
     return isinstance(value, list | tuple) and any(map(_has_secret_key, value))
 
 
