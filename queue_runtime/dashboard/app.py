@@ -122,22 +122,16 @@ class _Dashboard:
             if isinstance(given, Bucket) and requests.wants_json(request):
                 given.sure = True
             act = partial(action, given=given, **request.path_params)
-            if key := once.key_of(request, given):
-                act = partial(once.run, self._runtime, key, act)
+            key = once.key_of(request, given)
+            acting = once.run(self._runtime, key, act) if key else act()
             # A browser drops its first request when it sends the second.
-            return responses.done(request, await asyncio.shield(act()))
+            return responses.done(request, await asyncio.shield(acting))
         except responses.Question as question:
             return await self._page(request, "question", {**question.view})
         except (InvalidInput, JobStateError, UniqueConflict) as refusal:
             if requests.wants_json(request) or not (view := self._view_with_form(request)):
                 raise
-            shown = Nothing()
-            if view == self._views.limits and (key := request.query_params.get("key")):
-                shown = KeySearch(
-                    name=typed.text(request.query_params.get("name", "")), key=typed.text(key)
-                )
-            elif view == self._views.limits:
-                shown = KeySearch()
+            shown: Any = _key_in(request) if view == self._views.limits else Nothing()
             data = await view(given=shown, **request.path_params)
             return await self._page(request, view.__name__, data, refusal)
         finally:
@@ -181,3 +175,9 @@ class _Dashboard:
 async def _given(function: Callable[..., Any], request: Request) -> Any:
     """The annotation of the function's `given` says which inputs it takes."""
     return await requests.read(request, inspect.signature(function).parameters["given"].annotation)
+
+
+def _key_in(request: Request) -> KeySearch:
+    """The form for one key of a limit is on that key's own page."""
+    name, key = request.query_params.get("name"), request.query_params.get("key")
+    return KeySearch(name=typed.text(name), key=typed.text(key)) if name and key else KeySearch()

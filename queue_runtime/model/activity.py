@@ -138,9 +138,8 @@ def slowdown(periods: Sequence[Period], now: int) -> str | None:
         return None
     if median < max(usual * _SLOWER, usual + _NOTICEABLE):
         return None
-    return (
-        f"has become slower: its median run time is {_seconds(median)}, and was {_seconds(usual)}"
-    )
+    text = f"the median of its last {latest.timed:,} runs is {_seconds(median)}"
+    return f"has become slower: {text}, against {_seconds(usual)} before"
 
 
 def _seconds(value: float) -> str:

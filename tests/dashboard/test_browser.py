@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from queue_runtime import Call, Runtime
+from queue_runtime import Call, Constant, Context, RateLimit, Runtime
 from queue_runtime.dashboard import create_app
 from tests.dashboard.browsing import serving
 from tests.support.cluster import free_port
@@ -150,15 +150,100 @@ async def test_ticks_and_filters_mean_what_is_shown_while_the_list_grows(t, page
         assert await t.runtime.jobs.ids(states=["cancelled"]) == [first.id, second.id]
 
 
+async def tab_to(page, words):
+    """By keyboard alone, to the link, button or box with these words."""
+    focused = (
+        "e => e.activeElement.ariaLabel ?? (e.activeElement.name || e.activeElement.innerText)"
+    )
+    for _ in range(60):
+        await page.keyboard.press("Tab")
+        if await page.evaluate(f"() => ({focused})(document)") == words:
+            return
+    raise AssertionError(f"the keyboard never reached {words!r}")
+
+
+async def enter(page, words, typed=""):
+    await tab_to(page, words)
+    await page.keyboard.type(typed)
+    async with page.expect_navigation():
+        await page.keyboard.press("Enter")
+
+
+@long_on_postgres
+async def test_by_keyboard_a_flow_is_answered_and_a_mistyped_key_is_mended(t, expense, page):
+    @t.runtime.task(limits=[RateLimit("credits", 0, by="user")])
+    async def render(user: str) -> None: ...
+
+    job = await expense.enqueue()
+    await t.drain()
+    notice, alert = page.get_by_role("status"), page.get_by_role("alert")
+    async with serving(create_app(t.runtime, allow_anyone=True)) as url:
+        await page.goto(f"{url}/jobs?states=pending")
+        await enter(page, "signal approval 1")
+        await enter(page, f"expense #{job.id}")
+        await tab_to(page, "text")
+        await page.keyboard.type('{"approved": 1}')
+        await enter(page, "Send the answer")
+        await expect(alert).to_contain_text('"approved" must be true or false')
+        await expect(page.locator("textarea")).to_have_value('{"approved": 1}')
+
+        await page.locator("textarea").fill('{"approved": true}')
+        await t.runtime.jobs.answer(job.id, "manager", {"approved": False})
+        await t.drain()
+        await refreshed(page)
+        await enter(page, "Send the answer")
+        await expect(alert).to_contain_text("already has an answer to 'manager'")
+        await expect(page.get_by_role("heading", name="Answer finance")).to_be_visible()
+        assert len(await t.runtime.jobs.signals(job.id)) == 1
+
+        await enter(page, "Limits")
+        await enter(page, "A key of credits", "adda")
+        await enter(page, "Tokens", "100")
+        await expect(page.locator("h1")).to_contain_text('has no key "adda" in use')
+        await button(page, "Add 100 tokens to it").dblclick()
+        await expect(notice).to_contain_text("Added 100 tokens to key adda")
+        await tab_to(page, "Add tokens")
+        await enter(page, "Tokens", "100")
+        await expect(notice).to_contain_text("Took back 100 tokens")
+    assert sum(key.tokens for key in await t.runtime.limits.keys("credits")) == 0
+
+
+@long_on_postgres
+async def test_on_a_phone_a_failing_task_leads_to_its_jobs_and_steps(t, page):
+    step = "reserve the stock in the northern warehouse"
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def ship(ctx: Context, order: str) -> None:
+        await ctx.step(step, lambda: 1 / (ctx.job.attempt - 1))
+
+    await t.runtime.enqueue_many(ship.call(str(order)) for order in range(4710, 4716))
+    await t.drain(raise_errors=False)
+    await page.set_viewport_size({"width": 360, "height": 700})
+    async with serving(create_app(t.runtime, allow_anyone=True)) as url:
+        await page.goto(url)
+        await page.get_by_role("link", name="See the task").click()
+        await page.get_by_role("link", name="50%").click()
+        await expect(page.locator("tbody tr")).to_have_count(6)
+        await page.get_by_label("Search").fill("ship order=4713")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("tbody code")).to_have_text('{"order": "4713"}')
+        await expect(page.locator("tbody code")).to_be_visible()
+        await page.get_by_role("link", name="ship #4").click()
+        await expect(page.locator(".timeline")).to_contain_text(f"{step} failed")
+        is_whole = "lines => lines.every(line => line.scrollWidth <= line.clientWidth)"
+        assert await page.locator(".timeline .line").evaluate_all(is_whole)
+
+
 @on_sqlite
 async def test_pages_fit_a_phone_and_say_when_they_are_paused_or_stale(t, send, export, page):
     job = await send.using(queue="long" * 30).enqueue("wide" * 100)
     await t.runtime.schedules.put("ping", send.call("a@b"), cron="0 9 * * *", tz="Asia/Tokyo")
     await t.drain(raise_errors=False)
     await page.set_viewport_size({"width": 360, "height": 700})
+    pages = f"queues tasks tasks?kind=send jobs jobs/{job.id} failures limits workers  schedules"
     live = page.locator("#live")
     async with t.runtime.worker(), serving(create_app(t.runtime, allow_anyone=True)) as url:
-        for path in f"queues jobs jobs/{job.id} failures limits workers  schedules".split(" "):
+        for path in pages.split(" "):
             assert (await page.goto(f"{url}/{path}")).ok
             assert await page.evaluate("() => document.documentElement.scrollWidth") == 360, path
         await expect(page.get_by_text("09:00 JST")).to_be_visible()
@@ -207,13 +292,6 @@ async def test_it_works_by_keyboard_behind_nginx_with_https_and_a_prefix(
     certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -keyout key.pem -out cert.pem"
     subprocess.run(certify.split(), cwd=tmp_path, check=True, capture_output=True)
 
-    async def tab_to(words):
-        for _ in range(40):
-            await page.keyboard.press("Tab")
-            if await page.evaluate("() => document.activeElement.innerText") == words:
-                return await page.keyboard.press("Enter")
-        raise AssertionError(f"the keyboard never reached {words!r}")
-
     async with serving(create_app(t.runtime, token="secret"), root_path="/ops/queue") as upstream:
         (tmp_path / "nginx.conf").write_text(NGINX.format(port=port, upstream=upstream))
         server = await asyncio.create_subprocess_exec(
@@ -232,9 +310,9 @@ async def test_it_works_by_keyboard_behind_nginx_with_https_and_a_prefix(
             (cookie,) = await page.context.cookies()
             assert page.url == f"{address}?kinds=a"
             assert (cookie["secure"], cookie["path"]) == (True, "/ops/queue/")
-            await tab_to(f"a #{job.id}")
+            await enter(page, f"a #{job.id}")
             await page.wait_for_url(f"{address}/{job.id}")
-            await tab_to("Pause")
+            await enter(page, "Pause")
             await expect(page.get_by_role("status")).to_have_text(f"Job {job.id} is now paused.")
         finally:
             server.terminate()

@@ -83,6 +83,7 @@ async def test_a_retry_that_can_do_nothing_says_why_before_and_after(t, client, 
     calls = [send.using(unique=Unique()).call(to) for to in "ab"]
     await t.runtime.enqueue_many(calls)
     await t.runtime.enqueue(Call("next", after=[1]))
+    await t.runtime.enqueue(Call("next", after=[3]))
     await t.drain(raise_errors=False)
     stale = await client.get("/jobs/confirm?verb=retry&kinds=send")
     rival, _ = await t.runtime.enqueue_many(calls)
@@ -92,7 +93,8 @@ async def test_a_retry_that_can_do_nothing_says_why_before_and_after(t, client, 
     assert f"Retried 0 jobs. Left 2, such as job 1, {because}" in done
     page = text_of(await client.get("/jobs/confirm?verb=retry&ids=1&ids=2"))
     assert "No job to retry" in page and because in page
-    assert "when job 1 failed" in (await post(client, "/jobs/retry", ids=[3]))["obstacles"]["3"]
+    chain = await post(client, "/jobs/retry", ids=[3, 4])
+    assert ["cancelled with job 1," in why for why in chain["obstacles"].values()] == [True] * 2
 
 
 async def test_a_retry_by_kind_offers_only_failures(t, client, send):

@@ -32,7 +32,7 @@ def test_percentiles_are_within_a_twentieth(seed):
 def test_a_slowdown_is_named_for_as_long_as_it_lasts():
     fast, slow = timed([0.05] * 10), timed([1.5] * 10)
     mixed = timed([0.05] * 6 + [1.5] * 4)
-    assert "is 1.5 s, and was 0.05 s" in judged(slowdown, fast, slow)
+    assert "last 10 runs is 1.5 s, against 0.05 s" in judged(slowdown, fast, slow)
     assert judged(slowdown, fast, mixed, *[slow] * 30)
     assert judged(slowdown, fast, *[timed([1.5])] * 5)
     assert not judged(slowdown, fast, slow, fast)

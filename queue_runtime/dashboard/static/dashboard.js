@@ -24,7 +24,7 @@ function cameBack({ persisted }) {
   const fromConfirmation = document.referrer.split("?")[0].endsWith("/jobs/confirm");
   const [visit] = performance.getEntriesByType("navigation");
   const hasActed = document.querySelector("main > [role=status]");
-  return persisted || visit?.type !== "navigate" || (fromConfirmation && !hasActed);
+  return persisted || (!hasActed && (visit?.type !== "navigate" || fromConfirmation));
 }
 
 // Going Back, a browser puts ticks and text into whatever is now at their place.

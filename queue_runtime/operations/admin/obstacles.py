@@ -18,15 +18,17 @@ def of_jobs(verb: str, ids: Sequence[int]) -> Operation[dict[int, str]]:
 
 def _to_retry(jobs: list[Row]) -> Operation[dict[int, str]]:
     now = yield from clock()
-    given = {job.id for job in jobs}
-    found = {
-        id: f"it was cancelled when job {cause} failed, and comes back when that is retried"
-        for id, cause in (yield from futile(jobs)).items()
-        if cause not in given
-    }
     due = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
     rivals = yield from unique.rivals(due, DuplicateReason.COOLDOWN, look_only=True)
-    return {id: f"job {rival} holds its unique key" for id, rival in rivals.items()} | found
+    found = {id: f"job {rival} holds its unique key" for id, rival in rivals.items()}
+    causes = yield from futile(jobs)
+    retried = {job.id for job in jobs} - rivals.keys()
+    for id, cause in causes.items():
+        while cause in causes:
+            cause = causes[cause]
+        if cause not in retried:
+            found[id] = f"it was cancelled with job {cause}, and comes back when that is retried"
+    return found
 
 
 def futile(jobs: list[Row]) -> Operation[dict[int, int]]:

@@ -181,7 +181,7 @@ def periods(
         FROM {{task_activity}} WHERE span = :span{{n}} AND start >= :first{{n}}
             AND start < :end{{n}} {of_kinds}
     """
-    params = {}
+    params: dict[str, int] = {}
     for n, stretch in enumerate(zip(spans, firsts, [starts.stop, *firsts], strict=False)):
         params |= dict(zip((f"span{n}", f"first{n}", f"end{n}"), stretch, strict=True))
     sql = " UNION ALL ".join(select.replace("{n}", str(n)) for n in range(len(spans)))
