@@ -81,7 +81,7 @@ class Entries:
     delete_sync = sync_form(delete)
 
     def _joined(self, tx: object) -> object:
-        if tx is None and self._connections.bind().driver.dialect.locks_rows:
+        if tx is None and not self._connections.bind().has_one_writer:
             return None
         return self._connections.joined(tx)
 

@@ -217,11 +217,10 @@ class Connections:
         """For a closed runtime, which otherwise needs no connection of its own."""
         if not needs_migrating(await bound.run_in(tx, migrations.status()), self.migrate):
             return
-        whole_database_locks = not bound.driver.dialect.locks_rows
 
         async def migrate_apart() -> None:
             session = Session(
-                bound, self.events, 1, 0.2 if whole_database_locks else self.timeout, True
+                bound, self.events, 1, 0.2 if bound.has_one_writer else self.timeout, True
             )
             await session.opening
             await session.close()
@@ -229,7 +228,7 @@ class Connections:
         try:
             background.run(migrate_apart()) if sync else await migrate_apart()
         except DatabaseUnavailable:
-            if not whole_database_locks:
+            if not bound.has_one_writer:
                 raise
             await bound.run_in(tx, migrations.migrate())  # the caller's transaction has the lock
 

@@ -71,6 +71,11 @@ class BoundDriver:
     notify: bool
     clock: Callable[[], int] | None = None
 
+    @property
+    def has_one_writer(self) -> bool:
+        """Whether a transaction that has written, even the caller's, keeps all others waiting."""
+        return not self.driver.dialect.locks_rows
+
     def queries(
         self,
         operation: Operation[T],
@@ -185,7 +190,7 @@ class BoundDriver:
 
     async def write_in(self, tx: AsyncTransaction, operation: Operation[T], access: Access) -> T:
         """On a connection with no transaction open, the operation is made one of its own."""
-        wrap = tx.autocommit and not (access is Access.ONE_WRITE and self.driver.dialect.locks_rows)
+        wrap = tx.autocommit and (access is not Access.ONE_WRITE or self.has_one_writer)
         if wrap:
             await tx.execute("BEGIN", ())
         try:

@@ -15,7 +15,14 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from queue_runtime.driver import Access
 from queue_runtime.errors import ConfigurationError, DatabaseUnavailable
 from queue_runtime.event_loop import start_task
-from queue_runtime.storage.operation import Operation, Work, all_together, in_turn, together
+from queue_runtime.storage.operation import (
+    Operation,
+    Work,
+    all_together,
+    in_turn,
+    together,
+    without_committing,
+)
 from queue_runtime.storage.store import Store
 
 Item = TypeVar("Item")
@@ -68,7 +75,6 @@ class Writer:
         self._store = store
         self._fallback = fallback
         self._reconcile = reconcile
-        self._locks_rows = store.bound.driver.dialect.locks_rows
         self._context = contextvars.copy_context()
         self._due: dict[WriteSource, None] = {}
         self._callers: dict[BatchedOperation[Any, Any], _Callers] = {}
@@ -139,7 +145,7 @@ class Writer:
         shared, apart = writes, []
         if all(write.access is Access.READ for _, write in writes):
             shared, apart = [], writes
-        elif self._locks_rows:
+        elif not self._store.bound.has_one_writer:
             # Single statements wake no job for a claim, and the server runs them side by side.
             if all(source.claims or write.access is Access.ONE_WRITE for source, write in writes):
                 shared, apart = [], writes
@@ -159,7 +165,9 @@ class Writer:
         if len(writes) > 1:
             first = [write for source, write in writes if not source.claims]
             claims = [write for source, write in writes if source.claims]
-            stages = [[partial(_all_of, stage)] for stage in (first, claims) if stage]
+            # If one of the first committed and then failed, the others would be written twice.
+            stages = [[lambda: without_committing(_all_of(first))]] if first else []
+            stages += [[partial(_all_of, claims)]] if claims else []
             access = Access.TRANSACTION
         try:
             results = await self._store.write_together(stages, access, reconcile=self._reconcile)

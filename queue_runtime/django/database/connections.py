@@ -156,7 +156,7 @@ class DjangoConnections(Connections):
         if (row := await self.read(rows.get(id))).is_final:
             return row
         holds_the_lock = forms.on_callers_thread() and not self.django.get_autocommit()
-        if not holds_the_lock or self.bind().driver.dialect.locks_rows:
+        if not (holds_the_lock and self.bind().has_one_writer):
             with contextlib.suppress(JobNotFound):
                 return await super().final_row(id, timeout)
         raise InvalidInput(

@@ -111,7 +111,7 @@ class Watch:
     @classmethod
     async def holds_lock(cls, attempt: Attempt, watch: "Watch | None" = None) -> bool:
         """Whether the handler has SQLite's write lock."""
-        if attempt.services.store.bound.driver.dialect.locks_rows:
+        if not attempt.services.store.bound.has_one_writer:
             return False
         watch = watch or await cls.on(attempt, attempt.provided)
         return bool(watch and await watch.lock_holder())
@@ -125,7 +125,7 @@ class Watch:
 
     async def lock_holder(self) -> Transaction | None:
         """The transaction that has SQLite's write lock."""
-        if not self._attempt.services.store.bound.driver.dialect.locks_rows:
+        if self._attempt.services.store.bound.has_one_writer:
             for source in self._sources:
                 for connection in _connections(source):
                     if await _uncommitted(connection):
