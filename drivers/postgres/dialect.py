@@ -142,13 +142,9 @@ class PostgresDialect(Dialect):
         return _CITUS_NOW if self._server.is_citus else _NOW
 
     @property
-    def has_nodes(self) -> bool:  # type: ignore[override]
-        return self._server.is_citus
-
-    @property
     def in_sequence(self) -> str:  # type: ignore[override]
         """A volatile call keeps the insert on Citus's coordinator."""
-        return "random() >= 0" if self.has_nodes else "true"
+        return "random() >= 0" if self._server.is_citus else "true"
 
     def announcing(self, sql: str) -> str | None:
         """Citus would send all of it to the schema's node, where nobody listens."""

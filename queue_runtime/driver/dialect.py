@@ -150,8 +150,6 @@ class Dialect(ABC):
 
     now: ClassVar[str]
     in_sequence: ClassVar[str] = "true"
-    has_nodes: ClassVar[bool] = False
-    """Whether a statement may be sent on to a node, which numbers new rows in its own range."""
     length: ClassVar[str] = "length"
     """The function that gives the size of a text, if possible without reading it."""
     table_exists: str

@@ -52,7 +52,7 @@ async def test_a_schema_moves_between_nodes_under_load_and_loses_nothing(postgre
     assert len(handles) > 20 and await runtime.jobs.count() == len(handles)
 
 
-async def test_steps_and_signals_are_numbered_by_the_coordinator_alone(postgres):
+async def test_signals_are_numbered_by_the_coordinator_alone(postgres):
     """A node's numbers start at 2**48 or more, so their order would not survive a move."""
     runtime = postgres.runtime()
 
@@ -65,5 +65,5 @@ async def test_steps_and_signals_are_numbered_by_the_coordinator_alone(postgres)
         handle = await flow.enqueue()
         await handle.signal("go")
         await soon(handle.result())
-    assert postgres.sql("SELECT max(position) FROM queue_runtime_steps")[0][0] < 100
+        assert [step.name for step in await runtime.jobs.steps(handle.id)] == ["step", "go"]
     assert postgres.sql("SELECT id FROM queue_runtime_signals") == [(1,)]

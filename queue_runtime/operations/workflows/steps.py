@@ -14,7 +14,7 @@ from queue_runtime.model.row import Row
 from queue_runtime.model.workflows.records import Record
 from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, execute, query
 
 _STORED = {
     "name": str,
@@ -134,18 +134,13 @@ def access_for(writes: Sequence[StepWrite]) -> Access:
 def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
     """Whether each was written. One that was not may be locked: give it to `store` to find out."""
     if access_for(writes) is Access.TRANSACTION:
-        return (yield from lock_and_store(writes))
+        held = yield from store(writes, wait=False)
+        return [(write.job, write.token) in held for write in writes]
     added = yield from query(
         f"{_INSERT_IF_HELD} {_IF_LATER} RETURNING job_id, token", records=_batch(_latest(writes))
     )
     written = set(map(tuple, added))
     return [(write.job, write.token) in written for write in writes]
-
-
-def lock_and_store(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
-    """The same in a transaction. No insert reads a job, so no node numbers a `position` itself."""
-    held = yield from store(writes, wait=False)
-    return [(write.job, write.token) in held for write in writes]
 
 
 def store(writes: Sequence[StepWrite], *, wait: bool) -> Operation[set[tuple[int, int]]]:
@@ -205,14 +200,14 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
 
 def _write(writes: Sequence[StepWrite]) -> Operation[None]:
     if records := _latest(writes):
-        yield from query(_INSERT + _IF_LATER, records=_batch(records))
+        yield from execute(_INSERT + _IF_LATER, records=_batch(records))
     if taken := [(r.signal_id, r.name if r.is_result else None) for _, r in records if r.signal_id]:
-        yield from query(
+        yield from execute(
             "UPDATE {signals} SET taken_by = step FROM :taken AS taken WHERE id = signal",
             taken=Batch.of_rows((("signal", int), ("step", str)), taken),
         )
     if ids := [write.job for write in writes if write.resets_attempts]:
-        yield from query("UPDATE {jobs} SET attempt = 1 WHERE id IN :ids", ids=ids)
+        yield from execute("UPDATE {jobs} SET attempt = 1 WHERE id IN :ids", ids=ids)
 
 
 def _latest(writes: Sequence[StepWrite]) -> list[tuple[StepWrite, Record]]:

@@ -30,7 +30,6 @@ def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[He
 _OUTAGE_PAUSE = 0.25
 _LOADS = BatchedOperation(_load, lambda _: Access.READ)
 _STEPS = BatchedOperation(steps.store_together, steps.access_for)
-_STEPS_ON_NODES = BatchedOperation(steps.lock_and_store)
 
 
 class WriteLockHeld(DatabaseUnavailable):
@@ -60,9 +59,7 @@ class Journal:
         """Noted records that went into a transaction which the application may roll back."""
         self._turn = 0
         self._attempts_used = self._row.attempt - 1
-        dialect = self._store.bound.driver.dialect
-        self._operation = _STEPS_ON_NODES if dialect.has_nodes else _STEPS
-        self.has_one_writer = not dialect.locks_rows
+        self.has_one_writer = self._store.bound.has_one_writer
         self._may_block_itself = self.has_one_writer and bool(
             attempt.definition.signature.providers.provided
         )
@@ -148,7 +145,7 @@ class Journal:
                 if self.emitter.outbox.has_unstored:
                     await self.emitter.outbox.flush()
                 is_held = (
-                    not self._may_block_itself and await writer.submit(self._operation, write)
+                    not self._may_block_itself and await writer.submit(_STEPS, write)
                 ) or len(await self._store.write(partial(steps.store, [write], wait=True))) > 0
             except DatabaseUnavailable as error:
                 if self._may_block_itself:
