@@ -75,6 +75,7 @@ class Outbox:
         self.is_replacing = False
         self.takes_result = False
         self.store_result: Callable[[], Awaitable[None]] | None = None
+        self.once_stored: Callable[[], None] | None = None
 
     def is_retry(self, message: Message) -> bool:
         new, old = message.headers, self.running.headers

@@ -99,6 +99,8 @@ class TaskRunner:
         finally:
             if box.store_result:
                 await patiently_awaited(box.store_result)
+            if box.once_stored:
+                box.once_stored()
 
     def _run(self, ctx: Context[Any], box: Outbox, is_revoked: bool) -> Any:
         job, message = ctx.job, box.running
@@ -121,7 +123,10 @@ class TaskRunner:
             except BaseException:
                 task_ready(request)
                 raise
-            _tell_request(request, traced)
+            if box.store_result and not traced.info:
+                box.once_stored = partial(_tell_request, request, traced)
+            else:
+                _tell_request(request, traced)
             return self._finish(ctx, request, box, traced)
 
     def _request(self, job: Job, message: Message) -> Request:
