@@ -1,6 +1,7 @@
 """`runtime.schedules`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from functools import partial
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
@@ -18,6 +19,7 @@ from queue_runtime.model.scope import is_trace_context
 from queue_runtime.model.timetable import Missed, Plan, Timetable
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.schedules import ticks
 from queue_runtime.operations.schedules.stored import Schedule
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.storage.operation import Operation, Work
@@ -95,6 +97,18 @@ class Schedules:
         return self._handles([new_job], [receipt])[0]
 
     trigger_sync = sync_form(trigger)
+
+    async def backfill(
+        self, name: str, start: date, end: date, *, ignore_unique: bool = False, tx: object = None
+    ) -> Sequence[Handle[Any]]:
+        """Enqueue a job for each past tick from `start` to `end`, whether or not it has fired.
+
+        Each is a time, or a date that stands for that whole day in the schedule's zone.
+        """
+        work = partial(ticks.backfill, _checked(name), start, end, ignore_unique)
+        return self._handles(*await self._write(work, tx))
+
+    backfill_sync = sync_form(backfill)
 
     async def delete(self, name: str, *, tx: object = None) -> None:
         self._refuse_declared(name)

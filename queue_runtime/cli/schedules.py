@@ -1,5 +1,6 @@
 """`schedules`."""
 
+from datetime import date
 from typing import Any
 
 import click
@@ -8,13 +9,13 @@ from queue_runtime import Call, Schedule
 from queue_runtime.cli.commands import Group, app_option, opened
 from queue_runtime.cli.enqueue import report
 from queue_runtime.cli.output import say, show_list
-from queue_runtime.cli.parameters import arguments, duration, given
+from queue_runtime.cli.parameters import arguments, duration, given, time
 from queue_runtime.cli.terminal import text_of
 
 
 @click.group(cls=Group, invoke_without_command=True)
 def schedules() -> None:
-    """List, pause, trigger and define schedules."""
+    """List, pause, trigger, backfill and define schedules."""
 
 
 @schedules.command("list")
@@ -91,6 +92,23 @@ async def trigger(name: str) -> None:
     """Enqueue a schedule's job now."""
     async with opened() as runtime:
         report(await runtime.schedules.trigger(name))
+
+
+def date_or_time(text: str) -> date:
+    return date.fromisoformat(text) if len(text) <= len("2030-01-31") else time(text)
+
+
+@schedules.command()
+@click.argument("name")
+@click.argument("start", type=date_or_time)
+@click.argument("end", type=date_or_time)
+@click.option("--ignore-unique", is_flag=True, help="Run the ticks of a unique call in turn.")
+async def backfill(name: str, start: date, end: date, ignore_unique: bool) -> None:
+    """Enqueue a job for each past tick from START to END, which are dates or times."""
+    async with opened() as runtime:
+        handles = await runtime.schedules.backfill(name, start, end, ignore_unique=ignore_unique)
+    ids = [handle.id for handle in handles if not handle.reason]
+    say({"ids": ids}, f"Enqueued {len(ids):,} job{'' if len(ids) == 1 else 's'}.")
 
 
 @schedules.command()

@@ -11,6 +11,7 @@ from queue_runtime.dashboard import bulk
 from queue_runtime.dashboard.formatting import plural
 from queue_runtime.dashboard.inputs import (
     Answer,
+    Backfill,
     Correction,
     Message,
     Named,
@@ -20,7 +21,7 @@ from queue_runtime.dashboard.inputs import (
 )
 from queue_runtime.dashboard.limits import LimitActions
 from queue_runtime.dashboard.responses import Done
-from queue_runtime.dashboard.typed import blaming, json_or_text, with_digits
+from queue_runtime.dashboard.typed import blaming, date_or_time, json_or_text, with_digits
 
 
 class Actions:
@@ -49,6 +50,7 @@ class Actions:
             "/schedules/resume": partial(_by_name, schedules.resume, "Resumed schedule"),
             "/schedules/delete": partial(_by_name, schedules.delete, "Deleted schedule"),
             "/schedules/trigger": self._trigger,
+            "/schedules/backfill": self._backfill,
             "/limits/override": limits.override,
             "/limits/add-tokens": limits.add_tokens,
             "/limits/remove-tokens": limits.remove_tokens,
@@ -108,6 +110,14 @@ class Actions:
             else f"Enqueued job {handle.id} for schedule {given.name}."
         )
         return Done(message, {"id": handle.id, "outcome": handle.outcome})
+
+    async def _backfill(self, given: Backfill) -> Done:
+        start, end = date_or_time(given.start, "start"), date_or_time(given.end, "end")
+        handles = await self._runtime.schedules.backfill(
+            given.name, start, end, ignore_unique=given.ignore_unique
+        )
+        ids = [handle.id for handle in handles if not handle.reason]
+        return Done(f"Enqueued {plural(len(ids), 'job')} for schedule {given.name}.", {"ids": ids})
 
     async def _resign(self, given: Nothing) -> Done:
         asked = await self._runtime.workers.request_resign()

@@ -152,6 +152,14 @@ class Named(Nothing):
     name: str
 
 
+class Backfill(Named, kw_only=True):
+    """`start` and `end` are dates or times."""
+
+    start: str
+    end: str
+    ignore_unique: bool = False
+
+
 class Names(Nothing):
     name: list[str]
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date, datetime
 from typing import Any
 
 import msgspec
@@ -89,6 +90,15 @@ def seconds(typed: str) -> float:
 def time(typed: str) -> str:
     """In an address, the plus of an offset turns into a space."""
     return re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", typed)
+
+
+def date_or_time(typed: str, field: str) -> date:
+    try:
+        is_date = len(typed) <= len("2030-01-31")
+        return date.fromisoformat(typed) if is_date else datetime.fromisoformat(time(typed))
+    except ValueError:
+        example = "a date such as 2030-01-31, or a time such as 2030-01-31T09:00Z"
+        raise Mistake(field, f"{field} must be {example}") from None
 
 
 def ids(typed: str) -> list[int]:

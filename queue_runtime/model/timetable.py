@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from itertools import takewhile
 from typing import Literal, TypeAlias
 from zoneinfo import ZoneInfo
@@ -83,6 +83,7 @@ TICKS_AT_ONCE = 100
 """With `missed="all"`, how many ticks one transaction makes up for. The rest are still due."""
 
 _LATE = 60 * SECOND
+_LAST_MOMENT = time.max.replace(fold=1)
 _TRIED_FROM = timestamp(datetime(2026, 1, 1, tzinfo=UTC), "a time")
 """Recent enough for the zones' present rules, under which an expression may never fire."""
 
@@ -145,6 +146,21 @@ class Timetable(Struct, frozen=True, omit_defaults=True):
             latest, upcoming = self._wall_clock.latest_tick(next_at, now), self.first_after(now)
         on_time = now - latest <= min(_LATE, (upcoming - latest) // 2)
         return ([latest] if on_time or self.missed == "once" else []), upcoming
+
+    def between(self, start: date, end: date, known_tick: int, now: int) -> Iterator[int]:
+        """The ticks from `start` to `end` that have passed. A date stands for all of its day."""
+        first, last = self._bound(start, "start", time.min), self._bound(end, "end", _LAST_MOMENT)
+        if first > last:
+            raise InvalidInput(f"start ({start}) must not be later than end ({end})")
+        last = min(last, now)
+        if self.every:
+            return iter(range(first + (known_tick - first) % self.every, last + 1, self.every))
+        return takewhile(lambda tick: tick <= last, self._wall_clock.ticks_after(first - 1))
+
+    def _bound(self, given: object, what: str, time_of_day: time) -> int:
+        if isinstance(given, date) and not isinstance(given, datetime):
+            given = datetime.combine(given, time_of_day, ZoneInfo(self.tz))
+        return timestamp(given, what)
 
     @property
     def _wall_clock(self) -> WallClock:

@@ -163,7 +163,7 @@ def decoded(name: str, new_job: str, timetable: str) -> Plan:
         ) from None
 
 
-def _load(name: str, *, lock: bool) -> Operation[tuple[Plan, int, int | None]]:
+def load(name: str, *, lock: bool) -> Operation[tuple[Plan, int, int | None]]:
     for new_job, timetable, next_at, paused in (
         yield from query(
             "SELECT draft, timetable, next_at, paused FROM {schedules} WHERE name = :name"
@@ -177,7 +177,7 @@ def _load(name: str, *, lock: bool) -> Operation[tuple[Plan, int, int | None]]:
 
 def pause(name: str, paused: bool) -> Operation[Schedule]:
     """Ticks that fall inside a pause are not made up for."""
-    plan, next_at, was_paused = yield from _load(name, lock=True)
+    plan, next_at, was_paused = yield from load(name, lock=True)
     now = yield from clock()
     if was_paused and next_at <= now:
         _, next_at = plan.timetable.due(next_at, now)
@@ -205,7 +205,7 @@ def delete(name: str) -> Operation[None]:
 
 def trigger(name: str, record: bool) -> Operation[tuple[NewJob, int | Receipt]]:
     """`record` makes it the last run, which locks the row. An open transaction must not do that."""
-    plan, *_ = yield from _load(name, lock=False)
+    plan, *_ = yield from load(name, lock=False)
     if record:
         yield from query(
             """

@@ -5,12 +5,17 @@ worker is marked dormant, so that looking for the next tick does not pass over i
 """
 
 from collections.abc import Sequence
+from datetime import date
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from queue_runtime.driver import Batch
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.policy import policy_of
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.schedules import stored as schedules
@@ -18,10 +23,11 @@ from queue_runtime.operations.schedules.stored import DORMANT, FIRES
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.workers import declarations
 from queue_runtime.storage.effects import Effects, Topic
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, clock, query
 
 SCHEDULES_AT_ONCE = 100
 """Working out a tick takes time on the event loop, and a schedule may have 100 to make up for."""
+MAX_BACKFILL = 10_000
 
 
 class Due(NamedTuple):
@@ -80,10 +86,36 @@ def fire(names: Sequence[str]) -> Operation[tuple[int, list[tuple[str, int]]]]:
 
 def _job_at(tick: int, new_job: NewJob) -> NewJob:
     """A unique period counts from the tick, or one late firing would keep the next tick out."""
-    row = new_job.row
+    row = replace(new_job.row, tick=tick)
     if rule_of(row).period is not None:
         row = replace(row, created_at=tick)
     return replace(new_job, row=row, due_at=tick + row.run_at)
+
+
+def backfill(
+    name: str, start: date, end: date, ignore_unique: bool
+) -> Operation[tuple[list[NewJob], Sequence[int | Receipt]]]:
+    """A job for each past tick in a range. They are late on purpose, so none expires."""
+    plan, next_at, _ = yield from schedules.load(name, lock=False)
+    passed = plan.timetable.between(start, end, next_at, (yield from clock()))
+    ticks = list(islice(passed, MAX_BACKFILL + 1))
+    if len(ticks) > MAX_BACKFILL:
+        raise InvalidInput(
+            f"schedule {name!r} has more than {MAX_BACKFILL:,} ticks from {start} to {end}."
+            " Backfill a shorter range at a time"
+        )
+    row = plan.new_job.row
+    row = replace(row, start_by=None, policy=replace(policy_of(row), expires=None).stored)
+    if row.unique_key and ignore_unique:
+        row = replace(transitions.without_uniqueness(row), group_key=row.group_key or name)
+    elif row.unique_key and len(ticks) > 1:
+        raise InvalidInput(
+            f"the call of schedule {name!r} is unique, so all but one of these {len(ticks):,} ticks"
+            " would be duplicates. With ignore_unique they run one after another, whether or not"
+            " the job of a new tick runs beside them"
+        )
+    new_jobs = [_job_at(tick, replace(plan.new_job, row=row)) for tick in ticks]
+    return new_jobs, (yield from enqueue.enqueue(new_jobs)) if new_jobs else []
 
 
 def make_dormant(names: Sequence[str]) -> Operation[int]:
