@@ -1,6 +1,7 @@
 """A job goes on with new arguments and an empty history, and is otherwise the same job."""
 
 import asyncio
+import logging
 
 import pytest
 
@@ -12,8 +13,10 @@ from queue_runtime import (
     Depends,
     InvalidInput,
     JobFailed,
+    SignalTimeout,
     Unique,
 )
+from tests.support.transactions import application
 from tests.support.waiting import reaches, soon
 
 
@@ -184,6 +187,22 @@ async def test_providers_see_a_return(t, done):
     assert done == ["commit", "commit"]
 
 
+async def test_it_may_not_roll_a_step_back(db, t):
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        async with application(db) as app:
+            try:
+                await ctx.using(tx=app.tx).step("write", int)
+                raise Continue(flow.call())
+            finally:
+                await app.rollback()
+
+    handle = await flow.enqueue()
+    await t.drain()
+    with pytest.raises(JobFailed, match="rolled that step back"):
+        await handle.result(0)
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
@@ -204,3 +223,31 @@ async def test_a_call_that_the_job_cannot_become_discards_it(t, call, cause):
         await handle.result(0)
     with pytest.raises(InvalidInput, match="a Call"):
         Continue(flow)
+
+
+async def test_a_long_history_is_reported_once_until_the_flow_continues(t, caplog):
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context, steps: int) -> None:
+        for n in range(steps):
+            await ctx.step(f"step {n}", big)
+        for n in range(2):
+            with pytest.raises(SignalTimeout):
+                await ctx.wait(f"wait {n}", timeout=1)
+        raise Continue(flow.call(1))
+
+    async def big() -> str:
+        return "x" * 900_000
+
+    async def warnings():
+        return [f.detail for f in await t.runtime.database.check() if "Continue" in f.detail]
+
+    handle = await flow.enqueue(6)
+    for _ in range(2):
+        await t.drain()
+        assert len(await warnings()) == 1
+        assert "raise Continue" in str(await t.runtime.jobs.explain(handle.id))
+        await t.advance(1)
+    await t.drain()
+    assert await warnings() == []
+    (logged,) = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    assert "raise Continue" in logged

@@ -19,7 +19,7 @@ from queue_runtime.errors import (
     SignalTimeout,
     StepFailed,
 )
-from queue_runtime.model import graphs
+from queue_runtime.model import generations, graphs
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.control_flow import Discard
 from queue_runtime.model.outcomes import Diverged, NewJob, Suspended
@@ -256,6 +256,8 @@ class Replay:
             await self._park(Parked(call, delay, partial(self._if_signal_fits, codec)))
 
         record = await self._call(Record(name, StepKind.WAIT, StepState.WAITING), work)
+        if self._has_ended and record.signal_id:  # it came too late for the handler to see
+            self._journal.note(self._journal.stamped(record.abandoned()))
         if record.state == StepState.TIMED_OUT:
             timed_out = SignalTimeout(f"wait {name!r} timed out before a signal {signal!r} came")
             self._failures.append((timed_out, name))
@@ -410,8 +412,9 @@ class Replay:
         await self.emitter.close()
         if isinstance(attempt.decided, Suspended) and not has_failed:
             children.kept_rounds(self._services.store).keep(self._rounds)
+            self._warn_if_slow(attempt.decided.slow_calls)
             if self._uncommitted and not attempt.must_roll_back:
-                await self._refuse_if_rolled_back()
+                await self._refuse_if_rolled_back(self._uncommitted)
             if isinstance(attempt.decided, Suspended) and not attempt.phase.stopped:
                 return
         if attempt.completed_itself and not has_failed:
@@ -421,15 +424,28 @@ class Replay:
                 if record.state == StepState.ABANDONED:
                     journal.note(record)
             self._scheduler.waits.abandon_all(but={})
+            if attempt.continued and self._joined:
+                await self._refuse_if_rolled_back(self._joined)
+            if attempt.continued and not attempt.decided:
+                unstored = tuple(journal.unstored().records)
+                attempt.continued = replace(attempt.continued, records=unstored)
+                return
         with contextlib.suppress(ClaimLost, DatabaseUnavailable):
             await journal.flush()
 
-    async def _refuse_if_rolled_back(self) -> None:
+    def _warn_if_slow(self, calls: int | None) -> None:
+        job = self._row
+        if calls and not job.slow_calls:
+            text = "job %d (%r) has stored %d calls, which make each replay slow. %s"
+            logger.warning(text, job.id, job.kind, calls, generations.REMEDY)
+
+    async def _refuse_if_rolled_back(self, steps: Iterable[str]) -> None:
         stored, _ = await self._journal.read()
-        for name in self._uncommitted:
+        for name in steps:
             if name not in stored or stored[name].state != StepState.COMPLETED:
                 self._attempt.decided = Discard(
-                    f"the handler waited inside the transaction of step {name!r}, so suspending the"
-                    " job rolled that step back. End the transaction before the sleep or the wait"
+                    f"the handler waited or continued inside the transaction of step {name!r}, and"
+                    " unwinding it rolled that step back. End the transaction before the sleep, the"
+                    " wait or the Continue"
                 )
                 return

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime.driver import Access
+from queue_runtime.model import generations
 from queue_runtime.model.outcomes import NewJob, Suspended
 from queue_runtime.model.row import Wait
 from queue_runtime.model.workflows import records
@@ -177,6 +178,7 @@ class Waits:
             waits=_reason(list(waiting.values())),
             until=min(deadlines, default=None),
             resets_attempts=write.resets_attempts,
+            slow_calls=generations.slow_calls(journal.records.values()),
         )
 
     def abandon_all(self, but: dict[str, Record]) -> None:
