@@ -44,7 +44,7 @@ nav:
       - Jobs:
           [transactions.md, depends.md, failures.md, schedules.md, uniqueness.md, groups.md,
            limits.md, batches.md, testing.md]
-      - Workflows: [steps.md, waits.md, trees.md, dependencies.md]
+      - Workflows: [steps.md, waits.md, flows-by-key.md, trees.md, dependencies.md]
       - Isolation: [processes.md, fair-share.md, pipeline.md]
       - Operations:
           [job-control.md, dashboard.md, observability.md, sentry.md, deployment.md, upgrading.md,

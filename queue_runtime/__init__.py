@@ -1,5 +1,6 @@
 """A job queue for async Python that lives in your SQLite or Postgres database."""
 
+from queue_runtime.api.by_key import KeyHandle
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import JobTree
 from queue_runtime.api.matching import JobPage
@@ -41,7 +42,7 @@ from queue_runtime.model.row import State
 from queue_runtime.model.streams import StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, Unique
 from queue_runtime.model.workflows.records import StepKind, StepState
-from queue_runtime.model.workflows.views import Signal, Step
+from queue_runtime.model.workflows.views import KeptSignal, Signal, Step
 from queue_runtime.operations.admin.checks import Finding
 from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.operations.admin.graph import GraphNode, JobGraph
@@ -60,6 +61,7 @@ from queue_runtime.worker.extension import Extension
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
 from queue_runtime.worker.workflows.children import Child
+from queue_runtime.worker.workflows.requests import Request
 
 __all__ = [
     "Activity",
@@ -100,6 +102,8 @@ __all__ = [
     "JobPage",
     "JobStateError",
     "JobTree",
+    "KeptSignal",
+    "KeyHandle",
     "LimitInfo",
     "LimitKey",
     "Linear",
@@ -113,6 +117,7 @@ __all__ = [
     "QueueError",
     "RateLimit",
     "Reason",
+    "Request",
     "Retry",
     "Runtime",
     "Schedule",

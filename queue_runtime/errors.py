@@ -53,6 +53,19 @@ class JobNotFound(NotFound):
         return f"job {self.id} does not exist; it may have been deleted, or pruned after its `keep`"
 
 
+class KeyNotFound(JobNotFound):
+    """No stored job has this unique key."""
+
+    def __init__(self, flow: str, kept: int = 0) -> None:
+        super().__init__(0)
+        self.args = flow, kept
+
+    def __str__(self) -> str:
+        flow, kept = self.args
+        text = f"there is no job of {flow}; it may not have begun, or be pruned after its `keep`"
+        return f"{text}. Signals that are kept for it: {kept:,}" if kept else text
+
+
 class UnknownDependency(JobNotFound, InvalidInput):
     """`after` names a job that does not exist. Nothing was stored."""
 
@@ -92,6 +105,10 @@ class UniqueConflict(QueueError):
 
 class SignalTimeout(QueueError, TimeoutError):
     """A `ctx.wait` reached its timeout. Every replay raises this again."""
+
+
+class NoReply(QueueError, TimeoutError):
+    """An `ask` reached its timeout."""
 
 
 class StepFailed(QueueError):

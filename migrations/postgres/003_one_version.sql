@@ -240,3 +240,36 @@ CREATE TABLE {stream_steps} (
     number bigint NOT NULL,
     PRIMARY KEY (job_id, step, stream)
 );
+-- A signal belongs to a flow's unique key while it is kept for the flow's first job, and its
+-- `job_id` is then 0. So does one that was sent with `start`, the job to enqueue if it goes unread.
+ALTER TABLE {signals} ADD COLUMN flow_kind text COLLATE "C";
+ALTER TABLE {signals} ADD COLUMN flow_key text COLLATE "C";
+ALTER TABLE {signals} ADD COLUMN flow_label text;
+ALTER TABLE {signals} ADD COLUMN kept_key text COLLATE "C";
+ALTER TABLE {signals} ADD COLUMN kept_until bigint;
+ALTER TABLE {signals} ADD COLUMN start text;
+
+CREATE INDEX queue_runtime_signals_flow ON {signals} (flow_kind, flow_key)
+    WHERE flow_key IS NOT NULL AND taken_by IS NULL;
+CREATE UNIQUE INDEX queue_runtime_signals_kept_key ON {signals} (flow_kind, flow_key, kept_key)
+    WHERE kept_key IS NOT NULL;
+CREATE INDEX queue_runtime_signals_kept ON {signals} (kept_until) WHERE kept_until IS NOT NULL;
+
+-- The jobs that have let go of their unique keys.
+CREATE INDEX queue_runtime_jobs_former_key ON {jobs} (kind, unique_key, finalized_at, id)
+    WHERE unique_key IS NOT NULL AND held_key IS NULL;
+
+-- A request is a signal whose sender waits for a reply.
+ALTER TABLE {signals} ADD COLUMN request text COLLATE "C";
+ALTER TABLE {steps} ADD COLUMN request text;
+
+CREATE INDEX queue_runtime_signals_request ON {signals} (request) WHERE request IS NOT NULL;
+
+CREATE TABLE {replies} (
+    request text COLLATE "C" PRIMARY KEY,
+    value text NOT NULL,
+    is_refusal smallint NOT NULL,
+    expires_at bigint NOT NULL
+);
+
+CREATE INDEX queue_runtime_replies_expiry ON {replies} (expires_at);

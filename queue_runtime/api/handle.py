@@ -5,7 +5,7 @@ from typing import Any, Generic, Protocol, overload
 
 from typing_extensions import TypeVar
 
-from queue_runtime.api.jobs import Jobs
+from queue_runtime.api.jobs import ASK_TIMEOUT, Jobs, ReplyType
 from queue_runtime.model.job import Job
 from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome
@@ -13,7 +13,7 @@ from queue_runtime.sync.forms import sync_form
 from queue_runtime.values import Duration
 
 R = TypeVar("R", default=Any, covariant=True)
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 
 
 class HasJobs(Protocol):
@@ -105,6 +105,18 @@ class Handle(Generic[R]):
         return await self._jobs.signal(self.id, name, value, key=key, tx=tx)
 
     signal_sync = sync_form(signal)
+
+    async def ask(
+        self,
+        name: str,
+        value: Any = None,
+        type: ReplyType[T] = None,
+        timeout: Duration | None = ASK_TIMEOUT,
+    ) -> T:
+        """The job's reply to a signal that it reads as a `Request`. See `runtime.jobs.ask`."""
+        return await self._jobs.ask(self.id, name, value, type, timeout)
+
+    ask_sync = sync_form(ask)
 
     def __repr__(self) -> str:
         reason = f", reason={self.reason.value!r}" if self.reason else ""

@@ -6,16 +6,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, Unpack
+from types import UnionType
+from typing import Any, Literal, TypeAlias, Unpack
 
 from msgspec.structs import replace
+from typing_extensions import TypeVar
 
 from queue_runtime.api import matching, streams
 from queue_runtime.api.matching import JobPage
-from queue_runtime.arguments.payloads import with_former_types
+from queue_runtime.arguments.payloads import Codec, with_former_types
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.events import EventType
 from queue_runtime.client.registry import Registry
+from queue_runtime.client.session import Session
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
@@ -24,7 +27,7 @@ from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import check_known, columns_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
-from queue_runtime.model.workflows.views import Signal, Step
+from queue_runtime.model.workflows.views import KeptSignal, Signal, Step
 from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search, waits
 from queue_runtime.operations.admin.control import Action, Correction
 from queue_runtime.operations.admin.filters import Filter, Where
@@ -33,13 +36,18 @@ from queue_runtime.operations.admin.search import FailureGroup
 from queue_runtime.operations.admin.waits import Waiting
 from queue_runtime.operations.jobs import logs
 from queue_runtime.operations.jobs.logs import LogLine
-from queue_runtime.operations.workflows import signals, steps, trees
+from queue_runtime.operations.workflows import kept, signals, steps, trees
+from queue_runtime.operations.workflows.signals import Message
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.sync.forms import sync_form
-from queue_runtime.values import Duration, check_id, check_int, check_name, moment, seconds
+from queue_runtime.values import Duration, check_id, check_int, check_name, moment, refuse, seconds
 
 MAX_PAGE = 100_000
+ASK_TIMEOUT = 30
+
+T = TypeVar("T", default=Any)
+ReplyType: TypeAlias = type[T] | UnionType | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +219,7 @@ class Jobs:
 
         Raises `JobStateError` if the job is final, or has too many unread signals.
         """
-        id, message = check_id(id), signals.message(name, value, key, self._registry.max_payload)
+        id, message = check_id(id), self._message(name, value, key)
         if (tx := self._connections.joined(tx)) is not None:
             return job_of(await self._connections.write(partial(signals.send, id, message), tx))
         return job_of(await self._connections.briefly(lambda s: s.enqueuer.signal(id, message)))
@@ -232,6 +240,30 @@ class Jobs:
 
     answer_sync = sync_form(answer)
 
+    async def ask(
+        self,
+        id: int,
+        name: str,
+        value: Any = None,
+        type: ReplyType[T] = None,
+        timeout: Duration | None = ASK_TIMEOUT,
+    ) -> T:
+        """Send a signal that the job reads as a `Request`, and give its reply as a `type`.
+
+        Raises `InvalidInput` if it is rejected, `JobStateError` if the job ends or continues
+        without replying, and `TimeoutError`. A request that is unread by then is withdrawn.
+        """
+        id, message = check_id(id), self._message(name, value, None)
+        return await self._ask(lambda s, sent: s.enqueuer.signal(id, sent), message, type, timeout)
+
+    ask_sync = sync_form(ask)
+
+    async def kept_signals(self, *, limit: int = 100) -> Sequence[KeptSignal]:
+        """Those for flows that have no job yet. The first are the first to expire."""
+        return await self._connections.read(kept.find(None, check_int(limit, "limit", 1, MAX_PAGE)))
+
+    kept_signals_sync = sync_form(kept_signals)
+
     async def signal_many(
         self,
         name: str,
@@ -242,7 +274,7 @@ class Jobs:
         **filter: Unpack[Filter],
     ) -> int:
         """Gives how many jobs were sent it. Skips those that `signal` would refuse or ignore."""
-        message = signals.message(name, value, key, self._registry.max_payload)
+        message = self._message(name, value, key)
         return await matching.change(
             self._connections, filter, partial(signals.broadcast, message), tx
         )
@@ -435,6 +467,28 @@ class Jobs:
         return deleted
 
     reap_sync = sync_form(reap)
+
+    def _message(self, name: str, value: Any, key: str | None) -> Message:
+        return signals.message(name, value, key, self._registry.max_payload)
+
+    async def _ask(
+        self,
+        send: Callable[[Session, Message], Awaitable[Row]],
+        message: Message,
+        type: ReplyType[T],
+        timeout: Duration | None,
+    ) -> T:
+        if isinstance(type, str | int | Duration):
+            raise refuse("a reply's type", "a type; pass timeout= by name", type)
+        codec = Codec(Any if type is None else type, f"the reply to {message.name!r}")
+        if codec.problem:
+            raise InvalidInput(f"no reply could fit this type: {codec.problem}")
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        async with self._connections.session() as session:
+            reply: T = codec.decode(
+                await session.replies.ask(partial(send, session), message, limit)
+            )
+        return reply
 
     async def _result(self, id: int, timeout: Duration | None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout")

@@ -7,6 +7,7 @@ from typing import Any
 
 from typing_extensions import TypeVar
 
+from queue_runtime.api.by_key import KeyHandle
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.jobs import Jobs
 from queue_runtime.client.connections import Connections
@@ -40,6 +41,10 @@ class Producer:
 
     def enqueue_many_sync(self, calls: Iterable[Call[R]], tx: object = None) -> list[Handle[R]]:
         return block(self.enqueue_many(calls, tx))
+
+    def by_key(self, kind: str, /, **key: Any) -> KeyHandle[Any]:
+        """`task.by_key`, for a process that may not have the task."""
+        return KeyHandle(self, self._registry.builder.address(Call(kind), key))
 
     async def _enqueue(self, calls: Iterable[Call[R]], tx: object) -> list[Handle[R]]:
         new_jobs = self._registry.builder.build_all(calls_in(calls))

@@ -13,6 +13,7 @@ from typing import (
     overload,
 )
 
+from queue_runtime.api.by_key import KeyHandle
 from queue_runtime.api.handle import Handle
 from queue_runtime.api.producer import Producer
 from queue_runtime.errors import ConfigurationError, InvalidInput
@@ -79,6 +80,15 @@ class Task(Generic[P, R]):
     def handle(self, id: int | str) -> Handle[R]:
         """The handle of an existing job, for example in another process."""
         return Handle(self._runtime, check_id(id))
+
+    def by_key(self, /, **key: Any) -> KeyHandle[R]:
+        """The flow with this unique key: the arguments that `Unique(by=)` names, or `key="..."`.
+
+        Nothing is read until one of its calls is made.
+        """
+        runtime = self._runtime
+        call = call_of(self._definition, self._options, "{}")
+        return KeyHandle(runtime, runtime._registry.builder.address(call, key))
 
     @overload
     def on_discard(

@@ -7,6 +7,7 @@ from queue_runtime.cli.dashboard import dashboard
 from queue_runtime.cli.database import copy, migrate, reopen
 from queue_runtime.cli.doctor import doctor
 from queue_runtime.cli.enqueue import enqueue
+from queue_runtime.cli.flows import flows
 from queue_runtime.cli.jobs import jobs
 from queue_runtime.cli.limits import limits
 from queue_runtime.cli.queues import queues
@@ -29,6 +30,7 @@ for _command in (
     dashboard,
     doctor,
     enqueue,
+    flows,
     jobs,
     limits,
     migrate,

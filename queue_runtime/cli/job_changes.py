@@ -10,7 +10,7 @@ from queue_runtime.cli import parameters
 from queue_runtime.cli.commands import Command, app_option, opened
 from queue_runtime.cli.output import note, say
 from queue_runtime.cli.parameters import filter_of, filter_options, given, job_id, json_object
-from queue_runtime.cli.terminal import counted
+from queue_runtime.cli.terminal import counted, json_of
 
 _EXPLAINED = 10
 _FAILED = {"states": [State.DISCARDED, State.RETRYABLE]}
@@ -240,6 +240,18 @@ async def answer(id: int, wait: str, value: Any) -> None:
     say(job, f"Answered {wait!r} of job {id}.")
 
 
+@click.command(cls=Command)
+@click.argument("id", type=job_id)
+@click.argument("name")
+@_value
+@click.option("--timeout", type=parameters.duration, default="30s", show_default=True)
+async def ask(id: int, name: str, value: Any, timeout: float) -> None:
+    """Send a job a request, and print its reply as JSON."""
+    async with opened() as runtime:
+        reply = await runtime.jobs.ask(id, name, value, timeout=timeout)
+    say(reply, json_of(reply))
+
+
 @click.command("signal-many", cls=Command)
 @click.argument("name")
 @_value
@@ -255,4 +267,4 @@ async def signal_many(name: str, value: Any, key: str | None, **filter: Any) -> 
     _report_many("Signalled", sent)
 
 
-COMMANDS = (answer, cancel, clone, delete, pause, resume, retry, signal, signal_many, update)
+COMMANDS = (answer, ask, cancel, clone, delete, pause, resume, retry, signal, signal_many, update)

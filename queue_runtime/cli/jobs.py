@@ -186,9 +186,14 @@ def _step_line(step: Step) -> str:
 def _signal_line(signal: Signal) -> str:
     status = f"taken by {signal.taken_by}" if signal.taken_by else "unread"
     if signal.error:
-        status = f"set aside by {signal.taken_by} because {signal.error}"
+        status = (
+            f"set aside{f' by {signal.taken_by}' if signal.taken_by else ''} because {signal.error}"
+        )
     value = shorten(json_of(signal.value), 200)
-    return f"Signal {signal.name}, at {text_of(signal.sent_at)}: {value}, {status}"
+    if signal.may_start:
+        status += ", and goes to a new job if this one ends"
+    what = "Request" if signal.is_request else "Signal"
+    return f"{what} {signal.name}, at {text_of(signal.sent_at)}: {value}, {status}"
 
 
 @jobs.command()

@@ -11,13 +11,15 @@ import anyio
 
 from queue_runtime.client.events import Events, report_discards
 from queue_runtime.client.loops import Listener
+from queue_runtime.client.replies import Replies
 from queue_runtime.client.results import Results, Watchers
 from queue_runtime.client.streams import StreamReaders
 from queue_runtime.errors import DatabaseError, SchemaError
 from queue_runtime.event_loop import start_task
+from queue_runtime.model.addresses import Address
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
-from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.jobs import by_key, enqueue
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage import migrations, migrator
@@ -35,6 +37,7 @@ _UNIQUE_JOBS: BatchedOperation[NewJob, int | Receipt] = BatchedOperation(
 )
 """Apart, so that the others keep their shortcut, and are not held up if a key must wait."""
 _SIGNALS = BatchedOperation(signals.send_together)
+_SIGNALS_BY_KEY = BatchedOperation(by_key.send_together)
 
 
 class Enqueuer:
@@ -55,6 +58,17 @@ class Enqueuer:
     async def signal(self, id: int, message: signals.Message) -> Row:
         sent = await self._signal_writer.submit(_SIGNALS, (id, message))
         return sent or await self._store.write(partial(signals.send, id, message))
+
+    async def signal_by_key(
+        self, address: Address, message: signals.Message, keep: int | None
+    ) -> by_key.Sent:
+        has_aliases = bool(address.kinds[1:])  # whose jobs may have been sent the same key
+        if not (address.is_in_doubt or (message.key and has_aliases)):
+            item = (address.kind, address.key), message
+            if job := await self._signal_writer.submit(_SIGNALS_BY_KEY, item):
+                return by_key.Sent(job)
+        work = partial(by_key.send, address, message, keep)
+        return await self._store.write(work, reconcile=not self._store.pipelines)
 
     async def close(self) -> None:
         await self._signal_writer.close()
@@ -79,6 +93,7 @@ class Session:
     results: Results
     watchers: Watchers
     stream_readers: StreamReaders
+    replies: Replies
     enqueuer: Enqueuer
     entry_reader: Writer
     entry_writer: Writer
@@ -156,6 +171,7 @@ class Session:
         self.results = Results(self.store, self.listener)
         self.watchers = Watchers(self.store)
         self.stream_readers = StreamReaders(self.store, self.listener)
+        self.replies = Replies(self.store, self.listener)
         self.enqueuer = Enqueuer(self.store)
         self.entry_reader = Writer(self.store, self.store, reconcile=False)
         self.entry_writer = Writer(self.store, self.store, reconcile=False)
@@ -176,6 +192,7 @@ class Session:
                 await self.results.stop()
                 await self.watchers.stop()
                 await self.stream_readers.stop()
+                await self.replies.stop()
                 await self.listener.stop()
             finally:
                 await self.store.aclose()

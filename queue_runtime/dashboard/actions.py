@@ -6,13 +6,15 @@ from typing import Any
 
 import msgspec
 
-from queue_runtime import Job, JobStateError, Runtime, State, Step
+from queue_runtime import Call, Job, JobStateError, Runtime, State, Step
 from queue_runtime.dashboard import bulk
 from queue_runtime.dashboard.formatting import plural
 from queue_runtime.dashboard.inputs import (
     Answer,
     Backfill,
     Correction,
+    Enquiry,
+    FlowMessage,
     Message,
     Named,
     Names,
@@ -40,6 +42,8 @@ class Actions:
             "/jobs/{id:int}/delete": self._delete,
             "/jobs/{id:int}/signal": self._signal,
             "/jobs/{id:int}/answer": self._answer,
+            "/jobs/{id:int}/ask": self._ask,
+            "/flows/signal": self._signal_flow,
             "/jobs/signal": partial(bulk.signal, runtime),
             "/jobs/retry": partial(bulk.retry, runtime),
             "/jobs/cancel": partial(bulk.cancel, runtime),
@@ -95,6 +99,20 @@ class Actions:
             value = given.value if given.text is None else _answer_in(given.text, shown)
             job = await jobs.answer(id, given.wait, value)
         return Done(f"Answered {given.wait} of job {id}.", {"job": job}, f"/jobs/{id}")
+
+    async def _ask(self, id: int, given: Enquiry) -> Done:
+        reply = await self._runtime.jobs.ask(id, given.name, given.value, timeout=given.timeout)
+        return Done(f"Job {id} has replied to {given.name}.", {"reply": reply}, f"/jobs/{id}")
+
+    async def _signal_flow(self, given: FlowMessage) -> Done:
+        flow = self._runtime.by_key(given.kind, **given.flow)
+        start: dict[str, Any] = (
+            {} if given.start is None else {"start": Call(given.kind, given.start)}
+        )
+        if (sent := await flow.signal(given.name, given.value, key=given.key, **start)) is None:
+            return Done(f"The signal {given.name} is kept.", {"id": None}, "/flows/kept")
+        message = f"Sent the signal {given.name} to job {sent.id}."
+        return Done(message, {"id": sent.id}, f"/jobs/{sent.id}")
 
     async def _clone(self, id: int, given: Correction) -> Done:
         return _report(await self._runtime.jobs.clone(id, given.args))

@@ -86,6 +86,7 @@ class _Dashboard:
         routes = [
             Route("/", partial(self._show, self._views.overview)),
             Route("/api/overview", partial(self._show, self._views.overview)),
+            Route("/api/flows/job", partial(self._show, self._views.flow)),
             Route("/jobs/{id:int}/edit", partial(self._show, self._views.edit)),
         ]
         for base in ("", "/api"):

@@ -142,6 +142,34 @@ class Part(Nothing):
     signal: Annotated[int, Meta(ge=1)] | None = None
 
 
+class Enquiry(Nothing):
+    """A request."""
+
+    name: Name
+    value: Any = None
+    timeout: Annotated[Seconds, Meta(ge=0, le=60)] = 10
+
+
+class Flow(Nothing):
+    """`flow` is a unique key: the arguments that it is made of, or `key`."""
+
+    kind: Name
+    flow: dict[str, Any]
+
+
+class FlowMessage(Flow, kw_only=True):
+    """`start` has the arguments of the job to start."""
+
+    name: Name
+    value: Any = None
+    key: str | None = None
+    start: dict[str, Any] | None = None
+
+
+class Several(Nothing):
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
+
+
 class Broadcast(Selection, kw_only=True):
     name: Name
     value: Any = None

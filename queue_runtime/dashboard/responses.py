@@ -33,6 +33,7 @@ _STATUSES = {
     NotFound: 404,
     JobStateError: 409,
     UniqueConflict: 409,
+    TimeoutError: 504,
     DatabaseError: 503,
     SchemaError: 503,
 }

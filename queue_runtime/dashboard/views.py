@@ -10,12 +10,14 @@ from typing import Any, TypeAlias, TypeVar, cast
 from queue_runtime import Finding, Reason, Runtime, State
 from queue_runtime.dashboard import bulk, job_page, limits
 from queue_runtime.dashboard.inputs import (
+    Flow,
     Groups,
     KeySearch,
     Listing,
     Nothing,
     Part,
     Proposal,
+    Several,
     TaskSearch,
     Window,
 )
@@ -91,6 +93,7 @@ class Views:
             "/jobs/confirm": self.confirm,
             "/jobs/{id:int}": self.job,
             "/jobs/{id:int}/value": self.value,
+            "/flows/kept": self.kept,
             "/failures": self.failures,
             "/schedules": self.schedules,
             "/limits": self.limits,
@@ -188,6 +191,14 @@ class Views:
 
     async def value(self, id: int, given: Part) -> View:
         return await job_page.value(self._runtime, id, given)
+
+    async def flow(self, given: Flow) -> View:
+        """For the JSON API alone."""
+        job = await self._runtime.by_key(given.kind, **given.flow).job()
+        return await job_page.read(self._runtime, job.id)
+
+    async def kept(self, given: Several) -> View:
+        return {"signals": await self._runtime.jobs.kept_signals(limit=given.limit)}
 
     async def edit(self, id: int, given: Nothing) -> View:
         job = await self._runtime.jobs.get(id)

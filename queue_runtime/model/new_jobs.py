@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import fair_share, graphs, transitions, unique
+from queue_runtime.model import addresses, fair_share, graphs, transitions, unique
+from queue_runtime.model.addresses import Address
 from queue_runtime.model.call import Call, call_of
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
@@ -73,6 +74,7 @@ class JobBuilder:
         if not definition:
             row.by_name = ByName.stored(options.columns, may_differ)
         new_job = NewJob(row, options.due_at)
+        new_job.takes_signals = bool(options.unique) and (not definition or definition.context)
         if options.after:
             if options.unique and options.unique.replace:
                 raise InvalidInput(
@@ -104,6 +106,24 @@ class JobBuilder:
     def _reach(self, task: Definition | None, may_differ: tuple[str, ...] | None) -> Reach:
         aliases, keep_given = (task.kinds[1:], "keep" in task.given) if task else ((), False)
         return Reach(aliases, self._scope.names, may_differ, keep_given)
+
+    def address(self, call: Call[Any], given: Mapping[str, Any]) -> Address:
+        """Where to find the flow of this call's task whose unique key has these parts."""
+        task, options = call._definition or self._definitions.get(call.kind), call._options
+        if task and not call._definition:
+            options = task.options
+        rule, values = addresses.key_parts(call.kind, task, options.unique, given)
+        row = replace(options.row, **unique.columns_for(rule, values))
+        if any(scope_of(hook) != () for hook in self._hooks):  # only they know the caller's tenant
+            args = payloads.encode(values, "a key")
+            stand_in = call_of(task, options, args) if task else Call(call.kind, values)
+            stand_in, may_differ = self._through_middleware(stand_in)
+            row = replace(row, headers=stand_in._options.row.headers)
+            row = unique.reaching(row, self._reach(task, may_differ))
+        elif self._scope.names:
+            row = unique.reaching(row, self._reach(task, None))
+        kinds = task.kinds if task else (call.kind,)
+        return Address(kinds, row.unique_key or "", addresses.label_of(rule, values), row)
 
     def check_sizes(self, row: Row) -> None:
         if len(row.args) * 4 > self._max_payload:

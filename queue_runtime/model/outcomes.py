@@ -26,6 +26,8 @@ class NewJob(Struct, omit_defaults=True, gc=False):
     due_at: int | None = None
     children: "tuple[NewJob, ...]" = ()
     after: tuple[int | Peer, ...] = ()
+    takes_signals: bool = False
+    """Whether it is unique and may be a flow, for which signals may have been kept."""
 
 
 def members(new_jobs: Sequence[NewJob]) -> Iterator[NewJob]:

@@ -32,6 +32,7 @@ def ends(before: Row, after: Row) -> bool:
 class Topic(StrEnum):
     """What notifications announce, besides new work in a queue."""
 
+    REPLY = "reply"
     ANYTHING = "*"
     CONTROL = "control"
     DUE = "due"

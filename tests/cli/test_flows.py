@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from queue_runtime import Context
+from queue_runtime import Context, Continue, Request, Unique
 from queue_runtime.testing import harness
 
 
@@ -82,3 +84,34 @@ async def test_retry_from_a_step_or_from_the_start(cli, t, flow, ran):
     assert "one job" in await cli.error("jobs", "retry", "--kind", "flow", "--restart", status=2)
     both = ("--restart", "--from-step", "first")
     assert "not both" in await cli.error("jobs", "retry", 1, *both)
+
+
+async def test_a_flow_is_found_signalled_and_asked_by_its_key(cli, t):
+    @t.runtime.task(context=True, unique=Unique(by=["order"]))
+    async def fulfil(ctx: Context, order: int, parcel: str = "") -> None:
+        if not parcel:
+            raise Continue(fulfil.call(order, await ctx.wait("packed", str)))
+        for n in range(3):
+            await (await ctx.wait(f"status {n}", Request, signal="status")).reply([parcel, n])
+
+    key = "fulfil", '{"order": 7}'
+    assert "is kept" in await cli("flows", "signal", *key, "packed", "box", "--keep", "1h")
+    assert "order=7" in await cli("flows", "kept")
+    assert "kept for it: 1" in await cli.error("flows", "find", *key)
+    await fulfil.enqueue(7)
+    await t.drain()
+    assert "generation 1" in await cli("flows", "find", *key)
+    assert "did not reply" in await cli.error("jobs", "ask", 1, "status", "--timeout", "0")
+    await t.advance(600)  # past the real time, by which the command line dates its wake-ups
+    async with t.runtime.worker():
+        assert json.loads(await cli("flows", "ask", *key, "status")) == ["box", 0]
+        assert json.loads(await cli("jobs", "ask", 1, "status")) == ["box", 1]
+    shown = await cli("jobs", "show", 1)
+    assert all(text in shown for text in ("generation    1", "Request status", "Reply status 0"))
+
+
+async def test_a_schedule_is_backfilled(cli, t, flow):
+    await t.runtime.schedules.put("daily", flow.call(), cron="@daily")
+    days = "2026-01-01", "2026-01-03T00:00Z"
+    assert await cli("schedules", "backfill", "daily", *days) == "Enqueued 3 jobs.\n"
+    assert "tick of 2026-01-02" in await cli("jobs", "explain", 2)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from queue_runtime import Call, Context, Discard
+from queue_runtime import Call, Context, Continue, Discard, Request, Unique
 from tests.dashboard.reading import follow, get, links_of, post, press, text_of
 from tests.support.waiting import eventually
 
@@ -198,3 +198,38 @@ async def test_a_tree_shows_the_failed_child_among_many(t, client, send):
     await t.runtime.enqueue(Call("root").with_children(children))
     await t.drain(raise_errors=False)
     assert "send #42 discarded" in text_of(await client.get("/jobs/1")).partition(" Tree ")[2]
+
+
+async def test_a_flow_is_signalled_found_and_asked_by_its_key(t, client):
+    @t.runtime.task(context=True, unique=Unique(by=["user"]))
+    async def cart(ctx: Context, user: int, item: str = "") -> None:
+        if not item:
+            raise Continue(cart.call(user, await ctx.wait("add", str)))
+        await (await ctx.wait("item", Request[None])).reply(item)
+
+    flow = {"kind": "cart", "flow": {"user": 7}, "name": "add"}
+    assert await post(client, "/flows/signal", **flow, value="<b>tea") == {"id": None}
+    assert 'cart user=7 add "<b>tea"' in text_of(await client.get("/flows/kept"))
+    assert await post(client, "/flows/signal", **flow, value="milk", start={"user": 7}) == {"id": 1}
+    await t.drain()
+    assert re.search("goes to a new job.*Generation 1", text_of(await client.get("/jobs/1")))
+    found = await client.get("/api/flows/job", params={"kind": "cart", "flow": '{"user": 7}'})
+    assert found.json()["job"]["generation"] == 1
+    late = await client.post("/api/jobs/1/ask", json={"name": "item", "timeout": 0})
+    assert late.status_code == 504
+    async with t.runtime.worker():
+        assert await post(client, "/jobs/1/ask", name="item") == {"reply": "<b>tea"}
+    text = text_of(await client.get("/jobs/1"))
+    assert "request item" in text and "reply item" in text
+
+
+async def test_a_schedule_is_backfilled_from_its_page(t, client):
+    await t.runtime.schedules.put("daily", Call("report"), cron="@daily")
+    page, days = await client.get("/schedules"), {"name": "daily", "end": "2026-01-03"}
+    assert "must be a date" in text_of(
+        await press(client, page, "Backfill", start="x", **days), 400
+    )
+    assert "Enqueued 2 jobs" in text_of(
+        await press(client, page, "Backfill", start="2026-01-02", **days)
+    )
+    assert "Tick" in text_of(await client.get("/jobs/1"))

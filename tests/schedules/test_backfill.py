@@ -64,7 +64,7 @@ async def test_a_unique_call_is_refused_or_else_runs_in_turn(t, report):
     ("start", "end", "cause"),
     [
         (date(2026, 11, 2), date(2026, 11, 1), "must not be later"),
-        (datetime(2026, 11, 1), NOW, "start"),
+        (NOW.replace(tzinfo=None), NOW, "start"),
         ("2026-11-01", NOW, "start"),
         (date(2020, 1, 1), NOW, "more than 10,000"),
     ],

@@ -172,3 +172,30 @@ def test_a_scope_that_is_a_string_is_refused():
 
     with pytest.raises(InvalidInput, match="a tuple of headers"):
         Runtime(middleware=[Mistaken()])
+
+
+@pytest.mark.parametrize("middleware", [Tenancy(), Silent()])
+async def test_a_key_never_reaches_another_tenants_flow(db, middleware):
+    runtime = db.runtime(middleware=[middleware, RequestIds()])
+
+    @runtime.task(context=True, unique=Unique(by=["user"]))
+    async def cart(ctx, user: int) -> list:
+        return [tenant.get(), await ctx.wait("add")]
+
+    async with harness(runtime, db.url) as t:
+        tenant.set("acme")
+        ours = await cart.by_key(user=7).signal("other", start=cart.call(7))
+        tenant.set("globex")
+        if type(middleware) is Silent:
+            for user in (7, 8):
+                with pytest.raises(InvalidInput, match="may be another tenant's flow"):
+                    await cart.by_key(user=user).signal("add", "theirs")
+        else:
+            assert await cart.by_key(user=7).signal("add", "theirs") is None
+            await cart.enqueue(7)
+            await t.drain()
+            assert await runtime.by_key("cart", user=7).result(0) == ["globex", "theirs"]
+        tenant.set("acme")
+        await cart.by_key(user=7).signal("add", "ours")
+        await t.drain()
+        assert await ours.result(0) == ["acme", "ours"]

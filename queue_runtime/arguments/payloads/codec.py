@@ -110,7 +110,8 @@ class ArgumentsCodec(Codec):
     def __init__(
         self, shapes: Mapping[str, Shape], defaults: Mapping[str, Callable[[], Any]], what: str
     ) -> None:
-        self._shapes = shapes
+        self.shapes = shapes
+        self.defaults = defaults
         self._collections = [name for name, shape in shapes.items() if shape.takes_items]
         super().__init__(_Arguments(shapes, defaults), what)
 
@@ -118,7 +119,7 @@ class ArgumentsCodec(Codec):
         for name in self._collections:
             if name in value:
                 try:
-                    value = {**value, name: self._shapes[name].gathered(value[name])}
+                    value = {**value, name: self.shapes[name].gathered(value[name])}
                 except Unmet as error:
                     raise InvalidInput(f"{self.what}: {error} - at `$.{name}`") from None
         return super().encode(value)
@@ -129,14 +130,14 @@ class ArgumentsCodec(Codec):
 
     def _finish(self, decoded: Any, text: str) -> Any:
         for name in self.names_in(text):
-            setattr(decoded, name, self._shapes[name].finish(getattr(decoded, name), f"$.{name}"))
+            setattr(decoded, name, self.shapes[name].finish(getattr(decoded, name), f"$.{name}"))
         return decoded
 
     def _received(self, text: str) -> Any:
         back = asdict(self.decode(text))
         try:
             for name in () if self._shape.is_plain else self.names_in(text):
-                self._shapes[name].check_sent(back[name], f"$.{name}")
+                self.shapes[name].check_sent(back[name], f"$.{name}")
         except Unmet as error:
             raise InvalidInput(f"{self.what}: {error}") from None
         return back
@@ -149,7 +150,7 @@ class ArgumentsCodec(Codec):
         except (TypeError, ValueError):  # arrays have no truth value, which `changes` allows for
             pass
         for name, value in sent.items():
-            self._refuse(changes(value, back[name], self._shapes[name].match(value), f"$.{name}"))
+            self._refuse(changes(value, back[name], self.shapes[name].match(value), f"$.{name}"))
 
 
 class _Arguments(Shape):

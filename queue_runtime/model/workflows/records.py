@@ -9,13 +9,15 @@ from msgspec.structs import replace
 
 
 class StepKind(StrEnum):
-    """The method of `Context` that made a step."""
+    """The method of `Context` or `Request` that made a step."""
 
     STEP = "step"
     GATHER = "gather"
     RUN = "run"
     SLEEP = "sleep"
     WAIT = "wait"
+    REPLY = "reply"
+    REJECT = "reject"
 
 
 class StepState(StrEnum):
@@ -34,6 +36,7 @@ class StepState(StrEnum):
 
 
 ROUNDS = (StepKind.GATHER, StepKind.RUN)
+REPLIES = (StepKind.REPLY, StepKind.REJECT)
 OPEN = (StepState.WAITING, StepState.ABANDONED)
 
 
@@ -65,6 +68,8 @@ class Record(Struct, gc=False):
     """How many of those had not completed when the handler went on."""
     expects: str | None = None
     """The JSON Schema of a wait's type."""
+    request: str | None = None
+    """The request that a wait has taken, or that this replies to."""
     finished_at: int = 0
     position: int = 0
     """Its rank in the order of first storing, or 0 if no earlier run stored it."""
@@ -88,6 +93,10 @@ class Record(Struct, gc=False):
     def ends_a_wait(self) -> bool:
         return self.kind in (StepKind.SLEEP, StepKind.WAIT) and self.is_result
 
+    @property
+    def is_reply(self) -> bool:
+        return self.kind in REPLIES and self.is_result
+
     def abandoned(self) -> "Record":
         """A step keeps any result, since it has had its effect."""
         result = self.result if self.kind == StepKind.STEP else None
@@ -98,6 +107,7 @@ class Unread(NamedTuple):
     id: int
     sent_at: int
     value: str
+    request: str | None
 
 
 class WaitStatus(NamedTuple):
@@ -128,7 +138,9 @@ def ready(record: Record, status: WaitStatus) -> tuple[int, Record] | None:
     if unread := status.signals.get(record.name):
         was_there = unread.sent_at <= (record.started_at or 0)
         if was_there or due_at is None or unread.sent_at < due_at:
-            taken = replace(record, result=unread.value, signal_id=unread.id)
+            taken = replace(
+                record, result=unread.value, signal_id=unread.id, request=unread.request
+            )
             return unread.sent_at, replace(taken, state=StepState.COMPLETED)
     if due_at is None or due_at > status.now:
         return None

@@ -48,6 +48,23 @@ class Signal:
     taken_by: str | None
     error: str | None
     for_wait: str | None = None
+    is_request: bool = False
+    """Whether `ask` sent it."""
+    may_start: bool = False
+    """Whether it goes to a new job, if this one ends without reading it."""
+
+
+@dataclass(frozen=True, slots=True)
+class KeptSignal:
+    """A signal for a flow that has no job yet. `flow` is the unique key, in words."""
+
+    kind: str
+    flow: str
+    name: str
+    value: Any
+    key: str | None
+    sent_at: datetime
+    kept_until: datetime
 
 
 def step_of(record: Record) -> Step:

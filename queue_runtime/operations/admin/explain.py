@@ -11,7 +11,7 @@ from queue_runtime.operations.fair_share import turns
 from queue_runtime.operations.jobs import wake_ups
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
-from queue_runtime.operations.workflows import steps
+from queue_runtime.operations.workflows import signals, steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
@@ -31,6 +31,10 @@ def explain(id: int) -> Operation[Explanation]:
         or (yield from _queue_paused(job))
         or (yield from _not_claimed(job, live))
     )
+    if not job.is_final:
+        found = replace(found, message=f"{found}{(yield from signals.expectations(job))}")
+    if job.tick is not None:
+        found = replace(found, message=f"{found} It is for the tick of {time_text(job.tick)}.")
     if job.generation:
         found = replace(found, message=f"{found} It is in generation {job.generation:,}.")
     if job.slow_calls and not job.is_final:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import DEAD, Row, State
 from queue_runtime.operations import gates
-from queue_runtime.operations.jobs import discard_hooks, logs, wake_ups
+from queue_runtime.operations.jobs import by_key, discard_hooks, logs, wake_ups
 from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
 from queue_runtime.operations.wait_reason import Locks
 from queue_runtime.operations.workflows import streams
@@ -17,6 +17,9 @@ from queue_runtime.storage.effects import Effects, Topic, ends
 from queue_runtime.storage.operation import Ask, Operation, Queued, transaction
 
 T = TypeVar("T")
+
+_RECONCILERS = (by_key.Keys(), *REASONS)
+"""`Keys` enqueues, so it cannot be among the reasons, which an enqueue needs."""
 
 _MAX_ROUNDS = 100
 """One ending can lead to another. Past this many, the chain goes on in later transactions."""
@@ -97,7 +100,7 @@ class BeforeCommit:
 
     def _reconcile(self, *allowed: Locks) -> Operation[bool]:
         any_due = False
-        for reason in REASONS:
+        for reason in _RECONCILERS:
             may = reason.subject and reason.locks in allowed
             if may and (due := self.effects.take(reason.subject)):
                 yield from self.collecting(reason.reconcile(due))

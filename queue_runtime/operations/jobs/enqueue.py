@@ -12,7 +12,7 @@ from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import published, unique
 from queue_runtime.operations.jobs.wake_ups import effects_of
 from queue_runtime.operations.unique import Receipt
-from queue_runtime.operations.workflows import dependencies
+from queue_runtime.operations.workflows import dependencies, kept
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
 from queue_runtime.storage.operation import (
@@ -78,11 +78,15 @@ def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receip
     if effects.wake_ups:
         yield effects
     insert = rows.insert_under_last_id(row, () if effects.wake_ups else effects.topics)
-    ids, now, inserted = yield from committing(together(rows.next_ids(1), clock(), insert))
+    storing = together(rows.next_ids(1), clock(), insert)
+    (ids, now, inserted), _ = yield from committing(together(storing, _adopt_signals(new_jobs)))
     if inserted:
         return ids
     refused = list(_tree(first, now, iter(ids), None, None))
-    return list((yield from unique.insert(refused, were_refused=True)).values())
+    receipts = yield from unique.insert(refused, were_refused=True)
+    if not receipts[ids[0]].reason:
+        yield from _adopt_signals(new_jobs)
+    return list(receipts.values())
 
 
 def enqueue_children(rounds: Sequence[tuple[Row, str, Sequence[NewJob]]]) -> Operation[None]:
@@ -108,9 +112,14 @@ def _store(new_jobs: Sequence[NewJob], new: list[Row]) -> Operation[dict[int, Re
     yield Effects(changes=((NO_JOB, row) for row in plain))
     keyed = [row for row in new if row.unique_key]
     receipts = yield from unique.insert(keyed)
+    yield from _adopt_signals(new_jobs)
     if after:
         yield from _store_edges(after, keyed, receipts)
     return receipts
+
+
+def _adopt_signals(new_jobs: Sequence[NewJob]) -> Operation[None]:
+    return kept.adopt({(new.row.kind, new.row.unique_key) for new in new_jobs if new.takes_signals})
 
 
 def _store_edges(

@@ -11,7 +11,7 @@ from queue_runtime.operations.jobs import discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import activity, crashes
-from queue_runtime.operations.workflows import dependencies, trees
+from queue_runtime.operations.workflows import dependencies, kept, requests, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
 from queue_runtime.values import SECOND
@@ -134,6 +134,8 @@ def tidy() -> Operation[bool]:
     more_schedules = yield from schedules.forget_removed()
     more_holds = yield from limits.forget_ended_holds()
     more_entries = yield from entries.forget_expired()
+    more_entries |= yield from kept.forget_expired()
+    more_entries |= yield from requests.forget_expired()
     yield from activity.forget_old()
     gates = yield from query(
         f"""

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.policy import policy_of
 from queue_runtime.model.unique import rule_of
@@ -107,7 +106,8 @@ def backfill(
     row = plan.new_job.row
     row = replace(row, start_by=None, policy=replace(policy_of(row), expires=None).stored)
     if row.unique_key and ignore_unique:
-        row = replace(transitions.without_uniqueness(row), group_key=row.group_key or name)
+        row = replace(row, unique_key=None, unique_rule=None, held_key=None)
+        row.group_key = row.group_key or name
     elif row.unique_key and len(ticks) > 1:
         raise InvalidInput(
             f"the call of schedule {name!r} is unique, so all but one of these {len(ticks):,} ticks"

@@ -20,7 +20,7 @@ from queue_runtime.model.workflows.signal_types import misfit
 from queue_runtime.model.workflows.views import Signal
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp
+from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp, ends
 from queue_runtime.storage.operation import (
     BATCH_SIZE,
     Operation,
@@ -31,6 +31,9 @@ from queue_runtime.storage.operation import (
 )
 from queue_runtime.values import check_key, check_name, moment
 
+KEY_SUBJECT = "key"
+"""What the wake-ups of `by_key.Keys` are stored under."""
+
 _EXPLAINED = 5
 _AWAITED = """
     SELECT DISTINCT unread.job_id FROM {signals} AS unread WHERE taken_by IS NULL AND EXISTS (
@@ -38,6 +41,12 @@ _AWAITED = """
         WHERE job_id = unread.job_id AND state = 'waiting' AND signal = unread.name
             AND name = coalesce(unread.for_wait, name)
     )
+"""
+_ASTRAY = """
+    SELECT DISTINCT job_id, flow_kind, flow_key FROM {signals} AS unread
+    WHERE taken_by IS NULL AND CASE WHEN kept_until IS NULL THEN NOT EXISTS (
+        SELECT 1 FROM {jobs} WHERE id = unread.job_id AND (finalized_at IS NULL OR flow_key IS NULL)
+    ) ELSE EXISTS (SELECT 1 FROM {jobs} WHERE kind = flow_kind AND held_key = flow_key) END
 """
 
 
@@ -59,6 +68,8 @@ class Signals(WaitReason):
         for old, new in changes:
             if _listens(new) and old.state and old.waits != new.waits:
                 yield wake_up(new.id)
+            if old.awaited and old.unique_key and ends(old, new):
+                yield key_wake_up(old.kind, old.unique_key)
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
         """The sender and the suspension take turns on the job's lock, so the later sees both."""
@@ -76,14 +87,35 @@ class Signals(WaitReason):
         return _explain(job, Reason.SIGNAL)
 
     def sweep(self) -> Operation[list[Repair]]:
-        return waking([wake_up(id) for (id,) in (yield from query(_AWAITED))])
+        awaited = yield from query(_AWAITED)
+        astray = yield from query(_ASTRAY)
+        return waking(
+            [wake_up(id) for (id,) in awaited]
+            + [key_wake_up(kind, key) if key else wake_up(id) for id, kind, key in astray]
+        )
 
     def forget(self, ids: Sequence[int]) -> Operation[None]:
-        yield from execute("DELETE FROM {signals} WHERE job_id IN :ids", ids=list(ids))
+        """One that is to start another job stays until it has."""
+        yield from execute(
+            """
+            DELETE FROM {signals}
+            WHERE job_id IN :ids AND (flow_key IS NULL OR taken_by IS NOT NULL)
+            """,
+            ids=list(ids),
+        )
 
 
 def wake_up(job_id: int, delay: int | None = None) -> WakeUp:
     return WakeUp(Signals.subject, str(job_id), delay=delay)
+
+
+def key_wake_up(kind: str, unique_key: str | None, delay: int | None = None) -> WakeUp:
+    return WakeUp(KEY_SUBJECT, encode((kind, unique_key), "a key"), delay=delay)
+
+
+def key_of(wake_up: WakeUp) -> rows.Key:
+    key: rows.Key = read(wake_up.target, tuple[str, str], ("", ""))
+    return key
 
 
 def _listens(job: Row) -> bool:
@@ -122,8 +154,8 @@ def wait_statuses(asks: Sequence[Ask]) -> Operation[list[WaitStatus]]:
     ]
     found = yield from query(
         """
-        SELECT {now}, asker, wait, id, sent_at, value FROM :names AS names LEFT JOIN {signals}
-        ON id = (
+        SELECT {now}, asker, wait, id, sent_at, value, request
+        FROM :names AS names LEFT JOIN {signals} ON id = (
             SELECT id FROM {signals} WHERE job_id = job AND name = wanted AND taken_by IS NULL
                 AND wait = coalesce(for_wait, wait)
             ORDER BY id LIMIT 1
@@ -132,9 +164,9 @@ def wait_statuses(asks: Sequence[Ask]) -> Operation[list[WaitStatus]]:
         names=Batch.of_rows((("asker", int), ("job", int), ("wait", str), ("wanted", str)), wanted),
     )
     unread: list[dict[str, Unread]] = [{} for _ in asks]
-    for _, asker, name, id, sent_at, value in found:
+    for _, asker, name, id, sent_at, value, request in found:
         if id:
-            unread[asker][name] = Unread(id, sent_at, value)
+            unread[asker][name] = Unread(id, sent_at, value, request)
     answers = []
     for ask, signals in zip(asks, unread, strict=True):
         rounds = yield from _ends_of_rounds(ask.job, ask.rounds)
@@ -222,6 +254,20 @@ def doings(job: Row) -> Operation[str]:
     return text
 
 
+def expectations(job: Row) -> Operation[str]:
+    """What the senders of an unfinished job's unread signals expect of it, as sentences."""
+    ((requests, starters),) = yield from query(
+        "SELECT count(request), count(flow_key) FROM {signals}"
+        " WHERE job_id = :id AND taken_by IS NULL",
+        id=job.id,
+    )
+    said = [
+        (requests, "Requests that it has yet to read"),
+        (starters, "Unread signals that go to a new job if it ends"),
+    ]
+    return "".join(f" {what}: {count:,}." for count, what in said if count)
+
+
 def _doing(
     kind: str, name: str, signal: str, due_at: int | None, attempts: int, error: str | None
 ) -> str:
@@ -238,13 +284,18 @@ MAX_UNREAD = 1_000
 """Of one name, for one job."""
 MAX_UNREAD_IN_ALL = 10_000
 """Beyond this, a job is sent only the signals that it is waiting for."""
-_COLUMNS = (("job", int), ("signal", str), ("payload", str), ("once", str))
+MESSAGE = (("signal", str), ("payload", str), ("once", str), ("asked", str), ("starts", str))
+"""The columns of a `Message` in a batch."""
 
 
 class Message(NamedTuple):
     name: str
     value: str
     key: str | None
+    request: str | None = None
+    """What its asker knows it by."""
+    start: str | None = None
+    """The job to enqueue if it goes unread, as a stored `NewJob`."""
 
 
 def message(name: object, value: object, key: object, max_payload: int) -> Message:
@@ -265,6 +316,10 @@ def send(id: int, message: Message) -> Operation[Row]:
     job = found[0]
     if sent or (message.key and (yield from _has_key(id, message.key))):
         return job
+    raise refusal(job, message)
+
+
+def refusal(job: Row, message: Message) -> JobStateError:
     if job.is_final:
         problem = f"is {job.state}, so it will never read the signal {message.name!r}"
     else:
@@ -272,7 +327,7 @@ def send(id: int, message: Message) -> Operation[Row]:
             f"has {MAX_UNREAD:,} unread signals called {message.name!r}, or {MAX_UNREAD_IN_ALL:,}"
             " in all, which is the limit. Send this one again once the job has read some"
         )
-    raise JobStateError(f"job {id} {problem}", job_of(job))
+    return JobStateError(f"job {job.id} {problem}", job_of(job))
 
 
 OPEN_WAITS = """
@@ -344,10 +399,20 @@ def broadcast(message: Message, jobs: list[Row], now: int) -> Operation[list[int
 
 
 def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[set[int]]:
+    batch = Batch.of_rows((("job", int), *MESSAGE), [(id, *message) for id, message in sends])
+    return insert(batch)
+
+
+def insert(batch: Batch, source: str = ":sends") -> Operation[set[int]]:
+    """`source` has a `job` and a message for each of the batch. Gives the jobs that took theirs."""
     found = yield from query(
         f"""
-        INSERT INTO {{signals}} (job_id, name, value, key, sent_at)
-        SELECT job, signal, payload, once, {{now}} FROM :sends AS sends CROSS JOIN {{jobs}}
+        INSERT INTO {{signals}} (
+            job_id, name, value, key, sent_at, request, start, flow_kind, flow_key
+        ) SELECT job, signal, payload, once, {{now}}, asked, starts,
+            CASE WHEN starts IS NOT NULL THEN kind END,
+            CASE WHEN starts IS NOT NULL THEN unique_key END
+        FROM {source} AS sends CROSS JOIN {{jobs}}
         WHERE {{in_sequence}} AND {{id = job}} AND finalized_at IS NULL AND (
             SELECT count(*) FROM {{signals}}
             WHERE job_id = job AND name = sends.signal AND taken_by IS NULL
@@ -361,7 +426,7 @@ def _insert(sends: Sequence[tuple[int, Message]]) -> Operation[set[int]]:
         )
         ON CONFLICT (job_id, key) DO NOTHING RETURNING job_id
         """,
-        sends=Batch.of_rows(_COLUMNS, [(id, *message) for id, message in sends]),
+        sends=batch,
     )
     return {id for (id,) in found}
 
@@ -375,12 +440,22 @@ def of_job(id: int) -> Operation[list[Signal]]:
     yield from rows.get(id)
     found = yield from query(
         """
-        SELECT id, name, value, key, sent_at, taken_by, error, for_wait FROM {signals}
-        WHERE job_id = :id
+        SELECT name, value, key, sent_at, taken_by, error, for_wait, request, flow_key
+        FROM {signals} WHERE job_id = :id ORDER BY id + 0
         """,
         id=id,
     )
     return [
-        Signal(name, read(value, Any, None), key, moment(at), taken_by or None, *rest)
-        for _, name, value, key, at, taken_by, *rest in sorted(map(tuple, found))
+        Signal(
+            name,
+            read(value, Any, None),
+            key,
+            moment(sent_at),
+            taken_by or None,
+            error,
+            for_wait,
+            bool(request),
+            bool(flow_key) and taken_by is None,
+        )
+        for name, value, key, sent_at, taken_by, error, for_wait, request, flow_key in found
     ]

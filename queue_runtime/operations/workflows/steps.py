@@ -13,6 +13,7 @@ from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
 from queue_runtime.model.workflows.records import Record
 from queue_runtime.model.workflows.views import Step, step_of
+from queue_runtime.operations.workflows import requests
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, execute, query
 
@@ -34,6 +35,7 @@ _STORED = {
     "children": int,
     "failures": int,
     "expects": str,
+    "request": str,
 }
 """The first fields of `Record`, in their order."""
 _NAMES = ", ".join(_STORED)
@@ -72,7 +74,7 @@ class StepWrite(NamedTuple):
 
     @property
     def is_one_statement(self) -> bool:
-        return not (self.resets_attempts or any(record.signal_id for record in self.records))
+        return not (self.resets_attempts or any(r.signal_id or r.is_reply for r in self.records))
 
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
@@ -203,9 +205,11 @@ def _write(writes: Sequence[StepWrite]) -> Operation[None]:
         yield from execute(_INSERT + _IF_LATER, records=_batch(records))
     if taken := [(r.signal_id, r.name if r.is_result else None) for _, r in records if r.signal_id]:
         yield from execute(
-            "UPDATE {signals} SET taken_by = step FROM :taken AS taken WHERE id = signal",
+            "UPDATE {signals} SET taken_by = step, error = NULL FROM :taken AS t WHERE id = signal",
             taken=Batch.of_rows((("signal", int), ("step", str)), taken),
         )
+    if replies := [record for _, record in records if record.is_reply]:
+        yield from requests.store_replies(replies)
     if ids := [write.job for write in writes if write.resets_attempts]:
         yield from execute("UPDATE {jobs} SET attempt = 1 WHERE id IN :ids", ids=ids)
 

@@ -250,6 +250,11 @@ class Attempt:
         return task.context and not task.batch_size and self.rows[0].token > 1
 
     @property
+    def may_have_kept_signals(self) -> bool:
+        task, job = self.definition, self.rows[0]
+        return task.context and not (task.batch_size or job.generation) and bool(job.unique_key)
+
+    @property
     def is_being_cancelled(self) -> bool:
         return self.phase.stopped is Stop.CANCEL
 

@@ -60,6 +60,8 @@ def through_middleware(
     call = partial(until_suspended, attempt, partial(caller, attempt, args, kwargs))
     for around in reversed(attempt.services.registry.around):
         call = partial(around, context, _ignoring_arguments(call))
+    if attempt.may_have_kept_signals:
+        call = partial(_after, context._replay.adopt_kept_signals, call)
     return _after(context._replay.load, call) if attempt.may_have_history else call()
 
 

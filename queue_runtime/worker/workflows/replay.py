@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from queue_runtime.arguments.payloads import Codec
 from queue_runtime.client.events import logger
+from queue_runtime.driver import Access
 from queue_runtime.errors import (
     ClaimLost,
     DatabaseUnavailable,
@@ -20,6 +21,7 @@ from queue_runtime.errors import (
     StepFailed,
 )
 from queue_runtime.model import generations, graphs
+from queue_runtime.model.addresses import Address
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.control_flow import Discard
 from queue_runtime.model.outcomes import Diverged, NewJob, Suspended
@@ -30,7 +32,9 @@ from queue_runtime.model.workflows.history import History, fingerprint, stored_a
 from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
 from queue_runtime.model.workflows.retries import StepPolicy
 from queue_runtime.model.workflows.signal_types import schema_text, signal_codec
-from queue_runtime.operations.workflows import dependencies, signals, trees
+from queue_runtime.operations.jobs import by_key
+from queue_runtime.operations.workflows import dependencies, kept, signals, trees
+from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.sync.calls import waiting_call
 from queue_runtime.sync.forms import call_back
 from queue_runtime.values import Duration, check_name, micros, storable, timestamp
@@ -39,10 +43,13 @@ from queue_runtime.worker.attempt.handler import Suspension, contained
 from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.children import Child, Rounds
 from queue_runtime.worker.workflows.journal import Journal
+from queue_runtime.worker.workflows.requests import Request, is_request, value_type
 from queue_runtime.worker.workflows.scheduler import Scheduler
 from queue_runtime.worker.workflows.steps import Function, Step, enclosing_step
 from queue_runtime.worker.workflows.transactions import Watch, is_uncommitted
 from queue_runtime.worker.workflows.waits import OpenCall, Parked
+
+_KEPT_SIGNALS = BatchedOperation(kept.any_for, lambda _: Access.READ)
 
 Work = Callable[[OpenCall], Awaitable[None]]
 """What a call does when history has no outcome for it. It leaves one in `call.record`."""
@@ -93,8 +100,8 @@ class Replay:
             if heads:
                 await self.emitter.start_from(heads, records.values())
             if self._row.is_parent and any(r.kind in ROUNDS for r in records.values()):
-                kept = children.kept_rounds(self._services.store).take(self._row.id)
-                self._rounds = await kept.refreshed(self._services)
+                at_hand = children.kept_rounds(self._services.store).take(self._row.id)
+                self._rounds = await at_hand.refreshed(self._services)
             for record in records.values():
                 if record.kind in ROUNDS and record.turn is None:  # an older version stored it
                     record.children = len(self._rounds[record.name])
@@ -104,6 +111,13 @@ class Replay:
             over = [r for r in records.values() if not self._is_reopened(r)]
             self._scheduler.history = History(over, self._journal.code)
             self._is_loaded = True
+
+    async def adopt_kept_signals(self) -> None:
+        """Before a flow's first call. Its enqueue has usually done this."""
+        address = Address(self._attempt.definition.kinds, self._row.unique_key or "")
+        key, services = (address.kind, address.key), self._services
+        if not self._journal.records and await services.reads.submit(_KEPT_SIGNALS, key):
+            await services.store.write(partial(by_key.adopt, address))
 
     def _is_reopened(self, record: Record) -> bool:
         return record.state == StepState.COMPLETED and record.name in self._reopened
@@ -248,11 +262,11 @@ class Replay:
     async def wait(self, name: str, type: Any, signal: str | None, timeout: Duration | None) -> Any:
         delay = None if timeout is None else micros(timeout, "a wait's timeout")
         signal = name if signal is None else check_name(signal, "a signal's name")
-        codec = signal_codec(type)
+        codec = signal_codec(value_type(type))
         self._refuse_in_steps("ctx.wait")
 
         async def work(call: OpenCall) -> None:
-            call.record = replace(call.record, signal=signal, expects=schema_text(type))
+            call.record = replace(call.record, signal=signal, expects=schema_text(value_type(type)))
             await self._park(Parked(call, delay, partial(self._if_signal_fits, codec)))
 
         record = await self._call(Record(name, StepKind.WAIT, StepState.WAITING), work)
@@ -262,7 +276,19 @@ class Replay:
             timed_out = SignalTimeout(f"wait {name!r} timed out before a signal {signal!r} came")
             self._failures.append((timed_out, name))
             raise timed_out
-        return self._decoded(record, codec)
+        value = self._decoded(record, codec)
+        return Request(value, record, self._attempt, self._reply) if is_request(type) else value
+
+    async def _reply(self, reply: Record) -> None:
+        async def work(call: OpenCall) -> None:
+            record = self._scheduler.finish(call, replace(reply, inside=call.record.inside))
+            if self._journal.has_one_writer and await Watch.holds_lock(self._attempt):
+                self._journal.note(record)
+            else:
+                await self._journal.store(record)
+
+        inside = enclosing_step(self._attempt)
+        await self._call(Record(reply.name, reply.kind, StepState.WAITING, inside=inside), work)
 
     async def _if_signal_fits(self, codec: Codec, record: Record) -> Record | None:
         """One that does not is set aside."""

@@ -118,7 +118,7 @@ class Waits:
                 self._note(call, records.started(call.record, parked.delay, status.now))
                 if self._may_end(parked) and (end := records.ready(call.record, status)):
                     ready.append((*end, parked))
-        return sorted(ready, key=lambda found: found[0])[::-1]
+        return sorted(ready, key=lambda found: (found[0], found[1].signal_id or 0))[::-1]
 
     def _may_end(self, parked: Parked) -> bool:
         """A signal still looks unread until the wait that took it is stored."""

@@ -1,0 +1,124 @@
+"""Naming a flow by its task and its unique key, whether or not it has a job yet."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from queue_runtime.arguments import keys, payloads
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model import scope
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.row import Row
+from queue_runtime.model.unique import Unique, rule_of
+
+
+class Address(NamedTuple):
+    """`kinds` has the task's name and then its aliases. `label` is the key as people read it."""
+
+    kinds: tuple[str, ...]
+    key: str
+    label: str = ""
+    caller: Row = Row()
+    """The headers and the rule that an enqueue by the same caller would have."""
+
+    @property
+    def kind(self) -> str:
+        return self.kinds[0]
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the key may be several tenants', since some middleware has no `scope`."""
+        return rule_of(self.caller).reach.may_differ is not None
+
+    def check_owner(self, job: Row | None) -> None:
+        """Refuse a job that may be another tenant's. With none, it is the first to come."""
+        if not self.is_in_doubt:
+            return
+        allowed = rule_of(self.caller).reach.may_differ or ()
+        for name in scope.differing(job or Row(), self.caller, allowed):
+            whose = f"job {job.id}" if job else "its first job"
+            raise InvalidInput(
+                f"{self} may be another tenant's flow, since {whose} may have another header"
+                f" {name!r}. Give each middleware a scope: scope = ({name!r},) if that header says"
+                " whose job it is, and otherwise ()"
+            )
+
+    def __str__(self) -> str:
+        return f"{self.kind!r} with the key {self.label}"
+
+
+def key_parts(
+    kind: str, task: Definition | None, unique: Unique | None, given: Mapping[str, Any]
+) -> tuple[Unique, dict[str, Any]]:
+    """What `by_key` was given, as the `Unique` and the values that an enqueue would have.
+
+    Values are checked like arguments, since a signal to a mistyped key would wait in vain.
+    """
+    paths = _paths(task, unique)
+    if given.keys() == {"key"} and "key" not in paths:
+        return Unique(key=given["key"]), {}
+    if task is None:
+        return Unique(), payloads.read(payloads.encode(dict(given), "a key"), dict, {})
+    if unique is None:
+        raise InvalidInput(
+            f"task {kind!r} is not unique, so by_key needs key=, as was given to Unique(key=)"
+        )
+    if unique.by is None and unique.key is None:
+        return unique, dict(task.key_values(task.signature.encode((), dict(given))))
+    named = {_path_for(name, paths, kind): value for name, value in given.items()}
+    values: dict[str, Any] = {}
+    for path in paths:
+        *outer, last = path.split(".")
+        place = values
+        for name in outer:
+            place = place.setdefault(name, {})
+        place[last] = _value(task, path, named)
+    return unique, values
+
+
+def label_of(unique: Unique, values: Mapping[str, Any]) -> str:
+    if unique.key is not None:
+        return repr(unique.key)
+    chosen = values if unique.by is None else {by: keys.pick(values, by) for by in unique.by}
+    return ", ".join(f"{name}={keys.canonical(value)}" for name, value in chosen.items())[:500]
+
+
+def _paths(task: Definition | None, unique: Unique | None) -> tuple[str, ...]:
+    if task is None or unique is None or unique.key is not None:
+        return ()
+    return task.signature.names if unique.by is None else tuple(unique.by)
+
+
+def _path_for(name: str, paths: tuple[str, ...], kind: str) -> str:
+    """A keyword cannot have a dot, so `order__id` stands for "order.id"."""
+    for path in paths:
+        if name in (path, path.replace(".", "__")):
+            return path
+    takes = ", ".join(path.replace(".", "__") for path in paths) or "no arguments"
+    raise InvalidInput(f"{name!r} is no part of the unique key of {kind!r}; by_key takes {takes}")
+
+
+def _value(task: Definition, path: str, named: Mapping[str, Any]) -> Any:
+    parameter, *fields = path.split(".")
+    arguments, what = task.signature.arguments, f"{path!r} in the key of {task.name!r}"
+    if path not in named:
+        if parameter not in arguments.defaults:
+            raise InvalidInput(f"by_key needs {what}")
+        return keys.pick({parameter: arguments.defaults[parameter]()}, path)
+    if task.batch_size:
+        return named[path]
+    shape: Any = arguments.shapes[parameter]
+    for field in fields:
+        shape = _field_type(getattr(shape, "annotation", shape), field)
+    codec = payloads.Codec(shape, what)
+    return codec.decode(payloads.plain_json(codec.accept(payloads.encode(named[path], what))))
+
+
+def _field_type(cls: Any, name: str) -> Any:
+    is_struct = isinstance(cls, type) and issubclass(cls, msgspec.Struct)
+    if is_struct or dataclasses.is_dataclass(cls) or typing.is_typeddict(cls):
+        return typing.get_type_hints(cls).get(name, Any)
+    return getattr(getattr(cls, "model_fields", {}).get(name), "annotation", Any)
