@@ -15,6 +15,7 @@ from benchmarks.scenarios import (
     flows,
     graphs,
     moving,
+    named_flows,
     trees,
     waiting,
 )
@@ -174,6 +175,8 @@ def workflows():
     yield Case("flows:signal", latency, {"workload": "signalled"}, rounds=3)
     sleepers = partial(flows.sleepers, rows=MILLION)
     yield Case("flows:sleepers", sleepers, {"workload": "beside_sleepers"})
+    yield Case("named:generations", partial(named_flows.generations, count=10_000))
+    yield Case("named:signal", partial(named_flows.signal_by_key, rows=MILLION, signals=500))
     for count in (30, 300):
         yield Case(f"rounds:{count}", partial(flows.rounds, count=count), {"workload": "rounds"})
 

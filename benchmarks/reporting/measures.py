@@ -226,6 +226,18 @@ def workflows():
     yield share(f"Drain {title}", case, 0.8)
     yield Measure(f"Worker memory {title}", case, "peak_mb", "MB", target=("under", 60))
     yield Measure(f"Idle CPU {title}", case, "cpu_percent", "% of a core", target=("at most", 1))
+    for what in ("time", "rows"):
+        title = f"Generation 10,000 of a flow, in {what}"
+        yield Measure(
+            title,
+            "named:generations",
+            f"{what}_ratio",
+            "times generation 10",
+            None,
+            ("at most", 1.2),
+        )
+    title = "A signal by key among 1,000,000 flows"
+    yield Measure(title, "named:signal", "time_ratio", "times one by id", None, ("at most", 1.5))
     fewer = Reference(("rounds:30",), "round_ms", label="30 rounds")
     title = "A round of `gather`, in 300 rounds"
     yield Measure(title, "rounds:300", "round_ms", "ms", fewer, ("at most", 1.5))

@@ -6,7 +6,7 @@ import logging
 import sqlite3
 import sys
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from types import SimpleNamespace
 
 from queue_runtime import ConcurrencyLimit, Constant, Discard, Job, RateLimit, Runtime, Snooze, Task
@@ -104,6 +104,19 @@ class Application:
 
         self.flow = flow
 
+        from queue_runtime import Continue, Request, Unique
+
+        @task(unique=Unique(by=["name"]), **options)
+        async def tally(ctx, name: str, read: tuple[str, ...] = ()):
+            """It ends whenever no signal is there, which races with the next."""
+            with self._recorded(ctx.job), suppress(TimeoutError):
+                request = await ctx.wait("add", Request[str], timeout=0)
+                await request.reply(request.value)
+                raise Continue(tally.call(name, (*read, request.value)))
+            return _claim(ctx.job)
+
+        self.tally = tally
+
     def connect(self):
         """A connection of the application's own."""
         if self.settings.url.startswith("sqlite"):
@@ -124,7 +137,11 @@ class Application:
             ending = "planned"
             raise
         except BaseException as error:
-            endings = {"CancelledError": "interrupted", "Suspension": "planned"}
+            endings = {
+                "CancelledError": "interrupted",
+                "Suspension": "planned",
+                "Continue": "planned",
+            }
             ending = endings.get(type(error).__name__, "raised")
             if "an earlier attempt has just committed" in str(error):
                 ending = "overtaken"

@@ -207,6 +207,14 @@ def path(evidence):
             yield f"the wait of job {id} gave {sorted(paths)}"
 
 
+def signal(evidence):
+    """A signal by key is read once, by one generation of one of its flow's jobs."""
+    read = Counter(value for job in evidence.jobs.values() for value in job.args.get("read", ()))
+    for value in evidence.told | read.keys():
+        if read[value] != 1:
+            yield f"the signal {value} was read {read[value]} times"
+
+
 RULES = [
     lost,
     stuck,
@@ -221,4 +229,5 @@ RULES = [
     dependency,
     hook,
     path,
+    signal,
 ]

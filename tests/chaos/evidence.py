@@ -73,6 +73,8 @@ class StoredJob:
     def name(self):
         if self.kind == "mourn":
             return f"the hook of job {self.args['job']['id']}"
+        if self.kind == "tally":  # one name has a job for each time that it starts
+            return f"job {self.id} of {self.args['name']}"
         return self.args.get("name") or self.args.get("names")
 
 
@@ -90,6 +92,8 @@ class Evidence:
     """By a job's name: the names of its dependencies, and its `after_failure`."""
     paths: dict = field(default_factory=lambda: defaultdict(set))
     """By job: all that its wait has given, over its replays."""
+    told: set = field(default_factory=set)
+    """The values of the signals by key that were acknowledged, and of the replies."""
     rolled_back: set = field(default_factory=set)
     cancelling: set = field(default_factory=set)
     cancelled: set = field(default_factory=set)
@@ -136,6 +140,8 @@ def _read_ledger(evidence, folder):
                 evidence.after[name] = dependencies
             case "path", [job, path]:
                 evidence.paths[job].add(path)
+            case "told", [value]:
+                evidence.told.add(value)
             case "rolled back", [name]:
                 evidence.rolled_back.add(name)
             case "cancelling" | "cancelled", [job]:

@@ -6,6 +6,7 @@ import itertools
 import random
 import sqlite3
 import time
+from functools import partial
 
 from queue_runtime import DatabaseUnavailable, JobNotFound, JobStateError, State, Unique
 from tests.chaos.application import IS_RELEASE, Application, told_to_stop
@@ -30,6 +31,7 @@ MIX = {
 }
 if not IS_RELEASE:
     MIX |= {"graph": 15, "expiring": 10, "hopeless": 10, "fair": 60, "apart": 15, "flow": 8}
+    MIX |= {"tally": 8}
 ROUND = 0.2
 KEYS = 8
 
@@ -164,6 +166,19 @@ class Producer:
         await asyncio.sleep(self.random.uniform(0, 0.1))
         with contextlib.suppress(JobStateError):
             await self.insisting(lambda: handle.signal("go", name, key="once"))
+
+    async def enqueue_tally(self, name):
+        """The first signal is kept. The others race with starts, continues and ends."""
+        flow, start = self.app.tally.by_key(name=name), self.app.tally.call(name)
+        for n, options in enumerate([{}, *[{"start": start}] * 3]):
+            value = f"{name}-{n}"
+            await self.insisting(partial(flow.signal, "add", value, key=value, **options))
+            self.app.ledger.write("told", value)
+            await asyncio.sleep(self.random.uniform(0, 0.03))
+        with contextlib.suppress(TimeoutError):
+            reply = await flow.ask("add", f"{name}-asked", str, 0.3, start=start)
+            self.app.ledger.write("told", f"{name}-asked")
+            self.app.ledger.write("told", reply)
 
     async def insisting(self, action):
         while True:

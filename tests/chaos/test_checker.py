@@ -170,3 +170,10 @@ def test_a_discard_has_one_hook(history, hooks, broken):
 def test_a_wait_gives_the_same_in_every_replay(history, paths, broken):
     history.jobs[1].args["timeout"], history.paths[1] = 1, paths
     assert history.broken == broken
+
+
+@pytest.mark.parametrize("read", [[], ["a", "a"]])
+def test_a_signal_by_key_must_be_read_once(history, read):
+    history.told.add("a")
+    history.jobs[1].args["read"] = read
+    assert history.broken == {"signal"}

@@ -8,7 +8,16 @@ import re
 import asyncpg
 import pytest
 
-from queue_runtime import Call, ConcurrencyLimit, Constant, Context, RateLimit, Unique
+from queue_runtime import (
+    Call,
+    ConcurrencyLimit,
+    Constant,
+    Context,
+    Continue,
+    RateLimit,
+    Request,
+    Unique,
+)
 from queue_runtime.driver import Dialect
 from queue_runtime_drivers.postgres.server import PLANNER_SETTINGS
 from tests.support.waiting import eventually, reaches
@@ -66,6 +75,15 @@ async def work_with_every_feature(runtime, sent):
     @flow.on_discard
     async def mourn(job): ...
 
+    @runtime.task(context=True, unique=Unique(by=[]))
+    async def cart(ctx: Context, goes_on: bool = False):
+        await (await ctx.wait("add", Request)).reply()
+        if goes_on:
+            raise Continue(cart.call())
+
+    await cart.by_key().signal("add", key="kept")
+    for key in "ab":
+        await cart.by_key().signal("add", key=key, start=cart.call(key == "a"))
     waiting = await flow.enqueue()
     fair = await runtime.enqueue_many(together.call({"tenant": n % 2}) for n in range(4))
     last = await flaky.using(after=[waiting, *fair], after_failure="run").enqueue(9)
@@ -78,6 +96,7 @@ async def work_with_every_feature(runtime, sent):
         await reaches(waiting, "pending")
         await waiting.signal("go")
         await last.result()
+        await cart.by_key().ask("add", start=cart.call())
         await eventually(lambda: any(sql.startswith("DELETE") for sql in sent))
 
     @runtime.task(context=True, keep=0.01)

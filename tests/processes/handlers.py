@@ -17,7 +17,18 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from queue_runtime import Cancel, Context, Depends, Middleware, Snooze, Tasks, current_job
+from queue_runtime import (
+    Call,
+    Cancel,
+    Context,
+    Continue,
+    Depends,
+    Middleware,
+    Request,
+    Snooze,
+    Tasks,
+    current_job,
+)
 
 tasks = Tasks()
 tenant = contextvars.ContextVar("tenant", default=None)
@@ -237,3 +248,9 @@ def configure(how: str) -> None:
 def speak(what: str) -> None:
     logging.getLogger("shop").info("quiet %s", what)
     logging.getLogger("shop").warning("loud %s", what)
+
+
+def counter(ctx: Context, total: int = 0) -> None:
+    request = ctx.wait_sync("add", Request[int])
+    request.reply_sync([total + request.value, os.getpid()])
+    raise Continue(Call("counter", {"total": total + request.value}))

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from queue_runtime import Call, Constant, Middleware, ProcessPool
+from queue_runtime import Call, Constant, Middleware, ProcessPool, Unique
 from queue_runtime.logs import JobFilter
 from queue_runtime.testing import harness
 from tests.processes import handlers
@@ -152,3 +152,12 @@ async def test_a_def_has_the_main_thread_and_leaves_nothing_to_the_next_job(
     assert after == [*before[:-1], "kept"]
     assert rang == ["rang", "MainThread", "MainThread", "on the loop"] and thread == "MainThread"
     assert [r.getMessage() for r in caplog.records if r.name == "filtered"] == ["[acme] the ***"]
+
+
+async def test_a_child_process_takes_kept_signals_answers_and_continues(db):
+    runtime = db.runtime()
+    counter = runtime.task(handlers.counter, process=True, context=True, unique=Unique(by=[]))
+    async with runtime, runtime.worker(process_pool=ONE):
+        await counter.by_key().signal("add", 1)
+        total, pid = await (await counter.enqueue()).ask("add", 2)
+    assert total == 3 and pid != os.getpid()

@@ -136,6 +136,10 @@ def check_outcome(outcome, was, job, has_successor):
         assert job.state == ends, f"{outcome} turned {was} into {job}"
     elif not job.cancel_requested and job.state != "cancelled":
         assert job.state not in (*FINAL, "running"), f"{outcome} turned {was} into {job}"
-        assert job.attempt == was.attempt - (not spent), f"{outcome} turned {was} into {job}"
+        continues = outcome.startswith("continue")
+        assert (job.attempt, job.generation or 0) == (
+            0 if continues else was.attempt - (not spent),
+            (was.generation or 0) + continues,
+        ), f"{outcome} turned {was} into {job}"
     else:
         assert job.parent_id, f"only its parent's end may cancel {job}"

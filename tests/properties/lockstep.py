@@ -38,6 +38,16 @@ class Snapshot(NamedTuple):
     awaited: set[tuple[int, str]]
     """Each job that waits for a signal, with its name."""
     unread: set[tuple[int, str]]
+    sent: "dict[int, SentByKey]"
+    """The unread signals that were sent by key, by their value."""
+
+
+class SentByKey(NamedTuple):
+    job: int
+    name: str
+    flow: tuple[str, str] | None
+    """The kind and key that it belongs to, if it is kept or would go to another job."""
+    can_start: bool
 
 
 class Refused(NamedTuple):
@@ -56,6 +66,11 @@ def _snapshot():
         UNION ALL SELECT 'wake_up', target, subject, due_at, -freed FROM {nudges}
         """
     )
+    sent = yield from query(
+        "SELECT value, job_id, name, flow_kind, flow_key, start FROM {signals}"
+        " WHERE value <> 'null' AND taken_by IS NULL"
+    )
+    assert len({value for value, *_ in sent}) == len(sent), "a signal is stored twice"
     slots = Counter()
     for _, name, _, _, count in found:
         slots[name] += count
@@ -72,6 +87,10 @@ def _snapshot():
         edges,
         {(id, name) for tag, name, _, id, _ in found if tag == "awaited"},
         {(id, name) for tag, name, _, id, _ in found if tag == "unread"},
+        {
+            int(value): SentByKey(job, name, key and (kind, key), bool(start))
+            for value, job, name, kind, key, start in sent
+        },
     )
 
 

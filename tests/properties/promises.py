@@ -108,7 +108,44 @@ def only_a_signal_or_its_time_ends_a_wait(before, after, now, may_restart):
         if new and new.state not in FINAL and new.waits not in (old.waits, "children"):
             is_due = old.wait_until is not None and old.wait_until <= now
             assert is_due or old.id in signalled(after), f"nothing woke {old}"
-    assert {id for id, _ in before.unread - after.unread}.isdisjoint(after.jobs), "a signal is lost"
+    moved = {(signal.job, signal.name) for signal in before.sent.values() if signal.flow}
+    gone = {id for id, _ in before.unread - after.unread - moved}
+    assert gone.isdisjoint(after.jobs.keys() - revived_for_a_signal(before, after)), (
+        "a signal is lost"
+    )
+
+
+def key_of(job):
+    return job.kind, job.unique_key
+
+
+def revived_for_a_signal(before, after):
+    """A job with a cooldown is its own successor."""
+    flows = {signal.flow for state in (before, after) for signal in state.sent.values()}
+    return {
+        job.id
+        for job in after.jobs.values()
+        if key_of(job) in flows and job.attempted_at is None and not job.is_final
+        if job.id in before.jobs and "cooldown" in before.jobs[job.id].unique_rule
+    }
+
+
+def a_signal_by_key_finds_a_job(before, after):
+    """One that can start a job is with an unfinished one, or a wake-up is on its way."""
+    due = {tuple(json.loads(target)) for subject, target, _ in after.wake_ups if subject == "key"}
+    for signal in (s for s in after.sent.values() if s.flow and s.job and s.flow not in due):
+        job = after.jobs.get(signal.job)
+        assert job and not job.is_final and job.awaited, f"{signal} is stranded with {job}"
+    for number, was in before.sent.items():
+        now = after.sent.get(number)
+        if was.flow and not (now and (now.flow or not was.job)):
+            job = after.jobs.get(was.job)
+            is_blocked = any(
+                j.is_final and (j.kind, j.held_key) == was.flow for j in after.jobs.values()
+            )
+            has_new_arguments = job and job.unique_key is None
+            is_spent = was.job and (not was.can_start or is_blocked or has_new_arguments)
+            assert is_spent, f"{was} was given up"
 
 
 def _limit_is_the_cause(job, jobs, due, in_use, allowed):

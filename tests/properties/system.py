@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from hypothesis import currently_in_test_context, note
 
-from queue_runtime import InvalidInput
+from queue_runtime import InvalidInput, JobStateError
 from queue_runtime.driver import Access
 from queue_runtime.model import outcomes
 from queue_runtime.model.new_jobs import JobBuilder
@@ -33,6 +33,8 @@ OUTCOMES = {
     "discard": outcomes.Discarded(Failure("hopeless")),
     "cancel": outcomes.Cancelled(),
     "release": outcomes.Released(),
+    "continue": outcomes.Continued({}),
+    "continue later": outcomes.Continued({}, SECOND),
 }
 
 _STRANGER = JobBuilder({}, 1000)
@@ -45,6 +47,7 @@ class System:
         self.db = lockstep
         self.ledger = Ledger(lockstep.now)
         self.state = lockstep.snapshot()
+        self.signals_by_key = 0
         self.locked = set()
         """Jobs that an open transaction of the application has locked."""
 
@@ -56,6 +59,7 @@ class System:
         """Follows every step. Gives the state from before it."""
         before, after, ledger = self.state, self.db.snapshot(), self.ledger
         self.state = after
+        may_restart = {*may_restart, *promises.revived_for_a_signal(before, after)}
         if currently_in_test_context():
             _narrate(before.jobs, after.jobs)
         ledger.follow(before, after, self.db.now)
@@ -66,6 +70,7 @@ class System:
         promises.slots_are_counted_exactly(after, ledger.in_use())
         promises.every_wait_has_a_cause(after, ledger.in_use(), ledger.allowed)
         promises.only_a_signal_or_its_time_ends_a_wait(before, after, self.db.now, may_restart)
+        promises.a_signal_by_key_finds_a_job(before, after)
         graphs.check(before, after, self.db.now, deleting)
         return before
 
@@ -172,7 +177,10 @@ class System:
         for _, row, outcome in attempts:
             was = before.jobs[row.id]
             followed = (was.kind, was.unique_key) in following
-            check_outcome(outcome, was, self.jobs.get(row.id), followed)
+            if row.id not in promises.revived_for_a_signal(before, self.state):
+                check_outcome(outcome, was, self.jobs.get(row.id), followed)
+            if row.id in self.jobs and self.jobs[row.id].generation != was.generation:
+                assert row.id not in dict(self.state.steps), "a history outlived its generation"
         return before
 
     def gather(self, run, orders):
@@ -210,6 +218,27 @@ class System:
             self.db.write(_consume_signals)
         self.check()
         assert (id, name) in self.state.unread or self.jobs[id].is_final
+
+    def signal_by_key(self, order, name, starts):
+        """In a transaction, where both databases leave the wake-up to a worker."""
+        number = self.signals_by_key = self.signals_by_key + 1
+        start = {"start": order._replace(after=()).call()} if starts else {}
+
+        async def send(runtime, tx):
+            flow = runtime.by_key(order.kind, key=order.key)
+            sent = await flow.signal(name, number, tx=tx, **start)
+            return sent and sent.id
+
+        answer = self.db.call(send, True)
+        self.check()
+        ours = [
+            j for j in self.jobs.values() if promises.key_of(j) == (order.kind, f"key:{order.key}")
+        ]
+        if number in self.state.sent:
+            assert self.state.sent[number].job == (answer or 0)
+            assert answer in [job.id for job in unfinished(ours)] if ours else answer is None
+        else:
+            assert answer.error is JobStateError and ours and not unfinished(ours), answer
 
     def renew(self, worker):
         self.db.write(workers.renew, worker, workers.Profile("", 0, {}, [], True), (), LEASE)

@@ -123,6 +123,15 @@ class History(RuleBasedStateMachine):
         waiting = sorted(id for id, _ in self.system.state.awaited)
         self.system.signal(_pick([*self.system.jobs, *waiting * 3], job), name, in_transaction)
 
+    @precondition(lambda self: len(self.system.jobs) < MAX_JOBS)
+    @rule(data=st.data(), name=signals, starts=st.booleans())
+    def signal_by_key(self, data, name, starts):
+        self.before_waiting_for_locks()
+        order = data.draw(self.orders)
+        if not workload.is_batch(order.kind):
+            unique = order._replace(unique=order.unique or 0, children=())
+            self.system.signal_by_key(unique, name, starts)
+
     @precondition(lambda self: self.system.jobs)
     @rule(
         verb=st.sampled_from(("retry", "cancel", "delete", "pause", "resume", "retry", "clone")),

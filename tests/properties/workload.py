@@ -47,7 +47,8 @@ def is_batch(kind):
 
 
 def tasks():
-    def one(key: str) -> None: ...
+    def one(ctx, key: str) -> None: ...
+    def hook(key: str) -> None: ...
     def many(key: list[str]) -> None: ...
 
     registry = Tasks()
@@ -56,9 +57,9 @@ def tasks():
         if is_batch(kind):
             registry.batch(size=BATCH, **options)(many)
         else:
-            task = registry.task(**options)(one)
+            task = registry.task(context=True, **options)(one)
             if kind == HOOKED:
-                task.on_discard(name=HOOK, keep=KEEP)(one)
+                task.on_discard(name=HOOK, keep=KEEP)(hook)
     return registry
 
 

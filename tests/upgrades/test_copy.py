@@ -7,7 +7,16 @@ from contextlib import closing
 
 import pytest
 
-from queue_runtime import Call, ConfigurationError, DatabaseError, QueueError, SchemaError
+from queue_runtime import (
+    Call,
+    ConfigurationError,
+    Context,
+    Continue,
+    DatabaseError,
+    QueueError,
+    SchemaError,
+    Unique,
+)
 from queue_runtime.storage import copier, migrations
 from queue_runtime.testing import harness
 from tests.support import databases
@@ -83,6 +92,31 @@ async def test_flows_and_held_jobs_of_an_older_schema_go_on_in_the_copy(db, othe
     load(db, "002-held")
     await db.runtime().database.copy_to(other.url)
     await check_flows_run_to_their_end(other)
+
+
+async def test_kept_signals_and_generations_go_on_in_the_copy(db, other):
+    def with_task(runtime):
+        @runtime.task(context=True, unique=Unique(by=["user"]))
+        async def cart(ctx: Context, user: int, first: str = "") -> list:
+            item = await ctx.wait("add", str)
+            if not first:
+                raise Continue(cart.call(user, item))
+            return [first, item, ctx.job.generation]
+
+        return runtime, cart
+
+    source, cart = with_task(db.runtime())
+    await cart.by_key(user=7).signal("add", "a", start=cart.call(7))
+    await source.work(until_idle=True)
+    for item in "bc":
+        await cart.by_key(user=7).signal("add", item, start=cart.call(7, "restarted"))
+    await cart.by_key(user=8).signal("add", "kept")
+    await source.database.copy_to(other.url)
+    target, cart = with_task(other.runtime())
+    await cart.enqueue(8, "new")
+    await target.work(until_idle=True)
+    results = [job.result for job in await target.jobs.list()]
+    assert sorted(results) == [["a", "b", 1], ["new", "kept", 0], ["restarted", "c", 0]]
 
 
 async def test_every_column_of_every_table_arrives_exactly(db, other):

@@ -21,7 +21,18 @@ import aiosqlite
 import anyio
 import asyncpg
 
-from queue_runtime import Constant, Context, JobFailed, Runtime, SignalTimeout, Snooze, StepFailed
+from queue_runtime import (
+    Call,
+    Constant,
+    Context,
+    Continue,
+    JobFailed,
+    Request,
+    Runtime,
+    SignalTimeout,
+    Snooze,
+    StepFailed,
+)
 
 NAMED = ["step", "step", "sleep", "wait", "deadline", "try", "retries", "run"]
 TIMED = ["timeout", "wait_for", "move_on"]
@@ -57,6 +68,10 @@ def program(seed, flow):
         nodes.insert(rng.randrange(4), node(["stop"], 0))
     if flow % 20 == 0:
         nodes.insert(0, node(["fickle"], 0))
+    if flow % 3 == 1:
+        nodes.insert(rng.randint(1, 4), node(["continue"], 0))
+    if flow % 5 == 3:
+        nodes.insert(rng.randrange(4), ("ask", "question", []))
     return is_sync, [*nodes, node(["sleep"], 0)], signals
 
 
@@ -141,6 +156,12 @@ def pass_once(flow, kind, name):
         raise ConnectionError if kind == "error" else Snooze(0)
 
 
+def next_generation(ctx, flow, name):
+    world.took(flow, "continue", name, ctx.job.generation)
+    names = [name for _, name, _ in program(seed, flow)[1]]
+    return Continue(Call(ctx.job.kind, {"flow": flow, "first": names.index(name) + 1}))
+
+
 def run_sync(ctx, flow, nodes):
     for kind, name, _ in nodes:
         side = None
@@ -148,6 +169,11 @@ def run_sync(ctx, flow, nodes):
             time.sleep(random.uniform(0, 0.02))
         elif kind in PASSING:
             pass_once(flow, kind, name)
+        elif kind == "continue":
+            raise next_generation(ctx, flow, name)
+        elif kind == "ask":
+            request = ctx.wait_sync(name, Request[int])
+            request.reply_sync(request.value + 1)
         elif kind == "fickle":
             side = "later" if world.has_happened(flow, name) else "first"
         else:
@@ -184,6 +210,11 @@ async def one(ctx, flow, kind, name):
         return pass_once(flow, kind, name)
     if kind == "fickle":
         return "later" if world.has_happened(flow, name) else "first"
+    if kind == "continue":
+        raise next_generation(ctx, flow, name)
+    if kind == "ask":
+        request = await ctx.wait(name, Request[int])
+        return await request.reply(request.value + 1)
     if kind == "book":
         async with world.transaction() as connection:
             await ctx.step(name, world.book, connection, flow, name)
@@ -309,12 +340,12 @@ if __name__ == "__main__":
         await world.decline_often()
 
     @runtime.task(name="async", **options)
-    async def async_flow(ctx: Context, flow: int) -> None:
-        await run(ctx, flow, program(seed, flow)[1])
+    async def async_flow(ctx: Context, flow: int, first: int = 0) -> None:
+        await run(ctx, flow, program(seed, flow)[1][first:])
 
     @runtime.task(name="sync", **options)
-    def sync_flow(ctx: Context, flow: int) -> None:
-        run_sync(ctx, flow, program(seed, flow)[1])
+    def sync_flow(ctx: Context, flow: int, first: int = 0) -> None:
+        run_sync(ctx, flow, program(seed, flow)[1][first:])
 
     if rule:
         break_rule(int(*rule))

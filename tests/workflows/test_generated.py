@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from queue_runtime import Call, JobStateError
+from queue_runtime import Call, JobStateError, Unique
 from tests.workflows.generated import program
 
 FLOWS = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS", "60"))
@@ -40,11 +40,19 @@ async def keep_a_worker(db, *arguments):
 async def ending_of(runtime, flow):
     """None if the flow ends as it should."""
     is_sync, nodes, signals = program(SEED, flow)
-    job = await runtime.enqueue(Call("sync" if is_sync else "async", {"flow": flow}))
-    for name in signals:
+    call = Call("sync" if is_sync else "async", {"flow": flow}, unique=Unique())
+    by_key, kept = runtime.by_key(call.kind, flow=flow), int(flow % 4 == 1)
+    for name in signals[:kept]:
+        await by_key.signal(name, True)
+    job = await runtime.enqueue(call)
+    for name in signals[kept:]:
         await asyncio.sleep(random.uniform(0, 0.1))
         with contextlib.suppress(JobStateError):
-            await job.signal(name, True)
+            await random.choice([job, by_key]).signal(name, True)
+    if ("ask", "question", []) in nodes and await by_key.ask(
+        "question", flow, int, 120
+    ) != flow + 1:
+        return f"flow {flow} gave another's reply"
     for _ in range(600):
         if (state := (await job.job()).state) == "completed":
             return None
