@@ -40,7 +40,7 @@ nav:
   - index.md
   - Tutorial: tutorial.md
   - Guides:
-      - Frameworks: [django.md, flask.md, sync.md, migrating.md]
+      - Frameworks: [django.md, flask.md, sync.md, migrating.md, temporal.md]
       - Jobs:
           [transactions.md, depends.md, failures.md, schedules.md, uniqueness.md, groups.md,
            limits.md, batches.md, testing.md]
