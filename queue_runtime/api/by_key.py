@@ -1,7 +1,7 @@
 """A flow that is known by its unique key: what `task.by_key` gives."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, overload
@@ -17,6 +17,7 @@ from queue_runtime.model.addresses import Address
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.job import Job, job_of
 from queue_runtime.model.row import Row
+from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, blocks
 from queue_runtime.model.workflows.views import KeptSignal
 from queue_runtime.operations.jobs import by_key
@@ -66,6 +67,37 @@ class KeyHandle(Generic[R]):
                 yield job
 
     watch_sync = sync_form(watch)
+
+    @overload
+    def stream(
+        self, type: type[T], *, name: str = ..., after: str | None = ...
+    ) -> AsyncIterator[StreamItem[T]]: ...
+    @overload
+    def stream(
+        self, type: Any = ..., *, name: str = ..., after: str | None = ...
+    ) -> AsyncIterator[StreamItem[Any]]: ...
+    async def stream(
+        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> AsyncIterator[StreamItem[Any]]:
+        """What the job that has the key when reading begins has emitted, and then emits."""
+        items: Any = self._jobs.stream(await self._id(), type, name=name, after=after)
+        async with contextlib.aclosing(items):
+            async for item in items:
+                yield item
+
+    @overload
+    def stream_sync(
+        self, type: type[T], *, name: str = ..., after: str | None = ...
+    ) -> Iterator[StreamItem[T]]: ...
+    @overload
+    def stream_sync(
+        self, type: Any = ..., *, name: str = ..., after: str | None = ...
+    ) -> Iterator[StreamItem[Any]]: ...
+    def stream_sync(
+        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> Iterator[StreamItem[Any]]:
+        """`stream` for a plain `for`."""
+        return self.handle_sync().stream_sync(type, name=name, after=after)
 
     async def cancel(self, *, tx: object = None) -> Job:
         return await self._jobs.cancel(await self._id(tx), tx=tx)
