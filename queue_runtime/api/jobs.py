@@ -434,7 +434,7 @@ class Jobs:
     ) -> dict[int, str]:
         """By id, why that bulk change would pass over a match, though its state allows it."""
         check_known([change], list(obstacles.BY_VERB), "change")
-        where, found = Where(filter), {}
+        where, found = Where(filter), dict[int, str]()
         async with self._connections.reader() as reader:
             async for ids in matching.batches(reader, where):
                 found |= await reader.read(obstacles.of_jobs(change, ids))
