@@ -1,11 +1,13 @@
 """Flows with a name, and no end. Their worker runs in this process."""
 
+import itertools
 import random
 import statistics
 import time
 
 from benchmarks.scenarios.crowding import TABLE
 from queue_runtime import Context, Continue, Unique
+from queue_runtime.model.unique import key_from
 
 _TABLES = ("jobs", "steps", "signals", "nudges", "replies", "logs")
 
@@ -51,11 +53,11 @@ async def signal_by_key(trial, rows, signals):
     """Signals to flows picked at random, by key and by id in turn. No worker runs meanwhile."""
     runtime, database, rows = trial.contender.runtime, trial.database, trial.scaled(rows)
 
-    @runtime.task(context=True)
-    async def waiting(ctx: Context) -> None:
+    @runtime.task(context=True, unique=Unique(by=["order"]))
+    async def waiting(ctx: Context, order: int) -> None:
         await ctx.wait("go")
 
-    await waiting.using(unique=Unique(key="1")).enqueue()
+    await waiting.enqueue(1)
     await runtime.work(until_idle=True)
     own = ("id", "unique_key", "held_key")
     columns = ", ".join(name for name in await database.columns(TABLE) if name not in own)
@@ -64,15 +66,21 @@ async def signal_by_key(trial, rows, signals):
         WITH RECURSIVE ids (n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM ids WHERE n < {rows})
         SELECT n, 'key:' || n, 'key:' || n, {columns} FROM ids, {TABLE}
     """)
+    picked = random.Random(0).sample(range(1, rows + 1), min(2 * signals, rows))
+    for number in picked:  # SQL cannot work a key out, so only these have their real ones
+        key = key_from({"order": number}, ["order"])
+        await database.execute(
+            f"UPDATE {TABLE} SET unique_key = '{key}', held_key = '{key}' WHERE id = {number}"
+        )
     await database.rest(analyze=True)
     senders = {
         "id": lambda n, key: runtime.jobs.signal(n, "other", key=key),
-        "key": lambda n, key: waiting.by_key(key=str(n)).signal("other", key=key),
+        "key": lambda n, key: waiting.by_key(order=n).signal("other", key=key),
     }
-    took, chance = {by: [] for by in senders}, random.Random(0)
+    took, numbers = {by: [] for by in senders}, itertools.cycle(picked)
     for event in range(signals):
         for by, send in senders.items():
-            number, start = chance.randint(1, rows), (time.monotonic(), time.process_time())
+            number, start = next(numbers), (time.monotonic(), time.process_time())
             if (await send(number, f"{by} {event}")).id != number:
                 raise RuntimeError(f"the signal for flow {number} went to another")
             took[by].append((time.monotonic() - start[0], time.process_time() - start[1]))

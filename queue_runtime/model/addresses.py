@@ -3,6 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -102,7 +103,7 @@ def _path_for(name: str, paths: tuple[str, ...], kind: str) -> str:
 
 
 def _value(task: Definition, path: str, named: Mapping[str, Any]) -> Any:
-    parameter, *fields = path.split(".")
+    parameter = path.partition(".")[0]
     arguments, what = task.signature.arguments, f"{path!r} in the key of {task.name!r}"
     if path not in named:
         if parameter not in arguments.defaults:
@@ -110,11 +111,17 @@ def _value(task: Definition, path: str, named: Mapping[str, Any]) -> Any:
         return keys.pick({parameter: arguments.defaults[parameter]()}, path)
     if task.batch_size:
         return named[path]
-    shape: Any = arguments.shapes[parameter]
+    codec = _codec(task, path, what)
+    return codec.decode(payloads.plain_json(codec.accept(payloads.encode(named[path], what))))
+
+
+@lru_cache(256)
+def _codec(task: Definition, path: str, what: str) -> payloads.Codec:
+    parameter, *fields = path.split(".")
+    shape: Any = task.signature.arguments.shapes[parameter]
     for field in fields:
         shape = _field_type(getattr(shape, "annotation", shape), field)
-    codec = payloads.Codec(shape, what)
-    return codec.decode(payloads.plain_json(codec.accept(payloads.encode(named[path], what))))
+    return payloads.Codec(shape, what)
 
 
 def _field_type(cls: Any, name: str) -> Any:

@@ -29,7 +29,8 @@ INDEX_FOR = {
     "held_key = wanted_key": "key",
     "ORDER BY standing, place": "group",
     "ORDER BY waits, priority": "limit",
-    "ORDER BY finalized_at DESC": "children",
+    "parent_id = .* ORDER BY finalized_at DESC": "children",
+    "unique_key = .* AND held_key IS NULL": "former_key",
     "ORDER BY expires_at LIMIT \\d+ ?\\)+ LIMIT": "final",
     "AS holder": "running",
 }

@@ -74,12 +74,12 @@ def adopt(keys: Collection[Key]) -> Operation[None]:
     if keys:
         yield from execute(
             f"""
-            UPDATE {{signals}} AS kept SET job_id = holder, {ADOPTED} FROM (
-                SELECT id AS holder, of_kind, of_key FROM :keys AS wanted CROSS JOIN {{jobs}}
+            UPDATE {{signals}} AS kept SET job_id = job, {ADOPTED} FROM (
+                SELECT id AS job, of_kind, of_key FROM :keys AS wanted CROSS JOIN {{jobs}}
                 WHERE kind = of_kind AND held_key = of_key
                     AND finalized_at IS NULL AND attempted_at IS NULL
             ) AS new WHERE {WAITING_AT} AND kept_until > {{now}} AND NOT EXISTS (
-                SELECT 1 FROM {{signals}} WHERE job_id = holder AND key = kept.kept_key
+                SELECT 1 FROM {{signals}} WHERE job_id = job AND key = kept.kept_key
             )
             """,
             keys=Batch.of_rows(KEYS, keys),
