@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from queue_runtime import Call, Cancel, Context, Middleware, Snooze
+from queue_runtime import Call, Cancel, Context, Job, Middleware, Snooze
 from queue_runtime.extras import how_to_install
 
 try:
@@ -16,7 +17,7 @@ __all__ = ["Tracing"]
 
 
 class Tracing(Middleware):
-    """A producer span for each enqueue, and a consumer span for each attempt.
+    """A producer span for each enqueue, a consumer span for each attempt, and one for each step.
 
     An attempt continues the trace that enqueued its job. With `continue_traces=False` it starts
     a trace of its own, and only links to that one.
@@ -81,6 +82,14 @@ class Tracing(Middleware):
         finally:
             context.detach(token)
             span.end()
+
+    def in_step(self, job: Job, name: str) -> AbstractContextManager[Any]:
+        attributes = {
+            "messaging.message.id": str(job.id),
+            "queue_runtime.job.kind": job.kind,
+            "queue_runtime.step.name": name,
+        }
+        return self._tracer.start_as_current_span(f"step {name}", attributes=attributes)
 
 
 def _stored_context(headers: Mapping[str, str]) -> context.Context:

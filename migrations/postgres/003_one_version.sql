@@ -273,3 +273,27 @@ CREATE TABLE {replies} (
 );
 
 CREATE INDEX queue_runtime_replies_expiry ON {replies} (expires_at);
+
+-- Undo. A step has the job that would undo it, and later that job's id.
+ALTER TABLE {steps} ADD COLUMN undo text;
+ALTER TABLE {steps} ADD COLUMN undone_by bigint;
+ALTER TABLE {jobs} ADD COLUMN undo_of bigint;
+ALTER TABLE {jobs} ADD COLUMN awaits_undo bigint;
+ALTER TABLE {jobs} ADD COLUMN skips_undo smallint;
+
+CREATE INDEX queue_runtime_jobs_undo_of ON {jobs} (undo_of) WHERE undo_of IS NOT NULL;
+CREATE INDEX queue_runtime_jobs_awaits_undo ON {jobs} (awaits_undo) WHERE awaits_undo IS NOT NULL;
+
+-- When a job is discarded unless it is final. A running job's worker sees to that.
+ALTER TABLE {jobs} ADD COLUMN deadline bigint;
+
+CREATE INDEX queue_runtime_jobs_deadline ON {jobs} (deadline)
+    WHERE deadline IS NOT NULL AND finalized_at IS NULL AND worker IS NULL;
+
+-- What idempotency keys are made from: a job's restarts, and a random name for the whole queue.
+ALTER TABLE {jobs} ADD COLUMN restarts integer;
+
+CREATE TABLE {installation} (
+    id integer PRIMARY KEY,
+    name text NOT NULL
+);

@@ -99,8 +99,8 @@ class KeyHandle(Generic[R]):
         """`stream` for a plain `for`."""
         return self.handle_sync().stream_sync(type, name=name, after=after)
 
-    async def cancel(self, *, tx: object = None) -> Job:
-        return await self._jobs.cancel(await self._id(tx), tx=tx)
+    async def cancel(self, *, undo: bool = True, tx: object = None) -> Job:
+        return await self._jobs.cancel(await self._id(tx), undo=undo, tx=tx)
 
     cancel_sync = sync_form(cancel)
 

@@ -94,8 +94,8 @@ class Handle(Generic[R]):
         """`stream` for a plain `for`."""
         return self._jobs.stream_sync(self.id, type, name=name, after=after)
 
-    async def cancel(self, *, tx: object = None) -> Job:
-        return await self._jobs.cancel(self.id, tx=tx)
+    async def cancel(self, *, undo: bool = True, tx: object = None) -> Job:
+        return await self._jobs.cancel(self.id, undo=undo, tx=tx)
 
     cancel_sync = sync_form(cancel)
 

@@ -58,6 +58,12 @@ class JobTree:
     children: "list[JobTree]"
 
 
+def _cancel(undo: object) -> Action:
+    if not isinstance(undo, bool):
+        raise refuse("undo", "True or False", undo)
+    return partial(control.cancel, undo=undo)
+
+
 class Jobs:
     """A call on one id gives the job as it then is, or raises `JobNotFound`."""
 
@@ -302,10 +308,13 @@ class Jobs:
 
     graph_sync = sync_form(graph)
 
-    async def cancel(self, id: int, *, tx: object = None) -> Job:
-        """Cancel a job and its descendants. A running one is asked to stop; a final one is left."""
+    async def cancel(self, id: int, *, undo: bool = True, tx: object = None) -> Job:
+        """Cancel a job and its descendants. A running one is asked to stop; a final one is left.
+
+        With `undo=False` their steps are not undone.
+        """
         row, changed = await self._connections.write(
-            partial(control.on_one, check_id(id), control.cancel), tx
+            partial(control.on_one, check_id(id), _cancel(undo)), tx
         )
         if changed and row.is_final and self._connections.joined(tx) is None:
             self._registry.events.emit(EventType.JOB_CANCELLED, row)
@@ -332,7 +341,7 @@ class Jobs:
 
         `from_step` forgets that step and those stored after it, and `restart` all of them.
         Either also works on a job that sleeps or waits. New `args` for a job that has stored steps
-        need one of those, or else `keep_steps`.
+        need one of those, or else `keep_steps`. A step that has been undone must be forgotten.
         """
         correct, rewinds = self._correction(args), from_step is not None or restart
         if keep_steps and rewinds:
@@ -404,9 +413,11 @@ class Jobs:
 
     resume_sync = sync_form(resume)
 
-    async def cancel_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
+    async def cancel_many(
+        self, *, undo: bool = True, tx: object = None, **filter: Unpack[Filter]
+    ) -> int:
         """Gives how many jobs were changed, as the other bulk calls do."""
-        return await matching.change(self._connections, filter, control.cancel, tx)
+        return await matching.change(self._connections, filter, _cancel(undo), tx)
 
     cancel_many_sync = sync_form(cancel_many)
 

@@ -78,6 +78,8 @@ def _refuse_what_happens_once(call: Call[Any]) -> None:
         raise InvalidInput("a schedule outlasts any job, so its call cannot run `after` one")
     if call._options.row.start_by is not None:
         raise InvalidInput("a schedule's jobs cannot all expire at one time; give a duration")
+    if call._options.row.deadline is not None:
+        raise InvalidInput("a schedule's jobs cannot all have one deadline; give a duration")
     for child in call.children:
         _refuse_what_happens_once(child)
 

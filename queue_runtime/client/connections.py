@@ -28,7 +28,7 @@ from queue_runtime.operations.jobs.before_commit import with_effects
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.storage import migrations
 from queue_runtime.storage.operation import Operation, Reader, Work
-from queue_runtime.storage.store import BoundDriver
+from queue_runtime.storage.store import BoundDriver, rolls_back
 from queue_runtime.sync import background, forms
 from queue_runtime.sync.calls import BlockingCall
 from queue_runtime.sync.threads import in_thread, on_event_loop, threads_are_greenlets
@@ -174,7 +174,7 @@ class Connections:
 
     def _session_for_caller(self) -> Session | None:
         """A greenlet gets none, since its write would stop all the others."""
-        if not forms.on_callers_thread() or threads_are_greenlets():
+        if not forms.on_callers_thread() or threads_are_greenlets() or rolls_back.get():
             return None
         open_now = list(self._open_sessions().items())
         held = (session for loop, session in open_now if session.holders and not loop.is_closed())

@@ -8,6 +8,7 @@ from typing import Any
 from queue_runtime.arguments.payloads import Codec
 from queue_runtime.client.events import Events
 from queue_runtime.model.definition import Definition
+from queue_runtime.model.job import Job
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.scope import Scope
 
@@ -22,6 +23,7 @@ class Registry:
     on_enqueue: list[Any]
     around: list[Any]
     in_thread: list[Callable[[], AbstractContextManager[Any]]]
+    in_step: list[Callable[[Job, str], AbstractContextManager[Any]]]
     on_error: list[Any]
     scopes: list[tuple[str, ...] | None]
 

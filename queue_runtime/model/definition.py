@@ -29,9 +29,8 @@ from queue_runtime.model.policy import (
     ErrorClasses,
     ErrorRule,
     Hook,
-    policy_of,
 )
-from queue_runtime.model.row import Row, State
+from queue_runtime.model.row import Row, State, policy_of
 from queue_runtime.model.streams import DEFAULT_MAX_BYTES
 from queue_runtime.model.unique import Unique
 from queue_runtime.values import Duration
@@ -54,6 +53,7 @@ class TaskOptions(TypedDict, total=False):
     fair_by: str | None
     keep: Duration | None
     expires: Duration | datetime | None
+    deadline: Duration | datetime | None
     retry_on: ErrorClasses | None
     discard_on: ErrorClasses | None
     process: bool | Callable[[Job], bool]
@@ -121,7 +121,7 @@ class Definition:
 
         self.needs_admission = bool(self.limits or batch_size)
 
-        shared = ("queue", "priority", "max_attempts", "unique", "expires")
+        shared = ("queue", "priority", "max_attempts", "unique", "expires", "deadline")
         columns = columns_of({name: value for name, value in given.items() if name in shared})
         if "keep" in given:
             keep = given["keep"]

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     SLEEPING = "sleeping"
     SIGNAL = "signal"
     DIVERGED = "diverged"
+    UNDO = "undo"
     TWIN = "twin"
     GROUP = "group"
     FAIR_SHARE = "fair_share"

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from queue_runtime.arguments.payloads import read
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model import policy, transitions
+from queue_runtime.model import transitions
 from queue_runtime.model.call import Call
 from queue_runtime.model.options import After
 from queue_runtime.model.outcomes import NewJob, Peer, members
-from queue_runtime.model.row import Failure, Row, State
+from queue_runtime.model.row import Failure, Row, State, policy_of
 
 _DELETED = Failure("it has been deleted")
 
@@ -117,7 +117,7 @@ def connect(new_jobs: Sequence[NewJob], born: Sequence[Row]) -> dict[int, list[i
 
 def needs_success(job: Row) -> bool:
     """A job that has run before, and is retried, has had its answer."""
-    return policy.policy_of(job).after_failure != "run" and job.attempted_at is None
+    return policy_of(job).after_failure != "run" and job.attempted_at is None
 
 
 def past_dependencies(job: Row, now: int) -> Row:

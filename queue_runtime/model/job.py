@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from queue_runtime.arguments.payloads import Codec, decode, read
 from queue_runtime.errors import JobCancelled, JobFailed, JobStateError
-from queue_runtime.model.row import HISTORY, Failure, Row, State
+from queue_runtime.model.row import HISTORY, Failure, Row, State, deadline_of
 from queue_runtime.values import moment
 
 
@@ -68,6 +68,10 @@ class Job:
     start_by: datetime | None = field(default=None, repr=False)
     """When it expires, if it has not started by then."""
     is_unique: bool = field(default=False, repr=False)
+    deadline: datetime | None = field(default=None, repr=False)
+    """When it is discarded, if it is not final by then. A duration shows once it has started."""
+    undo_of: int | None = field(default=None, repr=False)
+    """The flow whose step it undoes."""
     generation: int = field(default=0, repr=False)
     """How often its handler has raised `Continue`."""
     tick: datetime | None = field(default=None, repr=False)
@@ -103,6 +107,8 @@ def job_of(row: Row) -> Job:
         attempted_at=moment(row.attempted_at),
         finalized_at=moment(row.finalized_at),
         start_by=moment(row.start_by),
+        deadline=moment(deadline_of(row)),
+        undo_of=row.undo_of,
         crashes=row.crashes or 0,
         fair_key=row.fair_key,
         weight=row.weight or 1.0,

@@ -57,7 +57,7 @@ class JobBuilder:
     def _build(
         self, call: Call[Any], ancestors: tuple[Row, ...], after: dict[int, After]
     ) -> NewJob:
-        call = self._completed(call)
+        call = self.completed(call)
         if ancestors and (inherited := ancestors[-1].headers):  # so that a tree is one trace
             call = call.using(headers=payloads.read(inherited, dict, {}) | call.headers)
         call, may_differ = self._through_middleware(call)
@@ -98,7 +98,7 @@ class JobBuilder:
             before, call = call, hook(call)
             if not isinstance(call, Call):
                 raise InvalidInput(f"{hook.__qualname__} must return the Call")
-            call = self._completed(call)
+            call = self.completed(call)
             if silent and hook not in silent:
                 accounted |= {name for name, _ in call.headers.items() - before.headers.items()}
         return call, tuple(sorted(accounted)) if silent else None
@@ -132,7 +132,7 @@ class JobBuilder:
             for what in ("metadata", "tags", "headers"):
                 payloads.check_size(getattr(row, what) or "", self._max_payload, what)
 
-    def _completed(self, call: Call[Any]) -> Call[Any]:
+    def completed(self, call: Call[Any]) -> Call[Any]:
         """A call that was made without its task, checked against that task if it is known."""
         if call._definition or not (definition := self._definitions.get(call.kind)):
             return call

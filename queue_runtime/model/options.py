@@ -12,8 +12,7 @@ from queue_runtime import values
 from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import fair_share, transitions
-from queue_runtime.model.policy import Policy
-from queue_runtime.model.row import Row, Wait
+from queue_runtime.model.row import Policy, Row, Wait
 from queue_runtime.model.unique import Unique
 from queue_runtime.values import Duration
 
@@ -55,6 +54,7 @@ class CallOptions(TypedDict, total=False):
     after: Iterable[Dependency] | Dependency | None
     after_failure: Literal["cancel", "run"]
     expires: Duration | datetime | None
+    deadline: Duration | datetime | None
     timeout: Duration | None
 
 
@@ -95,11 +95,11 @@ def _after_failure(value: object) -> object:
     return value
 
 
-def _expires(value: object) -> tuple[int | None, int | None]:
+def _duration_or_time(what: str, value: object) -> tuple[int | None, int | None]:
     """A duration, or else a time."""
     if isinstance(value, datetime):
-        return None, values.timestamp(value, "expires")
-    return values.micros(value, "expires", positive=True), None
+        return None, values.timestamp(value, what)
+    return values.micros(value, what, positive=True), None
 
 
 _OPTIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
@@ -119,7 +119,8 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "paused": ("paused", lambda value: 1 if value else None),
     "after": ("after", _optional(_after, ())),
     "after_failure": ("after_failure", _after_failure),
-    "expires": ("expires", _optional(_expires, (None, None))),
+    "expires": ("expires", _optional(partial(_duration_or_time, "expires"), (None, None))),
+    "deadline": ("deadline", _optional(partial(_duration_or_time, "deadline"), (None, None))),
     "timeout": ("timeout", _optional(partial(values.seconds, what="timeout", positive=True), 0)),
 }
 
@@ -160,7 +161,9 @@ class Options:
         after_failure = stored.pop("after_failure", "cancel")
         expires, stored["start_by"] = stored.pop("expires", (None, None))
         timeout = stored.pop("timeout", None)
-        stored["policy"] = Policy(after_failure if self.after else None, timeout, expires).stored
+        allowed, stored["deadline"] = stored.pop("deadline", (None, None))
+        policy = Policy(after_failure if self.after else None, timeout, expires, allowed)
+        stored["policy"] = policy.stored
         if self.after:
             stored["waits"] = Wait.DEPENDENCIES
         self.row = transitions.route(Row(**stored), 0)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from queue_runtime.arguments.payloads import merge_metadata
+from queue_runtime.arguments.payloads import encode_metadata, merge_metadata, read
 from queue_runtime.model.row import Failure, Row, Wait
 from queue_runtime.model.workflows.records import Record
 
@@ -103,8 +103,15 @@ class Diverged(Struct, frozen=True):
     code: str
 
 
+class Recalled(Struct, frozen=True):
+    """An undo job has learnt from a replay which job it is to be."""
+
+    job: NewJob
+
+
 Outcome: TypeAlias = (
-    Succeeded
+    Recalled
+    | Succeeded
     | Failed
     | Snoozed
     | Discarded
@@ -122,6 +129,14 @@ class Notes(Struct, frozen=True):
 
     progress: str | None = None
     metadata: str | None = None
+
+    def missing_from(self, job: Row) -> "Notes":
+        """The part that would replace nothing that the job has."""
+        known = read(job.metadata, dict, {})
+        fresh = {k: v for k, v in read(self.metadata, dict, {}).items() if k not in known}
+        return Notes(
+            None if job.progress else self.progress, encode_metadata(fresh) if fresh else None
+        )
 
     def updated(self, new: "Notes") -> "Notes":
         metadata = merge_metadata(self.metadata, new.metadata) if new.metadata else self.metadata

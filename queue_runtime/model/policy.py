@@ -3,15 +3,12 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TypeAlias
 
-import msgspec
 from msgspec import Struct
 
-from queue_runtime.arguments.payloads import read
 from queue_runtime.model.job import Job
-from queue_runtime.model.row import Row, State
+from queue_runtime.model.row import Row, State, deadline_of, policy_of
 from queue_runtime.values import Duration, refuse, seconds
 
 Backoff: TypeAlias = Callable[[Job, BaseException], Duration]
@@ -75,36 +72,11 @@ class Constant(_Curve):
 DEFAULT_BACKOFF = Exponential()
 
 
-class Policy(Struct, frozen=True, omit_defaults=True):
-    """The options that few jobs have. They share one column, so that other jobs pay nothing."""
-
-    after_failure: str | None = None
-    """Set if and only if the job has dependencies."""
-    timeout: float | None = None
-    """Seconds that replace the task's timeout. With 0 there is none."""
-    expires: int | None = None
-    """How long after its due time the job may still start."""
-
-    @property
-    def stored(self) -> str | None:
-        return None if self == Policy() else msgspec.json.encode(self).decode()
-
-
-def policy_of(row: Row) -> Policy:
-    return _decoded(row.policy)
-
-
-@lru_cache(1024)
-def _decoded(text: str | None) -> Policy:
-    policy: Policy = read(text, Policy, Policy())
-    return policy
-
-
 def has_dependencies(row: Row) -> bool:
     return row.policy is not None and policy_of(row).after_failure is not None
 
 
-def deadline(row: Row, due: int) -> int | None:
+def start_by(row: Row, due: int) -> int | None:
     """When a job that has not started expires, if it is due at this time."""
     expires = policy_of(row).expires if row.policy else None
     return row.start_by if expires is None else due + expires
@@ -115,8 +87,12 @@ def has_expired(row: Row, now: int) -> bool:
 
 
 def was_claimed_too_late(row: Row) -> bool:
-    """A claim does not look at deadlines, so a worker must not start such a job."""
+    """A claim does not look at expiry, so a worker must not start such a job."""
     return has_expired(row, row.attempted_at or 0)
+
+
+def is_overdue(row: Row, now: int) -> bool:
+    return (at := deadline_of(row)) is not None and at <= now
 
 
 HOOK_NAMES = {State.DISCARDED: "on_discard", State.CANCELLED: "on_cancel"}

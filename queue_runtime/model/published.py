@@ -18,11 +18,11 @@ from queue_runtime.arguments.payloads import Codec, read
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import fair_share, policy, unique
 from queue_runtime.model.definition import Definition, WithItemFields
-from queue_runtime.model.row import Row
+from queue_runtime.model.row import Row, policy_of
 from queue_runtime.model.unique import Reach
 
 _COLUMNS = ("queue", "priority", "max_attempts")
-_OPTIONS = (*_COLUMNS, "expires", "unique", "fair_key")
+_OPTIONS = (*_COLUMNS, "expires", "deadline", "unique", "fair_key")
 _untyped = Codec(Any, "arguments")
 
 
@@ -76,8 +76,11 @@ class Published(Struct, frozen=True, omit_defaults=True):
         columns = {name: getattr(self.row, name) for name in _COLUMNS if name not in mark.given}
         job = replace(job, kind=self.row.kind, keep=self.row.keep, by_name=None, **columns)
         if "expires" not in mark.given:
-            own = replace(policy.policy_of(job), expires=policy.policy_of(self.row).expires)
+            own = replace(policy_of(job), expires=policy_of(self.row).expires)
             job.policy, job.start_by = own.stored, self.row.start_by
+        if "deadline" not in mark.given:
+            own = replace(policy_of(job), deadline=policy_of(self.row).deadline)
+            job.policy, job.deadline = own.stored, self.row.deadline
         with contextlib.suppress(InvalidInput):
             if self.fair_by and "fair_key" not in mark.given:
                 key = fair_share.key_of(keys.pick(self.key_values(job.args), self.fair_by))

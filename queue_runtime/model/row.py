@@ -1,10 +1,13 @@
 """A job as it is stored. The fields are the columns of the jobs table."""
 
 from enum import IntEnum, StrEnum
+from functools import lru_cache
 from operator import attrgetter
 
+import msgspec
 from msgspec import Struct
 
+from queue_runtime.arguments.payloads import read
 from queue_runtime.values import SECOND
 
 
@@ -42,6 +45,7 @@ class Wait(StrEnum):
     LIMIT = "limit"
     SIGNAL = "signal"
     SLEEP = "sleep"
+    UNDO = "undo"
 
 
 SUSPENDED = (Wait.CHILDREN, Wait.SIGNAL, Wait.SLEEP)
@@ -131,6 +135,15 @@ class Row(Struct, omit_defaults=True, gc=False):
     """The tick of the schedule that it was enqueued for."""
     by_name: str | None = None
     """Set while a job that was sent by name lacks its task's options. See `published`."""
+    deadline: int | None = None
+    """When it is discarded unless it is final. A duration is fixed here by its first attempt."""
+    undo_of: int | None = None
+    """The flow whose step this job undoes."""
+    awaits_undo: int | None = None
+    """The flow whose undo jobs must end before this one starts, or lets go of its key and turn."""
+    skips_undo: int | None = None
+    restarts: int | None = None
+    """How often it has begun again with new idempotency keys."""
 
     @property
     def is_final(self) -> bool:
@@ -142,7 +155,7 @@ class Row(Struct, omit_defaults=True, gc=False):
 
     @property
     def is_plain(self) -> bool:
-        """Whether no gate, tree or dependant ties this job to another."""
+        """Whether no gate, tree, dependant or undo ties this job to another."""
         return not (
             self.group_key
             or self.gate
@@ -150,6 +163,7 @@ class Row(Struct, omit_defaults=True, gc=False):
             or self.parent_id
             or self.is_parent
             or self.awaited
+            or self.undo_of
         )
 
 
@@ -166,3 +180,40 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     step: str | None = None
     is_final: bool = False
     """Whether the step's failure is history, so that a plain retry would meet it again."""
+
+
+class Policy(Struct, frozen=True, omit_defaults=True):
+    """The options that few jobs have. They share one column, so that other jobs pay nothing."""
+
+    after_failure: str | None = None
+    """Set if and only if the job has dependencies."""
+    timeout: float | None = None
+    """Seconds that replace the task's timeout. With 0 there is none."""
+    expires: int | None = None
+    """How long after its due time the job may still start."""
+    deadline: int | None = None
+    """How long after its first start the job may still be unfinished."""
+    recalls: str | None = None
+    """The `ctx.run` whose undo this job is to become, once a replay has given that."""
+
+    @property
+    def stored(self) -> str | None:
+        return None if self == Policy() else msgspec.json.encode(self).decode()
+
+
+def policy_of(row: Row) -> Policy:
+    return _decoded(row.policy)
+
+
+@lru_cache(1024)
+def _decoded(text: str | None) -> Policy:
+    policy: Policy = read(text, Policy, Policy())
+    return policy
+
+
+def deadline_of(row: Row) -> int | None:
+    """A claim does not set it, so during the first attempt it is worked out."""
+    if row.deadline is None and row.policy and row.state == State.RUNNING:
+        allowed = policy_of(row).deadline
+        return allowed and (row.attempted_at or 0) + allowed
+    return row.deadline

@@ -23,12 +23,24 @@ from queue_runtime.model.outcomes import (
     NewJob,
     Notes,
     Outcome,
+    Recalled,
     Released,
     Snoozed,
     Succeeded,
     Suspended,
 )
-from queue_runtime.model.row import DELAYED, HISTORY, SUSPENDED, Failure, Row, Standing, State, Wait
+from queue_runtime.model.row import (
+    DELAYED,
+    HISTORY,
+    SUSPENDED,
+    Failure,
+    Row,
+    Standing,
+    State,
+    Wait,
+    deadline_of,
+    policy_of,
+)
 from queue_runtime.values import MAX_INT, storable
 
 SUPERSEDED = Failure("superseded by a newer job with the same unique key")
@@ -38,7 +50,7 @@ def born(new_job: NewJob, now: int, **columns: Any) -> Row:
     due = now + new_job.row.run_at if new_job.due_at is None else new_job.due_at
     created_at = new_job.row.created_at or now  # a schedule's job can be dated from its tick
     row = replace(new_job.row, created_at=created_at, run_at=due, **columns)
-    row.start_by = policy.deadline(row, due)
+    row.start_by = policy.start_by(row, due)
     return route(row, now)
 
 
@@ -49,10 +61,12 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     # Groups, fair share and limits are passed last, so they are decided anew here.
     row = fair_share.without_turn(row)
     held_up = None if row.waits in (Wait.GROUP, Wait.FAIR_SHARE, Wait.LIMIT) else row.waits
+    if held_up in (None, Wait.UNDO):
+        held_up = Wait.UNDO if row.awaits_undo else None
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
         # A dependant stands aside, since what it waits for may be behind it in the same group.
-        aside = row.paused or row.run_at > now or held_up == Wait.DEPENDENCIES
+        aside = row.paused or row.run_at > now or held_up in (Wait.DEPENDENCIES, Wait.UNDO)
         standing = None if aside else Standing.WAITING
     if held_up or row.paused:
         return replace(row, state=State.PENDING, waits=held_up, standing=standing)
@@ -124,9 +138,11 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
     row = replace(row, worker=None, lease=None, slots=None, attempted_by=workers)
     if policy.was_claimed_too_late(row):
         return expired(_refunded(row), now)
-    row.start_by = None
+    row.start_by, row.deadline = None, deadline_of(row)
     if row.cancel_requested:
         return finished(row, State.CANCELLED, now)
+    if policy.is_overdue(row, now):
+        return overdue(row, now)
     if row.crashes and not isinstance(outcome, Crashed | Released | Succeeded):
         row = replace(row, crashes=None)  # it has survived an attempt, and may have more
     match outcome:
@@ -149,6 +165,10 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
             return _suspended(_refunded(row), outcome, now)
         case Continued():
             return _continued(row, outcome, now)
+        case Recalled(job):
+            place = row.id if job.row.group_key else None
+            same = {name: getattr(row, name) for name in ("id", "token", "undo_of", "awaited")}
+            return born(job, now, place=place, **same)
         case Diverged(mismatch, code):
             row = _refunded(_recorded(row, Failure(storable(mismatch, 2_000)), now))
             return route(replace(row, waits=Wait.DIVERGED, diverged_in=code), now)
@@ -197,19 +217,55 @@ def _recorded(row: Row, failure: Failure, now: int) -> Row:
 def finished(row: Row, state: State, now: int, failure: Failure | None = None) -> Row:
     if failure:
         row = _recorded(row, failure, now)
-    row = replace(row, state=state, finalized_at=now, waits=None, standing=None, paused=None)
+    row = replace(row, state=state, finalized_at=now, waits=None, paused=None)
     row.waits_for = row.wait_until = row.diverged_in = None
+    if row.awaits_undo in (None, row.undo_of):
+        return _let_go(row)
+    return row if row.standing == Standing.STARTED else replace(row, standing=None)
+
+
+def _let_go(row: Row) -> Row:
+    """A final job gives up its turn, keeps its key only by its rule, and may be pruned."""
+    row, now = replace(row, standing=None, awaits_undo=None), row.finalized_at or 0
     if row.held_key:
         holds = unique.holds(row) if row.held_key == row.unique_key else {}
         row.held_until = max(filter(None, holds.values()), default=None)
         row.held_key = row.held_key if holds else None
     if row.parent_id:
         row.expires_at = None  # a tree goes with its root
-    elif state == State.DISCARDED:
+    elif row.state == State.DISCARDED:
         row.expires_at = now  # pruning adds the queue's retention
     elif row.keep is not None and not unique.is_kept_for_its_key(row):
         row.expires_at = max(now + row.keep, row.held_until or 0)
     return row
+
+
+def being_undone(dead: Row, before: Row) -> Row:
+    """A flow that has just ended takes back what it held, so that nothing overtakes its undos."""
+    standing = before.standing if before.standing == Standing.STARTED else None
+    row = replace(dead, awaits_undo=dead.id, standing=standing, held_key=before.held_key)
+    return replace(row, held_until=None, expires_at=None)
+
+
+def past_undo(row: Row, now: int) -> Row:
+    """The undo jobs that it waited for have ended."""
+    return _let_go(row) if row.is_final else rescheduled(replace(row, awaits_undo=None), now)
+
+
+def behind_undo(row: Row, flow: int | None, now: int) -> Row:
+    return rescheduled(replace(row, awaits_undo=flow), now)
+
+
+def restarted(row: Row) -> Row:
+    return replace(row, restarts=(row.restarts or 0) + 1)
+
+
+def missed_deadline(row: Row) -> Failure:
+    return Failure(f"it had not finished by its deadline, {time_text(deadline_of(row) or 0)}")
+
+
+def overdue(row: Row, now: int) -> Row:
+    return finished(row, State.DISCARDED, now, missed_deadline(row))
 
 
 def expired(row: Row, now: int) -> Row:
@@ -223,9 +279,11 @@ def goes_at_once(row: Row) -> bool:
     return row.state == State.COMPLETED and not kept and not row.is_parent
 
 
-def cancelled(row: Row, now: int) -> Row:
+def cancelled(row: Row, now: int, undo: bool = True) -> Row:
     if row.is_final:
         return row
+    if not undo:
+        row = replace(row, skips_undo=1)
     if row.state == State.RUNNING:
         return replace(row, cancel_requested=1)
     return finished(row, State.CANCELLED, now)
@@ -277,6 +335,8 @@ def retried(row: Row, now: int, place: int) -> Row:
         crashes=None if row.state == State.COMPLETED else row.crashes,
         paid=None if row.state == State.COMPLETED else row.paid,
         cancel_requested=None,
+        skips_undo=None,
+        deadline=None if policy.is_overdue(row, now) or policy_of(row).deadline else row.deadline,
         paused=None,
         place=place if row.group_key else None,
         waits=_first_wait(row),
@@ -312,7 +372,7 @@ def cloned(row: Row) -> Row:
     labels = ("metadata", "tags", "headers", "tick")
     ties = ("unique_key", "unique_rule", "group_key", "gate", "cost", "fair_key", "weight")
     columns = {name: getattr(row, name) for name in same + labels + ties}
-    return Row(**columns, waits=_first_wait(row))
+    return Row(**columns, waits=_first_wait(row), awaits_undo=row.awaits_undo)
 
 
 def revived(holder: Row, newcomer: Row) -> Row:
@@ -328,6 +388,8 @@ def replaced(holder: Row, newcomer: Row, now: int) -> Row:
     row = replace(
         revived(holder, newcomer),
         created_at=holder.created_at,
+        restarts=restarted(holder).restarts if holder.token else None,
+        awaits_undo=holder.awaits_undo,
         run_at=min(newcomer.run_at, latest),
         held_key=holder.held_key,
         waits=holder.waits if holder.waits == Wait.DUPLICATE else None,

@@ -187,7 +187,8 @@ def _decide(new: Collection[Row], were_refused: bool = False) -> Operation[dict[
             else:
                 contested[holder.id] = row
         receipts |= yield from _take_over(contested)
-        undecided = [row for row in refused if row.id not in receipts]
+        changed = {row.id: row for row in contested.values()}
+        undecided = [changed.get(row.id, row) for row in refused if row.id not in receipts]
     return receipts
 
 
@@ -201,11 +202,15 @@ def _revives(holder: Row, row: Row) -> bool:
     may_differ = rule_of(row).reach.may_differ
     if may_differ is not None and scope.differing(holder, row, may_differ):
         return False  # the holder's id may be in another tenant's hands
-    return cooled_down and not (has_dependencies(holder) or has_dependencies(row))
+    is_tied = holder.awaits_undo or has_dependencies(holder) or has_dependencies(row)
+    return cooled_down and not is_tied
 
 
 def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
-    """Replace, follow, revive or displace holders. A row with no receipt tries to insert again."""
+    """Replace, follow, revive or displace holders. A row with no receipt tries to insert again.
+
+    It does so as it then is in `contested`: behind the undos of the flow that it has displaced.
+    """
     now, locked, _ = yield from rows.lock(contested, wait=True)
     held = [h for h in locked.values() if h.held_key == contested[h.id].unique_key]
     _, successors, _ = yield from lock_successors(held, wait=True)
@@ -231,6 +236,8 @@ def _take_over(contested: dict[int, Row]) -> Operation[dict[int, Receipt]]:
             receipts[row.id] = Receipt(holder.id, EnqueueOutcome.REVIVED)
         else:
             changes.append((holder, transitions.unkeyed(holder)))
+            if holder.awaits_undo:
+                contested[holder.id] = transitions.behind_undo(row, holder.awaits_undo, now)
     yield from _set_signals_aside([new for old, new in changes if not old.is_final])
     yield from rows.save(changes)
     yield from _start_afresh([before for before, after in changes if after.held_key])
@@ -277,11 +284,19 @@ def rivals(
     }
     returning = [job for job in returning if job.id not in found]
     now, held = yield from rows.holders({_key(row) for row in returning})
-    lapsed = [h.id for h in held.values() if not (h.id in staying or blocks(h, now, ignore))]
+    lapsed = [
+        h.id
+        for h in held.values()
+        if not (h.id in staying or h.awaits_undo or blocks(h, now, ignore))
+    ]
     giving_way = set(lapsed)
     if not look_only:
         _, locked, _ = yield from rows.lock(lapsed, wait=True)
-        giving_way = {id for id, holder in locked.items() if not blocks(holder, now, ignore)}
+        giving_way = {
+            id
+            for id, holder in locked.items()
+            if not (holder.awaits_undo or blocks(holder, now, ignore))
+        }
         yield from rows.save((locked[id], transitions.unkeyed(locked[id])) for id in giving_way)
     owners = {key: holder.id for key, holder in held.items() if holder.id not in giving_way}
     return found | {

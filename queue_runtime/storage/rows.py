@@ -14,8 +14,7 @@ from msgspec.structs import astuple
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.errors import JobNotFound
-from queue_runtime.model.policy import policy_of
-from queue_runtime.model.row import Row
+from queue_runtime.model.row import Row, policy_of
 from queue_runtime.storage.effects import Change, Effects
 from queue_runtime.storage.operation import Operation, Queued, chunks, dialect, execute, query
 

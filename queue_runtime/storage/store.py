@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -56,6 +57,18 @@ class WithEffects(Protocol):
 OnDiscards: TypeAlias = Callable[[list[Row]], Awaitable[None]]
 
 _TRIES = 6
+
+rolls_back: ContextVar[bool] = ContextVar("queue_runtime_rolls_back", default=False)
+"""In a dry run, each write is made, gives its result, and is rolled back."""
+
+
+class _RolledBack(QueueError):
+    """Its argument is the operation's result."""
+
+
+def _rolled_back(operation: Operation[T]) -> Operation[T]:
+    result = yield from without_committing(operation)
+    raise _RolledBack(result)
 
 
 class _WrongGuess(QueueError):
@@ -190,6 +203,8 @@ class BoundDriver:
 
     async def write_in(self, tx: AsyncTransaction, operation: Operation[T], access: Access) -> T:
         """On a connection with no transaction open, the operation is made one of its own."""
+        if rolls_back.get():
+            return await self._try_in(tx, operation)
         wrap = tx.autocommit and (access is not Access.ONE_WRITE or self.has_one_writer)
         if wrap:
             await tx.execute("BEGIN", ())
@@ -205,6 +220,16 @@ class BoundDriver:
         if wrap:
             await tx.execute("COMMIT", ())
         return result
+
+    async def _try_in(self, tx: AsyncTransaction, operation: Operation[T]) -> T:
+        await tx.execute("BEGIN" if tx.autocommit else "SAVEPOINT dry_run", ())
+        try:
+            return (await self.run_in(tx, self.with_effects(operation, False)))[0]
+        finally:
+            for sql in (
+                ["ROLLBACK"] if tx.autocommit else ["ROLLBACK TO dry_run", "RELEASE dry_run"]
+            ):
+                await tx.execute(sql, ())
 
 
 def _answer(queued: dict[int, Queued], results: Sequence[Rows]) -> None:
@@ -304,6 +329,15 @@ class Store:
     async def _commit(
         self, work: Work[tuple[T, list[Row]]], access: Access, setting: str | None
     ) -> T:
+        if access is not Access.READ and rolls_back.get():
+            try:
+                await self._run(lambda: _rolled_back(work()), Access.TRANSACTION, setting)
+            except _RolledBack as done:
+                result: T = done.args[0][0]
+                return result
+        return await self._run(work, access, setting)
+
+    async def _run(self, work: Work[tuple[T, list[Row]]], access: Access, setting: str | None) -> T:
         bound, database, sender = self.bound, self.database, self.notifier.id
         announced: set[str] = set()
         if isinstance(database, PipeliningDatabase):

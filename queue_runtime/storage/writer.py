@@ -23,7 +23,7 @@ from queue_runtime.storage.operation import (
     together,
     without_committing,
 )
-from queue_runtime.storage.store import Store
+from queue_runtime.storage.store import Store, rolls_back
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -91,6 +91,8 @@ class Writer:
         """The item's result, once it has committed."""
         if self._closed:
             raise DatabaseUnavailable("the runtime was closed during this call")
+        if rolls_back.get() and batched.access([item]) is not Access.READ:
+            return await self._alone(batched, item)
         callers = self._callers.get(batched) or self._callers.setdefault(batched, _Callers(batched))
         answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         callers.waiting.append((item, answer))
@@ -102,6 +104,9 @@ class Writer:
             raise
         except _TryAlone:
             pass
+        return await self._alone(batched, item)
+
+    async def _alone(self, batched: BatchedOperation[Item, Result], item: Item) -> Result:
         work, access = partial(batched.operation, [item]), batched.access([item])
         return (await self._fallback.write(work, access, reconcile=self._reconcile))[0]
 

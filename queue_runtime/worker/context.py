@@ -12,18 +12,19 @@ from typing_extensions import TypeVar
 from queue_runtime.arguments import payloads
 from queue_runtime.driver import Access
 from queue_runtime.errors import InvalidInput
+from queue_runtime.model import undo
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import Notes, PendingOutcome
+from queue_runtime.model.step_policy import StepOptions, StepPolicy
 from queue_runtime.model.streams import DEFAULT_STREAM
-from queue_runtime.model.workflows.retries import StepOptions, StepPolicy
 from queue_runtime.operations.jobs import complete
 from queue_runtime.operations.workflows import streams
 from queue_runtime.storage.effects import Topic
 from queue_runtime.sync.threads import on_event_loop, run_now
-from queue_runtime.values import Duration, check_amount
+from queue_runtime.values import Duration, check_amount, check_name
 from queue_runtime.worker.attempt.attempt import Attempt, Services
-from queue_runtime.worker.workflows import children
+from queue_runtime.worker.workflows import children, dry_run
 from queue_runtime.worker.workflows.blocking import in_attempt, sync_form
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay
@@ -48,7 +49,7 @@ class _Awaitable:
 
 
 class Steps:
-    """What `ctx.using` gives: `step`, with those options."""
+    """What `ctx.using` gives: `step` and `run`, with those options."""
 
     def __init__(self, context: "Steps", policy: StepPolicy) -> None:
         self._attempt: Attempt = context._attempt
@@ -59,7 +60,7 @@ class Steps:
         return self._context._replay_for(method)
 
     def using(self, **options: Unpack[StepOptions]) -> "Steps":
-        """For a step that commits in `tx`, or has retries of its own."""
+        """For a step that has an `undo`, commits in `tx`, or has retries of its own."""
         return Steps(self, self._policy.using(options))
 
     @overload
@@ -91,6 +92,12 @@ class Steps:
     def step_sync(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`step` for a plain `def` handler. A plain `fn` runs on the handler's own thread."""
         return in_attempt(self._attempt, partial(self.step, name, fn, *args, **kwargs))
+
+    def run(self, name: str, call: Call[T]) -> Coroutine[Any, Any, T]:
+        """Run one child and give its value, or raise `JobFailed` or `JobCancelled`."""
+        return self._replay_for("run").run(name, call, self._policy)
+
+    run_sync = sync_form(run)
 
 
 class Context(Steps, Generic[Deps]):
@@ -129,6 +136,26 @@ class Context(Steps, Generic[Deps]):
         """Whether the handler should stop. A thread cannot be cancelled, so it must ask."""
         return self._attempt.phase.should_stop()
 
+    @property
+    def is_replaying(self) -> bool:
+        """Whether stored calls remain to be made. Progress and metadata are not set back."""
+        return self._attempt.flow is not None and self._attempt.flow.is_replaying
+
+    def idempotency_key(self, name: str) -> str:
+        """A UUID, as text, that is the same for this name in every run of this job.
+
+        It changes with `Continue`, with a restart, and with a retry from a step that was undone.
+        """
+        self._refuse_batches("idempotency_key")
+        installation, name = self._attempt.services.installation, check_name(name, "a key's name")
+        return undo.idempotency_key(installation, self._attempt.rows[0], name)
+
+    def patched(self, name: str) -> Coroutine[Any, Any, bool]:
+        """True, unless this job had got past this point before the code had it. It is stored."""
+        return self._replay_for("patched").patched(name)
+
+    patched_sync = sync_form(patched)
+
     def progress(self, done: float, total: float | None = None) -> Awaitable[None]:
         """Report progress, from a thread too. It is stored soon; await it to store it now."""
         check_amount(done, "done")
@@ -148,6 +175,8 @@ class Context(Steps, Generic[Deps]):
 
     def _note(self, new: Notes) -> Awaitable[None]:
         attempt = self._attempt
+        if self.is_replaying and (new := new.missing_from(attempt.rows[0])) == Notes():
+            return _Awaitable()
         with self._noting:
             old, notes = attempt.notes, (attempt.notes or Notes()).updated(new)
             for row in attempt.rows if new.metadata else ():
@@ -176,8 +205,8 @@ class Context(Steps, Generic[Deps]):
     def complete(self, result: Any = None, *, tx: object) -> Awaitable[None]:
         """Complete the job in the handler's own transaction, so that both commit or neither does.
 
-        Await it; in a plain `def` handler, just call it. It raises `JobCancelled` or `ClaimLost`
-        if the job may not complete: let that roll the transaction back.
+        Await it; in a plain `def` handler, just call it. It raises `JobCancelled`,
+        `JobFailed` or `ClaimLost` if the job may not complete: let that roll the transaction back.
         """
         if on_event_loop():
             self._refuse_batches("complete")
@@ -221,7 +250,13 @@ class Context(Steps, Generic[Deps]):
 
     @overload
     def wait(
-        self, name: str, type: type[T], *, signal: str | None = ..., timeout: Duration | None = ...
+        self,
+        name: str,
+        type: type[T],
+        *,
+        signal: str | None = ...,
+        timeout: Duration | None = ...,
+        until: datetime | None = ...,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def wait(
@@ -231,6 +266,7 @@ class Context(Steps, Generic[Deps]):
         *,
         signal: str | None = ...,
         timeout: Duration | None = ...,
+        until: datetime | None = ...,
     ) -> Coroutine[Any, Any, Any]: ...
     def wait(
         self,
@@ -239,16 +275,23 @@ class Context(Steps, Generic[Deps]):
         *,
         signal: str | None = None,
         timeout: Duration | None = None,
+        until: datetime | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """The value of the next signal called `signal`, or else `name`. The job suspends for it.
 
         Raises `SignalTimeout`. A value that does not fit `type` is set aside.
         """
-        return self._replay_for("wait").wait(name, type, signal, timeout)
+        return self._replay_for("wait").wait(name, type, signal, timeout, until)
 
     @overload
     def wait_sync(
-        self, name: str, type: type[T], *, signal: str | None = ..., timeout: Duration | None = ...
+        self,
+        name: str,
+        type: type[T],
+        *,
+        signal: str | None = ...,
+        timeout: Duration | None = ...,
+        until: datetime | None = ...,
     ) -> T: ...
     @overload
     def wait_sync(
@@ -258,6 +301,7 @@ class Context(Steps, Generic[Deps]):
         *,
         signal: str | None = ...,
         timeout: Duration | None = ...,
+        until: datetime | None = ...,
     ) -> Any: ...
     def wait_sync(
         self,
@@ -266,16 +310,11 @@ class Context(Steps, Generic[Deps]):
         *,
         signal: str | None = None,
         timeout: Duration | None = None,
+        until: datetime | None = None,
     ) -> Any:
         """`wait` for a plain `def` handler."""
-        waiting = partial(self.wait, name, type, signal=signal, timeout=timeout)
+        waiting = partial(self.wait, name, type, signal=signal, timeout=timeout, until=until)
         return in_attempt(self._attempt, waiting)
-
-    def run(self, name: str, call: Call[T]) -> Coroutine[Any, Any, T]:
-        """Run one child and give its value, or raise `JobFailed` or `JobCancelled`."""
-        return self._replay_for("run").run(name, call)
-
-    run_sync = sync_form(run)
 
     def gather(self, name: str, calls: Iterable[Call[T]]) -> Coroutine[Any, Any, list[Child[T]]]:
         """Run the calls as children, and give them back once they are all final.
@@ -306,7 +345,11 @@ class Context(Steps, Generic[Deps]):
 
     @cached_property
     def _replay(self) -> Replay:
-        return Replay(self._attempt, self._started)
+        dry = self._attempt.flow
+        return dry if isinstance(dry, Replay) else Replay(self._attempt, self._started)
+
+    async def _recall_undo(self) -> None:
+        await dry_run.recall_undo(self._attempt)
 
     def _replay_for(self, method: str) -> Replay:
         self._refuse_batches(method)

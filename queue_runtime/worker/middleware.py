@@ -31,6 +31,10 @@ class Middleware:
         """Give a context manager, to enter on the thread that runs a `def` handler or step."""
         return nullcontext()
 
+    def in_step(self, job: Job, name: str) -> AbstractContextManager[Any]:
+        """Give a context manager, to enter around each try of a step. A replay makes no try."""
+        return nullcontext()
+
     def on_error(self, job: Job, error: BaseException) -> Awaitable[None] | None:
         """An attempt failed or timed out. This may be an `async def`."""
         return None
@@ -51,7 +55,7 @@ def hooks_of(middleware: Iterable[Middleware]) -> dict[str, list[Any]]:
             raise refuse("a middleware's scope", 'a tuple of headers, as ("tenant",)', one.scope)
     hooks = {
         name: [getattr(m, name) for m in given if getattr(type(m), name) is not default]
-        for name in ("on_enqueue", "around", "in_thread", "on_error")
+        for name in ("on_enqueue", "around", "in_thread", "in_step", "on_error")
         if (default := getattr(Middleware, name))
     }
     seeing = [hook.__self__ for name in hooks if name != "on_error" for hook in hooks[name]]

@@ -71,6 +71,8 @@ class Poller:
                 attempt.stop(Stop.LOST)
         elif wanted and not any(wanted):
             attempt.stop(Stop.CANCEL)
+        elif (deadline := attempt.deadline) and deadline <= polled.now:  # the clock has jumped
+            attempt.stop(Stop.DEADLINE)
 
     async def _completed_itself(self, attempt: Attempt) -> bool:
         if not attempt.completed_itself:

@@ -24,6 +24,7 @@ from queue_runtime.operations.jobs import discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.maintenance import poll
 from queue_runtime.operations.schedules import stored as schedules
+from queue_runtime.operations.workers import installation
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.effects import Topic, queue_topic
 from queue_runtime.storage.store import Store
@@ -79,6 +80,7 @@ class Worker:
         settings: Settings,
         registry: Registry,
         deps: object,
+        installation: str,
         listener: Listener,
         shared: Store,
         own: Store,
@@ -106,6 +108,7 @@ class Worker:
             writer=writer,
             reads=self._reads,
             deps=deps,
+            installation=installation,
             shard=settings.shard,
             make_context=Context,
             notes_changed=self._reporter.loop.wake,
@@ -385,8 +388,18 @@ async def running(
         stack.push_async_callback(vital.aclose)
         processes = Processes(settings, shared.bound.clock)
         stack.push_async_callback(processes.aclose)
+        name = await own.read(installation.name()) or await own.write(installation.give_name)
         worker = Worker(
-            settings, registry, deps, session.listener, shared, own, vital, processes, resources
+            settings,
+            registry,
+            deps,
+            name,
+            session.listener,
+            shared,
+            own,
+            vital,
+            processes,
+            resources,
         )
         stack.callback(worker._lease.close)
         stack.push_async_callback(worker._writer.close)

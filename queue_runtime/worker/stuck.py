@@ -50,7 +50,9 @@ class Stuck:
             self._changed(EventType.JOB_UNSTUCK, attempt)
 
     def _check(self, attempt: Attempt) -> None:
-        if not (attempt.phase.is_over or attempt in self.attempts):
+        if attempt.has_protected_steps and not attempt.phase.is_over:  # it is meant to go on
+            self.told_to_stop(attempt)
+        elif not (attempt.phase.is_over or attempt in self.attempts):
             self.attempts.add(attempt)
             logger.warning("%s%s", _describe(attempt), _stacks(attempt))
             self._changed(EventType.JOB_STUCK, attempt)

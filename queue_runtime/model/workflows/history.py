@@ -51,7 +51,12 @@ class History:
 
     def __init__(self, records: Iterable[Record], code: str) -> None:
         self._code = code
-        self._order = [record for record in records if record.is_history]
+        self._calls = [record for record in records if record.has_a_place]
+        self._places = {record.name: index for index, record in enumerate(self._calls)}
+        self._last_ended = -1
+        self._unmade = {r.name: r for r in self._calls if r.state != StepState.ABANDONED}
+        self.has_open_calls = any(record.state == StepState.WAITING for record in self._calls)
+        self._order = [record for record in self._calls if record.is_history]
         self._ungiven = {record.name: index for index, record in enumerate(self._order)}
         self._cursor = 0
         self._unreachable: dict[str, None] = {}
@@ -69,6 +74,29 @@ class History:
                 return record
             self._cursor += 1
         return None
+
+    def made(self, name: str) -> None:
+        self._unmade.pop(name, None)
+
+    def ended(self, name: str) -> None:
+        """The handler goes on from this call. If that was open, no earlier run has done so."""
+        if (place := self._places.get(name)) is not None:
+            is_history = self._calls[place].is_history
+            self._last_ended = max(self._last_ended, place if is_history else len(self._calls))
+
+    @property
+    def went_further(self) -> bool:
+        """Whether an earlier run got past the point that the handler is now at."""
+        return self._last_ended < len(self._calls) - 1
+
+    @property
+    def still_ahead(self) -> list[Record]:
+        """The stored calls that the handler has neither made nor left behind, in their order."""
+        return [
+            record
+            for name, record in self._unmade.items()
+            if self._places[name] > self._last_ended or record.state == StepState.WAITING
+        ]
 
     def reach(self, name: str) -> None:
         if self._ungiven[name] < self._cursor:

@@ -18,6 +18,7 @@ class StepKind(StrEnum):
     WAIT = "wait"
     REPLY = "reply"
     REJECT = "reject"
+    PATCH = "patch"
 
 
 class StepState(StrEnum):
@@ -70,9 +71,13 @@ class Record(Struct, gc=False):
     """The JSON Schema of a wait's type."""
     request: str | None = None
     """The request that a wait has taken, or that this replies to."""
+    undo: str | None = None
+    """The job that would undo it. See `undo`."""
     finished_at: int = 0
     position: int = 0
     """Its rank in the order of first storing, or 0 if no earlier run stored it."""
+    undone_by: int | None = None
+    """The id of that job, once it has been enqueued."""
     took: int = 0
     """Not stored: it dates the start of a step that never read the database's clock."""
     signal_id: int | None = None
@@ -85,9 +90,18 @@ class Record(Struct, gc=False):
 
     @property
     def is_history(self) -> bool:
-        """Whether replays keep its place. A step inside another has none of its own."""
+        """Whether replays give it in its place."""
         has_ended = self.is_result or (self.state == StepState.ABANDONED and bool(self.turn))
-        return has_ended and not self.inside
+        return has_ended and self.has_a_place
+
+    @property
+    def has_a_place(self) -> bool:
+        """A step inside another has none among the handler's calls. Nor has a patch's answer."""
+        return not self.inside and self.kind != StepKind.PATCH
+
+    @property
+    def is_left_to_undo(self) -> bool:
+        return self.undo is not None and self.state == StepState.ABANDONED
 
     @property
     def ends_a_wait(self) -> bool:

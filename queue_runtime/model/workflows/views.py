@@ -32,6 +32,9 @@ class Step:
     error: str | None = field(default=None, repr=False)
     schema: dict[str, Any] | None = field(default=None, repr=False, hash=False)
     expects: str | None = field(default=None, repr=False)
+    has_undo: bool = field(default=False, repr=False)
+    undone_by: int | None = field(default=None, repr=False)
+    """The id of its undo job, once that has been enqueued."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +84,8 @@ def step_of(record: Record) -> Step:
         signal=record.signal,
         attempts=record.attempts,
         error=record.error and stored_errors.describe(record.error),
+        has_undo=record.undo is not None,
+        undone_by=record.undone_by,
         schema=schema,
         expects=schema and sketch(schema),
     )

@@ -78,8 +78,8 @@ def _apply(jobs: Sequence[Row], transition: Callable[[Row], Row]) -> Operation[l
     return [before.id for before, after in changes if before != after]
 
 
-def cancel(jobs: list[Row], now: int) -> Operation[list[int]]:
-    return _apply(jobs, partial(transitions.cancelled, now=now))
+def cancel(jobs: list[Row], now: int, undo: bool = True) -> Operation[list[int]]:
+    return _apply(jobs, partial(transitions.cancelled, now=now, undo=undo))
 
 
 def pause(paused: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
@@ -103,7 +103,7 @@ def update(
             new.metadata = merge_metadata(job.metadata, new.metadata)
         if not moves:
             return new
-        new.start_by = new.start_by and policy.deadline(new, new.run_at)
+        new.start_by = new.start_by and policy.start_by(new, new.run_at)
         return transitions.rescheduled(new, now)
 
     return _apply(jobs, updated)
@@ -152,6 +152,10 @@ def retry(
     asked = {job.id for job in jobs}
     jobs = yield from worth_retrying(jobs, strict)
     jobs = yield from _with_stopped_trees(jobs, strict)
+    undone = yield from obstacles.undone(jobs)
+    for job in (job for job in jobs if strict and job.id in undone):
+        raise obstacles.refusal(job, undone[job.id])
+    jobs = [job for job in jobs if job.id not in undone]
     if correct:
         jobs = yield from _corrected(jobs, correct, now)
     jobs = [
@@ -331,7 +335,7 @@ def lock_casualties(jobs: Collection[Row]) -> Operation[dict[int, Row]]:
     found = {job.id: job for job in jobs}
     fresh = [job for job in jobs if job.is_final]
     while fresh:
-        below = yield from _dead_below({job.id for job in fresh if job.is_parent})
+        below = yield from trees.dead_below({job.id for job in fresh if job.is_parent})
         downstream = yield from dependencies.cancelled_by([job.id for job in fresh])
         _, locked, _ = yield from rows.lock((below | downstream).difference(found), wait=True)
         fresh = [
@@ -342,18 +346,6 @@ def lock_casualties(jobs: Collection[Row]) -> Operation[dict[int, Row]]:
         found |= {job.id: job for job in fresh}
     given = {job.id for job in jobs}
     return {id: job for id, job in found.items() if id not in given}
-
-
-def _dead_below(parents: set[int]) -> Operation[set[int]]:
-    """Nothing is needed again below a completed child, or one that its parent has given up."""
-    dead: set[int] = set()
-    below = yield from trees.descendants(parents)
-    given_up = yield from trees.given_up({child.parent_id for child in below})
-    for child in below:
-        is_needed = child.parent_id in parents or child.parent_id in dead
-        if is_needed and child.state in DEAD and child.id not in given_up:
-            dead.add(child.id)
-    return dead
 
 
 def worth_retrying(jobs: list[Row], strict: bool) -> Operation[list[Row]]:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from queue_runtime.model import crashes
 from queue_runtime.model.explanation import Explanation, Reason, say, time_text
 from queue_runtime.model.generations import REMEDY
-from queue_runtime.model.row import DELAYED, Row, State
+from queue_runtime.model.row import DELAYED, Row, State, deadline_of
 from queue_runtime.operations.admin import queues
 from queue_runtime.operations.fair_share import turns
 from queue_runtime.operations.jobs import wake_ups
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
-from queue_runtime.operations.workflows import signals, steps
+from queue_runtime.operations.workflows import signals, steps, undo
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
@@ -42,10 +42,14 @@ def explain(id: int) -> Operation[Explanation]:
         found = replace(found, message=f"{found} {slow}")
     if job.turn is not None and found.reason in _IN_TURN:
         found = replace(found, message=f"{found} {(yield from turns.place_in_turn(job))}")
+    more = yield from undo.progress(job)
+    if not job.is_final and (at := deadline_of(job)):
+        more += f" Its deadline is {time_text(at)}."
+    found = replace(found, message=found.message + more)
     if job.start_by is None or job.is_final or job.state == State.RUNNING:
         return found
-    deadline = f"It expires at {time_text(job.start_by)} unless it has started."
-    return replace(found, message=f"{found.message} {deadline}")
+    expiry = f"It expires at {time_text(job.start_by)} unless it has started."
+    return replace(found, message=f"{found.message} {expiry}")
 
 
 def _ended(job: Row) -> Explanation | None:

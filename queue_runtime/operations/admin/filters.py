@@ -35,6 +35,7 @@ class Filter(TypedDict, total=False):
     group: str | None
     fair_key: object
     parent_id: int | None
+    undo_of: int | None
     tags_all: Iterable[str] | None
     tags_any: Iterable[str] | None
     metadata: Mapping[str, Any] | None
@@ -69,6 +70,7 @@ _SINGLES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "fair_key": ("fair_key", fair_share.key_of),
     "group": ("group_key", partial(values.check_key, what="group")),
     "parent_id": ("parent_id", values.check_id),
+    "undo_of": ("undo_of", values.check_id),
     "error": ("error", lambda text: values.storable(values.text_of(text, "error"))),
 }
 # A partial index serves only a query that repeats its predicate.
@@ -81,7 +83,7 @@ INDEXED = {
     State.RETRYABLE: IS_DELAYED,
 }
 _NARROW = (INDEXED[State.RUNNING], INDEXED[State.PENDING], IS_DELAYED)
-_INDEXED_TERMS = ("parent_id", "waiting_for", "waits")
+_INDEXED_TERMS = ("parent_id", "undo_of", "waiting_for", "waits")
 
 
 def latest_message(dialect: Dialect) -> str:

@@ -1,12 +1,15 @@
 """Why a bulk change passes over a job. The changes ask here too, so the answers agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 
+from queue_runtime.errors import JobStateError
 from queue_runtime.model import transitions
+from queue_runtime.model.job import job_of
 from queue_runtime.model.row import DEAD, Row, State
 from queue_runtime.model.unique import DuplicateReason
 from queue_runtime.operations import unique
-from queue_runtime.operations.workflows import dependencies, trees
+from queue_runtime.operations.workflows import dependencies, trees, undo
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
@@ -21,14 +24,42 @@ def _to_retry(jobs: list[Row]) -> Operation[dict[int, str]]:
     due = [job for job in jobs if job.is_final or transitions.is_delayed(job, now)]
     rivals = yield from unique.rivals(due, DuplicateReason.COOLDOWN, look_only=True)
     found = {id: f"job {rival} holds its unique key" for id, rival in rivals.items()}
+    found |= yield from undone(jobs)
     causes = yield from futile(jobs)
-    retried = {job.id for job in jobs} - rivals.keys()
+    retried = {job.id for job in jobs} - found.keys()
     for id, cause in causes.items():
         while cause in causes:
             cause = causes[cause]
         if cause not in retried:
             found[id] = f"it was cancelled with job {cause}, and comes back when that is retried"
     return found
+
+
+def undone(jobs: list[Row], forgetting: Collection[str] = ()) -> Operation[dict[int, str]]:
+    """The dead flows that a retry would let build on a step that has been undone."""
+    dead = [job for job in jobs if job.state in DEAD and (job.token or job.is_parent)]
+    below = yield from trees.dead_below({job.id for job in dead if job.is_parent})
+    steps = yield from undo.first_undone([job.id for job in dead] + list(below))
+    found = {}
+    for job in (yield from rows.fetch(below & steps.keys(), args=False)) if steps else ():
+        lineage = [job, *(yield from trees.ancestors(job))]
+        for child, parent in pairwise(lineage):
+            if child.round not in forgetting:
+                rewind = f"from_step={child.round!r} or restart, or else " * bool(child.round)
+                found[parent.id] = (
+                    f"job {job.id} below it has been undone, so it needs {rewind}that job restarted"
+                )
+    for id, step in steps.items():
+        if step not in forgetting:
+            found[id] = (
+                f"its step {step!r} has been undone, so it needs restart, or a from_step at or"
+                " before that"
+            )
+    return {job.id: found[job.id] for job in dead if job.id in found}
+
+
+def refusal(job: Row, reason: str) -> JobStateError:
+    return JobStateError(f"job {job.id} cannot be retried as asked: {reason}", job_of(job))
 
 
 def futile(jobs: list[Row]) -> Operation[dict[int, int]]:
@@ -49,7 +80,9 @@ def _to_cancel(jobs: list[Row]) -> Operation[dict[int, str]]:
 
 def _to_delete(jobs: list[Row]) -> Operation[dict[int, str]]:
     below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
-    busy = _and_ancestors({child.id for child in below if child.state == State.RUNNING}, below)
+    busy = trees.with_ancestors(
+        {child.id for child in below if child.state == State.RUNNING}, below
+    )
     finished = [job for job in jobs if job.is_final]
     found = dict.fromkeys((yield from unread_by_dependant(finished)), "a dependant needs it")
     found |= dict.fromkeys((yield from unread_by_parent(finished)), "its parent needs it")
@@ -70,14 +103,7 @@ def unread_by_dependant(jobs: list[Row]) -> Operation[set[int]]:
     """Those that have an unfinished dependant, or a descendant with one."""
     below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
     members = [job.id for job in jobs] + [child.id for child in below]
-    return _and_ancestors((yield from dependencies.unread(members)), below)
-
-
-def _and_ancestors(ids: set[int], below: list[trees.Descendant]) -> set[int]:
-    for child in reversed(below):
-        if child.id in ids:
-            ids.add(child.parent_id)
-    return ids
+    return trees.with_ancestors((yield from dependencies.unread(members)), below)
 
 
 BY_VERB: dict[str, Callable[[list[Row]], Operation[dict[int, str]]]] = {

@@ -3,11 +3,12 @@
 import reprlib
 
 from queue_runtime.errors import InvalidInput, JobStateError
+from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.model.workflows.records import ROUNDS, Record
-from queue_runtime.operations.admin import control
-from queue_runtime.operations.workflows import signals, steps, trees
+from queue_runtime.operations.admin import control, obstacles
+from queue_runtime.operations.workflows import signals, steps, trees, undo
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, chunks, query
 from queue_runtime.values import check_name
@@ -29,11 +30,35 @@ def retry_from(
         raise JobStateError(message, job_of(job))
     records = list((yield from steps.load(job.id)).values())
     forgotten = records[0 if step is None else _index(job, step, records) :]
+    job = yield from _with_undos_settled(job, forgotten, step is None, now)
     yield from steps.forget([(job.id, record.name) for record in forgotten])
     yield from _disown(job, [record.name for record in forgotten if record.kind in ROUNDS])
-    yield from retry(jobs, now)
+    yield from retry([job], now)
     yield from control.replay_now([job.id], now)
     return [job.id]
+
+
+def _with_undos_settled(
+    job: Row, forgotten: list[Record], is_restart: bool, now: int
+) -> Operation[Row]:
+    """An unfinished flow's forgotten steps are undone first.
+
+    A step that is done again after its undo must not pass for a repeat, so its key changes.
+    """
+    names = [record.name for record in forgotten]
+    for reason in (yield from obstacles.undone([job], names)).values():
+        raise obstacles.refusal(job, reason)
+    if job.is_parent and (other := (yield from undo.needs_history(job.id, names))):
+        raise obstacles.refusal(job, f"an undo waits for job {other}. Retry once that has run")
+    new = job
+    if not job.is_final and (yield from undo.enqueue([job.id], steps=names)):
+        new = transitions.behind_undo(job, job.id, now)
+    is_undone = new is not job or any(record.undone_by for record in forgotten)
+    if is_restart or is_undone:
+        new = transitions.restarted(new)
+        yield from steps.accept_changes(job.id)
+    yield from rows.save([(job, new)])
+    return new
 
 
 def retry_corrected(

@@ -12,9 +12,9 @@ from queue_runtime.operations import gates
 from queue_runtime.operations.jobs import by_key, discard_hooks, logs, wake_ups
 from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
 from queue_runtime.operations.wait_reason import Locks
-from queue_runtime.operations.workflows import streams
+from queue_runtime.operations.workflows import streams, undo
 from queue_runtime.storage.effects import Effects, Topic, ends
-from queue_runtime.storage.operation import Ask, Operation, Queued, transaction
+from queue_runtime.storage.operation import Ask, Operation, Queued, together, transaction
 
 T = TypeVar("T")
 
@@ -93,10 +93,12 @@ class BeforeCommit:
                 yield from self.collecting(reason.forget(deleted))
         if changes := self.effects.take_changes():
             self.effects.absorb(effects_of(changes))
-            dead = [new for old, new in changes if new.state in DEAD and ends(old, new)]
-            if dead:
+            deaths = [(old, new) for old, new in changes if new.state in DEAD and ends(old, new)]
+            if dead := [new for _, new in deaths]:
                 self.discarded += [job for job in dead if job.state == State.DISCARDED]
-                yield from self.collecting(discard_hooks.enqueue_for(dead))
+                yield from self.collecting(
+                    together(undo.begin(deaths), discard_hooks.enqueue_for(dead))
+                )
 
     def _reconcile(self, *allowed: Locks) -> Operation[bool]:
         any_due = False

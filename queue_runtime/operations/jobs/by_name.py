@@ -58,5 +58,5 @@ def _completed(job: Row, task: Published) -> Row:
     is_tied = job.parent_id or job.is_parent or job.awaited or job.unique_key
     new = task.applied(job, may_be_unique=not is_tied)
     kind = job.kind if job.unique_key else new.kind
-    start_by = job.start_by or policy.deadline(new, new.due)
+    start_by = job.start_by or policy.start_by(new, new.due)
     return replace(new, kind=kind, held_key=job.held_key, start_by=start_by)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from msgspec.structs import replace
 
 from queue_runtime.driver import Access, Batch, Statement
-from queue_runtime.errors import JobCancelled
+from queue_runtime.errors import JobCancelled, JobFailed
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import (
@@ -23,7 +23,7 @@ from queue_runtime.model.outcomes import (
     Succeeded,
     Suspended,
 )
-from queue_runtime.model.row import Row, State
+from queue_runtime.model.row import Row, State, deadline_of
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import unique
 from queue_runtime.operations.jobs import enqueue
@@ -121,7 +121,9 @@ def complete_in_handler(pending: PendingOutcome, announce: Collection[str]) -> O
     row = yield from lock_held(pending.row)
     if row.cancel_requested:
         raise JobCancelled(f"job {row.id} was cancelled, so it cannot complete", job_of(row))
-    yield from store_outcomes([pending], announce, wait=True)
+    stored, _ = yield from store_outcomes([pending], announce, wait=True)
+    if stored[row.id].state == State.DISCARDED:
+        raise JobFailed(f"job {row.id} is past its deadline, so it cannot complete", job_of(row))
 
 
 _HELD = """
@@ -148,6 +150,7 @@ def is_plain(pending: PendingOutcome) -> bool:
     row, notes = pending.row, pending.notes
     return (
         type(pending.outcome) is Succeeded
+        and deadline_of(row) is None
         and (notes is None or notes.metadata is None)
         and (row.unique_key is None or _frees_its_key(row.unique_rule))
         and (pending.keep != 0 or not (row.parent_id or row.is_parent or row.awaited))

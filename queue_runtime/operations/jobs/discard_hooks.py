@@ -15,7 +15,7 @@ from queue_runtime.model import fair_share, transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.policy import Hook
-from queue_runtime.model.row import Row, State
+from queue_runtime.model.row import Row, State, policy_of
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage import rows
@@ -64,6 +64,7 @@ def enqueue_for(dead: Sequence[Row]) -> Operation[None]:
         kinds=list({job.kind for job in dead}),
     )
     declared = {(ending, kind): _hook(text) for ending, kind, text in found}
+    dead = [job for job in dead if not policy_of(job).recalls]  # it only borrows its flow's kind
     hooks = {job.id: hook for job in dead if (hook := declared.get((job.state, job.kind)))}
     for ids in chunks(sorted(hooks), _JOBS_PER_READ):
         jobs = yield from rows.fetch(ids)

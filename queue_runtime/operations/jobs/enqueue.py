@@ -36,7 +36,7 @@ def _is_simple(new_job: NewJob) -> bool:
     """Whether the job can be stored before its id or the time is known."""
     row = new_job.row
     tied = row.unique_key or row.group_key or new_job.children or new_job.after
-    timed = new_job.due_at is not None or policy.deadline(row, 0) is not None
+    timed = new_job.due_at is not None or policy.start_by(row, 0) is not None
     return not (tied or timed) and row.fair_key is None
 
 

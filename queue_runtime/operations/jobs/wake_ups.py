@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from queue_runtime.driver import Batch
-from queue_runtime.model.row import DELAYED, State
+from queue_runtime.model.row import DELAYED, Row, State
 from queue_runtime.operations import gates
 from queue_runtime.operations.fair_share.turns import FairShare
 from queue_runtime.operations.groups import Group
@@ -18,6 +18,7 @@ from queue_runtime.operations.workflows.dependencies import Dependencies, Watche
 from queue_runtime.operations.workflows.divergence import Divergence
 from queue_runtime.operations.workflows.signals import Signals, Sleep
 from queue_runtime.operations.workflows.trees import Children, Orphans
+from queue_runtime.operations.workflows.undo import Undoing
 from queue_runtime.storage.effects import Change, Effects, Refill, Topic, WakeUp, ends, queue_topic
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query, transaction
 
@@ -26,6 +27,7 @@ REASONS: tuple[WaitReason, ...] = (
     Watchers(),
     Dependencies(),
     Children(),
+    Undoing(),
     Signals(),
     Sleep(),
     Divergence(),
@@ -51,11 +53,15 @@ def _topic(change: Change) -> str | None:
     before, after = change
     if after.state == State.AVAILABLE:
         return queue_topic(after.queue)
-    if after.state in DELAYED or after.wait_until is not None:
+    if after.state in DELAYED or after.wait_until is not None or _nears_deadline(after):
         return Topic.DUE
     if after.state == State.RUNNING:
         return Topic.CONTROL if after.cancel_requested else None
     return Topic.FINISHED if before.state != State.RUNNING and ends(before, after) else None
+
+
+def _nears_deadline(job: Row) -> bool:
+    return job.deadline is not None and job.state == State.PENDING
 
 
 _STORED = {

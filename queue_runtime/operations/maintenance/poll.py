@@ -23,6 +23,7 @@ class PollResult(NamedTuple):
     vacancy: bool
     resigning: str | None
     suspects: bool
+    now: int
 
 
 def read(worker: str, served: Served) -> Operation[PollResult]:
@@ -31,6 +32,7 @@ def read(worker: str, served: Served) -> Operation[PollResult]:
         WITH {PRESENT}
         SELECT 'claim', '', id, token, coalesce(cancel_requested, 0) FROM {{jobs}}
         WHERE worker = :worker
+        UNION ALL SELECT 'now', '', {{now}}, 0, 0
         UNION ALL SELECT 'paused', name, 0, 0, 0 FROM {{queues}} WHERE paused_at IS NOT NULL
         UNION ALL SELECT 'vacancy', '', 0, 0, 0 FROM {{leader}} WHERE expires_at <= {{now}}
         UNION ALL SELECT 'resigning', worker, 0, 0, 0 FROM {{leader}} WHERE resign = 1
@@ -58,6 +60,7 @@ def read(worker: str, served: Served) -> Operation[PollResult]:
         bool(names("vacancy")),
         resigning,
         bool(names("suspects")),
+        next(now for tag, _, now, *_ in found if tag == "now"),
     )
 
 
@@ -88,6 +91,7 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
         WHERE due_at <= {{now}} + CASE subject WHEN 'limit' THEN 0 ELSE :soon END
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE {timers.CAN_EXPIRE} AND start_by <= {{now}}
+        UNION ALL SELECT 1 FROM {{jobs}} WHERE {timers.HAS_DEADLINE} AND deadline <= {{now}}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE wait_until <= {{now}}
         UNION ALL SELECT 1 FROM {{jobs}} AS job WHERE {repair.ABANDONED if horizon else "false"}
         LIMIT 1

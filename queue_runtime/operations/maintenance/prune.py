@@ -165,9 +165,10 @@ def _lock_expired_trees(roots: list[int]) -> Operation[tuple[list[int], list[int
             break
         roots = roots[: max(len(roots) // 4, 1)]
     found = yield from query(
-        "SELECT id, finalized_at FROM {jobs} WHERE id IN :ids {skip_locked}", ids=list(root_of)
+        f"SELECT id, {trees.IS_BUSY} FROM {{jobs}} WHERE id IN :ids {{skip_locked}}",
+        ids=list(root_of),
     )
-    finished = {id for id, finalized_at in found if finalized_at is not None}
+    finished = {id for id, is_busy in found if not is_busy}
     finished -= yield from dependencies.needed(finished)
     # A job may have been retried, and have gathered more children, before it was locked.
     root_of |= yield from _members(roots, whole=True)

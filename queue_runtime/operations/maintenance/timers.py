@@ -1,26 +1,30 @@
-"""Moving jobs on when their time comes: delayed jobs, retries, sleepers and those that expire."""
+"""Moving jobs on when their time comes: delayed jobs, retries, sleepers and those that are late."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from queue_runtime.driver import Rows
 from queue_runtime.model import transitions
+from queue_runtime.model.policy import has_expired
 from queue_runtime.model.row import DELAYED, Failure, Row, State
 from queue_runtime.model.unique import lacks_key
 from queue_runtime.operations import unique
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query, together
 from queue_runtime.values import SECOND
 
 CAN_EXPIRE = "start_by IS NOT NULL AND finalized_at IS NULL AND worker IS NULL"
-"""In the words of the index on deadlines."""
+HAS_DEADLINE = "deadline IS NOT NULL AND finalized_at IS NULL AND worker IS NULL"
+"""Each is in the words of its index."""
 
 IS_DELAYED = "state IN ('scheduled', 'retryable')"
 NEXT_TIMES = f"""
     (SELECT min(run_at) FROM {{jobs}} WHERE {IS_DELAYED}),
     (SELECT min(start_by) FROM {{jobs}} WHERE {CAN_EXPIRE}),
+    (SELECT min(deadline) FROM {{jobs}} WHERE {HAS_DEADLINE}),
     (SELECT min(wait_until) FROM {{jobs}} WHERE wait_until IS NOT NULL),
     (SELECT min(next_at) FROM {{schedules}} WHERE {schedules.FIRES})
 """
@@ -35,7 +39,7 @@ def next_due() -> Operation[tuple[int | None, int | None]]:
 
 def promote() -> Operation[tuple[int, list[int]]]:
     """How many jobs moved on, and the ids of due retries that must first take their key back."""
-    moved = (yield from expire()) + (yield from signals.wake_due())
+    moved = (yield from _end_late_jobs()) + (yield from signals.wake_due())
     due = yield from query(
         f"""
         SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {IS_DELAYED} AND run_at <= {{now}}
@@ -76,13 +80,19 @@ def _lock_keyless(ids: Sequence[int]) -> Operation[tuple[int, list[Row]]]:
     return now, sorted(due, key=lambda job: (job.run_at, job.id))
 
 
-def expire() -> Operation[int]:
-    found = yield from query(
-        f"""
-        SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {CAN_EXPIRE} AND start_by <= {{now}}
-        ORDER BY start_by LIMIT {BATCH_SIZE} {{skip_locked}}
-        """
-    )
-    late = [(Row(*values[:-1]), values[-1]) for values in found]
-    yield from rows.save((job, transitions.expired(job, now)) for job, now in late)
+def _end_late_jobs() -> Operation[int]:
+    def passed(column: str, where: str) -> Operation[Rows]:
+        return query(
+            f"""
+            SELECT {rows.WITHOUT_ARGS}, {{now}} FROM {{jobs}} WHERE {where} AND {column} <= {{now}}
+            ORDER BY {column} LIMIT {BATCH_SIZE} {{skip_locked}}
+            """
+        )
+
+    def ended(job: Row, now: int) -> Row:
+        return (transitions.expired if has_expired(job, now) else transitions.overdue)(job, now)
+
+    found = yield from together(passed("start_by", CAN_EXPIRE), passed("deadline", HAS_DEADLINE))
+    late = {values[0]: (Row(*values[:-1]), values[-1]) for some in found for values in some}
+    yield from rows.save((job, ended(job, now)) for job, now in late.values())
     return len(late)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.model.policy import policy_of
+from queue_runtime.model.row import policy_of
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.schedules import stored as schedules

@@ -13,9 +13,10 @@ from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
 from queue_runtime.model.workflows.records import Record
 from queue_runtime.model.workflows.views import Step, step_of
-from queue_runtime.operations.workflows import requests
+from queue_runtime.operations.workflows import requests, undo
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import Operation, execute, query
+from queue_runtime.storage.effects import Effects
+from queue_runtime.storage.operation import Operation, dialect, execute, query
 
 _STORED = {
     "name": str,
@@ -36,11 +37,18 @@ _STORED = {
     "failures": int,
     "expects": str,
     "request": str,
+    "undo": str,
 }
 """The first fields of `Record`, in their order."""
 _NAMES = ", ".join(_STORED)
 _COLUMNS = (("job", int), ("claim", int), *_STORED.items(), ("took", int))
 _values = attrgetter(*_STORED, "took")
+_REPLACED = (*list(_STORED)[1:], "token", "finished_at")
+_KEPT = {
+    "undo": "coalesce(excluded.undo, earlier.undo)",
+    "result": "coalesce(excluded.result, CASE earlier.kind WHEN 'step' THEN earlier.result END)",
+}
+"""A step that was given up may end after the write that says so has been prepared."""
 # A record's later form replaces its earlier one, so writes may be repeated or overtake each other.
 # Only a step's result is never replaced, since another attempt's transaction may have committed it.
 _INSERT = f"""
@@ -48,7 +56,7 @@ _INSERT = f"""
     SELECT job, claim, {_NAMES.replace("started_at", "coalesce(started_at, moment - took)")}, moment
     FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :records AS new WHERE true
     ON CONFLICT (job_id, name) DO UPDATE SET
-        {", ".join(f"{c} = excluded.{c}" for c in (*list(_STORED)[1:], "token", "finished_at"))}
+        {", ".join(f"{c} = {_KEPT.get(c, f'excluded.{c}')}" for c in _REPLACED)}
 """
 _IF_LATER = """
     WHERE coalesce(earlier.turn, 0) <= coalesce(excluded.turn, 0) AND (
@@ -74,7 +82,8 @@ class StepWrite(NamedTuple):
 
     @property
     def is_one_statement(self) -> bool:
-        return not (self.resets_attempts or any(r.signal_id or r.is_reply for r in self.records))
+        does_more = any(r.signal_id or r.is_reply or r.is_left_to_undo for r in self.records)
+        return not (self.resets_attempts or does_more)
 
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
@@ -83,7 +92,10 @@ def load(job_id: int) -> Operation[dict[str, Record]]:
 
 
 def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
-    sql = f"SELECT job_id, {_NAMES}, finished_at, position FROM {{steps}} WHERE job_id IN :ids"
+    sql = f"""
+        SELECT job_id, {_NAMES}, finished_at, position, undone_by
+        FROM {{steps}} WHERE job_id IN :ids
+    """
     found = [(job, Record(*values)) for job, *values in (yield from query(sql, ids=list(ids)))]
     by_job: dict[int, dict[str, Record]] = {id: {} for id in ids}
     for job, record in sorted(found, key=lambda pair: (pair[1].turn or 0, pair[1].position)):
@@ -167,7 +179,12 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
     *earlier, step = write.records
     yield from _write([write._replace(records=earlier)])
     sql = f"{_INSERT} WHERE earlier.state <> 'completed' RETURNING 1"
-    return bool((yield from query(sql, records=_batch([(write, step)]))))
+    is_first = bool((yield from query(sql, records=_batch([(write, step)]))))
+    if step.is_left_to_undo:
+        yield from undo.enqueue([write.job], left_behind=True)
+    elif step.undo and (yield from dialect()).locks_rows:
+        yield Effects(undo.wake_up(write.job))  # in case the job ends before this commits
+    return is_first
 
 
 def lost(job_id: int) -> ClaimLost:
@@ -203,6 +220,7 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
 def _write(writes: Sequence[StepWrite]) -> Operation[None]:
     if records := _latest(writes):
         yield from execute(_INSERT + _IF_LATER, records=_batch(records))
+    yield from undo.enqueue({w.job for w, r in records if r.is_left_to_undo}, left_behind=True)
     if taken := [(r.signal_id, r.name if r.is_result else None) for _, r in records if r.signal_id]:
         yield from execute(
             "UPDATE {signals} SET taken_by = step, error = NULL FROM :taken AS t WHERE id = signal",

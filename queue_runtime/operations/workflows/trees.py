@@ -14,6 +14,9 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, SOON, Change, Effects, WakeUp, ends
 from queue_runtime.storage.operation import Operation, chunks, query
 
+IS_BUSY = "(finalized_at IS NULL OR awaits_undo IS NOT NULL)"
+"""A job that is unfinished, or is being undone."""
+
 
 class Descendant(NamedTuple):
     id: int
@@ -35,6 +38,26 @@ def descendants(ids: Collection[int]) -> Operation[list[Descendant]]:
         found |= {child.id: child for child in fresh}
         parents = [child.id for child in fresh if child.is_parent]
     return list(found.values())
+
+
+def with_ancestors(ids: set[int], below: list[Descendant]) -> set[int]:
+    """`below` is as `descendants` gives it."""
+    for child in reversed(below):
+        if child.id in ids:
+            ids.add(child.parent_id)
+    return ids
+
+
+def dead_below(parents: set[int]) -> Operation[set[int]]:
+    """What a retry restores: nothing below a completed child, or one that was given up."""
+    dead: set[int] = set()
+    below = yield from descendants(parents)
+    left = yield from given_up({child.parent_id for child in below})
+    for child in below:
+        is_needed = child.parent_id in parents or child.parent_id in dead
+        if is_needed and child.state in DEAD and child.id not in left:
+            dead.add(child.id)
+    return dead
 
 
 def ancestors(row: Row) -> Operation[list[Row]]:
@@ -118,7 +141,9 @@ def _detach(column: str, ids: list[int]) -> Operation[None]:
         yield from query(
             f"""
             UPDATE {{jobs}} SET parent_id = NULL, round = NULL,
-                expires_at = finalized_at + CASE state WHEN 'discarded' THEN 0 ELSE keep END
+                expires_at = finalized_at + CASE
+                    WHEN awaits_undo IS NOT NULL THEN NULL WHEN state = 'discarded' THEN 0 ELSE keep
+                END
             WHERE {column} IN :ids
             """,
             ids=ids,
@@ -134,7 +159,7 @@ def remove_descendants(root: Row, *, unless: Collection[str]) -> Operation[bool]
     if len((yield from descendants([root.id]))) > len(ids):  # one gathered before we locked it
         return False
     unfinished = yield from query(
-        f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE id IN :ids AND finalized_at IS NULL",
+        f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE id IN :ids AND {IS_BUSY}",
         ids=ids,
     )
     yield Effects(changes=((row, NO_JOB) for row in starmap(Row, unfinished)))
@@ -157,6 +182,9 @@ class Children(WaitReason):
         """Siblings that finish at once take turns on their parent's lock, so the last sees all."""
         now, parents, busy = yield from rows.lock({int(wake_up.target) for wake_up in wake_ups})
         yield Effects(*(WakeUp(self.subject, str(id), delay=SOON) for id in busy))
+        # The undos of a job that has ended wait for all that is below it.
+        ended = [p for p in parents.values() if p.is_final and (p.awaits_undo or p.parent_id)]
+        yield Effects(*(WakeUp(Wait.UNDO, str(parent.id)) for parent in ended))
         if waiting := [id for id, parent in parents.items() if parent.waits == self.name]:
             # From the back: the front of the index is full of children that have just finished.
             done = yield from query(
@@ -272,6 +300,28 @@ def _with_a_finished_round(parents: list[int]) -> Operation[set[int]]:
     return {id for (id,) in found}
 
 
+def _with_descendants(ids: set[int], below: list[Descendant]) -> set[int]:
+    for child in below:
+        if child.parent_id in ids:
+            ids.add(child.id)
+    return ids
+
+
+def _undoable(parents: set[int], unfinished: list[int]) -> Operation[dict[int, bool]]:
+    """The children of calls that have an undo, and whether each has started. If so it may end."""
+    if not (parents and unfinished):
+        return {}
+    found = yield from query(
+        """
+        SELECT id, child.token FROM {steps} AS step CROSS JOIN {jobs} AS child
+        WHERE job_id IN :ids AND step.kind = 'run' AND undo IS NOT NULL
+            AND parent_id = job_id AND finalized_at IS NULL AND round = name
+        """,
+        ids=list(parents),
+    )
+    return {id: token > 0 for id, token in found}
+
+
 class Orphans(WaitReason):
     """No job waits for this. It ends the waits of all that is below a dead job."""
 
@@ -281,7 +331,8 @@ class Orphans(WaitReason):
     def wakes(self, changes: Sequence[Change]) -> Iterator[WakeUp]:
         for old, new in changes:
             if new.is_parent:
-                doomed = new.cancel_requested and not old.cancel_requested
+                asked = (new.cancel_requested, new.skips_undo)
+                doomed = new.cancel_requested and asked != (old.cancel_requested, old.skips_undo)
                 if doomed or (new.state in DEAD and ends(old, new)):
                     yield WakeUp(self.subject, str(new.id))
 
@@ -289,9 +340,18 @@ class Orphans(WaitReason):
         parents = yield from rows.fetch({int(wake_up.target) for wake_up in wake_ups}, args=False)
         doomed = [job.id for job in parents if job.state in DEAD or job.cancel_requested]
         below = yield from descendants(doomed)
-        for some in chunks([child.id for child in below if child.state not in FINAL]):
+        unfinished = [child.id for child in below if child.state not in FINAL]
+        skipping = _with_descendants({job.id for job in parents if job.skips_undo}, below)
+        undoable = yield from _undoable({job.parent_id for job in below} - skipping, unfinished)
+        spared = _with_descendants(
+            {id for id, has_started in undoable.items() if has_started}, below
+        )
+        for some in chunks([id for id in unfinished if id not in spared]):
             now, locked, busy = yield from rows.lock(some)
-            yield from rows.save((row, transitions.cancelled(row, now)) for row in locked.values())
+            jobs = [job for job in locked.values() if not (job.token and job.id in undoable)]
+            yield from rows.save(
+                (job, transitions.cancelled(job, now, job.id not in skipping)) for job in jobs
+            )
             if busy:
                 yield Effects(*(WakeUp(self.subject, str(id), delay=SOON) for id in doomed))
 

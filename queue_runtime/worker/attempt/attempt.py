@@ -16,11 +16,12 @@ from queue_runtime.client.registry import Registry
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.job import Job, job_of
 from queue_runtime.model.outcomes import Continued, Notes, Outcome, Succeeded
-from queue_runtime.model.row import Row
+from queue_runtime.model.row import Row, deadline_of
 from queue_runtime.model.unique import rule_of
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Writer
 from queue_runtime.sync.threads import ThreadResult, start_thread
+from queue_runtime.values import SECOND
 
 Result: TypeAlias = Outcome | BaseException
 """What has become of a job: its outcome, or the error from which the outcome follows."""
@@ -31,8 +32,14 @@ class Stop(Enum):
 
     TIMEOUT = "it timed out"
     CANCEL = "its job was cancelled"
+    DEADLINE = "its job's deadline has passed"
     SHUTDOWN = "the worker is stopping"
     LOST = "the worker lost its claim"
+
+    @property
+    def ends_the_job(self) -> bool:
+        """If so, no later run could finish a step that this one interrupts."""
+        return self in (Stop.CANCEL, Stop.DEADLINE)
 
 
 class Stage(Enum):
@@ -97,6 +104,8 @@ class SideWork:
         self.shielded: set[asyncio.Future[Any]] = set()
         """What cancelling cannot or must not end: threads, and the storing of a step."""
         self._steps: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
+        self.protected: set[asyncio.Future[Any]] = set()
+        """The tasks of steps that have an undo. A cancel lets those end; a timeout does not."""
 
     @property
     def under_way(self) -> set[asyncio.Future[Any]]:
@@ -134,8 +143,16 @@ class SideWork:
 
     def cancel_steps(self) -> None:
         for task in self._steps.values():
-            if not task.cancelling():
+            if not (task.cancelling() or task in self.protected):
                 task.cancel()
+
+    def protect(self, task: asyncio.Future[Any]) -> None:
+        self.protected.add(task)
+        task.add_done_callback(self.protected.discard)
+
+    def cancel_protected(self) -> None:
+        while self.protected:
+            self.protected.pop().cancel()
 
 
 NO_RESULT = Succeeded()
@@ -158,6 +175,8 @@ class Services:
     writer: Writer
     reads: Writer
     deps: Any
+    installation: str
+    """The name that sets this queue apart from all others."""
     make_context: Callable[["Attempt"], Any]
     notes_changed: Callable[[], None]
     store_notes: Callable[["Attempt"], Awaitable[None]]
@@ -174,6 +193,9 @@ class Services:
 
 class Flow(Protocol):
     """The replay of a handler that has steps, sleeps or waits."""
+
+    @property
+    def is_replaying(self) -> bool: ...
 
     def running_steps(self) -> dict[str, tuple[float, float]]:
         """By name: how many seconds into the attempt each began, and how long it has run."""
@@ -219,6 +241,7 @@ class Attempt:
     stored_notes: Notes | None = None
     _side_work: SideWork | None = None
     _timer: asyncio.TimerHandle | None = None
+    _deadline: asyncio.TimerHandle | None = None
     _pauses: Sequence[list[float]] = ()
     """When each began, and when it ended if it has."""
 
@@ -256,7 +279,18 @@ class Attempt:
 
     @property
     def is_being_cancelled(self) -> bool:
-        return self.phase.stopped is Stop.CANCEL
+        """A deadline is a cancel, as far as the handler can tell."""
+        return self.phase.stopped is not None and self.phase.stopped.ends_the_job
+
+    @property
+    def has_protected_steps(self) -> bool:
+        return self._side_work is not None and bool(self._side_work.protected)
+
+    async def protect_step(self) -> None:
+        """A step that has an undo is about to begin. In a child process, the worker must know."""
+
+    def protected_step_ended(self) -> None:
+        pass
 
     def count_afresh(self) -> None:
         """This is now the job's first attempt. `jobs` stays as it was."""
@@ -290,6 +324,16 @@ class Attempt:
     def start_timeout(self) -> None:
         if timeout := self.timeout:
             self._timer = self.phase.task.get_loop().call_later(timeout, self._time_out, 0.0)
+        first = self.claimed[0]
+        if (first.policy or first.deadline) and (deadline := self.deadline):
+            left = (deadline - (first.attempted_at or 0)) / SECOND
+            self._deadline = self.phase.task.get_loop().call_later(left, self.stop, Stop.DEADLINE)
+
+    @property
+    def deadline(self) -> int | None:
+        """A batch goes on while any of its jobs has time left."""
+        deadlines = [deadline_of(row) or 0 for row in self.claimed]
+        return max(deadlines) if all(deadlines) else None
 
     @contextmanager
     def timeout_paused(self) -> Iterator[None]:
@@ -314,6 +358,8 @@ class Attempt:
         """Let go of all that refers back to the attempt, or it would wait for a collection."""
         if self._timer:
             self._timer.cancel()
+        if self._deadline:
+            self._deadline.cancel()
         self.flow, self.errors = None, ()
 
     def stop(self, reason: Stop) -> None:
@@ -321,6 +367,9 @@ class Attempt:
             if self.phase.stage is Stage.FINISHING:
                 self.side_work.cancel_steps()
             self.services.on_stop(self)
+        may_interrupt = self.phase.interrupted or self.phase.stage is Stage.FINISHING
+        if self._side_work and may_interrupt and not reason.ends_the_job:
+            self._side_work.cancel_protected()
 
     def abandon(self) -> None:
         waits_for_others = self.has_side_work

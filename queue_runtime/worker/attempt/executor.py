@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeAlias
 from queue_runtime.client.events import logger
 from queue_runtime.event_loop import start_task
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Cancelled, Outcome, Released
-from queue_runtime.model.policy import was_claimed_too_late
-from queue_runtime.model.row import Row
+from queue_runtime.model.outcomes import Cancelled, Discarded, Outcome, Released
+from queue_runtime.model.policy import is_overdue, was_claimed_too_late
+from queue_runtime.model.row import Row, policy_of
+from queue_runtime.model.transitions import missed_deadline
 from queue_runtime.sync.threads import on_event_loop
 from queue_runtime.worker.attempt.attempt import (
     Attempt,
@@ -76,7 +77,7 @@ class Executor:
             if self._remote and self._remote.takes(attempt):
                 value, error = None, await self._remote.run(attempt)
             else:
-                value, error = await _call_handler(attempt)
+                value, error = await call_handler(attempt)
             if attempt.flow:
                 attempt.flow.handler_ended(error)
             if attempt.has_side_work:
@@ -111,10 +112,12 @@ class Executor:
             attempt.close()
 
 
-async def _call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
+async def call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
     """Gives what it returned, and what it raised."""
     if attempt.phase.stopped:
         return None, None
+    if attempt.rows[0].undo_of and policy_of(attempt.rows[0]).recalls:
+        return None, await _recall_undo(attempt)
     if not (arguments := _arguments(attempt)):
         if attempt.may_have_history:
             await _keep_if_started(attempt)
@@ -133,14 +136,26 @@ async def _call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
         return None, None if continues(attempt, error) else error
 
 
+async def _recall_undo(attempt: Attempt) -> BaseException | None:
+    attempt.phase.enter(Stage.IN_TASK)
+    try:
+        await attempt.services.make_context(attempt)._recall_undo()
+    except (Exception, asyncio.CancelledError) as error:
+        return error
+    return None
+
+
 def _arguments(attempt: Attempt) -> tuple[Sequence[Any], Mapping[str, Any]] | None:
-    """Jobs that have expired or do not decode are left out. None if that is all of them."""
+    """Jobs that are too late or do not decode are left out. None if that is all of them."""
     definition = attempt.definition
     decoded = []
     left_out: dict[int, Result] = {}
     for row in attempt.rows:
         if row.start_by is not None and was_claimed_too_late(row):
             left_out[row.id] = Cancelled()
+            continue
+        if row.deadline is not None and is_overdue(row, row.attempted_at or 0):
+            left_out[row.id] = Discarded(missed_deadline(row))
             continue
         try:
             decoded.append(definition.signature.call_arguments(row.args))

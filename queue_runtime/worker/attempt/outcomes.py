@@ -30,6 +30,7 @@ from queue_runtime.model.outcomes import (
 )
 from queue_runtime.model.policy import DEFAULT_BACKOFF, Backoff, ErrorRule
 from queue_runtime.model.row import Failure, Row
+from queue_runtime.model.transitions import missed_deadline
 from queue_runtime.values import SECOND, micros, storable
 from queue_runtime.worker.attempt.attempt import NO_RESULT, Attempt, Result, Stop
 from queue_runtime.worker.attempt.handler import Contained
@@ -78,6 +79,8 @@ def _result_of_all(attempt: Attempt, error: BaseException | None) -> Result | No
         timed_out = TimeoutError(f"the handler timed out after {attempt.timeout:g} s")
         timed_out.__cause__ = error
         return timed_out
+    if phase.stopped is Stop.DEADLINE:
+        return Discarded(missed_deadline(attempt.rows[0]))
     if phase.interrupted:
         return Cancelled() if phase.stopped is Stop.CANCEL else Released()
     if decided is None and error is None:

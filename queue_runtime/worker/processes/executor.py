@@ -9,7 +9,7 @@ from queue_runtime.event_loop import start_task
 from queue_runtime.model.outcomes import Discarded, Failed
 from queue_runtime.worker.attempt.attempt import Attempt, Stage, Stop
 from queue_runtime.worker.processes import messages
-from queue_runtime.worker.processes.messages import Done, Noted, Run, Stored
+from queue_runtime.worker.processes.messages import Done, Noted, Protected, Protecting, Run, Stored
 from queue_runtime.worker.processes.pool import Processes
 from queue_runtime.worker.processes.process import ChildProcess
 
@@ -44,15 +44,27 @@ class ProcessExecutor:
     async def _run_in(self, process: ChildProcess, attempt: Attempt) -> BaseException | None:
         attempt.completed_itself = True  # it may have, by the time that the worker next looks
         run = Run(attempt.claimed, self._processes.now())
+        steps: list[asyncio.Future[None]] = []
         try:
-            reply = await process.ask(run, partial(self._noted, attempt, process))
+            reply = await process.ask(run, partial(self._heard, attempt, process, steps))
         except asyncio.CancelledError:
+            while (
+                attempt.is_being_cancelled
+                and attempt.has_protected_steps
+                and not process.ended.done()
+            ):
+                ends = [*attempt.side_work.protected, process.ended]
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             # The attempt lasts as long as the process, since its group or a limit may rely on that.
             process.kill(ask_where=attempt.phase.stopped is Stop.TIMEOUT)
             death = await attempt.side_work.shield(process.ended)
             killed = ProcessDied("the child process was killed")
             killed.__notes__ = getattr(death, "__notes__", [])
             return killed
+        finally:
+            for step in steps:
+                step.cancel()
         if isinstance(reply, ProcessDied):
             return reply
         self._processes.give_back(process, reply.is_spent)
@@ -65,6 +77,23 @@ class ProcessExecutor:
             with contextlib.suppress(asyncio.CancelledError):
                 return await self._processes.borrow()
         return None
+
+    def _heard(
+        self,
+        attempt: Attempt,
+        process: ChildProcess,
+        steps: list[asyncio.Future[None]],
+        news: Noted | Protecting,
+    ) -> None:
+        """`steps` has a future for each step under way that has an undo."""
+        if isinstance(news, Noted):
+            self._noted(attempt, process, news)
+        elif not news.begins:
+            steps.pop().cancel()
+        elif not attempt.phase.stopped:
+            steps.append(asyncio.get_running_loop().create_future())
+            attempt.side_work.protect(steps[-1])
+            process.tell(Protected())
 
     def _noted(self, attempt: Attempt, process: ChildProcess, noted: Noted) -> None:
         attempt.notes = noted.notes

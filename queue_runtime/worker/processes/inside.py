@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
@@ -21,6 +22,7 @@ from queue_runtime.client.registry import Registry
 from queue_runtime.errors import DatabaseUnavailable, QueueError
 from queue_runtime.model.outcomes import Notes, Outcome
 from queue_runtime.model.row import Row
+from queue_runtime.operations.workers import installation
 from queue_runtime.storage.writer import Writer
 from queue_runtime.worker.attempt.attempt import Attempt, Services
 from queue_runtime.worker.attempt.executor import Executor
@@ -33,6 +35,8 @@ from queue_runtime.worker.processes.messages import (
     Done,
     Noted,
     Orders,
+    Protected,
+    Protecting,
     Ready,
     Refused,
     Run,
@@ -80,6 +84,8 @@ class RelayedAttempt(Attempt):
     """Its notes go to the worker as they are made, so that they survive the process's death."""
 
     link: Link
+    asked: deque[asyncio.Future[None]]
+    """For each `Protecting` that the worker has yet to answer."""
     _notes: Notes | None = None
     _sent_at = 0.0
 
@@ -93,6 +99,14 @@ class RelayedAttempt(Attempt):
         self._notes = notes
         if not only_progress or time.monotonic() > self._sent_at + PROGRESS_INTERVAL:
             self.relay()
+
+    async def protect_step(self) -> None:
+        self.asked.append(answer := asyncio.get_running_loop().create_future())
+        self.link.send(Protecting(begins=True))
+        await asyncio.shield(answer)
+
+    def protected_step_ended(self) -> None:
+        self.link.send(Protecting(begins=False))
 
     def relay(self, *, at_once: bool = False) -> None:
         if (at_once or self.unstored_notes) and not self.phase.is_over:
@@ -128,12 +142,14 @@ class Server:
             writer, reads = (Writer(session.store, session.store) for _ in range(2))
             stack.push_async_callback(reads.close)
             stack.push_async_callback(writer.close)
+            name = await session.store.read(installation.name())
             self._services = Services(
                 registry=registry,
                 store=session.store,
                 writer=writer,
                 reads=reads,
                 deps=await entered(make_deps, stack),
+                installation=name or await session.store.write(installation.give_name),
                 make_context=Context,
                 notes_changed=self._relay_soon,
                 store_notes=self._store_notes,
@@ -162,6 +178,8 @@ class Server:
                 self._start(rows)
             case Stored() if self._stored:
                 self._stored.set_result(message)
+            case Protected() if self._attempt:
+                self._attempt.asked.popleft().set_result(None)
             case None:
                 self._loop.remove_reader(self._link.socket)
                 self._dismissed.set()
@@ -169,7 +187,7 @@ class Server:
     def _start(self, rows: list[Row]) -> None:
         definition = self._services.registry.definitions[rows[0].kind]
         self._attempt = attempt = RelayedAttempt(rows, definition, self._services)
-        attempt.link = self._link
+        attempt.link, attempt.asked = self._link, deque()
         self._executor.start([attempt], self._ended)
 
     def _ended(self, attempt: Attempt, outcomes: Sequence[Outcome], duration: float) -> None:

@@ -64,6 +64,16 @@ class Stored(NamedTuple):
     error: Exception | None
 
 
+class Protecting(NamedTuple):
+    """A step that has an undo has ended, or `begins` once it is answered with `Protected`."""
+
+    begins: bool
+
+
+class Protected(NamedTuple):
+    """A cancel will not kill the process before that step has ended."""
+
+
 class Logged(NamedTuple):
     """`filters` names those of its logger that it has passed. `error` is its packed exception."""
 

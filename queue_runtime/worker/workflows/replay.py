@@ -20,17 +20,17 @@ from queue_runtime.errors import (
     SignalTimeout,
     StepFailed,
 )
-from queue_runtime.model import generations, graphs
+from queue_runtime.model import generations, graphs, undo
 from queue_runtime.model.addresses import Address
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.control_flow import Discard
 from queue_runtime.model.outcomes import Diverged, NewJob, Suspended
 from queue_runtime.model.row import State
+from queue_runtime.model.step_policy import StepPolicy
 from queue_runtime.model.unique import rule_of
 from queue_runtime.model.workflows import stored_errors
 from queue_runtime.model.workflows.history import History, fingerprint, stored_arguments
 from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
-from queue_runtime.model.workflows.retries import StepPolicy
 from queue_runtime.model.workflows.signal_types import schema_text, signal_codec
 from queue_runtime.operations.jobs import by_key
 from queue_runtime.operations.workflows import dependencies, kept, signals, trees
@@ -45,7 +45,7 @@ from queue_runtime.worker.workflows.children import Child, Rounds
 from queue_runtime.worker.workflows.journal import Journal
 from queue_runtime.worker.workflows.requests import Request, is_request, value_type
 from queue_runtime.worker.workflows.scheduler import Scheduler
-from queue_runtime.worker.workflows.steps import Function, Step, enclosing_step
+from queue_runtime.worker.workflows.steps import Function, Step, enclosing_step, undo_job
 from queue_runtime.worker.workflows.transactions import Watch, is_uncommitted
 from queue_runtime.worker.workflows.waits import OpenCall, Parked
 
@@ -78,13 +78,17 @@ class Replay:
         """Those that had yet to commit when the handler last waited."""
         self._steps: set[Step] = set()
         self._started = started
+        self._patches: dict[str, bool] = {}
+        self._has_begun = False
+        """Whether it has come to a call that history has no outcome for."""
         self._has_ended = False
         self._has_returned = False
         attempt.flow = self
 
     @property
     def is_replaying(self) -> bool:
-        return self._scheduler.history.next is not None
+        history = self._scheduler.history
+        return history.next is not None or (history.has_open_calls and not self._has_begun)
 
     def running_steps(self) -> dict[str, tuple[float, float]]:
         now = time.monotonic()
@@ -144,7 +148,13 @@ class Replay:
             ):
                 self.emitter.given(call.record)
                 return call.record
+            if call.record.undone_by:
+                raise scheduler.diverge(
+                    f"an earlier run left {name!r} behind and undid it, but this one waits for it."
+                    f" To make that call anew, retry the job with from_step={name!r}"
+                )
             await scheduler.begin(call)
+            self._has_begun = True
             if self._row.token > 1 and not call.record.position:
                 self._check_new(call)
             await work(call)
@@ -159,24 +169,32 @@ class Replay:
             raise
         finally:
             scheduler.leave(call)
+            if call.record.position:
+                scheduler.history.ended(name)
+
+    def _take_name(self, name: str) -> None:
+        if name in self._names:
+            raise InvalidInput(
+                f"the name {name!r} is repeated in this job; each step, sleep, wait and"
+                " gather needs its own. In a loop, put the count in the name"
+            )
+        self._names.add(name)
 
     def _look_up(self, call: OpenCall) -> None:
         wanted = call.record
-        if wanted.name in self._names:
-            raise InvalidInput(
-                f"the name {wanted.name!r} is repeated in this job; each step, sleep, wait and"
-                " gather needs its own. In a loop, put the count in the name"
-            )
-        self._names.add(wanted.name)
+        self._take_name(wanted.name)
         # The handler's other threads cannot be watched, so no replay is sure to reach their calls.
         call.is_repeatable = not self._joined and current_attempt.get() is self._attempt
         if stored := self._journal.records.get(wanted.name):
             if mismatch := self._scheduler.history.mismatch_with(stored, wanted):
                 raise self._scheduler.diverge(mismatch)
+            self._scheduler.history.made(wanted.name)
             call.is_new = stored.state == StepState.ABANDONED
             call.record = stored
             if (stored.fingerprint, stored.inside) != (wanted.fingerprint, wanted.inside):
                 call.record = replace(stored, fingerprint=wanted.fingerprint, inside=wanted.inside)
+            if wanted.undo and not stored.undo:
+                call.record = replace(call.record, undo=wanted.undo)
 
     def _check_new(self, call: OpenCall) -> None:
         has_effect = call.record.kind in (StepKind.STEP, *ROUNDS)
@@ -202,6 +220,8 @@ class Replay:
     async def step(self, name: str, function: Function, policy: StepPolicy) -> Any:
         if policy.has_retries:
             self._refuse_in_steps(f"step {name!r}, which has retries of its own,")
+        if policy.undo:
+            self._refuse_if_debounced("an undo")
         attempt = self._attempt
         wanted = Record(name, StepKind.STEP, StepState.WAITING)
         wanted.inside = enclosing_step(attempt)
@@ -222,7 +242,10 @@ class Replay:
             if step.joined is not None:
                 self._joined[name] = step.joined, self._branch()
         if record.state == StepState.COMPLETED:
-            return self._decoded(record, function.codec)  # the same value now as in a replay
+            value = self._decoded(record, function.codec)  # the same value now as in a replay
+            if policy.undo and not record.undo:  # a deploy has given it one
+                await self._note_undo(record, policy.undo, value)
+            return value
         error = step.error
         if error is None:
             error = stored_errors.decode(record.error or "", partial(self._lacks, name))
@@ -231,6 +254,11 @@ class Replay:
             error, error.__cause__ = StepFailed(name, record.attempts or 1, summary), error
         self._failures.append((error, name))
         raise error
+
+    async def _note_undo(self, record: Record, make: undo.Undo, value: object) -> None:
+        job = await undo_job(self._attempt, make, value)
+        latest = self._journal.records.get(record.name, record)
+        self._journal.note(replace(latest, undo=undo.encode(job).decode()))
 
     def _lacks(self, name: str, detail: str) -> BaseException:
         """The handler has read a detail of a stored error that could not be stored."""
@@ -242,6 +270,20 @@ class Replay:
         )
         self._attempt.decide(Diverged(mismatch, self._journal.code))
         return Suspension()
+
+    async def patched(self, name: str) -> bool:
+        """Its answer takes no place in history, since a replay may be the first to ask."""
+        await self.load()
+        if (answer := self._patches.get(check_name(name, "a patch's name"))) is not None:
+            return answer
+        self._take_name(name)
+        wanted, history = Record(name, StepKind.PATCH), self._scheduler.history
+        if not (record := self._journal.records.get(name)):
+            record = replace(wanted, result="false" if history.went_further else "true")
+            self._journal.note(self._journal.stamped(record))
+        elif mismatch := history.mismatch_with(record, wanted):
+            raise self._scheduler.diverge(mismatch)
+        return self._patches.setdefault(name, record.result == "true")
 
     # Sleeps and signals
 
@@ -259,7 +301,17 @@ class Replay:
 
         await self._call(Record(name, StepKind.SLEEP, StepState.WAITING), work)
 
-    async def wait(self, name: str, type: Any, signal: str | None, timeout: Duration | None) -> Any:
+    async def wait(
+        self,
+        name: str,
+        type: Any,
+        signal: str | None,
+        timeout: Duration | None,
+        until: datetime | None,
+    ) -> Any:
+        if timeout is not None and until is not None:
+            raise InvalidInput(f"wait {name!r} takes timeout= or until=, and not both")
+        due_at = None if until is None else timestamp(until, "until")
         delay = None if timeout is None else micros(timeout, "a wait's timeout")
         signal = name if signal is None else check_name(signal, "a signal's name")
         codec = signal_codec(value_type(type))
@@ -267,6 +319,8 @@ class Replay:
 
         async def work(call: OpenCall) -> None:
             call.record = replace(call.record, signal=signal, expects=schema_text(value_type(type)))
+            if call.record.due_at is None:
+                call.record.due_at = due_at
             await self._park(Parked(call, delay, partial(self._if_signal_fits, codec)))
 
         record = await self._call(Record(name, StepKind.WAIT, StepState.WAITING), work)
@@ -325,14 +379,20 @@ class Replay:
 
     # Children
 
-    async def run(self, name: str, call: Call[Any]) -> Any:
+    async def run(self, name: str, call: Call[Any], policy: StepPolicy) -> Any:
+        if policy.has_retries or policy.tx is not None:
+            raise InvalidInput(
+                f"of the options of ctx.using, run {name!r} takes only undo. Give its child the"
+                " others, with task.using(...)"
+            )
         self._refuse_in_steps("ctx.run")
         (call,) = calls_in([call])
         wanted = Record(name, StepKind.RUN, StepState.WAITING)
         wanted.fingerprint = fingerprint(call.kind, stored_arguments(call.args))
+        wanted.undo = undo.UNKNOWN if policy.undo else None
         (child,) = await self._round(wanted, [call])
         try:
-            return child.value
+            value = child.value
         except Exception as error:
             if child.state != State.COMPLETED:
                 self._failures.append((error, name))
@@ -340,16 +400,16 @@ class Replay:
             raise self._scheduler.diverge(
                 f"the result of the child of {name!r} no longer decodes: {error}"
             ) from error
+        if policy.undo and (record := self._journal.records[name]).undo in (None, undo.UNKNOWN):
+            await self._note_undo(record, policy.undo, value)
+        return value
 
     async def gather(self, name: str, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
         self._refuse_in_steps("ctx.gather")
         return await self._round(Record(name, StepKind.GATHER, StepState.WAITING), calls)
 
     async def _round(self, wanted: Record, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
-        if self._row.unique_rule and rule_of(self._row).replace:
-            raise InvalidInput(
-                f"a debounced job cannot use ctx.{wanted.kind}: a newer call would replace it"
-            )
+        self._refuse_if_debounced(f"ctx.{wanted.kind}")
         name = wanted.name
 
         async def accept(record: Record) -> Record:
@@ -397,6 +457,10 @@ class Replay:
         if named := graphs.existing(new_jobs):
             await store.read(dependencies.check_gather(self._row.id, named))
         return new_jobs
+
+    def _refuse_if_debounced(self, what: str) -> None:
+        if self._row.unique_rule and rule_of(self._row).replace:
+            raise InvalidInput(f"a debounced job cannot use {what}: a newer call would replace it")
 
     def _refuse_in_steps(self, what: str) -> None:
         if outer := enclosing_step(self._attempt):

@@ -216,13 +216,16 @@ class Scheduler:
         if decided is not None:
             raise Suspension if call.is_own else asyncio.CancelledError
         is_stopped = phase.interrupted and not attempt.is_being_cancelled
-        is_left_behind = self._is_closed and not call.is_own and not has_entered
+        is_left_behind = self._is_closed and not (call.is_own or has_entered or call.record.inside)
         if is_stopped or is_left_behind or phase.is_over:
             raise asyncio.CancelledError
 
     def diverge(self, mismatch: str) -> BaseException:
         """Stop the flow. Gives what the caller is to raise."""
-        self._stop(Diverged(mismatch, self._journal.code))
+        return self.end(Diverged(mismatch, self._journal.code))
+
+    def end(self, outcome: Outcome) -> BaseException:
+        self._stop(outcome)
         is_own = self._attempt.handler_task in (None, asyncio.current_task())
         return Suspension() if is_own else asyncio.CancelledError()
 

@@ -13,19 +13,24 @@ from itertools import chain
 from types import FunctionType
 from typing import Any, NoReturn
 
+import anyio
 from msgspec.structs import replace
 
 from queue_runtime.arguments.payloads import Codec, check_size
 from queue_runtime.arguments.signature import is_async, step_codec
 from queue_runtime.client.events import logger
-from queue_runtime.errors import InvalidInput
+from queue_runtime.errors import DatabaseUnavailable, InvalidInput
 from queue_runtime.event_loop import start_task
+from queue_runtime.model import undo
 from queue_runtime.model.control_flow import Discard, Retry
+from queue_runtime.model.job import Job
+from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.policy import DEFAULT_BACKOFF
+from queue_runtime.model.step_policy import StepPolicy
 from queue_runtime.model.workflows import stored_errors
 from queue_runtime.model.workflows.history import fingerprint
 from queue_runtime.model.workflows.records import Record, StepState
-from queue_runtime.model.workflows.retries import StepPolicy
+from queue_runtime.operations.workflows import trees
 from queue_runtime.sync.calls import BlockingCall, unattended, waiting_call
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.values import SECOND, micros, refuse, storable
@@ -126,7 +131,8 @@ class Step:
             return await self._journal.store(done)
         if call.record.due_at is not None:
             await self._back_off(Parked(call))
-        while (error := await self._try()) is not None:
+        try_once = self._try_to_its_end if policy.undo else self._try
+        while (error := await try_once()) is not None:
             attempts, default = call.record.attempts or 0, self.attempt.rows[0].max_attempts
             if not policy.covers(error):
                 self.error = error
@@ -147,14 +153,45 @@ class Step:
         await self._scheduler.park(parked)
         await self._scheduler.begin(self._call)
 
-    async def _try(self) -> Exception | None:
+    async def _try_to_its_end(self) -> Exception | None:
+        """A step that has an undo goes on when its call is cancelled, so that it can be undone."""
+        side_work = self.attempt.side_work
+        if self._call.is_in_thread:  # such a call has a task of its own already
+            side_work.protect(self._call.task)
+            error = await self._protected_try()
+        else:
+            side_work.protect(task := start_task(self._protected_try()))
+            try:
+                error = await side_work.shield(task)
+            except asyncio.CancelledError:
+                with anyio.CancelScope(shield=True):  # the handler must not close what it is using
+                    while (self._policy.tx or self._watch) and not task.done():
+                        with contextlib.suppress(asyncio.CancelledError):
+                            await asyncio.wait([task])
+                raise
+        return error
+
+    async def _protected_try(self) -> Exception | None:
+        await self.attempt.protect_step()
+        try:
+            return await self._try(is_protected=True)
+        except SystemExit as exit:
+            raise contained(exit) from exit
+        finally:
+            self.attempt.protected_step_ended()
+
+    async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
+        call = self._call
+        if is_protected and (call.is_given_up or call.task.cancelling() > call.cancels_before):
+            raise asyncio.CancelledError  # it has yet to have any effect
         self.started = time.monotonic()
         inside, self.is_running = _inside.set(self), True
         try:
             has_transaction = bool(self._policy.tx or self._watch)
             with self._journal.emitter.trying(self.name, has_transaction=has_transaction):
-                await self._call_function()
+                hooks = self.attempt.services.registry.in_step
+                await (self._call_within(hooks) if hooks else self._call_function())
         except Exception as error:
             attempt = self.attempt
             is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
@@ -206,6 +243,15 @@ class Step:
         )
 
     # Calling the function
+
+    async def _call_within(self, hooks: Sequence[Callable[[Job, str], Any]]) -> None:
+        """A hook is told of the step's error, but cannot suppress it."""
+        with contextlib.ExitStack() as stack:
+            for hook in hooks:
+                manager = hook(self.attempt.jobs[0], self.name)
+                manager.__enter__()
+                stack.push(partial(_leave, manager))
+            await self._call_function()
 
     async def _call_function(self) -> None:
         """With a `tx`, a plain `def` is called here: a connection may belong to this thread."""
@@ -287,9 +333,11 @@ class Step:
             text = check_size(codec.encode(result), limit, codec.what)
         except Exception as error:
             self._discard("its result is unusable", error)
+        stored_undo = await self._undo_for(result) if self._policy.undo else None
         tx = self._tx or (self._watch and await self._transaction_to_join(self._watch))
         self._has_returned = True
         record = self._tried(StepState.COMPLETED, text, call.record.error)
+        record.undo = stored_undo
         if not call.is_given_up:
             call.is_repeatable |= tx is not None
             record = self._scheduler.finish(call, record)
@@ -301,6 +349,15 @@ class Step:
             return await journal.store(record)
         call.is_joined, self.joined = True, tx.source
         return await journal.store_in(tx, record)
+
+    async def _undo_for(self, result: Any) -> str:
+        assert self._policy.undo
+        try:
+            return undo.encode(await undo_job(self.attempt, self._policy.undo, result)).decode()
+        except DatabaseUnavailable:
+            raise
+        except Exception as error:
+            self._discard("it cannot be undone, since its undo is unusable", error)
 
     async def _transaction_to_join(self, watch: Watch) -> Transaction | None:
         if not (written := await watch.written_in()):
@@ -338,6 +395,18 @@ class Step:
         except Exception:
             logger.exception("the backoff of step %r failed, so the default is used", self.name)
             return micros(DEFAULT_BACKOFF(job, error), "a backoff")
+
+
+def _leave(manager: Any, *exc_info: object) -> None:
+    manager.__exit__(*exc_info)
+
+
+async def undo_job(attempt: Attempt, make: undo.Undo, result: object) -> NewJob:
+    flow, services = attempt.rows[0], attempt.services
+    call = undo.call_for(make, result)
+    may_share_a_group = flow.parent_id and call._options.row.group_key
+    above = await services.store.read(trees.ancestors(flow)) if may_share_a_group else []
+    return undo.job_for(call, (*above, flow), services.registry.builder)
 
 
 def _is_atomic_block(tx: object) -> bool:

@@ -9,13 +9,15 @@ from msgspec.structs import replace
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
 from queue_runtime.model.policy import Backoff, ErrorRule
+from queue_runtime.model.undo import Undo
 from queue_runtime.values import Duration, check_int, refuse, seconds
 
 
 class StepOptions(TypedDict, total=False):
-    """Any option but `tx` gives the step retries of its own."""
+    """Any option but `tx` and `undo` gives the step retries of its own."""
 
     tx: object
+    undo: Undo | None
     max_attempts: int | None
     backoff: Backoff | None
     timeout: Duration | None
@@ -26,6 +28,7 @@ class StepPolicy(Struct, frozen=True):
     """Where `max_attempts` or `backoff` is None, the job's applies."""
 
     tx: object = None
+    undo: Undo | None = None
     max_attempts: int | None = None
     backoff: Backoff | None = None
     timeout: float | None = None
@@ -54,6 +57,10 @@ def _checked(name: str, value: Any) -> Any:
         known = ", ".join(StepPolicy.__struct_fields__)
         raise InvalidInput(f"ctx.using has no option {name!r}; it takes {known}")
     if value is None or name == "tx":
+        return value
+    if name == "undo":
+        if not callable(value) or hasattr(value, "enqueue"):
+            raise refuse(name, "a function from a result to a Call, such as task.call", value)
         return value
     if name == "max_attempts":
         return check_int(value, name, 1)

@@ -1,0 +1,68 @@
+"""What is stored for a step's undo, and the key by which a step's effect can be made once only.
+
+An undo is stored as the job that it would become, so any process can enqueue it. A child's undo is
+made from its result, which its parent may never have been given. Until then the record says
+`UNKNOWN`, and the undo job begins by replaying the parent to ask for it.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+from uuid import UUID
+
+import msgspec
+from msgspec.structs import replace
+
+from queue_runtime.errors import InvalidInput
+from queue_runtime.model.call import Call
+from queue_runtime.model.new_jobs import JobBuilder
+from queue_runtime.model.outcomes import NewJob
+from queue_runtime.model.row import Policy, Row, Wait
+from queue_runtime.values import refuse
+
+Undo: TypeAlias = Callable[[Any], Call[Any]]
+"""Is given a step's result."""
+
+UNKNOWN = "null"
+
+encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder(NewJob).decode
+
+
+def call_for(undo: Undo, result: object) -> Call[Any]:
+    if not isinstance(call := undo(result), Call):
+        raise refuse("what an undo gives", "a Call, as made by task.call(...)", call)
+    if call.children or call._options.after:
+        raise InvalidInput(
+            f"an undo is one job, so this call of {call.kind!r} cannot have children or `after`."
+            " Have its task gather them"
+        )
+    return call
+
+
+def job_for(call: Call[Any], lineage: Sequence[Row], builder: JobBuilder) -> NewJob:
+    """`lineage` ends with the flow. The undo has its headers and its fair key, as a child would.
+
+    Nothing may keep an undo from running, so it is neither unique nor expires. The groups of its
+    lineage wait for it, so it does not queue in those.
+    """
+    call = builder.completed(call)
+    options, own = call._options, call._options.row
+    if options.unique or options.columns.get("expires"):
+        call = call.using(unique=None, expires=None)
+    if own.group_key and (own.queue, own.group_key) in [(j.queue, j.group_key) for j in lineage]:
+        call = call.using(group=None)
+    return builder.build(call, (lineage[-1],))
+
+
+def recalling(flow: Row, step: str) -> NewJob:
+    """The job that waits for the child of `step`, and then asks `flow`'s handler for its undo."""
+    same = ("kind", "queue", "args", "priority", "headers")
+    row = Row(**{name: getattr(flow, name) for name in same}, waits=Wait.DEPENDENCIES)
+    return NewJob(replace(row, policy=Policy(after_failure="run", recalls=step).stored))
+
+
+def idempotency_key(installation: str, job: Row, name: str) -> str:
+    """It is written as a UUID, which every provider takes. The recipe is stored format."""
+    parts = [installation, job.id, job.created_at, job.generation or 0, job.restarts or 0, name]
+    return str(UUID(bytes=hashlib.sha256(encode(parts)).digest()[:16], version=4))

@@ -1,0 +1,222 @@
+"""Replaying a flow without going on with it: to check a deploy, or to ask for a child's undo.
+
+The handler is given its history, and is stopped once it has made every stored call. No step runs
+and no wait ends. Its providers roll back, and so does whatever it writes through a runtime.
+"""
+
+import asyncio
+import contextvars
+import dataclasses
+from collections.abc import Awaitable, Iterable
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from queue_runtime.errors import QueueError
+from queue_runtime.event_loop import start_task
+from queue_runtime.model.call import Call
+from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
+from queue_runtime.model.definition import Definition
+from queue_runtime.model.outcomes import Diverged, NewJob, Recalled, Released
+from queue_runtime.model.row import Row, policy_of
+from queue_runtime.model.step_policy import StepPolicy
+from queue_runtime.model.workflows.records import Record, StepState
+from queue_runtime.storage import rows
+from queue_runtime.storage.store import rolls_back
+from queue_runtime.sync.threads import start_thread
+from queue_runtime.values import Duration
+from queue_runtime.worker.attempt.attempt import (
+    Attempt,
+    Phase,
+    Services,
+    Stage,
+    Stop,
+    current_attempt,
+)
+from queue_runtime.worker.attempt.executor import call_handler
+from queue_runtime.worker.attempt.outcomes import cause_of, describe
+from queue_runtime.worker.workflows import children
+from queue_runtime.worker.workflows.children import Child
+from queue_runtime.worker.workflows.replay import Replay, Work
+from queue_runtime.worker.workflows.steps import Function, undo_job
+from queue_runtime.worker.workflows.waits import OpenCall, Parked
+
+T = TypeVar("T")
+
+PATIENCE = 30.0
+"""Seconds for a handler to get through its history, unless its own timeout is shorter."""
+_UNWIND = 1.0
+
+
+class ReplayProblem(StrEnum):
+    """What would go wrong with a flow."""
+
+    DIVERGES = "diverges"
+    FAILS = "fails"
+    LATE = "late"
+    GONE = "gone"
+
+
+class Verdict(NamedTuple):
+    """`message` names no job, so that flows with the same trouble have the same one."""
+
+    problem: ReplayProblem | None
+    message: str
+    misses_its_wait: bool = False
+    """Whether the handler did not come to a call that the job is waiting in."""
+
+
+class DryRun(Replay):
+    """With `wanted`, it stops at the `ctx.run` of that name, and makes the undo for that child."""
+
+    wanted: tuple[str, Child[Any]] | None = None
+    undo: NewJob | None = None
+    late: tuple[Record, Record] | None = None
+    """A new call, and the furthest stored one that the handler had yet to make."""
+
+    async def step(self, name: str, function: Function, policy: StepPolicy) -> Any:
+        return await self._unless_last(super().step(name, function, policy))
+
+    async def sleep(self, name: str, duration: Duration | None, until: datetime | None) -> None:
+        return await self._unless_last(super().sleep(name, duration, until))
+
+    async def wait(self, *args: Any) -> Any:
+        return await self._unless_last(super().wait(*args))
+
+    async def gather(self, name: str, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
+        return await self._unless_last(super().gather(name, calls))
+
+    async def run(self, name: str, call: Call[Any], policy: StepPolicy) -> Any:
+        if self.wanted and self.wanted[0] == name and policy.undo:
+            self.undo = await undo_job(self._attempt, policy.undo, self.wanted[1].value)
+            raise self._scheduler.end(Released())
+        return await self._unless_last(super().run(name, call, policy))
+
+    async def _unless_last(self, call: Awaitable[T]) -> T:
+        """What follows the last stored call has never run, and may do anything."""
+        try:
+            result = await call
+        except Exception as error:
+            if any(error is failure for failure, _ in self._failures):
+                self._stop_if_through()
+            raise
+        self._stop_if_through()
+        return result
+
+    def _stop_if_through(self) -> None:
+        history = self._scheduler.history
+        if history.next is None and not history.still_ahead:
+            raise self._scheduler.end(Released())
+
+    async def _call(self, wanted: Record, work: Work) -> Record:
+        return await super()._call(wanted, self._hold)
+
+    async def _hold(self, call: OpenCall) -> None:
+        if not (call.record.position or self.late) and (
+            ahead := self._scheduler.history.still_ahead
+        ):
+            self.late = call.record, ahead[-1]
+        self._stop_if_through()
+        await self._scheduler.park(Parked(call, must_suspend=True))
+
+    async def close(self, *, has_failed: bool) -> None:
+        self._failures.clear()
+        self._scheduler.close(has_returned=False)
+        await self._scheduler.closed()
+
+    def verdict(self, error: BaseException | None) -> Verdict:
+        attempt = self._attempt
+        ending = next(iter(attempt.results.values()), attempt.decided or error)
+        if isinstance(ending, Diverged):
+            return Verdict(ReplayProblem.DIVERGES, f"would diverge: {ending.mismatch}")
+        if attempt.phase.stopped:
+            return Verdict(ReplayProblem.FAILS, "would fail: its replay took too long")
+        is_chosen = isinstance(ending, BaseException) and isinstance(
+            cause_of(ending), Snooze | Retry | Cancel
+        )
+        if isinstance(ending, BaseException) and not is_chosen:
+            return Verdict(ReplayProblem.FAILS, f"would fail: {describe(cause_of(ending))}")
+        ahead = self._scheduler.history.still_ahead
+        gone = next((r for r in ahead if r.state == StepState.WAITING), None)
+        if self.late:
+            new, furthest = self.late
+            message = (
+                f"would make the new {new.kind} {new.name!r} late: it has already got as far as"
+                f" {furthest.name!r}"
+            )
+            if gone:
+                message += f", and waits in {gone.name!r} even if that call is gone"
+            return Verdict(ReplayProblem.LATE, message, bool(gone))
+        if gone and not is_chosen:
+            message = f"waits in the {gone.kind} {gone.name!r}, a call that is gone"
+            return Verdict(ReplayProblem.GONE, message, True)
+        return Verdict(None, "replays as it was stored")
+
+
+async def check(flow: Row, task: Definition, services: Services) -> Verdict:
+    """For a job that has stored calls."""
+    replay, error = await _replayed(flow, task, services, None)
+    return replay.verdict(error)
+
+
+async def recall_undo(attempt: Attempt) -> None:
+    """The attempt of an undo job that has yet to learn what it is to call."""
+    job, services = attempt.rows[0], attempt.services
+    step = policy_of(job).recalls or ""
+    found = await services.store.read(rows.fetch([job.undo_of or 0]))
+    (child,) = await children.dependencies(job.id, services)
+    what = f"job {child.id} has completed for {step!r} of job {job.undo_of}, but cannot be undone"
+    if not found or child.job.parent_id != job.undo_of:
+        raise Discard(f"{what}: that job no longer has the call, so undo it by hand")
+    replay, error = await _replayed(found[0], attempt.definition, services, (step, child))
+    if replay.undo is None:
+        verdict = replay.verdict(error)
+        cause = verdict.message if verdict.problem else "gives that call no undo"
+        raise QueueError(f"{what} by this code, under which that job {cause}")
+    attempt.decide(Recalled(replay.undo))
+
+
+async def _replayed(
+    flow: Row, task: Definition, services: Services, wanted: tuple[str, Child[Any]] | None
+) -> tuple[DryRun, BaseException | None]:
+    row = replace(flow, token=flow.token + 1, attempt=max(flow.attempt, 1), start_by=None)
+    attempt = Attempt([row], task, _muted(services))
+    attempt.must_roll_back = True
+    replay = DryRun(attempt, asyncio.get_running_loop().time())
+    replay.wanted = wanted
+
+    async def run() -> BaseException | None:
+        current_attempt.set(attempt)
+        rolls_back.set(True)
+        _, error = await call_handler(attempt)
+        replay.handler_ended(error)
+        await replay.close(has_failed=error is not None)
+        return error
+
+    running = start_task(run(), context=contextvars.copy_context())
+    attempt.phase = Phase(running)  # type: ignore[arg-type]
+    try:
+        await asyncio.wait([running], timeout=min(attempt.timeout or PATIENCE, PATIENCE))
+    finally:
+        if not running.done():
+            attempt.stop(Stop.TIMEOUT)
+            await asyncio.wait([running], timeout=_UNWIND)
+        attempt.phase.enter(Stage.ENDED)
+        attempt.close()
+    return replay, running.result() if running.done() and not running.cancelled() else None
+
+
+def _muted(services: Services) -> Services:
+    async def store_nothing(attempt: Attempt) -> None:
+        pass
+
+    return dataclasses.replace(
+        services,
+        notes_changed=lambda: None,
+        store_notes=store_nothing,
+        on_stop=lambda _: None,
+        keep_log=None,
+        start_thread=start_thread,
+    )
