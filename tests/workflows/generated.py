@@ -238,13 +238,13 @@ async def one(ctx, flow, kind, name):
 
 
 async def uncut(ctx, flow, name):
+    world.took(flow, "beside", name, "left to end")
     try:
-        await asyncio.sleep(0.03)
+        await asyncio.sleep(0.5 if world.is_first(flow, name) else 0)
     except asyncio.CancelledError:
         if not ctx.cancelled:
             world.took(flow, "beside", name, "cut off")
         raise
-    world.took(flow, "beside", name, "ended")
 
 
 async def under_timeout(kind, call):
@@ -298,13 +298,18 @@ async def join(kind, branches):
 def break_rule(rule):
     from queue_runtime.model.workflows.history import History
     from queue_runtime.worker.attempt.attempt import Attempt
-    from queue_runtime.worker.workflows.branches import Branches
     from queue_runtime.worker.workflows.journal import Journal
     from queue_runtime.worker.workflows.scheduler import Scheduler
     from queue_runtime.worker.workflows.transactions import Watch
 
     async def at_once(scheduler, call):
         scheduler._let_start(call)
+
+    async def suspend_regardless(scheduler, as_written=Scheduler._suspend_if_idle):
+        if all(call.is_blocked for call in scheduler._calls):
+            scheduler._stop(scheduler.waits.suspension())
+        else:
+            await as_written(scheduler)
 
     async def nothing(*args):
         return None
@@ -315,7 +320,7 @@ def break_rule(rule):
         3: (Journal, "go_on", lambda *_, **__: None),
         4: (Attempt, "is_being_cancelled", property(lambda self: self.phase.interrupted)),
         5: (Watch, "on", nothing),
-        6: (Branches, "_is_stalled", lambda *_: True),
+        6: (Scheduler, "_suspend_if_idle", suspend_regardless),
         7: (History, "mismatch_of_new", lambda *_: None),
     }[rule]
     assert hasattr(owner, name)

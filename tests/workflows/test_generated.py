@@ -115,7 +115,7 @@ async def test_no_flow_takes_both_sides(db, runtime, tmp_path):
         (1, "took (late|in time)"),
         (2, "took"),
         (3, "try.* took"),
-        (4, "stop.* took"),
+        (4, "stop.* took|by way of .n\\d+ undo"),
         (5, "booked 0 times"),
         (6, "beside.* took"),
         (7, "fickle.* took"),
