@@ -75,7 +75,8 @@ class Schedules:
                 f"schedule {name!r} has a unique job, so its ticks must know whose jobs are their"
                 ' duplicates; give each middleware a scope, such as ("tenant",) or ()'
             )
-        return await self._connections.write(partial(schedules.put_by_hand, plan), tx)
+        work = partial(schedules.put_by_hand, plan, self._registry.scope.names)
+        return await self._connections.write(work, tx)
 
     put_sync = sync_form(put)
 

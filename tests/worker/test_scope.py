@@ -160,6 +160,18 @@ async def test_a_schedule_runs_as_the_tenant_that_put_it(serving, middleware):
     assert ran == [(who, {"tenant": who}) for who in "ab"]
 
 
+async def test_a_tenant_cannot_replace_anothers_schedule(serving):
+    async with serving(Tenancy()) as t:
+        tenant.set("a")
+        await t.runtime.schedules.put("nightly", index.call(1), every=60)
+        await t.runtime.schedules.put("nightly", index.call(2), every=60)
+        tenant.set("b")
+        with pytest.raises(InvalidInput, match="another tenant's"):
+            await t.runtime.schedules.put("nightly", index.call(3), every=60)
+        job = await (await t.runtime.schedules.trigger("nightly")).job()
+    assert (job.args, job.headers) == ({"items": 2}, {"tenant": "a"})
+
+
 async def test_a_unique_schedule_needs_a_scope(serving):
     async with serving(Silent()) as t:
         with pytest.raises(ConfigurationError, match="give each middleware a scope"):

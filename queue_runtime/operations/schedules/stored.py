@@ -10,6 +10,7 @@ import msgspec
 from queue_runtime.arguments.payloads import read
 from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput, NotFound, QueueError
+from queue_runtime.model import scope
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row
 from queue_runtime.model.timetable import Missed, Plan, Timetable
@@ -133,10 +134,24 @@ def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Ope
     yield Effects(topics=(Topic.DUE,))
 
 
-def put_by_hand(plan: Plan) -> Operation[Schedule]:
+def put_by_hand(plan: Plan, scope_names: Sequence[str]) -> Operation[Schedule]:
     yield from _refuse_declared(plan.name)
+    if scope_names:
+        yield from put([plan], declared=False, overwrite=False)  # two tenants may come at once
+        yield from _refuse_another_tenants(plan, scope_names)
     yield from put([plan], declared=False)
     return (yield from find(plan.name))[0]
+
+
+def _refuse_another_tenants(plan: Plan, scope_names: Sequence[str]) -> Operation[None]:
+    found = yield from query("SELECT draft FROM {schedules} WHERE name = :name", name=plan.name)
+    for (new_job,) in found:
+        owner = scope.chosen(read(new_job, NewJob, NewJob(Row())).row, scope_names)
+        if owner and owner != scope.chosen(plan.new_job.row, scope_names):
+            raise InvalidInput(
+                f"schedule {plan.name!r} is another tenant's, so it was not replaced. Names are"
+                " shared: put the tenant in the name, or delete that schedule first"
+            )
 
 
 def _refuse_declared(name: str) -> Operation[None]:
