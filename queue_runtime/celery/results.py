@@ -6,6 +6,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +19,15 @@ from celery.result import GroupResult, allow_join_result, result_from_tuple
 from celery.utils.functional import _regen
 
 from queue_runtime import InvalidInput, JobCancelled, JobFailed, JobNotFound, Runtime
-from queue_runtime.celery.broker import Broker, at_most_once, given_tx, outbox, patiently, write
+from queue_runtime.celery.broker import (
+    Broker,
+    at_most_once,
+    given_tx,
+    outbox,
+    patiently,
+    setting,
+    write,
+)
 
 logger = logging.getLogger("queue_runtime")
 
@@ -26,7 +35,12 @@ CHORD_KEEP = 30 * 86400
 """A chord is forgotten this long after a part of it last returned."""
 FIRST_POLL = 0.005
 SLOWEST_POLL = 0.25
+LONGEST_REST = 1.0
 SUSPICIOUS_WAIT = 0.4
+
+_read_ahead: ContextVar[dict[str, str | bytes | None] | None] = ContextVar(
+    "queue_runtime_celery_read_ahead", default=None
+)
 
 
 def install(broker: Broker) -> None:
@@ -71,7 +85,8 @@ def _guarded_wait(
 
 def _check_committed(broker: Broker, result: Any) -> None:
     sent = broker.recently_sent
-    if handle := next((sent[id] for id in _ids_behind(result) if id in sent), None):
+    ids = (getattr(one, "id", "") for one in _behind(result))
+    if handle := next((sent[id] for id in ids if id in sent), None):
         try:
             with contextlib.suppress(OSError, JobFailed, JobCancelled):
                 handle.result_sync(timeout=0)  # which refuses inside Django's `atomic()`
@@ -83,11 +98,12 @@ def _check_committed(broker: Broker, result: Any) -> None:
                 ) from None
 
 
-def _ids_behind(result: Any) -> Iterator[str]:
+def _behind(result: Any) -> Iterator[Any]:
+    """The result, its members and its parents."""
     while result is not None:
-        yield getattr(result, "id", "")
+        yield result
         for member in getattr(result, "results", ()):
-            yield from _ids_behind(member)
+            yield from _behind(member)
         result = getattr(result, "parent", None)
 
 
@@ -108,7 +124,8 @@ class Results(KeyValueStoreBackend):
         return _backend_of_current_app, ()
 
     def get(self, key: str) -> str | bytes | None:
-        return self.mget([key])[0]
+        known = _read_ahead.get()
+        return known[key] if known and key in known else self.mget([key])[0]
 
     def mget(self, keys: Sequence[str]) -> list[str | bytes | None]:
         found = patiently(partial(self._entries.get_sync, keys))
@@ -153,11 +170,20 @@ class Results(KeyValueStoreBackend):
     def wait_for_pending(
         self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
     ) -> Any:
+        if (check := options.get("on_interval")) and result.parent:
+            options["on_interval"] = partial(self._reading_ahead, result.parent, check)
         for _, meta in self.get_many([result.id], **options):
             result._maybe_set_cache(meta)
             if meta["status"] in states.PROPAGATE_STATES and options.get("on_interval"):
                 options["on_interval"]()  # it raises the error of the task that failed first
         return result.maybe_throw(propagate=propagate, callback=callback)
+
+    def _reading_ahead(self, parent: Any, check: Callable[[], object]) -> None:
+        """Celery looks for a failure before the awaited task, with a read for each part."""
+        unready = {one.id for one in _behind(parent) if getattr(one, "_cache", ()) is None}
+        keys = list(map(self.get_key_for_task, unready))
+        with setting(_read_ahead, dict(zip(keys, self.mget(keys), strict=True))):
+            check()
 
     def get_many(
         self,
@@ -193,11 +219,13 @@ class Results(KeyValueStoreBackend):
             if not last_seen or polls == max_iterations:
                 return
             if on_interval:
+                started = time.monotonic()
                 on_interval()
+                took += time.monotonic() - started
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("The operation timed out.")
             # For a large group, asking must not take most of the time.
-            time.sleep(min(max(pause, 4 * took), left))
+            time.sleep(min(max(pause, min(4 * took, LONGEST_REST)), left))
             pause = min(pause * 1.5, interval or SLOWEST_POLL, SLOWEST_POLL)
 
     # A chord's parts are the members of one entry, so a part that runs twice is counted once. The
