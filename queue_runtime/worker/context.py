@@ -19,7 +19,7 @@ from queue_runtime.model.outcomes import Notes, PendingOutcome
 from queue_runtime.model.step_policy import StepOptions, StepPolicy
 from queue_runtime.model.streams import DEFAULT_STREAM
 from queue_runtime.operations.jobs import complete
-from queue_runtime.operations.workflows import streams
+from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.storage.effects import Topic
 from queue_runtime.sync.threads import on_event_loop, run_now
 from queue_runtime.values import Duration, check_amount, check_name
@@ -236,6 +236,8 @@ class Context(Steps, Generic[Deps]):
             emitter = self._replay.emitter
             if emitted := emitter.unstored() if sync else await emitter.before_transaction():
                 await bound.write_in(adopted, streams.store(emitted, wait=True), Access.TRANSACTION)
+            if last := self._replay.last_write():
+                await bound.write_in(adopted, steps.store([last], wait=True), Access.TRANSACTION)
         attempt.completed_itself = True
         operation = complete.complete_in_handler(pending, [Topic.FINISHED])
         await bound.write_in(adopted, operation, Access.TRANSACTION)

@@ -1,7 +1,7 @@
 import pytest
 from starlette.responses import Response
 
-from queue_runtime import Call, ConfigurationError, Runtime
+from queue_runtime import Call, ConfigurationError, Runtime, Unique
 from queue_runtime.dashboard import create_app
 from tests.dashboard.reading import text_of
 
@@ -118,11 +118,12 @@ async def test_a_form_never_leads_out_of_the_dashboard(runtime, connect):
 
 
 async def test_read_only_offers_no_change_and_accepts_none(t, connect, export):
-    job = await t.runtime.enqueue(Call("a", {}))
+    job = await t.runtime.enqueue(Call("a", {}, unique=Unique(key="k")))
     await t.runtime.schedules.put("ping", Call("a", {}), every=60)
     client = await connect(t.runtime, allow_anyone=True, read_only=True)
+    inputs = {"confirm": "?verb=cancel&kinds=a", "job": '?kind=a&flow={"key":"k"}'}
     for path in routes("GET"):
-        page = await client.get(f"{path}?verb=cancel&kinds=a" if "confirm" in path else path)
+        page = await client.get(path + inputs.get(path.rpartition("/")[2], ""))
         assert page.status_code == 200
         assert 'method="post"' not in page.text, path
     for path in routes("POST"):

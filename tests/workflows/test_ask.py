@@ -79,7 +79,7 @@ async def test_each_asker_is_given_its_own_typed_reply_or_refusal(runtime, accou
         ("be deleted", "is gone"),
     ],
 )
-async def test_it_hears_that_no_answer_will_come(runtime, then, cause):
+async def test_it_hears_that_no_reply_will_come(runtime, then, cause):
     @runtime.task(context=True, max_attempts=1)
     async def flow(ctx: Context) -> None:
         await ctx.wait("other" if then.startswith("be") else "status", Request[None])
@@ -97,7 +97,7 @@ async def test_it_hears_that_no_answer_will_come(runtime, then, cause):
         await soon(asking)
 
 
-async def test_an_answer_outlasts_its_job_and_is_then_pruned(db, t):
+async def test_a_reply_outlasts_its_job_and_is_then_pruned(db, t):
     @t.runtime.task(context=True, keep=0)
     async def flow(ctx: Context) -> None:
         request = await ctx.wait("last words", Request)
@@ -138,7 +138,7 @@ async def test_a_request_that_its_job_leaves_unread_has_reply_by_the_next(runtim
     assert await asking == (await flow.by_key().job()).id != first.id
 
 
-async def test_a_handler_can_answer_while_its_own_transaction_is_open(db, runtime):
+async def test_a_handler_can_reply_while_its_own_transaction_is_open(db, runtime):
     async def session():
         async with application(db) as app:
             yield app.tx
@@ -152,3 +152,22 @@ async def test_a_handler_can_answer_while_its_own_transaction_is_open(db, runtim
 
     async with runtime.worker():
         assert await (await flow.enqueue()).ask("save", 3) == 3
+
+
+async def test_a_handler_that_completes_its_own_job_takes_and_replies_once(db, runtime, done):
+    """On SQLite nothing can be stored apart from the handler's open transaction."""
+
+    @runtime.task(context=True, unique=Unique(), max_attempts=1)
+    async def flow(ctx: Context) -> None:
+        async with application(db) as app:
+            await ctx.using(tx=app.tx).step("write", int)
+            request = await ctx.wait("save", Request[int])
+            done.append(request.value)
+            await request.reply(request.value)
+            await ctx.complete(tx=app.tx)
+            await app.commit()
+
+    async with runtime.worker() as worker:
+        assert await flow.by_key().ask("save", 3, timeout=5, start=flow.call()) == 3
+        await worker.wait(until_idle=True)
+    assert done == [3]

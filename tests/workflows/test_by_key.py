@@ -134,6 +134,32 @@ async def test_an_operator_loses_no_signal_that_can_start_a_job(t, fulfil, endin
     assert await flow.result(0) == ["box"]
 
 
+async def test_the_job_that_a_signal_starts_waits_for_the_last_ones_undo(t, done):
+    @t.runtime.task
+    async def refund(cents: int) -> None:
+        done.append("refund")
+
+    async def charge() -> int:
+        done.append("charge")
+        return 5
+
+    @t.runtime.task(context=True, unique=Unique())
+    async def order(ctx: Context) -> None:
+        await ctx.using(undo=refund.using(delay=60).call).step("charge", charge)
+        await ctx.wait("packed")
+
+    first = await order.enqueue()
+    await t.drain()
+    await order.by_key().signal("packed", start=order.call())
+    await order.by_key().cancel()
+    await t.drain()
+    assert (await order.by_key().job()).id != first.id
+    await t.advance(60)
+    await t.drain()
+    assert done == ["charge", "refund", "charge"]
+    assert (await order.by_key().job()).state == "completed"
+
+
 async def test_a_flow_that_never_reads_a_signal_is_started_once_more_and_no_further(db, t, done):
     @t.runtime.task(context=True, unique=Unique(), keep=0)
     async def deaf(ctx: Context) -> None:

@@ -134,8 +134,8 @@ def tidy() -> Operation[bool]:
     more_schedules = yield from schedules.forget_removed()
     more_holds = yield from limits.forget_ended_holds()
     more_entries = yield from entries.forget_expired()
-    more_entries |= yield from kept.forget_expired()
-    more_entries |= yield from requests.forget_expired()
+    more_signals = yield from kept.forget_expired()
+    more_replies = yield from requests.forget_expired()
     yield from activity.forget_old()
     gates = yield from query(
         f"""
@@ -145,7 +145,8 @@ def tidy() -> Operation[bool]:
         }} RETURNING 1
         """
     )
-    return more_schedules or more_holds or more_entries or len(gates) == BATCH_SIZE
+    more = more_schedules, more_holds, more_entries, more_signals, more_replies
+    return any(more) or len(gates) == BATCH_SIZE
 
 
 _MOST_JOBS = 5000

@@ -34,6 +34,7 @@ from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, Step
 from queue_runtime.model.workflows.signal_types import schema_text, signal_codec
 from queue_runtime.operations.jobs import by_key
 from queue_runtime.operations.workflows import dependencies, kept, signals, trees
+from queue_runtime.operations.workflows.steps import StepWrite
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.sync.calls import waiting_call
 from queue_runtime.sync.forms import call_back
@@ -335,8 +336,9 @@ class Replay:
 
     async def _reply(self, reply: Record) -> None:
         async def work(call: OpenCall) -> None:
+            holds_lock = await self._holds_lock()
             record = self._scheduler.finish(call, replace(reply, inside=call.record.inside))
-            if self._journal.has_one_writer and await Watch.holds_lock(self._attempt):
+            if holds_lock:
                 self._journal.note(record)
             else:
                 await self._journal.store(record)
@@ -361,6 +363,11 @@ class Replay:
         return None
 
     async def _park(self, parked: Parked) -> None:
+        parked.holds_lock = await self._holds_lock()
+        await self._scheduler.park(parked)
+
+    async def _holds_lock(self) -> bool:
+        """Whether the handler has SQLite's write lock, so that nothing can be stored meanwhile."""
         if self._joined:
             branch = self._branch()
             own = {name: tx for name, (tx, task) in self._joined.items() if task is branch}
@@ -368,10 +375,9 @@ class Replay:
             open_ = {key for key, tx in sources.items() if await is_uncommitted(tx)}
             self._uncommitted = [name for name, tx in own.items() if id(tx) in open_]
         is_alone = self._scheduler.has_one_call
-        parked.holds_lock = self._journal.has_one_writer and (
+        return self._journal.has_one_writer and (
             bool(self._uncommitted) or (is_alone and await Watch.holds_lock(self._attempt))
         )
-        await self._scheduler.park(parked)
 
     def _branch(self) -> asyncio.Task[Any] | None:
         """Each call of a thread has a task of its own."""
@@ -522,6 +528,13 @@ class Replay:
                 return
         with contextlib.suppress(ClaimLost, DatabaseUnavailable):
             await journal.flush()
+
+    def last_write(self) -> StepWrite | None:
+        """For a handler that completes its own job: what became of its signals and requests."""
+        journal = self._journal
+        records = [*journal.unstored().records, *journal.tentative.values()]
+        due = [record for record in records if record.signal_id or record.is_reply]
+        return StepWrite(self._row.id, self._row.token, due) if due else None
 
     def _warn_if_slow(self, calls: int | None) -> None:
         job = self._row
