@@ -178,7 +178,7 @@ class Emitter:
 
     async def _wait_for_database(self, this: _Try | None) -> None:
         """On SQLite the handler may hold the write lock itself, and would then wait for ever."""
-        if self._attempt.services.store.bound.driver.dialect.locks_rows:
+        if not self._attempt.services.store.bound.has_one_writer:
             return await self._flush_patiently()
         if self.outbox.error or (this and this.has_transaction):
             return await asyncio.sleep(0)
@@ -189,7 +189,7 @@ class Emitter:
 
     async def before_transaction(self) -> list[StreamWrite]:
         """Gives what the application's transaction must store, since it has SQLite's write lock."""
-        if self._attempt.services.store.bound.driver.dialect.locks_rows:
+        if not self._attempt.services.store.bound.has_one_writer:
             await self.outbox.flush()
         return self.unstored()
 
