@@ -48,7 +48,7 @@ def program(seed, flow):
 
     def node(kinds, depth):
         kind, name = rng.choice(kinds), f"n{next(ids)}"
-        if kind in ("wait", "deadline", "beside"):
+        if kind in ("wait", "deadline"):
             signals.append(name)
         return kind, name, [branch(depth + 1) for _ in range(2)] if kind in JOINED else []
 
@@ -220,7 +220,7 @@ async def one(ctx, flow, kind, name):
             await ctx.step(name, world.book, connection, flow, name)
             return pass_once(flow, "error", name)
     if kind == "beside":
-        await asyncio.gather(ctx.wait(name), uncut(ctx, flow, name))
+        await asyncio.gather(ctx.sleep(name, 0.1), uncut(ctx, flow, name))
         return None
     if kind == "stop":
         try:
