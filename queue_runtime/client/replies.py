@@ -51,17 +51,18 @@ class Replies:
         finally:
             if not waiter.done():
                 await self._give_up(request)
-            del self._waiters[request]
+            self._waiters.pop(request, None)
         if not waiter.done():
             why = await self._why(job.id)
             raise NoReply(f"job {job.id} did not reply to {name!r} within {timeout:g} s. {why}")
         return await self._reply(waiter.result(), job.id, name)
 
     async def _give_up(self, request: str) -> None:
-        """The last look comes first, so that a request is not seen as set aside by its asker."""
+        """After a last look the asker stops listening, or it would hear its own withdrawal."""
         with contextlib.suppress(QueueError, TimeoutError):
             async with asyncio.timeout(_GRACE):
                 await self._look([request])
+                del self._waiters[request]
                 await self._store.write(partial(requests.withdraw, request))
 
     async def _why(self, id: int) -> object:

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 
 from queue_runtime import (
+    Call,
     Context,
     Continue,
     Depends,
@@ -171,3 +172,10 @@ async def test_a_handler_that_completes_its_own_job_takes_and_replies_once(db, r
         assert await flow.by_key().ask("save", 3, timeout=5, start=flow.call()) == 3
         await worker.wait(until_idle=True)
     assert done == [3]
+
+
+async def test_askers_that_give_up_together_all_time_out(runtime):
+    handle = await runtime.enqueue(Call("unserved"))
+    asks = (handle.ask("status", timeout=n / 1000) for n in range(40))
+    endings = await asyncio.gather(*asks, return_exceptions=True)
+    assert [ending for ending in endings if not isinstance(ending, TimeoutError)] == []
