@@ -6,6 +6,7 @@ long. If it fails, each of its parts is tried alone.
 
 import asyncio
 import contextvars
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from queue_runtime.storage.store import Store, rolls_back
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+logger = logging.getLogger("queue_runtime")
 
 OUTAGES = (DatabaseUnavailable, ConfigurationError)
 """These say nothing about what was written. It may even have committed."""
@@ -72,6 +75,8 @@ class Writer:
     """
 
     def __init__(self, store: Store, fallback: Store, *, reconcile: bool = True) -> None:
+        self.fault: str | None = None
+        """An error outside the database, after which some source may never write again."""
         self._store = store
         self._fallback = fallback
         self._reconcile = reconcile
@@ -133,7 +138,16 @@ class Writer:
 
     def _take(self) -> _Writes:
         due, self._due = sorted(self._due, key=lambda source: source.claims), {}
-        return [(source, write) for source in due if (write := source.take())]
+        return [(source, write) for source in due if (write := self._guarded(source.take))]
+
+    def _guarded(self, callback: Callable[..., Result], *args: Any) -> Result | None:
+        """One source's bug must not leave the others unanswered."""
+        try:
+            return callback(*args)
+        except Exception as error:
+            self.fault = repr(error)
+            logger.exception("a write was lost to an unexpected error")
+            return None
 
     async def _run(self) -> None:
         try:
@@ -179,14 +193,14 @@ class Writer:
         except Exception as error:
             for source, write in writes:
                 if len(writes) == 1 or isinstance(error, OUTAGES):
-                    write.failed(error)
+                    self._guarded(write.failed, error)
                 else:
                     await self._commit([(source, write)])
         else:
             if len(writes) > 1:
                 results = [result for stage in results for result in stage]
             for (_, write), result in zip(writes, results, strict=True):
-                write.done(result)
+                self._guarded(write.done, result)
 
 
 def _all_of(writes: Sequence[Write]) -> Operation[list[Any]]:

@@ -167,6 +167,7 @@ class Worker:
         """A snapshot, from memory."""
         loops = [*self._loops, *self._processes.loops]
         faults = [f"{loop.name}: {loop.fault}" for loop in loops if loop.fault]
+        faults += [f"writing: {w.fault}" for w in (self._writer, self._reads) if w.fault]
         stopping = self._stopping.is_set()
         if not (stopping or self._lease.is_valid):
             faults.append("the lease has lapsed")

@@ -6,6 +6,9 @@ import re
 import pytest
 
 from queue_runtime import Call, Context
+from queue_runtime.driver import Access
+from queue_runtime.storage.operation import clock
+from queue_runtime.storage.writer import Write, WriteSource
 from tests.support.statements import containing, record_transactions
 from tests.support.waiting import eventually, reaches, soon
 
@@ -96,3 +99,19 @@ async def test_a_cancelled_caller_does_not_fail_those_who_share_its_commit(runti
 
     jobs = await eventually(lambda: runtime.jobs.list(ids=[handle.id for handle in handles]))
     assert sorted(job.args["value"] for job in jobs) == list(range(1, 20, 2))
+
+
+@pytest.mark.parametrize("stage", ["take", "done"])
+async def test_a_bug_in_one_write_fails_the_health_check_and_stops_no_other(runtime, stage):
+    class Buggy(WriteSource):
+        def take(self):
+            if stage == "take":
+                raise ZeroDivisionError
+            return Write(clock, Access.TRANSACTION, lambda _: 1 / 0, print)
+
+    task = runtime.task(same)
+    async with runtime.worker() as worker:
+        worker._writer.wake(Buggy())
+        assert await soon((await task.enqueue(7)).result()) == 7
+        health = worker.health()
+    assert (health.ok, "ZeroDivisionError" in health.faults[0]) == (False, True)
