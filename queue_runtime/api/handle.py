@@ -25,7 +25,7 @@ class HasJobs(Protocol):
 class Handle(Generic[R]):
     """For a duplicate, `id` is the job that holds the key, and `reason` says why it does."""
 
-    __slots__ = ("_jobs", "id", "outcome", "reason")
+    __slots__ = ("_jobs", "_kind", "id", "outcome", "reason")
 
     def __init__(
         self,
@@ -33,7 +33,10 @@ class Handle(Generic[R]):
         id: int,
         outcome: EnqueueOutcome = EnqueueOutcome.INSERTED,
         reason: DuplicateReason | None = None,
+        *,
+        kind: str | None = None,
     ) -> None:
+        self._kind = kind
         self._jobs = runtime.jobs
         self.id = id
         self.outcome = outcome
@@ -44,7 +47,7 @@ class Handle(Generic[R]):
 
         Raises `JobFailed`, `JobCancelled`, `JobNotFound` or `TimeoutError`.
         """
-        value: R = await self._jobs._result(self.id, timeout)
+        value: R = await self._jobs._result(self.id, timeout, self._kind)
         return value
 
     result_sync = sync_form(result)

@@ -501,9 +501,11 @@ class Jobs:
             )
         return reply
 
-    async def _result(self, id: int, timeout: Duration | None) -> Any:
+    async def _result(self, id: int, timeout: Duration | None, kind: str | None = None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout")
         row = await self._connections.final_row(id, limit)
+        if kind and (task := self._registry.definitions.get(row.kind)) and task.name != kind:
+            raise InvalidInput(f"job {id} belongs to the task {task.name!r}, and not to {kind!r}")
         return value_of(row, self._registry.result_codec(row.kind))
 
     async def _one(self, id: int, action: Action, tx: object) -> Job:

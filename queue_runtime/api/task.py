@@ -79,7 +79,7 @@ class Task(Generic[P, R]):
 
     def handle(self, id: int | str) -> Handle[R]:
         """The handle of an existing job, for example in another process."""
-        return Handle(self._runtime, check_id(id))
+        return Handle(self._runtime, check_id(id), kind=self.name)
 
     def by_key(self, /, **key: Any) -> KeyHandle[R]:
         """The flow with this unique key: the arguments that `Unique(by=)` names, or `key="..."`.

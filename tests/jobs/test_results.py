@@ -3,7 +3,7 @@ from unittest.mock import patch
 
 import pytest
 
-from queue_runtime import Call, JobNotFound
+from queue_runtime import Call, InvalidInput, JobNotFound
 from queue_runtime_drivers.sqlite.database import SQLiteDatabase
 from tests.support.processes import output_of
 from tests.support.waiting import eventually, reaches, soon
@@ -60,3 +60,13 @@ async def test_ten_thousand_waiters_share_their_queries(sqlite):
             await runtime.work(until_idle=True)
             assert await soon(waiting) == list(range(10_000))
     assert 0 < run.call_count < 2500
+
+
+async def test_a_tasks_handle_never_gives_another_tasks_result(runtime):
+    payroll = runtime.task(lambda: "salaries", name="payroll", aliases=["wages"])
+    export = runtime.task(lambda: "public", name="export")
+    job = await runtime.enqueue(Call("wages"))
+    await runtime.work(until_idle=True)
+    assert await payroll.handle(job.id).result() == "salaries"
+    with pytest.raises(InvalidInput, match="belongs to the task 'payroll'"):
+        await export.handle(job.id).result()
