@@ -109,6 +109,9 @@ ALTER TABLE {nudges} ADD CONSTRAINT migrated_meanwhile_so_try_again CHECK (
     due_at < 95617584000000000 OR subject = 'limit'
     OR current_setting('transaction_isolation') = 'read committed'
 ) NOT VALID;
+ALTER TABLE {schedules} ADD CONSTRAINT migrated_meanwhile_so_try_again CHECK (
+    next_at < 95617584000000000 OR current_setting('transaction_isolation') = 'read committed'
+) NOT VALID;
 
 -- `runtime.entries`. An entry has a `value`, or else counts its `members`.
 CREATE TABLE {entries} (
@@ -197,7 +200,8 @@ CREATE INDEX queue_runtime_steps_awaiting ON {steps} (signal, job_id)
 -- What workers publish of their tasks, and the jobs that were sent by name before any had done so.
 CREATE TABLE {tasks} (
     kind text COLLATE "C" PRIMARY KEY,
-    options text NOT NULL
+    options text NOT NULL,
+    renamed_to text COLLATE "C"
 );
 
 ALTER TABLE {jobs} ADD COLUMN by_name text;

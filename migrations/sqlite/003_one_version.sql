@@ -171,7 +171,8 @@ CREATE INDEX queue_runtime_steps_awaiting ON {steps} (signal, job_id)
 -- What workers publish of their tasks, and the jobs that were sent by name before any had done so.
 CREATE TABLE {tasks} (
     kind text NOT NULL PRIMARY KEY,
-    options text NOT NULL
+    options text NOT NULL,
+    renamed_to text
 );
 
 ALTER TABLE {jobs} ADD COLUMN by_name text;

@@ -1,11 +1,13 @@
 """As much of an annotation as a key depends on, in a form that can be stored.
 
-With it, a process that lacks a task gives a call the same key as one that has the task: it fills
-in the defaults, and knows that "1.5" and "1.50" are one decimal.
+With it, a process that lacks a task predicts the key that the task gives a call: it fills in the
+defaults, and knows that "1.5" and "1.50" are one decimal. It cannot run a validator or choose among
+a union's members, so the worker confirms the key before the job runs.
 """
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -24,6 +26,9 @@ from queue_runtime.arguments.payloads.records import is_model
 _PARSED = {cls.__name__: cls for cls in (Decimal, datetime, date, time, timedelta, uuid.UUID)}
 """The types that have several spellings of one value."""
 _MAX_DEPTH = 8
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z_/ -]{0,15}|[A-Z_]{1,8}")
+_SECRET_NAME = re.compile("auth|cred|key|pass|pin|pw|salt|secret|sign|token", re.IGNORECASE)
+_WITHHELD = '"(the default)"'
 
 
 class Outline(Struct, frozen=True, omit_defaults=True):
@@ -103,6 +108,34 @@ def _model(cls: Any, depth: int) -> dict[str, Field]:
         found = field_of(field.annotation, None if field.is_required() else default, depth)
         fields[name] = msgspec.structs.replace(found, alias=field.alias)
     return fields
+
+
+def discreet(outline: Outline) -> Outline:
+    """With a stand-in for each default that could be a secret, such as one from the environment."""
+
+    def field_without_secret(name: str, field: Field) -> Field:
+        value = json.loads(field.default or "null")
+        is_quantity = field.outline.parsed not in (None, "UUID")
+        is_harmless = _is_harmless(name, 0 if is_quantity and value else value)
+        return Field(
+            discreet(field.outline), field.default if is_harmless else _WITHHELD, field.alias
+        )
+
+    fields = outline.fields and {n: field_without_secret(n, f) for n, f in outline.fields.items()}
+    items = outline.items and discreet(outline.items)
+    return msgspec.structs.replace(outline, items=items, fields=fields)
+
+
+def _is_harmless(name: str, value: Any) -> bool:
+    if not value or value is True:
+        return True
+    if _SECRET_NAME.search(name):
+        return False
+    if isinstance(value, dict):
+        return all(_is_harmless("", key) and _is_harmless(key, item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(_is_harmless(name, item) for item in value)
+    return not isinstance(value, str) or bool(_PLAIN_WORD.fullmatch(value))
 
 
 def typed(value: Any, outline: Outline) -> Any:

@@ -70,7 +70,9 @@ class JobBuilder:
         if options.unique:
             values = definition.key_values(row.args) if definition else call.args
             row = replace(row, **unique.columns_for(options.unique, values))
-            row = unique.reaching(row, self._reach(definition, may_differ))
+            row = unique.reaching(
+                row, self._reach(definition, may_differ), is_predicted=not definition
+            )
         if not definition:
             row.by_name = ByName.stored(options.columns, may_differ)
         new_job = NewJob(row, options.due_at)

@@ -57,7 +57,7 @@ class Published(Struct, frozen=True, omit_defaults=True):
             row = replace(row, unique_rule=rule._stored_rule, unique_key=fixed)
             paths += () if fixed else task.signature.names if rule.by is None else rule.by
         names = task.signature.names if task.batch_size else {p.partition(".")[0] for p in paths}
-        arguments = task.signature.outline(names) if paths else None
+        arguments = outlines.discreet(task.signature.outline(names)) if paths else None
         reach = Reach(task.kinds[1:], scope, keep_given="keep" in task.given)
         return cls(row, reach, task.fair_by, arguments, bool(task.batch_size))
 
@@ -85,9 +85,8 @@ class Published(Struct, frozen=True, omit_defaults=True):
             if self.fair_by and "fair_key" not in mark.given:
                 key = fair_share.key_of(keys.pick(self.key_values(job.args), self.fair_by))
                 job = fair_share.keyed(fair_share.without_turn(job), key, job.weight)
-        with contextlib.suppress(InvalidInput):
-            if may_be_unique:
-                job = self._keyed(job, job if "unique" in mark.given else self.row, mark)
+        if may_be_unique:
+            job = self._keyed(job, job if "unique" in mark.given else self.row, mark)
         return job
 
     def _keyed(self, job: Row, source: Row, mark: ByName) -> Row:
@@ -96,7 +95,11 @@ class Published(Struct, frozen=True, omit_defaults=True):
             return job
         key = unique.unscoped(source.unique_key or "")
         if not key.startswith("key:"):
-            key = unique.key_from(self.key_values(job.args), rule.by)
+            try:
+                key = unique.key_from(self.key_values(job.args), rule.by)
+            except InvalidInput:  # its worker may know better
+                key = f"args:{keys.digest(job.args)}?"
         job = replace(job, unique_key=key, held_key=key, unique_rule=source.unique_rule)
         scope = self.reach.scope or rule.reach.scope
-        return unique.reaching(job, replace(self.reach, scope=scope, may_differ=mark.may_differ))
+        reach = replace(self.reach, scope=scope, may_differ=mark.may_differ)
+        return unique.reaching(job, reach, is_predicted=True)

@@ -289,6 +289,12 @@ def cancelled(row: Row, now: int, undo: bool = True) -> Row:
     return finished(row, State.CANCELLED, now)
 
 
+def duplicating(row: Row, rival: int, now: int) -> Row:
+    """The job has turned out to be a duplicate before its handler was called."""
+    row = _recorded(_refunded(unkeyed(row)), Failure(f"it is a duplicate of job {rival}"), now)
+    return cancelled(row, now)
+
+
 def paused(row: Row, now: int, pause: bool) -> Row:
     """A running job finishes its attempt: the flag only keeps it from starting another."""
     if row.is_final or bool(row.paused) == pause:
@@ -368,7 +374,7 @@ def rekeyed(row: Row, key: str) -> Row:
 
 def cloned(row: Row) -> Row:
     """A new job with the same call. It has yet to take its unique key."""
-    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy")
+    same = ("kind", "queue", "args", "priority", "max_attempts", "keep", "policy", "by_name")
     labels = ("metadata", "tags", "headers", "tick")
     ties = ("unique_key", "unique_rule", "group_key", "gate", "cost", "fair_key", "weight")
     columns = {name: getattr(row, name) for name in same + labels + ties}

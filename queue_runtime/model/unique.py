@@ -65,6 +65,8 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     max_delay: int | None = None
     by: tuple[str, ...] | None = None
     reach: Reach = Reach()
+    is_unconfirmed: bool = False
+    """Whether the job may have a duplicate that its enqueue could not see. Its worker looks."""
 
 
 @dataclass(frozen=True)
@@ -134,43 +136,67 @@ def key_from(values: Mapping[str, Any], by: Sequence[str] | None) -> str:
     return f"args:{keys.digest(keys.canonical(chosen))}"
 
 
-def reaching(row: Row, reach: Reach) -> Row:
-    """A new unique job, with its tenant in its key."""
+def reaching(row: Row, reach: Reach, *, is_predicted: bool = False) -> Row:
+    """A new unique job, with its tenant in its key. A predicted key was made without the task."""
     rule, key = rule_of(row), row.unique_key
+    is_unconfirmed = bool(reach.aliases) or (is_predicted and _is_from_arguments(row))
     if rule.period is not None or not set(FINAL) & set(rule.states):
         reach = replace(reach, keep_given=False)  # it would make no difference
-    if reach == rule.reach == Reach():
+    if reach == rule.reach == Reach() and not is_unconfirmed:
         return row
     if owner := scope.chosen(row, reach.scope):
         key = f"in:{keys.digest(keys.canonical(owner))[:32]}:{key}"
-    stored = msgspec.json.encode(replace(rule, reach=reach)).decode()
-    return replace(row, unique_key=key, held_key=key, unique_rule=stored)
+    row = replace(row, unique_key=key, held_key=key)
+    return _ruled(row, replace(rule, reach=reach, is_unconfirmed=is_unconfirmed))
+
+
+def _ruled(row: Row, rule: Rule) -> Row:
+    return replace(row, unique_rule=msgspec.json.encode(rule).decode())
+
+
+def _is_from_arguments(row: Row) -> bool:
+    return unscoped(row.unique_key or "").startswith("args:")
+
+
+def is_unconfirmed(row: Row) -> bool:
+    return "is_unconfirmed" in (row.unique_rule or "") and rule_of(row).is_unconfirmed
+
+
+def confirmed(row: Row) -> Row:
+    return _ruled(row, replace(rule_of(row), is_unconfirmed=False)) if is_unconfirmed(row) else row
+
+
+def key_with(job: Row, values: Mapping[str, Any]) -> str:
+    """The key that these arguments give a unique job, for the same tenant."""
+    key = job.unique_key or ""
+    if not _is_from_arguments(job):
+        return key
+    return key.removesuffix(unscoped(key)) + key_from(values, rule_of(job).by)
 
 
 def unscoped(key: str) -> str:
     return key.split(":", 2)[2] if key.startswith("in:") else key
 
 
-def key_after_edit(
-    job: Row, args: str, values: Callable[[str], Mapping[str, Any]], task: Rule | None
-) -> str | None:
-    """The key of a unique job with other arguments, or None if there is no telling.
+def with_known_rule(
+    job: Row, values: Callable[[str], Mapping[str, Any]], task: Rule | None, *, is_predicted: bool
+) -> Row | None:
+    """A unique job that is to get new arguments, or None if there is no telling how it is keyed.
 
     `values` decodes arguments. `task` is its task's own rule, if `values` knows its annotations.
     """
-    key = unscoped(job.unique_key or "")
-    if not key.startswith("args:"):
-        return job.unique_key
-    tenant, by = (job.unique_key or "").removesuffix(key), rule_of(job).by
-    ways = [by] if by is not None or task is None else [None, task.by]
-    for way in ways:  # the way that gave the present key
+    if not _is_from_arguments(job):
+        return job
+    rule = rule_of(job)
+    is_stated = rule.by is not None or rule.is_unconfirmed
+    for by in [rule.by] if is_stated or task is None else [None, task.by]:
         with contextlib.suppress(InvalidInput):
-            if key_from(values(job.args), way) == key:
+            if key_from(values(job.args), by) == unscoped(job.unique_key or ""):
                 break
     else:
         if task is None:
             return None
-    return tenant + key_from(values(args), way)
+    return _ruled(job, replace(rule, by=by, is_unconfirmed=is_predicted or rule.is_unconfirmed))
 
 
 def is_kept_for_its_key(row: Row) -> bool:

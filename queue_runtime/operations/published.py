@@ -1,6 +1,6 @@
 """The `tasks` table, in which workers publish their tasks for processes that lack them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -10,9 +10,15 @@ from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import NewJob, members
 from queue_runtime.model.published import Published
+from queue_runtime.model.row import Row
 from queue_runtime.storage.operation import Operation, chunks, query
 
-_COLUMNS = (("kind", str), ("options", str))
+_COLUMNS = (("kind", str), ("options", str), ("renamed_to", str))
+
+NOT_RENAMED = """NOT EXISTS (
+    SELECT 1 FROM {tasks} AS task WHERE task.kind = born.kind AND renamed_to IS NOT NULL
+)"""
+"""For the statement that inserts a job."""
 
 
 def _stored(task: Published) -> str:
@@ -29,16 +35,35 @@ def outdated(tasks: Mapping[str, Published]) -> Operation[dict[str, Published]]:
 
 
 def publish(tasks: Mapping[str, Published]) -> Operation[None]:
+    """A name stays an alias until its new task drops it, even if an older worker starts again."""
     for kinds in chunks(sorted(tasks)):
-        new = [(kind, _stored(tasks[kind])) for kind in kinds]
+        names = {kind: tasks[kind].row.kind for kind in kinds}
+        new = [(k, _stored(tasks[k]), None if name == k else name) for k, name in names.items()]
         yield from query(
             """
-            INSERT INTO {tasks} (kind, options)
-            SELECT kind, options FROM :tasks AS new WHERE true
-            ON CONFLICT (kind) DO UPDATE SET options = excluded.options
+            INSERT INTO {tasks} AS task (kind, options, renamed_to)
+            SELECT kind, options, renamed_to FROM :tasks AS new WHERE true
+            ON CONFLICT (kind) DO UPDATE SET options = excluded.options,
+                renamed_to = coalesce(excluded.renamed_to, task.renamed_to)
             """,
             tasks=Batch.of_rows(_COLUMNS, new),
         )
+    for kind, name in (
+        yield from query("SELECT kind, renamed_to FROM {tasks} WHERE renamed_to IS NOT NULL")
+    ):
+        if name in tasks and kind not in tasks[name].reach.aliases:
+            yield from query("UPDATE {tasks} SET renamed_to = NULL WHERE kind = :kind", kind=kind)
+
+
+def renames(jobs: Iterable[Row]) -> Operation[dict[str, str]]:
+    """The new names of unique jobs' tasks, which a producer that is not yet deployed lacks."""
+    if not (kinds := {job.kind for job in jobs if job.unique_key}):
+        return {}
+    found = yield from query(
+        "SELECT kind, renamed_to FROM {tasks} WHERE kind IN :kinds AND renamed_to IS NOT NULL",
+        kinds=[*kinds],
+    )
+    return {kind: name for kind, name in found}
 
 
 def find(kinds: Collection[str]) -> Operation[dict[str, Published]]:

@@ -4,7 +4,7 @@ A debounced call that arrives while its duplicate runs waits as that job's succe
 wake-up: the transaction that stores the running job's outcome hands the key over.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -90,16 +90,18 @@ def _key(row: Row) -> Key:
     return row.kind, row.unique_key
 
 
-def aimed(new: list[Row]) -> Operation[list[Row]]:
+def aimed(new: list[Row], renames: Mapping[str, str]) -> Operation[list[Row]]:
     """Before anything is stored: aim each job at a holder that the index alone would not find.
 
-    Such a holder was stored under an alias of its task, or before its middleware had a scope.
+    Such a holder was stored under another name of its task, or before its middleware had a scope.
     """
-    if not (
-        reaching := [row for row in new if row.unique_key and rule_of(row).reach.looks_further]
-    ):
+    keyed = [row for row in new if row.unique_key]
+    if not (reaching := [r for r in keyed if r.kind in renames or rule_of(r).reach.looks_further]):
         return new
-    places = {row.id: _places(row, rule_of(row).reach.aliases) for row in reaching}
+    places = {
+        row.id: _places(row, [*rule_of(row).reach.aliases, renames.get(row.kind, row.kind)])
+        for row in reaching
+    }
     now, held = yield from rows.holders({key for keys in places.values() for key in keys})
     moved: dict[int, Row] = {}
     first: dict[Key, Row] = {}

@@ -152,14 +152,15 @@ def insert(rows: Sequence[Row], announce: Collection[str] = ()) -> Operation[lis
     return sorted(ids)
 
 
-def insert_under_last_id(row: Row, announce: Collection[str]) -> Operation[bool]:
+def insert_under_last_id(row: Row, announce: Collection[str], where: str) -> Operation[bool]:
     """Insert a row that is timed from the moment 0, with the id that `next_ids` last gave.
 
-    That is also its place in its group. Gives whether its unique key was free.
+    That is also its place in its group. Gives whether it met the condition `where`, in which it is
+    `born`, and its unique key was free.
     """
     values = _given([row])
     expires = policy_of(row).expires is not None
-    sql, columns = _insert(tuple(values), (yield from dialect()).last_id, expires)
+    sql, columns = _insert(tuple(values), (yield from dialect()).last_id, expires, where)
     return bool((yield Statement(sql, {"rows": Batch(columns, list(values.values()))}, announce)))
 
 
@@ -174,7 +175,7 @@ def _given(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
 
 @lru_cache(256)
 def _insert(
-    names: tuple[str, ...], id: str | None = None, expires: bool = False
+    names: tuple[str, ...], id: str | None = None, expires: bool = False, where: str = "true"
 ) -> tuple[str, tuple[tuple[str, type], ...]]:
     values = {name: name for name in names}
     if "id" not in names:
@@ -185,7 +186,7 @@ def _insert(
     conflict = "ON CONFLICT (kind, held_key) WHERE held_key IS NOT NULL DO NOTHING"
     sql = f"""
         INSERT INTO {{jobs}} ({", ".join(values)}) SELECT {", ".join(values.values())}
-        FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :rows AS born WHERE true
+        FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :rows AS born WHERE {where}
         {conflict if "held_key" in names else ""} RETURNING id
     """
     return sql, tuple((name, _TYPES[name]) for name in names)

@@ -144,19 +144,27 @@ async def migrates(runtime):
 
 
 @only_postgres
-async def test_a_producer_whose_snapshot_is_older_than_the_migration_strands_no_job(db, old, new):
+async def test_a_producer_whose_snapshot_is_older_than_the_migration_strands_nothing(db, old, new):
     await old.run(
         f"""
         import psycopg
-        global tx
+        global tx, other
         await stack.enter_async_context(runtime)
-        tx = psycopg.connect({db.dsn!r}, options="-c search_path={db.schema}")
-        tx.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        tx.execute("SELECT 1")
+        options = "-c search_path={db.schema}"
+        tx, other = (psycopg.connect({db.dsn!r}, options=options) for _ in range(2))
+        for connection in (tx, other):
+            connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+            connection.execute("SELECT 1")
         """
     )
     enqueue = "await runtime.enqueue(echo.using(expires=3600).call('sent'), tx=tx); tx.commit()"
+    put = "await runtime.schedules.put('s', echo.using(expires=60).call(), every=60, tx=other)"
     async with new:
+        with pytest.raises(ReleasedError, match="try_again"):
+            await old.run(put)
+        await old.run(f"other.rollback(); {put}; other.commit()")
+        (schedule,) = await new.schedules.list()
+        assert (schedule.next_run_at - await new.database.now()).total_seconds() <= 60
         with pytest.raises(ReleasedError, match="try_again"):
             await old.run(enqueue)
         await old.run(f"tx.rollback(); {enqueue}")

@@ -15,7 +15,7 @@ from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.published import Published
 from queue_runtime.model.row import DEAD, DELAYED, FINAL, SUSPENDED, Row, State, Wait
-from queue_runtime.model.unique import DuplicateReason, key_after_edit, rule_of
+from queue_runtime.model.unique import DuplicateReason, key_with, rule_of, with_known_rule
 from queue_runtime.operations import published, unique
 from queue_runtime.operations.admin import obstacles, scan
 from queue_runtime.operations.admin.filters import Where
@@ -270,21 +270,21 @@ def _with_new_arguments(job: Row, correct: Correction) -> Operation[Row]:
     """A unique job gets the key that an enqueue with these arguments would have."""
     if not changes_arguments(job, correct):
         return job
-    new = correct.apply(job)
     if job.unique_key is None:
-        return new
+        return correct.apply(job)
     if local := correct.tasks.get(job.kind):
-        key = key_after_edit(job, new.args, local.key_values, rule_of(Published.of(local, ()).row))
+        task, values = Published.of(local, ()), local.key_values
     else:
         task = (yield from published.find([job.kind])).get(job.kind, Published(Row()))
-        own_rule = rule_of(task.row) if task.arguments else None
-        key = key_after_edit(job, new.args, task.key_values, own_rule)
-    if key is None:
+        values = task.key_values
+    own_rule = rule_of(task.row) if local or task.arguments else None
+    if not (known := with_known_rule(job, values, own_rule, is_predicted=not local)):
         raise InvalidInput(
             f"this job is unique, and its new key cannot be worked out without the task"
             f" {job.kind!r}; make the change in a process that has it, for example with --app"
         )
-    return transitions.rekeyed(new, key)
+    new = correct.apply(known)
+    return transitions.rekeyed(new, key_with(new, values(new.args)))
 
 
 def _canonical(args: str) -> bytes:

@@ -51,12 +51,14 @@ def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
             yield effects
         return (yield from rows.insert(new, () if effects.wake_ups else effects.topics))
 
-    missing, (roots, new) = yield from together(
-        dependencies.pin(graphs.existing(new_jobs)), _born(new_jobs)
+    missing, renames, (roots, new) = yield from together(
+        dependencies.pin(graphs.existing(new_jobs)),
+        published.renames(new_job.row for new_job in new_jobs),
+        _born(new_jobs),
     )
     if missing:
         raise UnknownDependency(min(missing))
-    receipts = yield from _store(new_jobs, new)
+    receipts = yield from _store(new_jobs, (yield from unique.aimed(new, renames)))
     return [receipts.get(id, id) for id in roots]
 
 
@@ -77,11 +79,16 @@ def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receip
         return (yield from enqueue(new_jobs))
     if effects.wake_ups:
         yield effects
-    insert = rows.insert_under_last_id(row, () if effects.wake_ups else effects.topics)
+    where = published.NOT_RENAMED if row.unique_key else "true"
+    insert = rows.insert_under_last_id(row, () if effects.wake_ups else effects.topics, where)
     storing = together(rows.next_ids(1), clock(), insert)
-    (ids, now, inserted), _ = yield from committing(together(storing, _adopt_signals(new_jobs)))
+    (ids, now, inserted), renames, _ = yield from committing(
+        together(storing, published.renames([row]), _adopt_signals(new_jobs))
+    )
     if inserted:
         return ids
+    if renames:
+        return (yield from enqueue(new_jobs))
     refused = list(_tree(first, now, iter(ids), None, None))
     receipts = yield from unique.insert(refused, were_refused=True)
     if not receipts[ids[0]].reason:
@@ -105,7 +112,6 @@ def enqueue_children(rounds: Sequence[tuple[Row, str, Sequence[NewJob]]]) -> Ope
 
 
 def _store(new_jobs: Sequence[NewJob], new: list[Row]) -> Operation[dict[int, Receipt]]:
-    new = yield from unique.aimed(new)
     after = graphs.connect(new_jobs, new)
     plain = [row for row in new if not row.unique_key]
     yield from rows.insert(plain)

@@ -8,13 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from queue_runtime.client.events import logger
+from queue_runtime.errors import DatabaseError
 from queue_runtime.event_loop import start_task
 from queue_runtime.model.job import job_of
-from queue_runtime.model.outcomes import Cancelled, Discarded, Outcome, Released
+from queue_runtime.model.outcomes import Cancelled, Discarded, Outcome, Released, Snoozed
 from queue_runtime.model.policy import is_overdue, was_claimed_too_late
 from queue_runtime.model.row import Row, policy_of
 from queue_runtime.model.transitions import missed_deadline
+from queue_runtime.model.unique import confirmed
+from queue_runtime.operations.jobs import by_name
+from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.sync.threads import on_event_loop
+from queue_runtime.values import SECOND
 from queue_runtime.worker.attempt.attempt import (
     Attempt,
     Phase,
@@ -40,6 +45,8 @@ from queue_runtime.worker.attempt.outcomes import (
 
 _SIGNAL_LAG = 0.1
 """How much later than a handler's subprocess this process may hear of the same signal."""
+
+_CONFIRM = BatchedOperation(by_name.confirm)
 
 OnEnd: TypeAlias = Callable[[Attempt, Sequence[Outcome], float], None]
 """It is given the outcome of each claimed job, and the seconds that the attempt ran."""
@@ -74,7 +81,9 @@ class Executor:
                 with attempt.timeout_paused():
                     await asyncio.sleep(attempt.not_before - time.monotonic())
                 started = time.perf_counter()
-            if self._remote and self._remote.takes(attempt):
+            if _may_be_in_doubt(attempt) and not await _confirm(attempt):
+                value, error = None, None
+            elif self._remote and self._remote.takes(attempt):
                 value, error = None, await self._remote.run(attempt)
             else:
                 value, error = await call_handler(attempt)
@@ -110,6 +119,31 @@ class Executor:
             current_attempt.set(None)
         finally:
             attempt.close()
+
+
+def _may_be_in_doubt(attempt: Attempt) -> bool:
+    return any(row.by_name or row.unique_rule for row in attempt.rows)
+
+
+async def _confirm(attempt: Attempt) -> bool:
+    """Whether the jobs are as their task would have made them. If not, they now have outcomes."""
+    services, scope = attempt.services, attempt.services.registry.scope.names
+    claims = [by_name.Claim(row, attempt.definition, scope) for row in attempt.rows]
+    if not (claims := [claim for claim in claims if claim.is_in_doubt]):
+        return True
+    outcome: Outcome = Released()
+    try:
+        with attempt.timeout_paused():
+            asked = [services.writer.submit(_CONFIRM, claim) for claim in claims]
+            may_run = all(await asyncio.gather(*asked))
+    except DatabaseError as error:
+        logger.warning("job %d could not be checked for duplicates: %s", claims[0].job.id, error)
+        may_run, outcome = False, Snoozed(SECOND)
+    if not may_run:
+        attempt.leave_out({row.id: outcome for row in attempt.rows})
+    for claim in claims:  # or a child process would ask again
+        claim.job.unique_rule = confirmed(claim.job).unique_rule
+    return may_run
 
 
 async def call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
