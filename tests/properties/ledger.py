@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from queue_runtime.values import SECOND
 from tests.properties import promises
@@ -19,6 +20,11 @@ class Run:
     at: int
     claimed: list
     held: dict
+
+
+def is_late(claimed):
+    """It expired before its claim, so it takes nothing from its limits and does not start."""
+    return bool(claimed.start_by and claimed.start_by <= claimed.attempted_at)
 
 
 class Ledger:
@@ -42,7 +48,8 @@ class Ledger:
 
     def in_use(self):
         """A batch takes one slot, which its first job gives back."""
-        heads = [run.claimed[0] for run in self.runs if run.claimed[0].id in run.held]
+        firsts = [(run, list(filterfalse(is_late, run.claimed))[:1]) for run in self.runs]
+        heads = [job for run, first in firsts for job in first if job.id in run.held]
         return Counter(slot for job in heads for slot in promises.slots_needed(job))
 
     def add_tokens(self, tokens, now):
@@ -74,7 +81,7 @@ class Ledger:
             for row in rows:
                 self._check_claim(request, row, before, now)
             self.runs.append(Run(request.worker, now, rows, {row.id: row for row in rows}))
-            for name, key in promises.slots_needed(rows[0]):
+            for name, key in promises.slots_needed(rows[0]) if not is_late(rows[0]) else ():
                 assert self.in_use()[name, key] <= self.allowed[name], f"{name} was passed"
 
     def _check_claim(self, request, row, before, now):
@@ -87,7 +94,7 @@ class Ledger:
         assert row.id in self.surprised or not unfinished(children), f"it started too soon: {was}"
         self._issued.add((row.id, row.token))
         self.begun.add(row.id)
-        if RATE in LIMITS[row.kind] and not was.paid:
+        if RATE in LIMITS[row.kind] and not (was.paid or is_late(row)):
             self.add_tokens(-(1 if row.cost is None else row.cost), now)
 
     def _check_group(self, rows, before):
@@ -121,10 +128,9 @@ def check_outcome(outcome, was, job, has_successor):
     outcome = outcome if isinstance(outcome, str) else "gather"
     spent = outcome in ("fail", "fail at once", "crash")
     ends = {"succeed": "completed", "discard": "discarded", "cancel": "cancelled"}.get(outcome)
-    is_late = was.start_by and was.start_by <= was.attempted_at
-    if is_late and outcome == "succeed":
+    if is_late(was) and outcome == "succeed":
         return  # no worker reports that, since it does not call the handler
-    if was.cancel_requested or is_late:
+    if was.cancel_requested or is_late(was):
         ends = "cancelled"
     elif spent and was.attempt >= was.max_attempts:
         ends = "discarded"

@@ -15,7 +15,7 @@ from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import discard_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import query
+from queue_runtime.storage.operation import query, transaction
 from tests.properties import workload
 
 START = 1_800_000_000_000_000
@@ -92,6 +92,16 @@ def _snapshot():
             for value, job, name, kind, key, start in sent
         },
     )
+
+
+def snapshot_midway():
+    """Inside a transaction, whose gates are not written until it ends."""
+    snapshot = yield from _snapshot()
+    stored = dict(map(tuple, (yield from query("SELECT name, used FROM {gates}"))))
+    slots = Counter(snapshot.slots)
+    for name, gate in (yield from transaction()).gates.items():
+        slots[name] += gate.used - stored[name]
+    return snapshot._replace(slots={name: count for name, count in slots.items() if count})
 
 
 class Side:

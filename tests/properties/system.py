@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import currently_in_test_context, note
@@ -23,6 +24,7 @@ from queue_runtime.storage.operation import query
 from queue_runtime.values import SECOND
 from tests.properties import graphs, promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
+from tests.properties.lockstep import snapshot_midway
 from tests.properties.promises import DELAYED, FINAL, above, below, line_of, unfinished
 
 OUTCOMES = {
@@ -55,9 +57,9 @@ class System:
     def jobs(self):
         return self.state.jobs
 
-    def check(self, may_vanish=(), may_restart=(), deleting=False):
+    def check(self, may_vanish=(), may_restart=(), deleting=False, seen=None):
         """Follows every step. Gives the state from before it."""
-        before, after, ledger = self.state, self.db.snapshot(), self.ledger
+        before, after, ledger = self.state, seen or self.db.snapshot(), self.ledger
         self.state = after
         may_restart = {*may_restart, *promises.revived_for_a_signal(before, after)}
         if currently_in_test_context():
@@ -166,13 +168,31 @@ class System:
         before = self._ended(accepted)
         assert accepted or self.state == before, "a stale worker changed something"
 
+    def succeed_and_claim(self, run, worker, slots):
+        """In one commit, so that the claim goes on from gates that the outcomes have changed."""
+        rows = list(run.held.values())
+        pending = [PendingOutcome(row, OUTCOMES["succeed"], self._keep(row)) for row in rows]
+        request = claim.Request(worker, LEASE, rows[0].queue, self.db.definitions, slots)
+        stages = [
+            [partial(_succeed, pending)],
+            [snapshot_midway, partial(claim.claim_and_admit, request)],
+        ]
+        done, midway, claimed = self.db.each(
+            lambda side: side.store.write_together(stages, Access.TRANSACTION)
+        )
+        assert self.locked or len(done) == len(rows)
+        self._ended([(run, row, "succeed") for row in rows if row.id in done], midway)
+        assert not claimed.gates_were_busy
+        self.ledger.claimed(request, claimed.runs, self.state, self.db.now)
+        self.check()
+
     def _keep(self, row):
         return self.db.definitions[row.kind].keep
 
-    def _ended(self, attempts):
+    def _ended(self, attempts, seen=None):
         for run, row, _ in attempts:
             del run.held[row.id]
-        before = self.check(may_vanish={row.id for _, row, _ in attempts})
+        before = self.check(may_vanish={row.id for _, row, _ in attempts}, seen=seen)
         following = {(j.kind, j.unique_key) for j in before.jobs.values() if j.waits == "twin"}
         for _, row, outcome in attempts:
             was = before.jobs[row.id]
@@ -295,11 +315,10 @@ class System:
             self.pause_queue(queue, False)
         for name in [name for name, limit in self.ledger.allowed.items() if not limit]:
             self.override(name, None)
-        for job in self.jobs.values():
-            if job.paused:
-                self.operate("resume", job.id)
         while left := unfinished(self.jobs.values()):
             before = self.state
+            for job in (job for job in left if job.paused):  # a kept signal can start another
+                self.operate("resume", job.id)
             if live := self.ledger.live:
                 self.complete([(run, row, "succeed") for run in live for row in run.held.values()])
             self.work("last", 10)
@@ -365,6 +384,13 @@ class System:
         self.db.call(lambda runtime, _: runtime.limits.add_tokens(workload.RATE.name, tokens))
         self.ledger.add_tokens(tokens, self.db.now)
         self.check()
+
+
+def _succeed(pending):
+    quick = [each for each in pending if complete.is_plain(each)]
+    done = {id for id, _ in (yield from complete.store_successes(quick, ()))}
+    stored, _ = yield from complete.store_outcomes([p for p in pending if p.row.id not in done])
+    return done | stored.keys()
 
 
 def _narrate(before, after):

@@ -82,6 +82,11 @@ class History(RuleBasedStateMachine):
         self._report_late([run])
 
     @precondition(lambda self: self.system.ledger.live)
+    @rule(run=picks, worker=workers, slots=st.integers(1, 4))
+    def succeed_and_claim(self, run, worker, slots):
+        self.system.succeed_and_claim(_pick(self.system.ledger.live, run), worker, slots)
+
+    @precondition(lambda self: self.system.ledger.live)
     @rule(alive=workers)
     def freeze(self, alive):
         """The other worker sleeps through its lease, and reports after its jobs have moved on."""
