@@ -1,9 +1,11 @@
 """`jobs`: the commands that only look."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+import msgspec
 
 from queue_runtime import Explanation, Job, JobTree, Signal, Step, StepState, Waiting
 from queue_runtime.cli import job_changes
@@ -217,6 +219,28 @@ async def watch(id: int) -> None:
                 shorten(job.metadata, 200) if job.metadata else None,
             ]
             say(job, "  ".join(filter(None, words)))
+
+
+@jobs.command()
+@click.argument("id", type=job_id)
+@click.option("--name", default="default", show_default=True, help="Which of its streams.")
+@click.option("--after", metavar="CURSOR", help="Go on from this item.")
+async def stream(id: int, name: str, after: str | None) -> None:
+    """Print what a job has emitted, and then what it emits, until it ends."""
+    is_mid_line = False
+    async with opened() as runtime:
+        async for item in runtime.jobs.stream(id, name=name, after=after):
+            value = msgspec.to_builtins(item.value, str_keys=True)
+            if wants_json():
+                click.echo(json_of(dataclasses.replace(item, value=value)))
+            elif isinstance(item.value, str):
+                click.echo("\n".join(map(clean, value.split("\n"))), nl=False)
+                is_mid_line = not value.endswith("\n") if value else is_mid_line
+            else:
+                again = f"[{item.step or 'the handler'} starts again]"
+                click.echo("\n" * is_mid_line + clean(again if item.reset else json_of(value)))
+                is_mid_line = False
+    click.echo(nl=is_mid_line)
 
 
 @jobs.command()

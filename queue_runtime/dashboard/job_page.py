@@ -12,6 +12,7 @@ MAX_ANCESTORS = 10
 MAX_CHILDREN = 20
 MAX_BRANCHES = 50
 MAX_HOLDERS = 10
+MAX_ITEMS = 500
 
 _UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
 _BY_INTEREST = ([State.DISCARDED], _UNFINISHED, [State.CANCELLED], [State.COMPLETED])
@@ -45,6 +46,7 @@ async def read(runtime: Runtime[Any], id: int) -> dict[str, Any]:
         "waits": (await jobs.waits(ids=[id])).get(id, []),
         "signals": await jobs.signals(id),
         "logs": await jobs.logs(id),
+        "streams": await jobs.streams(id, latest=MAX_ITEMS),
         "graph": await jobs.graph(id),
         "ancestors": await _ancestors(runtime, job),
         "tree": await _tree(runtime, job),

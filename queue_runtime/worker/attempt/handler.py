@@ -36,8 +36,7 @@ def contained(error: BaseException) -> BaseException:
 def call_in_task(
     attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Awaitable[Any]:
-    if attempt.definition.context:
-        attempt.handler_task = asyncio.current_task()
+    attempt.handler_task = asyncio.current_task()
     return attempt.definition.fn(*args, **kwargs)  # type: ignore[no-any-return]
 
 
@@ -81,13 +80,18 @@ async def until_suspended(attempt: Attempt, call: Callable[[], Awaitable[Any]]) 
             await _end_flow(attempt, None)
             return None
         await _end_flow(attempt, error)
-        if isinstance(attempt.decided, BaseException | None) or attempt.phase.interrupted:
+        if not was_suspended(attempt):
             if (safe := contained(error)) is error:
                 raise
             raise safe from error  # middleware may have called from a task of its own
         return None
     await _end_flow(attempt, None)
     return result
+
+
+def was_suspended(attempt: Attempt) -> bool:
+    """Whether what the handler has raised only unwinds it, for an outcome that is decided."""
+    return not (isinstance(attempt.decided, BaseException | None) or attempt.phase.interrupted)
 
 
 def continues(attempt: Attempt, error: BaseException) -> bool:

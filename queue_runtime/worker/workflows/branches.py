@@ -8,12 +8,13 @@ a name that goes missing makes a job keep its slot for longer, and changes no re
 import asyncio
 import contextlib
 import gc
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, CodeType, FrameType, GeneratorType, MethodType
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import anyio
 
@@ -40,11 +41,42 @@ class Timer:
     """Whether it is also around work in progress."""
 
 
+class TaskTeam:
+    """The tasks of one run of a library, which hand work to each other in ways that cannot be seen.
+
+    While a call that it has made is blocked, those of its tasks that are inside `packages` are
+    taken to wait for that call, and for the tasks that have said that they are `working`.
+    """
+
+    def __init__(self, packages: Collection[str]) -> None:
+        self.packages = packages
+        self.members: WeakSet[Future] = WeakSet()
+        self.workers: list[Future] = []
+
+    def join(self) -> None:
+        if task := asyncio.current_task():
+            self.members.add(task)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        task: Any = asyncio.current_task()
+        self.members.add(task)
+        self.workers.append(task)
+        try:
+            yield
+        finally:
+            self.workers.remove(task)
+
+
+current_team: ContextVar[TaskTeam | None] = ContextVar("queue_runtime_team", default=None)
+
+
 class Branches:
     """A look at a handler whose `blocked` futures only the scheduler can end.
 
     `callers` are the tasks that have made calls, and `threads` counts the calls of threads.
-    The frames outside `outermost` are those of middleware.
+    The frames outside `outermost` are those of middleware. `teams` has the tasks whose calls are
+    blocked, for each team that has any.
     """
 
     def __init__(
@@ -54,7 +86,13 @@ class Branches:
         blocked: Container[Future],
         threads: int,
         outermost: CodeType,
+        teams: Mapping[TaskTeam, list[Future]],
     ) -> None:
+        self._teams = {
+            member: (team.packages, [*callers, *team.workers])
+            for team, callers in teams.items()
+            for member in team.members
+        }
         self._blocked = blocked
         self._threads = threads
         self._outermost = outermost
@@ -108,9 +146,14 @@ class Branches:
         awaited: Iterable[Future] = [waiter]
         unfinished: list[Future] = []
         place, lock, is_in_thread = self.busy_at, None, False
+        packages, active = self._teams.get(task, ((), []))
         for coroutine, frame in self._frames(task):
             module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-            if module.partition(".")[0] not in _LIBRARIES:
+            if (package := module.partition(".")[0]) in packages:
+                if task not in active:
+                    awaited = active
+                    break
+            elif package not in _LIBRARIES:
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 own += self._notice(gc.get_referents(coroutine), unfinished, _MAX_WRAPPERS)
             if module == "asyncio.tasks" and function in ("_wait", "wait_for"):

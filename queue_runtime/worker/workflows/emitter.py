@@ -81,14 +81,17 @@ class Emitter:
     @contextlib.contextmanager
     def trying(self, step: str, *, has_transaction: bool) -> Iterator[None]:
         """Around one try of a step. What earlier tries emitted is dropped."""
-        for stream, number in self._starts.get(step, {}).items():
-            self._append(self._heads[stream], self._label(step), None, drops_from=number)
+        self.drop(step)
         self._tries[step] = this = _Try(self, step, has_transaction)
         token = _try.set(this)
         try:
             yield
         finally:
             _try.reset(token)
+
+    def drop(self, step: str) -> None:
+        for stream, number in self._starts.get(step, {}).items():
+            self._append(self._heads[stream], self._label(step), None, drops_from=number)
 
     async def emit(self, value: object, stream: str) -> None:
         limit, what = self._attempt.services.registry.max_payload, "the emitted value"

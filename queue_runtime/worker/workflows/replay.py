@@ -41,6 +41,7 @@ from queue_runtime.sync.forms import call_back
 from queue_runtime.values import Duration, check_name, micros, storable, timestamp
 from queue_runtime.worker.attempt.attempt import Attempt, Stop, current_attempt
 from queue_runtime.worker.attempt.handler import Suspension, contained
+from queue_runtime.worker.attempt.outcomes import cause_of
 from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.children import Child, Rounds
 from queue_runtime.worker.workflows.journal import Journal
@@ -82,6 +83,8 @@ class Replay:
         self._patches: dict[str, bool] = {}
         self._has_begun = False
         """Whether it has come to a call that history has no outcome for."""
+        self.is_hopeless: Callable[[BaseException], bool] | None = None
+        """Picks the errors that a library in this handler knows no retry can mend."""
         self._has_ended = False
         self._has_returned = False
         attempt.flow = self
@@ -497,6 +500,8 @@ class Replay:
                 if record.state == StepState.CAUGHT:
                     advice += ". To give a step retries of its own, use ctx.using(max_attempts=...)"
                 return f"Every retry would meet this failure of {name!r} again. {advice}"
+        if self.is_hopeless and self.is_hopeless(cause_of(escaped)):
+            return "Every retry would end in the same way"
         return None
 
     async def close(self, *, has_failed: bool) -> None:

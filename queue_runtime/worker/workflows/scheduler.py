@@ -22,7 +22,7 @@ from queue_runtime.model.workflows.history import History
 from queue_runtime.model.workflows.records import Record, StepKind, StepState
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.attempt.handler import Suspension, until_suspended
-from queue_runtime.worker.workflows.branches import Branches, Timer
+from queue_runtime.worker.workflows.branches import Branches, Future, TaskTeam, Timer, current_team
 from queue_runtime.worker.workflows.journal import Journal, WriteLockHeld
 from queue_runtime.worker.workflows.waits import OpenCall, Parked, Waits
 
@@ -85,6 +85,9 @@ class Scheduler:
         call = OpenCall(record, task, is_own, is_in_thread, task.cancelling())
         self._check_may_go_on(call)
         self._calls.add(call)
+        if team := current_team.get():
+            call.team = team
+            team.join()
         if is_own:
             self._branches_given.clear()
         elif task not in self._callers:
@@ -430,7 +433,11 @@ class Scheduler:
         handler = self._attempt.handler_task
         blocked = {arriving.task, *self._blocked} if arriving else self._blocked
         threads = sum(call.is_in_thread for call in self._blocked.values())
-        return Branches(handler, self._callers, blocked, threads, until_suspended.__code__)
+        teams: dict[TaskTeam, list[Future]] = {}
+        for call in (*self._blocked.values(), arriving):
+            if call and call.team:
+                teams.setdefault(call.team, []).append(call.task)
+        return Branches(handler, self._callers, blocked, threads, until_suspended.__code__, teams)
 
     async def _change(self) -> None:
         """Code between calls tells nobody when it ends, so look again soon, and then less often."""

@@ -17,6 +17,7 @@ from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, Step
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.workflows.branches import TaskTeam
 from queue_runtime.worker.workflows.journal import Journal
 
 _STATUSES = BatchedOperation(signals.wait_statuses, lambda _: Access.READ)
@@ -40,6 +41,7 @@ class OpenCall:
     is_joined: bool = False
     """Whether its record is in the application's transaction."""
     is_given_up: bool = False
+    team: TaskTeam | None = None
     future: asyncio.Future[None] | None = None
     """What it awaits while it is blocked."""
 

@@ -1,0 +1,105 @@
+"""The agent runs of one run of a handler, and the names that their calls are stored under.
+
+A call is named after its run and its tool call, and counted only within those, so parallel tools
+keep their own results in whatever order a replay starts them: "support 1/call_x/refund 1".
+"""
+
+import contextlib
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import RunContext
+
+from queue_runtime.values import MAX_NAME_LENGTH, storable
+from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
+from queue_runtime.worker.context import Context
+from queue_runtime.worker.workflows.branches import TaskTeam, current_team
+from queue_runtime.worker.workflows.steps import enclosing_step
+
+_PACKAGES = ("pydantic_ai", "pydantic_graph")
+
+
+@dataclass(eq=False)
+class Run:
+    """One `agent.run`. With `has_fallback`, a failed model request goes to another model."""
+
+    name: str
+    prompt: str | None = None
+    has_fallback: bool = False
+    has_approver: bool = False
+    is_delegate: bool = False
+    """Whether another agent's tool runs it."""
+    team: TaskTeam = field(default_factory=lambda: TaskTeam(_PACKAGES))
+
+
+current_run: ContextVar[Run | None] = ContextVar("queue_runtime_agent_run", default=None)
+current_tool_call: ContextVar[tuple[Run, str] | None] = ContextVar(
+    "queue_runtime_tool_call", default=None
+)
+
+
+class Runs:
+    def __init__(self) -> None:
+        self._by_id: dict[str | None, Run] = {}
+        self._counts: Counter[str] = Counter()
+
+    def begin(self, agent: str, ctx: RunContext[Any]) -> Run:
+        prompt = ctx.prompt if isinstance(ctx.prompt, str) else None
+        run = self._by_id[ctx.run_id] = Run(self.name_beside_runs(agent), prompt)
+        if outer := current_run.get():
+            run.team, run.is_delegate = outer.team, True
+        return run
+
+    def find(self, ctx: RunContext[Any] | None) -> Run | None:
+        return (ctx and self._by_id.get(ctx.run_id)) or current_run.get()
+
+    def name_beside_runs(self, what: str) -> str:
+        """A replay skips a stored step, so what starts inside one is counted apart."""
+        attempt, run = current_attempt.get(), current_run.get()
+        if outer := attempt and enclosing_step(attempt):
+            return self._counted(outer, what)
+        return self.name_in(run, None, what) if run else self._counted(what)
+
+    def name_in(self, run: Run, tool_call: str | None, what: str) -> str:
+        if tool_call is None and (latest := current_tool_call.get()) and latest[0] is run:
+            tool_call = latest[1]
+        return self._counted(run.name, tool_call, what)
+
+    def _counted(self, *parts: str | None) -> str:
+        path = storable("/".join(filter(None, parts)))
+        self._counts[path] += 1
+        name = f"{path} {self._counts[path]}"
+        if len(name) <= MAX_NAME_LENGTH:
+            return name
+        return f"{digest(name)}/{name[17 - MAX_NAME_LENGTH :]}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+_runs: dict[Attempt, Runs] = {}
+
+
+def this_job() -> tuple[Context[Any], Runs]:
+    """For code in a handler, whether or not its task asked for a context."""
+    attempt = current_attempt.get()
+    assert attempt
+    if attempt not in _runs:
+        _runs[attempt] = Runs()
+        attempt.phase.task.add_done_callback(lambda _: _runs.pop(attempt))
+    return attempt.services.make_context(attempt), _runs[attempt]
+
+
+@contextlib.contextmanager
+def inside(run: Run | None) -> Iterator[None]:
+    run_token, team_token = current_run.set(run), current_team.set(run and run.team)
+    try:
+        yield
+    finally:
+        current_team.reset(team_token)
+        current_run.reset(run_token)
