@@ -34,6 +34,7 @@ from queue_runtime.worker.attempt.handler import (
     call_in_thread,
     continues,
     through_middleware,
+    was_suspended,
 )
 from queue_runtime.worker.attempt.log_capture import CAPTURE
 from queue_runtime.worker.attempt.outcomes import (
@@ -167,7 +168,9 @@ async def call_handler(attempt: Attempt) -> tuple[Any, BaseException | None]:
     except BaseException as error:
         if not (on_event_loop() and asyncio.current_task() is attempt.phase.task):
             raise  # the loop has gone, and the garbage collector is closing this coroutine
-        return None, None if continues(attempt, error) else error
+        # A library can make steps in a handler that has no context.
+        unwinds = not isinstance(error, Exception) and was_suspended(attempt)
+        return None, None if continues(attempt, error) or unwinds else error
 
 
 async def _recall_undo(attempt: Attempt) -> BaseException | None:
