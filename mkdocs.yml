@@ -45,6 +45,7 @@ nav:
           [transactions.md, depends.md, failures.md, schedules.md, uniqueness.md, groups.md,
            limits.md, batches.md, testing.md]
       - Workflows: [steps.md, waits.md, flows-by-key.md, trees.md, dependencies.md]
+      - Agents: [streams.md, agents.md]
       - Isolation: [processes.md, fair-share.md, pipeline.md]
       - Operations:
           [job-control.md, dashboard.md, observability.md, sentry.md, deployment.md, upgrading.md,

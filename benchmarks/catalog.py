@@ -16,6 +16,7 @@ from benchmarks.scenarios import (
     graphs,
     moving,
     named_flows,
+    streams,
     trees,
     waiting,
 )
@@ -181,6 +182,15 @@ def workflows():
         yield Case(f"rounds:{count}", partial(flows.rounds, count=count), {"workload": "rounds"})
 
 
+def streaming():
+    settings = {"workload": "emitting"}
+    yield Case("streams:latency", partial(streams.latency, items=100), settings, rounds=3)
+    readers = partial(streams.many_readers, jobs=500, seconds=10)
+    yield Case("streams:readers", readers, settings | {"slots": 500})
+    yield Case("streams:storing", partial(streams.storing, items=10_000), settings, (OURS, "dbos"))
+    yield Case("streams:conversation", partial(streams.conversation, turns=300))
+
+
 def isolation():
     no_op, settings = partial(draining.drain, jobs=5_000), {"workload": "in_child"}
     yield Case("child:no-op", no_op, settings, (OURS, "celery"), rounds=3)
@@ -226,6 +236,7 @@ CASES = {
         *flat_costs(),
         *in_service(),
         *workflows(),
+        *streaming(),
         *isolation(),
         *on_celery(),
         *operating(),

@@ -1,5 +1,6 @@
 """DBOS, whose workflows are called in this process and with no queue: its fastest way."""
 
+import time
 from contextlib import asynccontextmanager
 
 from dbos import DBOS
@@ -26,6 +27,18 @@ async def waiting(number):
     return await same(await DBOS.recv_async("go"))
 
 
+@DBOS.step()
+async def write(items):
+    for _ in range(items):
+        await DBOS.write_stream_async("default", time.monotonic())
+
+
+@DBOS.workflow()
+async def emitting(items):
+    """From a step, where DBOS records no call for each item."""
+    await write(items)
+
+
 class Entry(Contender):
     arrived = None
 
@@ -37,6 +50,10 @@ class Entry(Contender):
             yield
         finally:
             DBOS.destroy()
+
+    @asynccontextmanager
+    async def serving_streams(self):
+        yield emitting
 
     async def run_steps(self):
         await stepping()

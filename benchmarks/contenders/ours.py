@@ -57,6 +57,14 @@ class Entry(Contender):
         async with self.runtime.worker(deps=arrived):
             yield start
 
+    @asynccontextmanager
+    async def serving_streams(self):
+        async def run(items):
+            await (await self.enqueue(items)).result()
+
+        async with self.runtime.worker():
+            yield run
+
     async def completed(self, database, enqueued):
         if self.end_state == "deleted":
             return enqueued - await database.value("SELECT count(*) FROM queue_runtime_jobs")

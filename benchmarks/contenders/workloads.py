@@ -6,6 +6,7 @@ to its call.
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -276,3 +277,15 @@ def celery(runtime):
         return number
 
     return noop, None
+
+
+def emitting(runtime):
+    @runtime.task(context=True)
+    async def emit(ctx, items: int, gap: float = 0, when_due: bool = False) -> None:
+        start = time.monotonic()
+        for n in range(1, items + 1):
+            if gap:
+                await asyncio.sleep(start + n * gap - time.monotonic())
+            await ctx.emit(start + n * gap if when_due else time.monotonic())
+
+    return emit, emit.call

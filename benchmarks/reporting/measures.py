@@ -243,6 +243,19 @@ def workflows():
     yield Measure(title, "rounds:300", "round_ms", "ms", fewer, ("at most", 1.5))
 
 
+def streaming():
+    title = "From `emit` to a reader in another process, median"
+    yield Measure(title, "streams:latency", "median_ms", "ms", target=("under", 25))
+    title, case = "500 jobs that emit 50 items a second, each with a reader", "streams:readers"
+    yield Measure(title, case, "rate", "items/s")
+    yield Measure(f"{title}: delay after 10 s", case, "last_ms", "ms", target=("under", 1000))
+    yield Measure(f"{title}: readers' queries", case, "queries", "a second")
+    dbos = Reference(("streams:storing",), "rate", ("dbos",))
+    yield replace(share("Items stored", "streams:storing", 5, dbos), unit="items/s")
+    title, case = "Turn 300 of a conversation, CPU", "streams:conversation"
+    yield Measure(title, case, "cpu_ratio", "times turn 10", target=("at most", 1.5))
+
+
 def isolation():
     celery = Reference(("child:no-op",), "rate", ("celery",))
     yield share("No-op jobs in child processes", "child:no-op", 1, celery)
@@ -294,6 +307,7 @@ def sections(database):
         "Beside other queues": against_peers(database),
         "Everyday work": everyday(),
         "Workflows": workflows(),
+        "Streams and agents": streaming(),
         "Child processes and fair share": isolation(),
         "Groups, limits and graphs": order_and_limits(),
         "Large tables and many workers": under_load(database),

@@ -117,6 +117,34 @@ class Application:
 
         self.tally = tally
 
+        async def say(ctx, turn, crashes):
+            """Each try's words differ, and the answer is those of the last."""
+            words = [f"{turn} {_claim(ctx.job)} {n}" for n in range(5)]
+            for word in words:
+                await ctx.emit(word)
+                await asyncio.sleep(0.005)
+                _end_as_planned(ctx.job, "fail" if crashes and word is words[2] else "")
+            return words
+
+        @task(**options)
+        async def talk(ctx, name: str, turns: int, said: tuple[str, ...] = ()):
+            """Its arguments come to hold all that its stream should."""
+            with self._recorded(ctx.job):
+                if turn := turns - ctx.job.generation:
+                    await ctx.emit(f"turn {turn}")
+                    words = await ctx.step("say", say, ctx, turn, turn == 2)
+                    await ctx.sleep("rest", 0.01)
+                    raise Continue(talk.call(name, turns, (*said, f"turn {turn}", *words)))
+            return _claim(ctx.job)
+
+        @task(unique=Unique(by=["name"]), keep_items=100, **options)
+        async def endless(ctx, name: str):
+            await ctx.step("say", say, ctx, ctx.job.generation, False)
+            await ctx.sleep("rest", 0.1)
+            raise Continue(endless.call(name))
+
+        self.talk, self.endless = talk, endless
+
     def connect(self):
         """A connection of the application's own."""
         if self.settings.url.startswith("sqlite"):

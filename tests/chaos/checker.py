@@ -25,7 +25,7 @@ def lost(evidence):
 
 def stuck(evidence):
     for job in evidence.jobs.values():
-        if job.state not in FINAL and job.kind != "tick":  # the schedule never stops
+        if job.state not in FINAL and job.kind not in ("tick", "endless"):  # these never stop
             yield f"{job} never finished"
 
 
@@ -215,6 +215,17 @@ def signal(evidence):
             yield f"the signal {value} was read {read[value]} times"
 
 
+def stream(evidence):
+    """A stream holds the last try of each step and nothing twice, and so did its live reader."""
+    for job in evidence.jobs.values():
+        stored = evidence.streams[job.id]
+        if job.kind == "talk" and job.state == "completed":
+            if not job.args["said"] == stored == evidence.shown.get(job.id, stored):
+                yield f"{job} has stored {stored}, and showed {evidence.shown.get(job.id)}"
+        elif job.kind == "endless" and (job.state in FINAL or len(stored) > 100):
+            yield f"{job} should go on, and has {len(stored)} items"
+
+
 RULES = [
     lost,
     stuck,
@@ -230,4 +241,5 @@ RULES = [
     hook,
     path,
     signal,
+    stream,
 ]

@@ -94,6 +94,10 @@ class Evidence:
     """By job: all that its wait has given, over its replays."""
     told: set = field(default_factory=set)
     """The values of the signals by key that were acknowledged, and of the replies."""
+    streams: dict = field(default_factory=lambda: defaultdict(list))
+    """By job: the values that its stream holds."""
+    shown: dict = field(default_factory=dict)
+    """By job: what a live reader was left with, if it saw the job end."""
     rolled_back: set = field(default_factory=set)
     cancelling: set = field(default_factory=set)
     cancelled: set = field(default_factory=set)
@@ -117,6 +121,11 @@ def gather(site, folder, faults, lease):
     ):
         result = json.loads(result or "null")
         evidence.jobs[id] = StoredJob(id, kind, state, json.loads(args), result, *rest)
+    for job, value in site.sql(
+        "SELECT job_id, value FROM queue_runtime_stream_items WHERE value IS NOT NULL"
+        " ORDER BY job_id, number"
+    ):
+        evidence.streams[job].append(json.loads(value))
     evidence.outcomes.update(job for (job,) in site.sql("SELECT job FROM outcomes"))
     evidence.effects.update(job for (job,) in site.sql("SELECT job FROM effects"))
     return evidence
@@ -140,6 +149,8 @@ def _read_ledger(evidence, folder):
                 evidence.after[name] = dependencies
             case "path", [job, path]:
                 evidence.paths[job].add(path)
+            case "shown", [job, values]:
+                evidence.shown[job] = values
             case "told", [value]:
                 evidence.told.add(value)
             case "rolled back", [name]:

@@ -8,7 +8,7 @@ import sqlite3
 import time
 from functools import partial
 
-from queue_runtime import DatabaseUnavailable, JobNotFound, JobStateError, State, Unique
+from queue_runtime import DatabaseUnavailable, JobNotFound, JobStateError, NotFound, State, Unique
 from tests.chaos.application import IS_RELEASE, Application, told_to_stop
 
 MIX = {
@@ -32,6 +32,7 @@ MIX = {
 if not IS_RELEASE:
     MIX |= {"graph": 15, "expiring": 10, "hopeless": 10, "fair": 60, "apart": 15, "flow": 8}
     MIX |= {"tally": 8}
+    MIX |= {"talk": 6}
 ROUND = 0.2
 KEYS = 8
 
@@ -42,6 +43,7 @@ class Producer:
         self.random = random.Random(app.settings.seed)
         self.names = (f"{app.settings.seed}-{n}" for n in itertools.count())
         self.acknowledged = 0
+        self.readers = set()
         self.outages = (DatabaseUnavailable, sqlite3.OperationalError)
         if not app.settings.url.startswith("sqlite"):
             import psycopg
@@ -51,6 +53,8 @@ class Producer:
     async def run(self, stop):
         mix, rate = self.app.settings.mix or MIX, self.app.settings.rate
         started = time.monotonic()
+        if not IS_RELEASE:
+            self.readers.add(asyncio.create_task(self.follow_for_ever()))
         while not stop.done():
             due = (time.monotonic() - started) * rate
             beyond = max(due - (self.app.settings.quota or due), 0)
@@ -59,6 +63,8 @@ class Producer:
             await self.round(self.random.choices(list(mix), list(mix.values()), k=max(size, 0)))
             print(self.acknowledged, flush=True)
             await asyncio.wait([stop], timeout=ROUND)
+        for reader in self.readers:
+            reader.cancel()
 
     async def round(self, sorts):
         """A round ends before the next begins, which is what gives a group its order."""
@@ -179,6 +185,26 @@ class Producer:
             reply = await flow.ask("add", f"{name}-asked", str, 0.3, start=start)
             self.app.ledger.write("told", f"{name}-asked")
             self.app.ledger.write("told", reply)
+
+    async def enqueue_talk(self, name):
+        (handle,) = await self.enqueue([(name, self.app.talk.call(name, 3))])
+        self.readers.add(reader := asyncio.create_task(self.read(handle)))
+        reader.add_done_callback(self.readers.discard)
+
+    async def read(self, handle):
+        """A live reader, which goes on through every fault."""
+        shown = []
+        async for item in handle.stream(str):
+            shown = [i for i in shown if i.step != item.step] if item.reset else [*shown, item]
+        self.app.ledger.write("shown", handle.id, [item.value for item in shown])
+
+    async def follow_for_ever(self):
+        """One flow that never ends, and a reader that never leaves it."""
+        handle = await self.insisting(lambda: self.app.endless.enqueue("endless"))
+        while True:
+            with contextlib.suppress(NotFound):  # its cursor has been pruned
+                async for _ in handle.stream():
+                    pass
 
     async def insisting(self, action):
         while True:

@@ -83,7 +83,8 @@ class Stage:
     async def drain(self, patience):
         """Until every job is final, or none has become so for `patience` seconds."""
         sql = (
-            "SELECT count(*) FROM queue_runtime_jobs WHERE finalized_at IS NULL AND kind <> 'tick'"
+            "SELECT count(*) FROM queue_runtime_jobs"
+            " WHERE finalized_at IS NULL AND kind NOT IN ('tick', 'endless')"
         )
         fewest, progressed_at = None, time.monotonic()
         while time.monotonic() < progressed_at + patience:

@@ -177,3 +177,10 @@ def test_a_signal_by_key_must_be_read_once(history, read):
     history.told.add("a")
     history.jobs[1].args["read"] = read
     assert history.broken == {"signal"}
+
+
+@pytest.mark.parametrize(("stored", "shown"), [(["a", "a"], ["a"]), (["a"], ["half", "a"])])
+def test_a_stream_and_its_reader_must_have_the_last_try_once(history, stored, shown):
+    job = history.job((3, 4), kind="talk")
+    job.args["said"], history.streams[job.id], history.shown[job.id] = ["a"], stored, shown
+    assert history.broken == {"stream"}
