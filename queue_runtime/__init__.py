@@ -57,6 +57,7 @@ from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.storage.migrations import SchemaStatus
 from queue_runtime.worker.attempt.attempt import current_job
 from queue_runtime.worker.context import Context
+from queue_runtime.worker.deploys import ReplayReport
 from queue_runtime.worker.extension import Extension
 from queue_runtime.worker.middleware import Middleware
 from queue_runtime.worker.pool import Health, Worker
@@ -117,6 +118,7 @@ __all__ = [
     "QueueError",
     "RateLimit",
     "Reason",
+    "ReplayReport",
     "Request",
     "Retry",
     "Runtime",

@@ -25,7 +25,7 @@ from queue_runtime.model.explanation import Explanation
 from queue_runtime.model.job import Job, job_of, value_of
 from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import check_known, columns_of
-from queue_runtime.model.row import Row, State
+from queue_runtime.model.row import FINAL, Row, State
 from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.workflows.views import KeptSignal, Signal, Step
 from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search, waits
@@ -42,6 +42,8 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.sync.forms import sync_form
 from queue_runtime.values import Duration, check_id, check_int, check_name, moment, refuse, seconds
+from queue_runtime.worker import deploys
+from queue_runtime.worker.deploys import ReplayReport
 
 MAX_PAGE = 100_000
 ASK_TIMEOUT = 30
@@ -205,6 +207,25 @@ class Jobs:
             }
 
     running_steps_sync = sync_form(running_steps)
+
+    async def check_replay(
+        self, *, deps: object = None, **filter: Unpack[Filter]
+    ) -> Sequence[ReplayReport]:
+        """Before a deploy: replay each unfinished flow under this code, and report on it.
+
+        No step runs and nothing is written. `deps` is as for a worker.
+        """
+        where = Where({"states": [state for state in State if state not in FINAL], **filter})
+        reports: list[ReplayReport] = []
+        async with (
+            self._connections.session() as session,
+            deploys.without_a_worker(self._registry, session.store, deps) as services,
+        ):
+            async for ids in matching.batches(session.store, where):
+                reports += await deploys.check(ids, services)
+        return reports
+
+    check_replay_sync = sync_form(check_replay)
 
     async def logs(self, id: int) -> Sequence[LogLine]:
         """The last 1,000 lines that its handler logged, if its worker has `Runtime(job_logs=)`."""

@@ -11,6 +11,7 @@ from queue_runtime.cli.flows import flows
 from queue_runtime.cli.jobs import jobs
 from queue_runtime.cli.limits import limits
 from queue_runtime.cli.queues import queues
+from queue_runtime.cli.replay import replay
 from queue_runtime.cli.schedules import schedules
 from queue_runtime.cli.stats import stats, tasks
 from queue_runtime.cli.worker import worker
@@ -36,6 +37,7 @@ for _command in (
     migrate,
     queues,
     reopen,
+    replay,
     schedules,
     stats,
     tasks,

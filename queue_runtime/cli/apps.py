@@ -5,7 +5,8 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import click
 
 from queue_runtime import Runtime, Shards
+from queue_runtime.arguments.functions import entered
 from queue_runtime.extras import how_to_install
 
 
@@ -81,3 +83,14 @@ def describe(error: Exception) -> str:
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
         raise click.ClickException(f"this needs the {extra} extra: {how_to_install(extra)}")
+
+
+@asynccontextmanager
+async def load_deps(reference: str) -> AsyncIterator[object]:
+    deps = load(reference)
+    async with AsyncExitStack() as stack:
+        try:
+            deps = await entered(deps, stack) if callable(deps) else deps
+        except Exception as error:
+            raise click.ClickException(f"calling {reference} failed: {describe(error)}") from None
+        yield deps

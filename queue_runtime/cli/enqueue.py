@@ -37,6 +37,7 @@ _Lines = list[tuple[int, str]]
 @click.option("--run-at", type=parameters.time, help="Run at this time.")
 @click.option("--max-attempts", type=int, help="How often it may be tried.")
 @click.option("--expires", type=duration, help="Cancel it if it is this long overdue to start.")
+@click.option("--deadline", type=duration, help="Discard it this long after its first start.")
 @click.option("--job-timeout", type=duration, help="How long each attempt may take.")
 @click.option(
     "--after",

@@ -71,23 +71,24 @@ def _report_left(obstacles: dict[int, str]) -> None:
 
 @click.command(cls=Command)
 @_ids
+@click.option("--no-undo", is_flag=True, help="Leave their steps as they are.")
 @filter_options
-async def cancel(ids: tuple[int, ...], **filter: Any) -> None:
+async def cancel(ids: tuple[int, ...], no_undo: bool, **filter: Any) -> None:
     """Cancel jobs and their descendants."""
     one = _is_one(ids, filter)
     async with opened() as runtime:
         if one:
-            _report(await runtime.jobs.cancel(ids[0]))
+            _report(await runtime.jobs.cancel(ids[0], undo=not no_undo))
         else:
             selection = await _selection(runtime, ids, filter)
-            await _cancel_many(runtime, selection)
+            await _cancel_many(runtime, selection, undo=not no_undo)
 
 
-async def _cancel_many(runtime: Runtime[Any], selection: Any) -> None:
+async def _cancel_many(runtime: Runtime[Any], selection: Any, undo: bool) -> None:
     states = {State.RUNNING}.intersection(selection.get("states", State))
     running = selection | {"states": states}
     asked_before = len(await runtime.jobs.obstacles("cancel", **running))
-    changed = await runtime.jobs.cancel_many(**selection)
+    changed = await runtime.jobs.cancel_many(undo=undo, **selection)
     stopping = await runtime.jobs.count(**running)
     sentence = f"Cancelled {counted(max(changed + asked_before - stopping, 0), 'job')}."
     if stopping:

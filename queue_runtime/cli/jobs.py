@@ -152,6 +152,8 @@ def _details(
         "tick": job.tick,
         "run at": job.run_at,
         "expires at": job.start_by,
+        "deadline": job.deadline,
+        "undoes": job.undo_of,
         "crashes": job.crashes or None,
         "attempted at": job.attempted_at,
         "attempted by": ", ".join(job.attempted_by) or None,
@@ -173,6 +175,8 @@ def _progress(job: Job) -> str | None:
 
 def _step_line(step: Step) -> str:
     what, at = f"{step.kind.capitalize()} {step.name}", text_of(step.finished_at)
+    if step.has_undo:
+        what += f" (undone by job {step.undone_by})" if step.undone_by else " (has an undo)"
     if step.state == StepState.COMPLETED:
         result = "" if step.result is None else f": {shorten(json_of(step.result), 200)}"
         return f"{what}, at {at}{result}"

@@ -165,6 +165,7 @@ def filter_options(command: F) -> F:
         click.option(
             "--parent", "parent_id", type=job_id, metavar="ID", help="Children of this job."
         ),
+        click.option("--undo-of", type=job_id, metavar="ID", help="The undo jobs of this flow."),
         click.option("--metadata", type=json_object, metavar="JSON", help="With these members."),
         many("--arg", "arguments", type=argument, metavar="NAME=VALUE", help="With this argument."),
         many("--search", metavar="TEXT", help="With this in the arguments or the last error."),

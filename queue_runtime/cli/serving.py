@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 import click
 
 from queue_runtime import Event, Health, ProcessPool, Runtime, Shards, ShardsWorker, Worker
-from queue_runtime.arguments.functions import entered
-from queue_runtime.cli.apps import describe, load, load_app, load_runtime
+from queue_runtime.cli.apps import load_app, load_deps, load_runtime
 from queue_runtime.cli.ports import binding
 from queue_runtime.cli.stopping import Stopping, Urgency
 
@@ -44,7 +43,7 @@ class Orders:
     @property
     def process_pool(self) -> ProcessPool:
         """Its child processes load the application as this process does."""
-        deps = partial(_deps, self.deps) if self.deps else None
+        deps = partial(load_deps, self.deps) if self.deps else None
         return ProcessPool(**self.pool, runtime=partial(load_runtime, self.app), deps=deps)
 
 
@@ -70,7 +69,7 @@ async def _work(
         runtimes = list(app.runtimes.values()) if isinstance(app, Shards) else [app]
         if isinstance(app, Runtime):
             await stack.enter_async_context(app.open(orders.url))
-        deps = await stack.enter_async_context(_deps(orders.deps)) if orders.deps else None
+        deps = await stack.enter_async_context(load_deps(orders.deps)) if orders.deps else None
         if orders.metrics_port is not None:
             await stack.enter_async_context(_metrics(runtimes, orders.host, orders.metrics_port))
         for runtime in runtimes if orders.log_jobs else ():
@@ -101,17 +100,6 @@ async def _obey(worker: _Worker, stopping: Stopping, orders: Orders) -> None:
         await stopping.reached(Urgency.NOW)
         logger.info("stopping now")
         await worker.stop(0)
-
-
-@contextlib.asynccontextmanager
-async def _deps(reference: str) -> AsyncIterator[object]:
-    deps = load(reference)
-    async with AsyncExitStack() as stack:
-        try:
-            deps = await entered(deps, stack) if callable(deps) else deps
-        except Exception as error:
-            raise click.ClickException(f"calling {reference} failed: {describe(error)}") from None
-        yield deps
 
 
 @contextlib.asynccontextmanager

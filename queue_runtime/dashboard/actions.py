@@ -12,6 +12,7 @@ from queue_runtime.dashboard.formatting import plural
 from queue_runtime.dashboard.inputs import (
     Answer,
     Backfill,
+    Cancelling,
     Correction,
     Enquiry,
     FlowMessage,
@@ -36,7 +37,7 @@ class Actions:
         self.by_path: dict[str, Callable[..., Awaitable[Done]]] = {
             "/jobs/{id:int}/retry": self._retry,
             "/jobs/{id:int}/clone": self._clone,
-            "/jobs/{id:int}/cancel": partial(self._change, jobs.cancel),
+            "/jobs/{id:int}/cancel": self._cancel,
             "/jobs/{id:int}/pause": partial(self._change, jobs.pause),
             "/jobs/{id:int}/resume": partial(self._change, jobs.resume),
             "/jobs/{id:int}/delete": self._delete,
@@ -77,6 +78,9 @@ class Actions:
         if given.from_step or given.restart:
             return _report(await retry(id))
         return await self._change(retry, id, given)
+
+    async def _cancel(self, id: int, given: Cancelling) -> Done:
+        return await self._change(partial(self._runtime.jobs.cancel, undo=given.undo), id, given)
 
     async def _change(self, call: Callable[[int], Awaitable[Job]], id: int, given: Nothing) -> Done:
         before, job = await self._runtime.jobs.get(id), await call(id)

@@ -32,6 +32,7 @@ class Selection(Nothing):
     group: str | None = None
     fair_key: str | None = None
     parent_id: Id | None = None
+    undo_of: Id | None = None
     tags_all: list[str] | None = None
     tags_any: list[str] | None = None
     metadata: dict[str, Any] | None = None
@@ -102,6 +103,10 @@ class TaskSearch(Nothing):
     kind: Name | None = None
     q: str = ""
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 50
+
+
+class Cancelling(Nothing):
+    undo: bool = True
 
 
 class Correction(Nothing):

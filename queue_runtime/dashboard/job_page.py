@@ -12,6 +12,7 @@ MAX_ANCESTORS = 10
 MAX_CHILDREN = 20
 MAX_BRANCHES = 50
 MAX_HOLDERS = 10
+MAX_UNDOS = 200
 MAX_ITEMS = 500
 
 _UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
@@ -44,6 +45,7 @@ async def read(runtime: Runtime[Any], id: int) -> dict[str, Any]:
         "steps": await jobs.steps(id),
         "running_steps": await jobs.running_steps(id) if job.state == State.RUNNING else {},
         "waits": (await jobs.waits(ids=[id])).get(id, []),
+        "undos": await jobs.list(undo_of=id, limit=MAX_UNDOS),
         "signals": await jobs.signals(id),
         "logs": await jobs.logs(id),
         "streams": await jobs.streams(id, latest=MAX_ITEMS),

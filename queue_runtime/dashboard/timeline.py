@@ -1,4 +1,4 @@
-"""Laying out a job's steps, waits, signals and failed attempts along its life."""
+"""Laying out a job's steps, waits, signals, undos and failed attempts along its life."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,10 +22,18 @@ class RunningStep:
 
 
 @dataclass(frozen=True)
+class Undo:
+    """`step` is None once a retry has forgotten the step."""
+
+    job: Job
+    step: str | None
+
+
+@dataclass(frozen=True)
 class Entry:
     """`tone` is the state whose colour it has. A step that still waits may have a `deadline`."""
 
-    subject: Step | RunningStep | Signal | AttemptError
+    subject: Step | RunningStep | Undo | Signal | AttemptError
     tone: State
     start: datetime
     end: datetime
@@ -55,8 +63,10 @@ def draw(
     steps: Sequence[Step],
     running: Mapping[str, datetime],
     signals: Sequence[Signal],
+    undos: Sequence[Job],
     now: datetime,
 ) -> Timeline:
+    undone = {step.undone_by: step.name for step in steps}
     entries = [
         *(_of_step(step, job, now) for step in steps if step.name not in running),
         *(
@@ -70,6 +80,7 @@ def draw(
             for n, s in enumerate(signals, 1)
         ),
         *(Entry(error, State.DISCARDED, error.at, error.at) for error in job.errors),
+        *(_of_undo(Undo(undo, undone.get(undo.id)), now) for undo in undos),
     ]
     entries.sort(key=lambda entry: entry.start)
     shown = entries[-MAX_ENTRIES:]
@@ -85,3 +96,8 @@ def _of_step(step: Step, job: Job, now: datetime) -> Entry:
     if job.finalized_at:
         return Entry(step, State.CANCELLED, start, job.finalized_at)
     return Entry(step, _TONES[step.state], start, now, step.due_at)
+
+
+def _of_undo(undo: Undo, now: datetime) -> Entry:
+    end = undo.job.finalized_at or now
+    return Entry(undo, undo.job.state, undo.job.attempted_at or end, end)

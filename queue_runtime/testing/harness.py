@@ -4,17 +4,23 @@ import contextlib
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Unpack
 
+from queue_runtime.api.handle import Handle
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.api.task import Task
+from queue_runtime.errors import InvalidInput
 from queue_runtime.model.control_flow import Discard, Retry
 from queue_runtime.model.job import Job
+from queue_runtime.model.options import HasId
 from queue_runtime.model.row import FINAL, State
+from queue_runtime.operations.admin import saved_flows
 from queue_runtime.operations.admin.filters import Filter
 from queue_runtime.storage.effects import Topic
 from queue_runtime.sync.forms import Entered, sync_form
-from queue_runtime.values import Duration, micros, moment, timestamp
+from queue_runtime.values import Duration, check_id, micros, moment, timestamp
+from queue_runtime.worker.deploys import ReplayReport
 from queue_runtime.worker.settings import Queues, WorkerOptions
 
 
@@ -90,6 +96,31 @@ class Harness:
 
     drain_sync = sync_form(drain)
 
+    async def save_flow(self, job: HasId) -> str:
+        """A flow with its stored calls and its children, as JSON to keep with the tests."""
+        return await self.runtime._connections.read(saved_flows.save(check_id(job.id)))
+
+    save_flow_sync = sync_form(save_flow)
+
+    async def load_flow(self, saved: str) -> Handle[Any]:
+        """Put a saved flow into this database under a new id, to go on under today's code."""
+        work = partial(saved_flows.load, saved_flows.parse(saved))
+        return Handle(self.runtime, await self.runtime._connections.write(work))
+
+    load_flow_sync = sync_form(load_flow)
+
+    async def check_replay(self, saved: str) -> ReplayReport:
+        """`jobs.check_replay` for a saved flow. The database is left without it."""
+        jobs, flow = self.runtime.jobs, await self.load_flow(saved)
+        try:
+            for report in await jobs.check_replay(deps=self._deps, ids=[flow.id]):
+                return report
+            raise InvalidInput("what was saved is not an unfinished flow, so nothing was checked")
+        finally:
+            await jobs.delete(flow.id)
+
+    check_replay_sync = sync_form(check_replay)
+
     async def _unserved(self, served: dict[str, int]) -> set[str]:
         return (await self.runtime.jobs.counts(final=False)).keys() - served.keys()
 
@@ -128,6 +159,9 @@ class SyncHarness:
         self.enqueued = harness.enqueued_sync
         self.advance = harness.advance_sync
         self.drain = harness.drain_sync
+        self.save_flow = harness.save_flow_sync
+        self.load_flow = harness.load_flow_sync
+        self.check_replay = harness.check_replay_sync
 
     @property
     def now(self) -> datetime:

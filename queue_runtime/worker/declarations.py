@@ -18,7 +18,6 @@ from queue_runtime.operations.workflows import divergence
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.storage.store import Store
 from queue_runtime.worker.settings import Settings
-from queue_runtime.worker.workflows.code import digest_of
 
 _ROSTER_POLLS = 2
 _UNPROMPTED_POLLS = 300
@@ -56,9 +55,8 @@ class Declarations:
 
     async def wake_diverged(self) -> None:
         """Give this worker's code a try at the flows that other code could not replay."""
-        flows = {kind: task for kind, task in self._settings.definitions.items() if task.context}
-        self._codes = {kind: digest_of(task) for kind, task in flows.items()}
-        if flows:
+        self._codes = self._settings.codes
+        if self._codes:
             for ids in chunks(await self._store.read(divergence.under_other_code(self._codes))):
                 await self._store.write(partial(divergence.try_again, ids), patient=False)
 

@@ -41,6 +41,7 @@ from queue_runtime.worker.completer import Completer
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.crash_isolation import CrashIsolation
 from queue_runtime.worker.declarations import publish_tasks
+from queue_runtime.worker.deploys import RemovedCalls
 from queue_runtime.worker.idle_backoff import IdleBackoff
 from queue_runtime.worker.leadership import Leadership
 from queue_runtime.worker.lease import Lease
@@ -118,6 +119,7 @@ class Worker:
             on_end=self._attempt_ended,
             keep_log=self._logs.keep if self._logs else None,
         )
+        self._removed_calls = RemovedCalls(settings, own, services)
         executor = Executor(self._hooks, ProcessExecutor(processes) if processes.is_used else None)
         self._completer: Completer = Completer(
             settings.id, own, writer, events, self._reporter, lambda: self._slots.offer_room()
@@ -212,7 +214,7 @@ class Worker:
         while not self._stopping.is_set():
             await asyncio.sleep(pause)
             claims = slots.claims_started
-            if not slots.is_idle:
+            if not slots.is_idle or self._removed_calls.is_looking:
                 pause = 0.005
                 continue
             with contextlib.suppress(DatabaseError):
@@ -293,6 +295,7 @@ class Worker:
                 for part in (
                     self._lease,
                     self._isolation,
+                    self._removed_calls,
                     self._completer,
                     self._reporter,
                 ):

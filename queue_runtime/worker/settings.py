@@ -22,6 +22,7 @@ from queue_runtime.operations.jobs.claim import Served
 from queue_runtime.operations.jobs.discard_hooks import Hooks
 from queue_runtime.operations.workers.registry import Profile
 from queue_runtime.values import Duration
+from queue_runtime.worker.workflows.code import digest_of
 
 Queues: TypeAlias = Iterable[str] | Mapping[str, int] | None
 
@@ -98,6 +99,10 @@ class Settings:
         return Served(list(self.queues), self.definitions)
 
     @property
+    def codes(self) -> dict[str, str]:
+        return {kind: digest_of(task) for kind, task in self.definitions.items() if task.context}
+
+    @property
     def role(self) -> str:
         return keys.digest(repr((sorted(self.queues), sorted(self.definitions))))[:16]
 
@@ -122,4 +127,5 @@ class Settings:
             processes=self.processes,
             in_process=self.in_process,
             role=self.role,
+            codes=self.codes,
         )

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import messaging_attributes as conventions
 from opentelemetry.trace import NoOpTracerProvider, SpanKind, StatusCode
 
-from queue_runtime import Call, Context, Snooze
+from queue_runtime import Call, Constant, Context, Snooze
 from queue_runtime.otel import Tracing
 from queue_runtime.testing import harness
 
@@ -187,3 +187,29 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, extra, library):
     monkeypatch.delitem(sys.modules, f"queue_runtime.{extra}", raising=False)
     with pytest.raises(ImportError, match=f'pip install "{library.replace("_", "-")}[^ ]*"$'):
         importlib.import_module(f"queue_runtime.{extra}")
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+async def test_each_try_of_a_step_has_a_span_and_a_replay_has_none(t, traces, blocks):
+    def charge() -> None:
+        with traces.span("bank"):
+            assert len(traces.named("bank")) == 1
+
+    async def awaiting(ctx: Context) -> None:
+        await ctx.using(backoff=Constant(0)).step("charge", charge)
+        await ctx.sleep("rest", 1)
+
+    def blocking(ctx: Context) -> None:
+        ctx.using(backoff=Constant(0)).step_sync("charge", charge)
+        ctx.sleep_sync("rest", 1)
+
+    await t.runtime.task(blocking if blocks else awaiting, context=True).enqueue()
+    for _ in range(2):
+        await t.drain()
+        await t.advance(1)
+    steps, runs = traces.named("step charge"), traces.named("process")
+    assert [span.status.status_code for span in steps] == [StatusCode.ERROR, StatusCode.UNSET]
+    assert [bank.parent.span_id for bank in traces.named("bank")] == [
+        s.context.span_id for s in steps
+    ]
+    assert steps[0].parent.span_id == runs[0].context.span_id and len(runs) > 1

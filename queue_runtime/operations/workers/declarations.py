@@ -3,7 +3,7 @@
 Every worker can tell from the same rows whether it is that one, so two never undo each other.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import IS_LIVE
@@ -47,3 +47,17 @@ def _later_profiles(worker: str) -> Operation[list[workers.Profile]]:
     later = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
     profiles = (yield from workers.profiles()) if later else {}
     return [profiles[id] for (id,) in later if id in profiles]
+
+
+def flows_won(worker: str, codes: Mapping[str, str]) -> Operation[tuple[set[str], set[str]]]:
+    """Of the kinds that no later worker has: those that all have this code for, and the rest."""
+    later = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
+    profiles = yield from workers.profiles()
+    won = set(codes).difference(*(profiles[id].codes for (id,) in later if id in profiles))
+    disputed = {
+        kind
+        for profile in profiles.values()
+        for kind in won.intersection(profile.kinds)
+        if profile.codes.get(kind) != codes[kind]
+    }
+    return won - disputed, disputed

@@ -52,6 +52,8 @@ class Profile(Struct, frozen=True):
     processes: int = 0
     in_process: list[str] = msgspec.field(default_factory=list)
     """The kinds that it runs in its child processes."""
+    codes: dict[str, str] = msgspec.field(default_factory=dict)
+    """A digest of the code of each task that takes a context."""
     role: str = ""
     """It is the same for workers that have the same queues and tasks."""
     idle_delay: float = 0

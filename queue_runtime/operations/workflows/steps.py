@@ -164,7 +164,7 @@ def store(writes: Sequence[StepWrite], *, wait: bool) -> Operation[set[tuple[int
     """
     held = yield from _held(writes, "{for_update}" if wait else "{skip_locked}")
     writes = [write for write in writes if (write.job, write.token) in held]
-    yield from _write(writes)
+    yield from insert(writes)
     return held
 
 
@@ -177,7 +177,7 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
     if not (yield from _held([write], "{pin}")):
         raise lost(write.job)
     *earlier, step = write.records
-    yield from _write([write._replace(records=earlier)])
+    yield from insert([write._replace(records=earlier)])
     sql = f"{_INSERT} WHERE earlier.state <> 'completed' RETURNING 1"
     is_first = bool((yield from query(sql, records=_batch([(write, step)]))))
     if step.is_left_to_undo:
@@ -193,7 +193,7 @@ def lost(job_id: int) -> ClaimLost:
 
 def suspend(suspended: Sequence[tuple[Row, Suspended]]) -> Operation[None]:
     """Store what locked jobs now wait for."""
-    return _write([StepWrite(job.id, job.token, how.records) for job, how in suspended])
+    return insert([StepWrite(job.id, job.token, how.records) for job, how in suspended])
 
 
 def forget(names: Collection[tuple[int, str]]) -> Operation[None]:
@@ -217,7 +217,7 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
     return {(id, token) for id, token in (yield from query(_HELD + lock, claims=claims))}
 
 
-def _write(writes: Sequence[StepWrite]) -> Operation[None]:
+def insert(writes: Sequence[StepWrite]) -> Operation[None]:
     if records := _latest(writes):
         yield from execute(_INSERT + _IF_LATER, records=_batch(records))
     yield from undo.enqueue({w.job for w, r in records if r.is_left_to_undo}, left_behind=True)

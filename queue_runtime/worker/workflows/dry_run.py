@@ -208,10 +208,11 @@ async def _replayed(
     return replay, running.result() if running.done() and not running.cancelled() else None
 
 
-def _muted(services: Services) -> Services:
-    async def store_nothing(attempt: Attempt) -> None:
-        pass
+async def store_nothing(attempt: Attempt) -> None:
+    pass
 
+
+def _muted(services: Services) -> Services:
     return dataclasses.replace(
         services,
         notes_changed=lambda: None,

@@ -16,6 +16,7 @@ from queue_runtime.model.streams import Head, Item, Repeats, StepStart
 from queue_runtime.model.workflows.records import Record, StepState
 from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.operations.workflows.streams import StreamWrite
+from queue_runtime.storage.store import rolls_back
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.values import check_name
 from queue_runtime.worker.attempt.attempt import Attempt
@@ -239,6 +240,8 @@ class Outbox:
         return self._stored < self._added and not (self.is_closed or self._attempt.phase.is_over)
 
     def add(self, head: Head, item: Item | None = None) -> None:
+        if rolls_back.get():  # a dry run has no claim to write under
+            return
         self._heads[head.name] = head
         if item:
             self._items.append(item)

@@ -1,0 +1,162 @@
+"""What a deploy means for the flows in flight: checking them before it, and freeing them after."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from queue_runtime.client.events import logger
+from queue_runtime.client.loops import Loop
+from queue_runtime.client.registry import Registry
+from queue_runtime.model.row import Row, policy_of
+from queue_runtime.operations.workers import declarations, installation
+from queue_runtime.operations.workflows import divergence
+from queue_runtime.storage import rows
+from queue_runtime.storage.operation import chunks
+from queue_runtime.storage.store import Store
+from queue_runtime.storage.writer import Writer
+from queue_runtime.worker.attempt.attempt import Services
+from queue_runtime.worker.context import Context
+from queue_runtime.worker.settings import Settings
+from queue_runtime.worker.workflows import dry_run
+from queue_runtime.worker.workflows.dry_run import ReplayProblem, Verdict
+
+_AT_ONCE = 50
+_WAIT_POLLS = 5
+_MAX_REMEMBERED = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayReport:
+    """How one flow would fare under this code. Flows with the same trouble have one `message`."""
+
+    id: int
+    kind: str
+    ok: bool
+    message: str
+    problem: ReplayProblem | None = None
+
+
+@contextlib.asynccontextmanager
+async def without_a_worker(
+    registry: Registry, store: Store, deps: object
+) -> AsyncIterator[Services]:
+    """What dry runs need, in a process that runs no jobs."""
+    reads = Writer(store, store)
+    try:
+        yield Services(
+            registry=registry,
+            store=store,
+            writer=reads,
+            reads=reads,
+            deps=deps,
+            installation=await store.read(installation.name()) or "",
+            make_context=Context,
+            notes_changed=lambda: None,
+            store_notes=dry_run.store_nothing,
+            is_stopping=lambda: False,
+        )
+    finally:
+        await reads.close()
+
+
+async def check(ids: Sequence[int], services: Services) -> list[ReplayReport]:
+    """A report for each of these jobs that is an unfinished flow."""
+    reports: list[ReplayReport] = []
+    for some in chunks(ids, _AT_ONCE):
+        jobs, begun = await services.store.read(divergence.with_histories(some))
+        found = await asyncio.gather(*(_report(job, job.id in begun, services) for job in jobs))
+        reports += filter(None, found)
+    return reports
+
+
+async def _report(job: Row, has_begun: bool, services: Services) -> ReplayReport | None:
+    if (verdict := await _verdict(job, has_begun, services)) is None:
+        return None
+    if verdict.problem:  # a worker may have changed the job between the reading of its parts
+        jobs, begun = await services.store.read(divergence.with_histories([job.id]))
+        if not jobs or _life(jobs[0]) != _life(job):
+            return await _report(jobs[0], bool(begun), services) if jobs else None
+    return ReplayReport(job.id, job.kind, not verdict.problem, verdict.message, verdict.problem)
+
+
+def _life(job: Row) -> tuple[object, ...]:
+    return job.args, job.generation, job.restarts, job.is_final
+
+
+async def _verdict(job: Row, has_begun: bool, services: Services) -> Verdict | None:
+    """A handler with no stored calls is not run, since all that it did would be new."""
+    task = services.registry.definitions.get(job.kind)
+    if job.is_final or policy_of(job).recalls:
+        return None
+    if task is None or not task.context or task.batch_size:
+        lack = "has no such task" if task is None else "gives its task no context"
+        return Verdict(ReplayProblem.FAILS, f"would fail: this code {lack}") if has_begun else None
+    if has_begun:
+        return await dry_run.check(job, task, services)
+    try:
+        task.signature.call_arguments(job.args)
+    except Exception as error:
+        return Verdict(ReplayProblem.FAILS, f"would fail: its arguments do not decode: {error}")
+    return Verdict(None, "has no stored calls")
+
+
+class RemovedCalls:
+    """Wakes the flows that wait in a call which this worker's code no longer makes.
+
+    It is for the newest worker that has a task, once no live worker has other code for it: a flow
+    must not be hurried past a call that only older code lacks. Of the flows that wait in the same
+    call, one is given a dry run for all. A task that runs in a child process is woken instead.
+    """
+
+    def __init__(self, settings: Settings, store: Store, services: Services) -> None:
+        self.loop = Loop("looking for removed calls", self._step)
+        self._settings = settings
+        self._store = store
+        self._services = services
+        self._left = settings.codes
+        self.is_looking = bool(self._left)
+
+    async def _step(self) -> float | None:
+        if not self._left:
+            return None
+        ours, disputed = await self._store.read(
+            declarations.flows_won(self._settings.id, self._left)
+        )
+        if ours:
+            self.is_looking = True
+            await self._look(ours)
+        self._left = {kind: code for kind, code in self._left.items() if kind in disputed}
+        self.is_looking = False
+        return _WAIT_POLLS * self._settings.poll_interval if self._left else None
+
+    async def _look(self, kinds: Collection[str]) -> None:
+        codes = {kind: self._left[kind] for kind in kinds}
+        are_gone: dict[tuple[str, ...], bool] = {}
+        after: int | None = 0
+        while after is not None:
+            started = time.monotonic()
+            found, after = await self._store.read(divergence.waiting_in_other_code(codes, after))
+            if len(are_gone) > _MAX_REMEMBERED:
+                are_gone.clear()
+            for id, call in found:
+                if (
+                    call not in are_gone
+                    and (verdict := await self._misses_its_wait(id)) is not None
+                ):
+                    are_gone[call] = verdict
+            for ids in chunks(sorted({id for id, call in found if are_gone.get(call)})):
+                await self._store.write(partial(divergence.replay_under_new_code, ids))
+                logger.info("woke %d flows that wait in a call which may be gone", len(ids))
+            if after is not None:
+                await asyncio.sleep(min(time.monotonic() - started, 1))
+
+    async def _misses_its_wait(self, id: int) -> bool | None:
+        for job in await self._store.read(rows.fetch([id])):
+            task = self._settings.definitions[job.kind]
+            if task.in_process or task.needs_process:
+                return True
+            return (await dry_run.check(job, task, self._services)).misses_its_wait
+        return None
