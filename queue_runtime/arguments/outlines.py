@@ -40,6 +40,10 @@ class Outline(Struct, frozen=True, omit_defaults=True):
     is_set: bool = False
     fields: "dict[str, Field] | None" = None
 
+    @property
+    def defaults(self) -> dict[str, str]:
+        return {name: f.default for name, f in (self.fields or {}).items() if f.default}
+
 
 class Field(Struct, frozen=True, omit_defaults=True):
     outline: Outline = Outline()

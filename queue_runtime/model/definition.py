@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
@@ -171,6 +172,11 @@ class Definition:
         """What `by=` can name. For a batch task that is also each field of its item."""
         arguments = self.signature.key_values(args)
         return WithItemFields(arguments) if self.batch_size else arguments
+
+    @cached_property
+    def key_defaults(self) -> dict[str, str]:
+        """The parameters' defaults, in canonical form."""
+        return self.signature.outline(self.signature.names).defaults
 
     def gates(self, args: str) -> list[str]:
         keyed = any(limit.by for limit in self.limits)

@@ -67,15 +67,18 @@ class JobBuilder:
         if definition and definition.limits:
             row = transitions.route(replace(row, gate=first_gate(definition, row)), 0)
         row = _with_share(row, call, ancestors[-1] if ancestors else None)
+        former_keys: tuple[str, ...] = ()
         if options.unique:
             values = definition.key_values(row.args) if definition else call.args
             row = replace(row, **unique.columns_for(options.unique, values))
             row = unique.reaching(
                 row, self._reach(definition, may_differ), is_predicted=not definition
             )
+            if definition and options.unique.by is None and options.unique.key is None:
+                former_keys = unique.former_keys(values, definition.key_defaults)
         if not definition:
             row.by_name = ByName.stored(options.columns, may_differ)
-        new_job = NewJob(row, options.due_at)
+        new_job = NewJob(row, options.due_at, former_keys=former_keys)
         new_job.takes_signals = bool(options.unique) and (not definition or definition.context)
         if options.after:
             if options.unique and options.unique.replace:

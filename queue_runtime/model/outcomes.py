@@ -28,6 +28,8 @@ class NewJob(Struct, omit_defaults=True, gc=False):
     after: tuple[int | Peer, ...] = ()
     takes_signals: bool = False
     """Whether it is unique and may be a flow, for which signals may have been kept."""
+    former_keys: tuple[str, ...] = ()
+    """The unique keys that it had before its task gained a parameter."""
 
 
 def members(new_jobs: Sequence[NewJob]) -> Iterator[NewJob]:

@@ -70,6 +70,12 @@ class Published(Struct, frozen=True, omit_defaults=True):
         values: dict[str, Any] = outlines.typed(_untyped.decode(args), self.arguments or Outline())
         return WithItemFields(values) if self.is_batch and len(values) == 1 else values
 
+    def former_keys(self, job: Row) -> tuple[str, ...]:
+        """For a job that it has been applied to."""
+        if not (self.arguments and unique.is_from_all_arguments(job)):
+            return ()
+        return unique.former_keys(self.key_values(job.args), self.arguments.defaults)
+
     def applied(self, job: Row, *, may_be_unique: bool) -> Row:
         """The job has yet to be routed. If its arguments give no key, its worker refuses it."""
         mark: ByName = read(job.by_name, ByName, ByName())

@@ -136,6 +136,19 @@ def key_from(values: Mapping[str, Any], by: Sequence[str] | None) -> str:
     return f"args:{keys.digest(keys.canonical(chosen))}"
 
 
+def former_keys(values: Mapping[str, Any], defaults: Mapping[str, str]) -> tuple[str, ...]:
+    """The keys of the same call before its task gained parameters that it leaves at their defaults.
+
+    Those may be any one, or the last few. `defaults` are in canonical form.
+    """
+    unused = [name for name, text in defaults.items() if keys.canonical(values.get(name)) == text]
+    gained = [(name,) for name in unused] + [tuple(unused[i:]) for i in range(len(unused) - 1)]
+    return tuple(
+        key_from({name: value for name, value in values.items() if name not in names}, None)
+        for names in gained
+    )
+
+
 def reaching(row: Row, reach: Reach, *, is_predicted: bool = False) -> Row:
     """A new unique job, with its tenant in its key. A predicted key was made without the task."""
     rule, key = rule_of(row), row.unique_key
@@ -156,6 +169,10 @@ def _ruled(row: Row, rule: Rule) -> Row:
 
 def _is_from_arguments(row: Row) -> bool:
     return unscoped(row.unique_key or "").startswith("args:")
+
+
+def is_from_all_arguments(row: Row) -> bool:
+    return _is_from_arguments(row) and rule_of(row).by is None
 
 
 def is_unconfirmed(row: Row) -> bool:

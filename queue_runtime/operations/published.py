@@ -90,6 +90,7 @@ def completed(new_jobs: Sequence[NewJob], *, are_roots: bool) -> Operation[Seque
         if row.by_name and (task := tasks.get(row.kind)):
             row = task.applied(row, may_be_unique=is_root and not job.children)
             row = transitions.route(row, 0)
+            job = replace(job, former_keys=task.former_keys(row))
         return replace(job, row=row, children=tuple(complete(c, False) for c in job.children))
 
     return [complete(job, are_roots) for job in new_jobs]

@@ -90,18 +90,21 @@ def _key(row: Row) -> Key:
     return row.kind, row.unique_key
 
 
-def aimed(new: list[Row], renames: Mapping[str, str]) -> Operation[list[Row]]:
+def aimed(
+    new: list[Row], renames: Mapping[str, str], former_keys: Mapping[int, Sequence[str]]
+) -> Operation[list[Row]]:
     """Before anything is stored: aim each job at a holder that the index alone would not find.
 
-    Such a holder was stored under another name of its task, or before its middleware had a scope.
+    Such a holder was stored under another name of its task, before that gained a parameter, or
+    before its middleware had a scope.
     """
-    keyed = [row for row in new if row.unique_key]
-    if not (reaching := [r for r in keyed if r.kind in renames or rule_of(r).reach.looks_further]):
+    places = {}
+    for row in (row for row in new if row.unique_key):
+        reach, former = rule_of(row).reach, former_keys.get(row.id, ())
+        if reach.looks_further or former or row.kind in renames:
+            places[row.id] = _places(row, [*reach.aliases, renames.get(row.kind, row.kind)], former)
+    if not (reaching := [row for row in new if row.id in places]):
         return new
-    places = {
-        row.id: _places(row, [*rule_of(row).reach.aliases, renames.get(row.kind, row.kind)])
-        for row in reaching
-    }
     now, held = yield from rows.holders({key for keys in places.values() for key in keys})
     moved: dict[int, Row] = {}
     first: dict[Key, Row] = {}
@@ -113,9 +116,11 @@ def aimed(new: list[Row], renames: Mapping[str, str]) -> Operation[list[Row]]:
     return [moved.get(row.id, row) for row in new]
 
 
-def _places(row: Row, aliases: Collection[str]) -> list[Key]:
+def _places(row: Row, aliases: Collection[str], former_keys: Sequence[str] = ()) -> list[Key]:
     """Where a duplicate could be, starting with the job's own kind and key."""
-    keys = dict.fromkeys([row.unique_key, unscoped(row.unique_key or "")])
+    own = unscoped(row.unique_key or "")
+    tenant = (row.unique_key or "").removesuffix(own)
+    keys = dict.fromkeys(prefix + key for key in (own, *former_keys) for prefix in (tenant, ""))
     return [(kind, key) for key in keys for kind in dict.fromkeys([row.kind, *aliases])]
 
 
@@ -125,9 +130,15 @@ def _first_blocking(
     names = rule_of(row).reach.scope
     for holder in holders:
         is_other = holder is not None and holder.id != row.id and blocks(holder, now, ignore)
+        if holder and rule_of(holder).by is not None and _differ_in_arguments(holder, row):
+            continue  # its key is of the arguments that it chose, and not a former one
         if holder and is_other and scope.chosen(holder, names) == scope.chosen(row, names):
             return holder
     return None
+
+
+def _differ_in_arguments(one: Row, other: Row) -> bool:
+    return unscoped(one.unique_key or "") != unscoped(other.unique_key or "")
 
 
 def _refuse_another_owner(holder: Row, row: Row) -> None:

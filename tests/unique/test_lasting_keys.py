@@ -2,7 +2,7 @@
 
 import pytest
 
-from queue_runtime import Discard, InvalidInput, Unique, UniqueConflict
+from queue_runtime import Call, Discard, InvalidInput, Unique, UniqueConflict
 from queue_runtime.testing import harness
 from tests.support.waiting import eventually
 
@@ -47,6 +47,26 @@ async def test_a_job_under_an_alias_cannot_come_back_beside_a_new_one(db, action
     with pytest.raises(UniqueConflict) as conflict:
         await getattr(db.runtime().jobs, action)(first.id)
     assert conflict.value.holder_id == second.id
+
+
+@pytest.mark.parametrize(
+    "handler", [lambda a, b=0, c=1: 0, lambda a, b=0, c=1, d="s3cr3t": 0, lambda a, c=1, b=0: 0]
+)
+async def test_a_key_outlasts_a_new_parameter_with_a_default(db, handler):
+    unique = Unique(period=3600)
+    before, old = version(db, unique, "charge")
+    after = db.runtime()
+    new = after.task(handler, name="charge", unique=unique)
+    first = await old.enqueue(1)
+    await before.work(until_idle=True)
+    await after.work(until_idle=True)
+    async with after:
+        by_name = await db.runtime().enqueue(Call("charge", {"a": 1}))
+        same = [await new.enqueue(1), await new.enqueue(1, c=1), by_name]
+        assert [job.id for job in same] == [first.id] * 3
+        assert (await new.enqueue(1, c=2)).outcome == "inserted"
+        await new.using(unique=Unique(by=["a", "b"])).enqueue(2)
+        assert (await new.enqueue(2)).outcome == "inserted"
 
 
 @pytest.fixture

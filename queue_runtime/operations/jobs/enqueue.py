@@ -58,14 +58,15 @@ def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
     )
     if missing:
         raise UnknownDependency(min(missing))
-    receipts = yield from _store(new_jobs, (yield from unique.aimed(new, renames)))
+    former = {id: job.former_keys for id, job in zip(roots, new_jobs, strict=True)}
+    receipts = yield from _store(new_jobs, (yield from unique.aimed(new, renames, former)))
     return [receipts.get(id, id) for id in roots]
 
 
 def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
     """`enqueue` as a whole transaction, in which one job takes one round trip."""
     first = new_jobs[0]
-    must_read = first.row.by_name or rule_of(first.row).reach.looks_further
+    must_read = first.row.by_name or first.former_keys or rule_of(first.row).reach.looks_further
     if len(new_jobs) > 1 or must_read or not (yield from transaction()).pipelines:
         return (yield from enqueue(new_jobs))
     if _is_simple(first):
