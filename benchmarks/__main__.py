@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import environment
 from benchmarks.contenders import LABELS, PEERS
 from benchmarks.reporting import page, tables
-from benchmarks.results import DEFAULT_PATH, Results
+from benchmarks.results import DEFAULT_PATH, Results, far_path
 
 
 def positive(kind):
@@ -60,14 +60,24 @@ def measure(parser, options):
     if not entries:
         parser.error("those scenarios have no case for that contender and database")
 
-    results = Results.load(options.results) if options.scale == 1 else Results({}, {})
-    results.adopt(machine.describe() | {"fsync_ms": machine.fsync_ms()})
+    setup = machine.describe() | {"fsync_ms": machine.fsync_ms()}
+    paths = {
+        entry.key: far_path(options.results) if CASES[entry.case].round_trip_ms else options.results
+        for entry in entries
+    }
+    files = {
+        path: Results.load(path) if options.scale == 1 else Results({}, {})
+        for path in paths.values()
+    }
+    for stored in files.values():
+        stored.adopt(setup)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
     fresh = {}
     for key, record in runner.run(entries, scale=options.scale, timeout=options.timeout):
-        fresh[key] = results.records[key] = record
+        fresh[key] = files[paths[key]].records[key] = record
         if options.scale == 1 and not options.no_save:
-            results.save(options.results)
+            files[paths[key]].save(paths[key])
+    results = Results(setup, {k: v for stored in files.values() for k, v in stored.records.items()})
     print(f"\n{tables.targets(results, only=fresh)}")
     failed = [key for key, record in fresh.items() if any("error" in run for run in record["runs"])]
     return f"Failed: {', '.join(failed)}" if failed else 0
@@ -80,7 +90,7 @@ def main():
         results = Results.load(options.results)
         if not results.records:
             parser.error(f"{options.results} has no figures: run the benchmarks first")
-        page.write(results, options.page)
+        page.write(results, Results.load(far_path(options.results)), options.page)
         return 0
     if not environment.is_active():
         environment.build(options.python)

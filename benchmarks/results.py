@@ -9,6 +9,11 @@ from benchmarks import ROOT
 DEFAULT_PATH = ROOT / "benchmarks" / "results.json"
 
 
+def far_path(path):
+    """The far cases have a file of their own, so they can be measured apart, on any machine."""
+    return path.with_stem(f"{path.stem}-far")
+
+
 @dataclass(frozen=True)
 class Figure:
     """One measure over the rounds of a case."""

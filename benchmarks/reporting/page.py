@@ -17,10 +17,10 @@ def setup(results):
     )
 
 
-def write(results, path):
+def write(results, far, path):
     picture = path.with_suffix(".svg")
     parts = {
-        "far": tables.far_figures(results),
+        "far": f"{tables.far_figures(far)}\n\n{setup(far)}" if far.records else "",
         "chart": f"![No-op jobs drained a second, by queue and database]({picture.name})",
         "figures": tables.figures(results),
         "side-by-side": tables.side_by_side(results),

@@ -74,7 +74,7 @@ def summary(measure, results, database):
 def far_figures(results):
     measured = (m for m in far() if f"{m.case}/postgres/{OURS}" in results.records)
     rows = [[measure.title, summary(measure, results, "postgres")] for measure in measured]
-    return markdown(["Measure", "Postgres, 2 ms away"], rows) if rows else ""
+    return markdown(["Measure", "Postgres, 2 ms away"], rows)
 
 
 def figures(results):
