@@ -57,6 +57,11 @@ class Transaction:
     """The limits' gates that it has locked. They are written once, before the commit."""
     gates_read_at: int = 0
 
+    @property
+    def excludes_others(self) -> bool:
+        """Whether, once it has written, no other transaction can write until it ends."""
+        return not self.dialect.locks_rows
+
 
 Operation: TypeAlias = Generator[Statement | Queued | Effects | Ask, Any, T]
 """Yields statements, and is sent their rows. `Effects` are dealt with before the commit."""

@@ -16,7 +16,7 @@ from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.operations.workflows import requests, undo
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Effects
-from queue_runtime.storage.operation import Operation, dialect, execute, query
+from queue_runtime.storage.operation import Operation, execute, query, transaction
 
 _STORED = {
     "name": str,
@@ -182,7 +182,7 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
     is_first = bool((yield from query(sql, records=_batch([(write, step)]))))
     if step.is_left_to_undo:
         yield from undo.enqueue([write.job], left_behind=True)
-    elif step.undo and (yield from dialect()).locks_rows:
+    elif step.undo and not (yield from transaction()).excludes_others:
         yield Effects(undo.wake_up(write.job))  # in case the job ends before this commits
     return is_first
 
