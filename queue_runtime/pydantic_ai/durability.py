@@ -174,8 +174,9 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         signal = self._approval_signal
         if not (self.in_durable_context and signal and requests.approvals):
             return None
-        run = this_job()[1].find(ctx)
-        if run is None or run.has_approver:
+        job, runs = this_job()
+        run = runs.find(ctx)
+        if run is None or run.has_approver or enclosing_step(job._attempt):  # no step can wait
             return None
         with inside(run):
             return await ask_for_approvals(

@@ -65,6 +65,7 @@ class Runs:
         return self.name_in(run, None, what) if run else self._counted(what)
 
     def name_in(self, run: Run, tool_call: str | None, what: str) -> str:
+        """With None, the call belongs to the tool call that this task last made, if any."""
         if tool_call is None and (latest := current_tool_call.get()) and latest[0] is run:
             tool_call = latest[1]
         return self._counted(run.name, tool_call, what)
@@ -97,7 +98,7 @@ def this_job() -> tuple[Context[Any], Runs]:
 
 @contextlib.contextmanager
 def inside(run: Run | None) -> Iterator[None]:
-    run_token, team_token = current_run.set(run), current_team.set(run and run.team)
+    run_token, team_token = current_run.set(run), current_team.set(run.team if run else None)
     try:
         yield
     finally:

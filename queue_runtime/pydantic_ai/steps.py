@@ -76,7 +76,8 @@ class StepBackend(JournalCallableOperationBackend[str]):
         elif isinstance(operation_id, ToolsetCallToolId):
             what = str(cache_key[0])
         if run := runs.find(ctx):
-            name = runs.name_in(run, "" if config == "model" else ctx and ctx.tool_call_id, what)
+            tool_call = ctx.tool_call_id if ctx else None
+            name = runs.name_in(run, "" if config == "model" else tool_call, what)
         else:
             name = runs.name_beside_runs(name)
         steps: Steps = job
@@ -85,7 +86,7 @@ class StepBackend(JournalCallableOperationBackend[str]):
         unit = _Unit(body, job._attempt.rows[0].token)
         try:
             with inside(run):
-                result = await steps.step(name, _run_unit, unit, run and run.prompt)
+                result = await steps.step(name, _run_unit, unit, run.prompt if run else None)
         except StepFailed as failed:  # the agent's hooks expect the model's own error
             if failed.step != name or not (error := failed.__cause__):
                 raise

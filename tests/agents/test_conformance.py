@@ -1,5 +1,7 @@
 """pydantic-ai's own suite for durable engines, on both databases."""
 
+import os
+
 import pytest
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
@@ -48,7 +50,9 @@ class Engine:
 
 class TestQueueRuntime(DurableEngineSuite):
     @pytest.fixture
-    def engine(self, t):
+    def engine(self, t, monkeypatch):
+        if os.environ.get("QUEUE_RUNTIME_TEST_STRICT"):  # a case that lacks a library then fails
+            monkeypatch.setenv("PYDANTIC_AI_REQUIRE_CONFORMANCE_EXTRAS", "1")
         return Engine(t)
 
 

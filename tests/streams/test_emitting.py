@@ -393,3 +393,20 @@ async def test_dropped_and_pruned_items_do_not_count_against_the_limit(t):
     assert await values_of(handles[0]) == [85, 86, 87, 88, 89]
     assert await values_of(handles[1]) == ["x" * 600]
     assert (await handles[1].job()).attempt == 3
+
+
+async def test_the_check_before_a_deploy_emits_nothing(t):
+    is_deployed = False
+
+    @t.runtime.task(context=True)
+    async def talk(ctx: Context):
+        if is_deployed:
+            await ctx.emit("new", stream="other")
+        await ctx.step("first", ctx.emit, "old")
+        await ctx.wait("go")
+
+    handle = await talk.enqueue()
+    await t.drain()
+    before, is_deployed = await t.runtime.jobs.streams(handle.id), True
+    assert [report.ok for report in await t.runtime.jobs.check_replay()] == [True]
+    assert await t.runtime.jobs.streams(handle.id) == before

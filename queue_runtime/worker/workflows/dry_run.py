@@ -76,6 +76,13 @@ class DryRun(Replay):
     late: tuple[Record, Record] | None = None
     """A new call, and the furthest stored one that the handler had yet to make."""
 
+    async def load(self) -> None:
+        self.emitter.outbox.is_closed = True
+        await super().load()
+
+    async def emit(self, value: object, stream: str) -> None:
+        pass
+
     async def step(self, name: str, function: Function, policy: StepPolicy) -> Any:
         return await self._unless_last(super().step(name, function, policy))
 
