@@ -12,7 +12,7 @@ import functools
 import os
 import sys
 import time
-from _queue import Empty
+from _queue import Empty, SimpleQueue
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
@@ -114,6 +114,7 @@ class _Background:
         self._pid = os.getpid()
         self._patched = threads_are_greenlets()
         self._stopping = asyncio.Event()
+        self._is_paused = False
         self._stopped = start_native_thread(self._run, "queue-runtime-sync")
 
     def is_usable(self) -> bool:
@@ -137,13 +138,32 @@ class _Background:
         with contextlib.suppress(Empty):
             self._stopped.get(timeout=LONGEST_STOP)
 
+    def pause_for_fork(self) -> None:
+        """A child inherits the locks that this thread holds, such as OpenSSL's, as held for ever.
+
+        Between two callbacks it holds none.
+        """
+        paused: SimpleQueue[None] = SimpleQueue()
+
+        def pause() -> None:
+            self._is_paused = True
+            paused.put(None)
+            with _forking:
+                self._is_paused = False
+
+        if self.loop and not (self._is_paused or self.is_this_thread()):
+            with contextlib.suppress(RuntimeError, Empty):  # it has just ended, or is blocked
+                self.loop.call_soon_threadsafe(pause)
+                paused.get(timeout=LONGEST_STOP)
+
     def _run(self) -> None:
-        try:
-            loop = asyncio.new_event_loop()  # under gevent it is tied to the thread that makes it
-        except OSError as error:
-            self._failure = error
-            return
-        _keeping[loop], self.loop = self.kept, loop
+        with _forking:
+            try:
+                loop = asyncio.new_event_loop()  # under gevent it is tied to this thread
+            except OSError as error:
+                self._failure = error
+                return
+            _keeping[loop], self.loop = self.kept, loop
         try:
             loop.run_until_complete(self._serve())
         finally:
@@ -171,6 +191,8 @@ class _Background:
 
 _current: _Background | None = None
 _lock = _thread.RLock()  # gevent leaves this kind alone, and no greenlet switches while it is held
+_forking = _thread.RLock()
+"""Held during a fork, so that no background loop starts or goes on."""
 _keeping: dict[asyncio.AbstractEventLoop, KeptSessions] = {}
 
 
@@ -242,12 +264,24 @@ def _stop_if_idle() -> None:
 def stop_before_forks(driver: type) -> None:
     """Hooks run from the last registered to the first, and a driver's own may pause it."""
     if sys.platform != "win32":
-        os.register_at_fork(before=_stop_if_idle)
+        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
+
+
+def _before_fork() -> None:
+    _stop_if_idle()
+    _forking.acquire()
+    if (background := _current) and background.is_usable():
+        background.pause_for_fork()
+
+
+def _after_fork() -> None:
+    with contextlib.suppress(RuntimeError):  # these hooks were added in the middle of this fork
+        _forking.release()
 
 
 def _forget() -> None:
-    global _current, _lock
-    _current, _lock = None, _thread.RLock()
+    global _current, _lock, _forking
+    _current, _lock, _forking = None, _thread.RLock(), _thread.RLock()
 
 
 if sys.platform != "win32":

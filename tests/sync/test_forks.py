@@ -84,6 +84,38 @@ async def test_forks_in_the_middle_of_other_threads_calls_harm_neither_side(db, 
     assert kinds(db) == ["child"] * 4 + ["first"] + ["parent"] * sent
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+async def test_a_fork_waits_for_the_background_loop_to_let_go_of_a_librarys_lock(db, processes):
+    process = await processes.script(
+        """
+        import ssl, threading
+        lock, taken, forking = threading.Lock(), threading.Event(), threading.Event()
+        make = ssl.SSLContext.__new__
+
+        def with_a_lock_like_openssls(*args):
+            with lock:
+                if not taken.is_set():
+                    taken.set()
+                    forking.wait()
+                return make(*args)
+
+        ssl.SSLContext.__new__ = with_a_lock_like_openssls
+        runtime = Runtime()
+        thread = threading.Thread(target=runtime.enqueue_sync, args=[Call("parent")])
+        thread.start()
+        taken.wait()
+        sys.setswitchinterval(60)  # the other thread goes on only if the fork waits
+        forking.set()
+        if os.fork() == 0:
+            os._exit(lock.locked())
+        say(os.wait()[1])
+        thread.join()
+        """,
+        **QUIET,
+    )
+    assert int(await output_of(process)) == 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a process its locks")
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 async def test_a_child_with_the_applications_own_sqlite_connection_is_refused(db, processes):
