@@ -64,10 +64,10 @@ async def replay(app: str | None, deps: str | None, **filter: Any) -> None:
     if app is None:
         raise click.UsageError("give the application, as in: queue-runtime replay shop:runtime")
     found, tally = load_app(app, given_url()), Tally()
-    runtimes = dict(found) if isinstance(found, Shards) else {None: found}
+    runtimes = found.runtimes.items() if isinstance(found, Shards) else [(None, found)]
     async with contextlib.AsyncExitStack() as stack:
         made = await stack.enter_async_context(load_deps(deps)) if deps else None
-        for shard, runtime in runtimes.items():
+        for shard, runtime in runtimes:
             async with runtime.open(given_url(), migrate=False):
                 await _check(runtime, made, filter_of(filter), tally, shard)
     summary = {"checked": tally.checked, "broken": tally.broken, "groups": tally.troubles}

@@ -48,7 +48,7 @@ def job_for(call: Call[Any], lineage: Sequence[Row], builder: JobBuilder) -> New
     """
     call = builder.completed(call)
     options, own = call._options, call._options.row
-    if options.unique or options.columns.get("expires"):
+    if options.unique or options.columns.get("expires") or not call._definition:
         call = call.using(unique=None, expires=None)
     if own.group_key and (own.queue, own.group_key) in [(j.queue, j.group_key) for j in lineage]:
         call = call.using(group=None)

@@ -44,6 +44,7 @@ async def without_a_worker(
     registry: Registry, store: Store, deps: object
 ) -> AsyncIterator[Services]:
     """What dry runs need, in a process that runs no jobs."""
+    name = await store.read(installation.name())
     reads = Writer(store, store)
     try:
         yield Services(
@@ -52,7 +53,7 @@ async def without_a_worker(
             writer=reads,
             reads=reads,
             deps=deps,
-            installation=await store.read(installation.name()) or "",
+            installation=name or "",
             make_context=Context,
             notes_changed=lambda: None,
             store_notes=dry_run.store_nothing,
@@ -120,8 +121,12 @@ class RemovedCalls:
         self.is_looking = bool(self._left)
 
     async def _step(self) -> float | None:
-        if not self._left:
-            return None
+        try:
+            return await self._look_where_won() if self._left else None
+        finally:
+            self.is_looking = False
+
+    async def _look_where_won(self) -> float | None:
         ours, disputed = await self._store.read(
             declarations.flows_won(self._settings.id, self._left)
         )
@@ -129,7 +134,6 @@ class RemovedCalls:
             self.is_looking = True
             await self._look(ours)
         self._left = {kind: code for kind, code in self._left.items() if kind in disputed}
-        self.is_looking = False
         return _WAIT_POLLS * self._settings.poll_interval if self._left else None
 
     async def _look(self, kinds: Collection[str]) -> None:

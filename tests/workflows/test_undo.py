@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from queue_runtime import (
+    Call,
     Cancel,
     Context,
     Discard,
@@ -16,6 +17,7 @@ from queue_runtime import (
     Unique,
     UniqueConflict,
 )
+from queue_runtime.testing import harness
 from tests.support.waiting import eventually, reaches, soon
 from tests.workflows import sagas
 
@@ -485,3 +487,19 @@ async def test_misuse_is_refused_before_the_step_runs(t, shop, done):
     assert (done, await handle.result(0)) == ([], None)
     with pytest.raises(InvalidInput, match="undo"):
         await handle.cancel(undo="no")
+
+
+async def test_an_undo_by_name_is_not_made_unique_by_the_worker_that_has_its_task(t, db, done):
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        for name in "ab":
+            await ctx.using(undo=lambda _: Call("refund")).step(name, str)
+        raise Cancel
+
+    await flow.enqueue()
+    await t.drain()
+    await t.advance(60)
+    async with harness(other := db.runtime(), db.url, now=t.now) as elsewhere:
+        other.task(lambda: done.append("refund"), name="refund", unique=Unique())
+        await elsewhere.drain()
+    assert done == ["refund"] * 2
