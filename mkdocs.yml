@@ -44,7 +44,7 @@ nav:
       - Jobs:
           [transactions.md, depends.md, failures.md, schedules.md, uniqueness.md, groups.md,
            limits.md, batches.md, testing.md]
-      - Workflows: [steps.md, waits.md, flows-by-key.md, trees.md, dependencies.md]
+      - Workflows: [steps.md, waits.md, sagas.md, flows-by-key.md, trees.md, dependencies.md]
       - Agents: [streams.md, agents.md]
       - Isolation: [processes.md, fair-share.md, pipeline.md]
       - Operations:
