@@ -16,6 +16,7 @@ from benchmarks.scenarios import (
     graphs,
     moving,
     named_flows,
+    sagas,
     streams,
     trees,
     waiting,
@@ -178,6 +179,8 @@ def workflows():
     yield Case("flows:sleepers", sleepers, {"workload": "beside_sleepers"})
     yield Case("named:generations", partial(named_flows.generations, count=10_000))
     yield Case("named:signal", partial(named_flows.signal_by_key, rows=MILLION, signals=500))
+    yield Case("sagas:undo", partial(sagas.undoable_steps, jobs=1_000))
+    yield Case("sagas:check", partial(sagas.check_replay, flows=10_000))
     for count in (30, 300):
         yield Case(f"rounds:{count}", partial(flows.rounds, count=count), {"workload": "rounds"})
 

@@ -238,6 +238,10 @@ def workflows():
         )
     title = "A signal by key among 1,000,000 flows"
     yield Measure(title, "named:signal", "time_ratio", "times one by id", None, ("at most", 1.5))
+    title = "Steps that have an undo"
+    yield Measure(title, "sagas:undo", "rate_ratio", "of the plain rate", None, ("at least", 0.8))
+    title = "The check before a deploy, on 10,000 waiting flows"
+    yield Measure(title, "sagas:check", "seconds", "s", None, ("at most", 60))
     fewer = Reference(("rounds:30",), "round_ms", label="30 rounds")
     title = "A round of `gather`, in 300 rounds"
     yield Measure(title, "rounds:300", "round_ms", "ms", fewer, ("at most", 1.5))

@@ -116,6 +116,26 @@ class Application:
             return _claim(ctx.job)
 
         self.tally = tally
+        unbook = task(name="unbook", **options)(work)
+
+        @task(**options)
+        def saga(ctx, name: str, ending: str):
+            """Each booking that commits must be undone, unless the saga completes."""
+            with self._recorded(ctx.job):
+                for n in range(3):
+                    with closing(self.connect()) as tx:
+                        insert = f"INSERT INTO effects VALUES ({ctx.job.id})"
+                        undo = unbook.call(f"{name} undo {n}", 0.01, "fail" * (n == 1))
+                        booking = ctx.using(tx=tx, undo=lambda _, undo=undo: undo)
+                        booking.step_sync(
+                            f"book {n}", lambda tx, sql: tx.execute(sql) and None, tx, insert
+                        )
+                        tx.commit()
+                    ctx.sleep_sync(f"rest {n}", 0.02)
+                _end_as_planned(ctx.job, ending)
+            return _claim(ctx.job)
+
+        self.saga = saga
 
         async def say(ctx, turn, crashes):
             """Each try's words differ, and the answer is those of the last."""

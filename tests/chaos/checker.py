@@ -59,6 +59,8 @@ def outcome(evidence):
             expected = {"cancelled"}
         elif job.id in evidence.cancelling:
             expected.add("cancelled")  # the reply may have been lost
+        elif ending == "deadline":
+            expected.add("discarded")
         if job.state not in expected:
             yield f"{job} should be {' or '.join(expected)}"
         if job.state == "completed":
@@ -226,6 +228,22 @@ def stream(evidence):
             yield f"{job} should go on, and has {len(stored)} items"
 
 
+def undo(evidence):
+    """A saga that does not complete has each of its effects undone, one by one, newest first."""
+    named = {job.name: job for job in evidence.jobs.values() if job.kind == "unbook"}
+    for saga in (job for job in evidence.jobs.values() if job.kind == "saga"):
+        undos = [job for n in (2, 1, 0) if (job := named.get(f"{saga.name} undo {n}"))]
+        owed = 0 if saga.state == "completed" else evidence.effects[saga.id]
+        if len(undos) != owed:
+            yield f"job {saga.id} is {saga.state}, and has {len(undos)} undos rather than {owed}"
+        for first, second in pairwise(undos):
+            if any(
+                e.claim < (first.finalized_at or e.claim + 1)
+                for e in evidence.executions[second.id]
+            ):
+                yield f"undo job {second.id} ran before job {first.id} had ended"
+
+
 RULES = [
     lost,
     stuck,
@@ -241,5 +259,6 @@ RULES = [
     hook,
     path,
     signal,
+    undo,
     stream,
 ]

@@ -31,7 +31,7 @@ MIX = {
 }
 if not IS_RELEASE:
     MIX |= {"graph": 15, "expiring": 10, "hopeless": 10, "fair": 60, "apart": 15, "flow": 8}
-    MIX |= {"tally": 8}
+    MIX |= {"tally": 8, "saga": 8}
     MIX |= {"talk": 6}
 ROUND = 0.2
 KEYS = 8
@@ -205,6 +205,18 @@ class Producer:
             with contextlib.suppress(NotFound):  # its cursor has been pruned
                 async for _ in handle.stream():
                     pass
+
+    async def enqueue_saga(self, name):
+        """A cancel or a deadline races with its steps."""
+        end = self.random.choice(["complete", "discard", "cancel", "deadline"])
+        deadline = self.random.uniform(0.01, 0.3) if end == "deadline" else None
+        (handle,) = await self.enqueue(
+            [(name, self.app.saga.using(deadline=deadline).call(name, end))]
+        )
+        if end == "cancel":
+            await asyncio.sleep(self.random.uniform(0, 0.15))
+            self.app.ledger.write("cancelling", handle.id)
+            await handle.cancel()
 
     async def insisting(self, action):
         while True:

@@ -184,3 +184,22 @@ def test_a_stream_and_its_reader_must_have_the_last_try_once(history, stored, sh
     job = history.job((3, 4), kind="talk")
     job.args["said"], history.streams[job.id], history.shown[job.id] = ["a"], stored, shown
     assert history.broken == {"stream"}
+
+
+@pytest.mark.parametrize(
+    ("state", "starts", "broken"),
+    [
+        ("cancelled", [5, 3], set()),
+        ("cancelled", [3], {"undo"}),
+        ("cancelled", [3, 5], {"undo"}),
+        ("completed", [5, 3], {"undo"}),
+    ],
+)
+def test_a_saga_is_undone_in_order_unless_it_completes(history, state, starts, broken):
+    history.jobs[1].kind, history.jobs[1].state, history.effects[1] = "saga", state, 2
+    history.cancelling.add(1)
+    for n, at in enumerate(starts):
+        job = history.job((at, at + 1), kind="unbook", finalized_at=(at + 1) * 10**6)
+        job.args["name"] = f"job-1 undo {n}"
+        history.acknowledged.pop()
+    assert history.broken == broken

@@ -34,10 +34,10 @@ from queue_runtime import (
     StepFailed,
 )
 
-NAMED = ["step", "step", "sleep", "wait", "deadline", "try", "retries", "run"]
+NAMED = ["step", "step", "sleep", "wait", "deadline", "try", "retries", "run", "undo"]
 TIMED = ["timeout", "wait_for", "move_on"]
 JOINED = ["race", "race", "anyio race", "gather", "group", "anyio group"]
-PASSING = ["io", "io", "error", "snooze"]
+PASSING = ["io", "io", "patch", "error", "snooze"]
 KILL_EVERY = 60
 
 
@@ -139,6 +139,7 @@ class World:
 def named_call(ctx, flow, kind, name):
     """The method to call, its arguments, and the error that makes a side of its own."""
     retrying = ctx.using(max_attempts=2, backoff=Constant(0.01))
+    undoable = ctx.using(undo=lambda _: take_back.call(flow, name))
     return {
         "step": (ctx, "step", (world.work,), {}, ()),
         "kill": (ctx, "step", (world.kill_once, flow, name), {}, ()),
@@ -147,6 +148,7 @@ def named_call(ctx, flow, kind, name):
         "deadline": (ctx, "wait", (), {"timeout": 0.05}, SignalTimeout),
         "try": (ctx, "step", (world.decline_once, flow, name), {}, Declined),
         "retries": (retrying, "step", (world.decline_often,), {}, StepFailed),
+        "undo": (undoable, "step", (world.work,), {}, Declined),
         "run": (ctx, "run", (child.call(),), {}, JobFailed),
     }[kind]
 
@@ -167,6 +169,8 @@ def run_sync(ctx, flow, nodes):
         side = None
         if kind == "io":
             time.sleep(random.uniform(0, 0.02))
+        elif kind == "patch":
+            side = str(ctx.patched_sync(name))
         elif kind in PASSING:
             pass_once(flow, kind, name)
         elif kind == "continue":
@@ -206,6 +210,8 @@ async def run(ctx, flow, nodes):
 async def one(ctx, flow, kind, name):
     if kind == "io":
         return await world.work()
+    if kind == "patch":
+        return str(await ctx.patched(name))
     if kind in PASSING:
         return pass_once(flow, kind, name)
     if kind == "fickle":
@@ -343,6 +349,10 @@ if __name__ == "__main__":
     @runtime.task(name="child", max_attempts=1)
     async def child() -> None:
         await world.decline_often()
+
+    @runtime.task(name="take back")
+    async def take_back(flow: int, name: str) -> None:
+        world.took(flow, "undo", name, "undone")
 
     @runtime.task(name="async", **options)
     async def async_flow(ctx: Context, flow: int, first: int = 0) -> None:
