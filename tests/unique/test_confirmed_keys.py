@@ -8,7 +8,8 @@ from typing import Any, Literal
 import pydantic
 import pytest
 
-from queue_runtime import Call, Middleware, Unique
+from queue_runtime import Call, Middleware, ProcessPool, Tasks, Unique
+from tests.support.waiting import soon
 
 
 class Person(pydantic.BaseModel):
@@ -91,6 +92,42 @@ async def test_the_later_of_two_debounced_calls_runs_last(runtime, stranger):
     await save.enqueue(Person(email="ada"), 4)
     await runtime.work(until_idle=True, concurrency=1)
     assert saved == [2, 4]
+
+
+@pytest.mark.parametrize("is_published", [True, False])
+async def test_what_runs_after_a_duplicate_runs_after_the_holder(runtime, stranger, is_published):
+    @runtime.task(unique=Unique())
+    async def greet(person: Person) -> str:
+        return person.email
+
+    @runtime.task(context=True)
+    async def report(ctx) -> list:
+        return [job.value for job in await ctx.dependencies()]
+
+    if is_published:
+        await runtime.work(until_idle=True)
+    await greet.enqueue(Person(email="ada"))
+    email = "ADA" if is_published else "ada"
+    duplicate = await stranger.enqueue(Call("greet", {"person": {"email": email}}))
+    dependant = await report.using(after=duplicate).enqueue()
+    await stranger.work(until_idle=True)  # the dependant begins to watch it
+    await runtime.work(until_idle=True, repair=False)
+    assert (await dependant.result(0), (await duplicate.job()).state) == (["ada"], "cancelled")
+
+
+in_a_process = Tasks()
+
+
+@in_a_process.task(process=True, unique=Unique())
+def halve(amount: Decimal | int) -> str:
+    return str(amount / 2)
+
+
+async def test_a_job_that_is_released_gives_its_child_process_back(runtime, stranger):
+    runtime.include(in_a_process)
+    async with runtime.worker(process_pool=ProcessPool(size=1)):
+        jobs = await stranger.enqueue_many(Call("halve", {"amount": n}) for n in ("1.50", 4))
+        assert [await soon(job.result()) for job in jobs] == ["0.75", "2.0"]
 
 
 async def test_a_calls_own_unique_counts_the_tasks_defaults(runtime, stranger):

@@ -32,6 +32,7 @@ from queue_runtime.model.unique import (
 )
 from queue_runtime.operations import unique
 from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.workflows import dependencies
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, clock, query
 
@@ -61,6 +62,7 @@ def complete(kind: str, task: Published) -> Operation[int]:
     before, now = [Row(*values) for values in found], (yield from clock())
     after = [_completed(job, task) for job in before]
     rivals = yield from unique.rivals(after)
+    yield from dependencies.redirect(rivals)
 
     def placed(job: Row) -> Row:
         if job.id in rivals:
@@ -73,7 +75,7 @@ def complete(kind: str, task: Published) -> Operation[int]:
 
 def _completed(job: Row, task: Published) -> Row:
     """A key that it gains is not yet held. One that the call gave it stays as it is."""
-    is_tied = job.parent_id or job.is_parent or job.awaited or job.unique_key
+    is_tied = job.parent_id or job.is_parent or job.unique_key
     new = task.applied(job, may_be_unique=not is_tied)
     kind = job.kind if job.unique_key else new.kind
     start_by = job.start_by or policy.start_by(new, new.due)
@@ -136,6 +138,7 @@ def confirm(claims: Sequence[Claim]) -> Operation[list[bool]]:
     ]
     rivals = yield from _rivals(doubtful, held)
     changes, newer_calls = [], []
+    yield from dependencies.redirect({id: rival.id for id, rival in rivals.items()})
     for id, job in after.items():
         if rival := rivals.get(id):
             changes.append((locked[id], transitions.duplicating(job, rival.id, now)))

@@ -5,9 +5,9 @@ one unfinished dependency at a time, the newest, which it marks as `awaited` und
 Only the end of a marked job wakes anything, so most dependencies complete as cheaply as any job.
 The search for the next one to watch goes on from the last, which keeps the whole wait linear.
 
-An edge never changes, and goes with its dependant. An enqueue may lock nothing that a worker waits
-for, so it only pins its dependencies. Whatever deletes finished jobs asks `needed` first, which
-sees either the pin or the committed edge.
+An edge goes with its dependant, and changes only if its dependency turns out to be a duplicate. An
+enqueue may lock nothing that a worker waits for, so it only pins its dependencies. Whatever deletes
+finished jobs asks `needed` first, which sees either the pin or the committed edge.
 """
 
 from collections import Counter
@@ -71,6 +71,15 @@ def insert_edges(dependencies: Mapping[int, Sequence[int]]) -> Operation[None]:
             """,
             edges=Batch.of_rows(_COLUMNS, some),
         )
+
+
+def redirect(duplicates: Mapping[int, int]) -> Operation[None]:
+    """What runs after these jobs, which are about to end, now runs after those that they repeat."""
+    for id in sorted((yield from with_dependants(duplicates))):
+        holder = duplicates[id]
+        if not (yield from pin([holder])) and holder not in (yield from _waiting_on(id)):
+            sql = "UPDATE {edges} SET dependency = :holder WHERE dependency = :id"
+            yield from execute(sql, holder=holder, id=id)
 
 
 def pin(ids: Collection[int]) -> Operation[set[int]]:

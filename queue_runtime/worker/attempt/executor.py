@@ -58,6 +58,9 @@ class Remote(Protocol):
 
     def takes(self, attempt: Attempt) -> bool: ...
 
+    def forgo(self, attempt: Attempt) -> None:
+        """The attempt will not run, so any process that its claim set aside is free."""
+
     async def run(self, attempt: Attempt) -> BaseException | None:
         """Leaves the jobs' results on the attempt, or else gives the error that prevented that."""
 
@@ -84,6 +87,8 @@ class Executor:
                 started = time.perf_counter()
             if _may_be_in_doubt(attempt) and not await _confirm(attempt):
                 value, error = None, None
+                if self._remote:
+                    self._remote.forgo(attempt)
             elif self._remote and self._remote.takes(attempt):
                 value, error = None, await self._remote.run(attempt)
             else:

@@ -26,6 +26,10 @@ class ProcessExecutor:
             attempt.waits_for_process = bool(needs_process(attempt.jobs[0]))
         return attempt.waits_for_process or attempt.claimed[0].kind in self._processes.idle.kinds
 
+    def forgo(self, attempt: Attempt) -> None:
+        if attempt.claimed[0].kind in self._processes.idle.kinds:
+            self._processes.idle.add(1)
+
     async def run(self, attempt: Attempt) -> BaseException | None:
         if attempt.waits_for_process:  # its claim has set none aside
             self._processes.idle.add(-1)
