@@ -128,7 +128,12 @@ class Jobs:
     list_sync = sync_form(list)
 
     async def ids(self, **filter: Unpack[Filter]) -> Sequence[int]:
-        """Of all matches, oldest first. As a bulk change's `ids`, they keep out later ones."""
+        """Of all matches, oldest first. As a bulk change's `ids`, they keep out later ones.
+
+        They are meant for a change, so a condition that is None is refused here too.
+        """
+        for name in (name for name, value in filter.items() if value is None):
+            raise InvalidInput(f"{name}=None matches every job; give it a value, or leave it out")
         where = Where(filter)
         async with self._connections.reader() as reader:
             return [id async for ids in matching.batches(reader, where) for id in ids]

@@ -66,3 +66,9 @@ async def test_a_condition_that_says_nothing_is_refused_in_every_change(t, jobs)
 async def test_a_condition_may_be_an_iterator(runtime):
     await runtime.enqueue_many([Call("a"), Call("b")])
     assert await runtime.jobs.delete_many(kinds=iter("a"), states=iter(State)) == 1
+
+
+async def test_none_does_not_widen_the_ids_that_a_change_is_given(runtime):
+    await runtime.enqueue(Call("export"))
+    with pytest.raises(InvalidInput, match="fair_key=None matches every job"):
+        await runtime.jobs.ids(kinds=["export"], fair_key=None)
