@@ -4,6 +4,7 @@ A call is named after its run and its tool call, and counted only within those, 
 keep their own results in whatever order a replay starts them: "support 1/call_x/refund 1".
 """
 
+import asyncio
 import contextlib
 import hashlib
 from collections import Counter
@@ -12,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolDenied
 
 from queue_runtime.values import MAX_NAME_LENGTH, storable
 from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
@@ -46,6 +47,8 @@ class Runs:
     def __init__(self) -> None:
         self._by_id: dict[str | None, Run] = {}
         self._counts: Counter[str] = Counter()
+        self._asked: dict[str, list[asyncio.Future[bool | ToolDenied]]] = {}
+        self._early: dict[str, bool | ToolDenied] = {}
 
     def begin(self, agent: str, ctx: RunContext[Any]) -> Run:
         prompt = ctx.prompt if isinstance(ctx.prompt, str) else None
@@ -56,6 +59,21 @@ class Runs:
 
     def find(self, ctx: RunContext[Any] | None) -> Run | None:
         return (ctx and self._by_id.get(ctx.run_id)) or current_run.get()
+
+    def answer_for(self, call: str) -> asyncio.Future[bool | ToolDenied]:
+        """All of a job's agents wait for one signal, so whichever reads it passes it on."""
+        future: asyncio.Future[bool | ToolDenied] = asyncio.get_running_loop().create_future()
+        if call in self._early:
+            future.set_result(self._early.pop(call))
+        self._asked.setdefault(call, []).append(future)
+        return future
+
+    def answer(self, call: str, answer: bool | ToolDenied) -> None:
+        """A replay may come to an answer before its agent has asked again."""
+        if call not in self._asked:
+            self._early.setdefault(call, answer)
+        elif future := next((f for f in self._asked[call] if not f.done()), None):
+            future.set_result(answer)
 
     def name_beside_runs(self, what: str) -> str:
         """A replay skips a stored step, so what starts inside one is counted apart."""

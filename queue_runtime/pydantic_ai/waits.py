@@ -1,5 +1,6 @@
 """What an agent waits for from outside: approvals, and pydantic-ai's external events."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.errors import SignalTimeout
+from queue_runtime.event_loop import start_task
 from queue_runtime.pydantic_ai.runs import Run, digest, this_job
 from queue_runtime.sync.forms import sync_form
 from queue_runtime.values import Duration, check_id, refuse
@@ -38,28 +40,34 @@ class Approval:
 async def ask_for_approvals(
     run: Run, requests: DeferredToolRequests, signal: str, stream: str, timeout: Duration | None
 ) -> DeferredToolResults:
-    """A plain `bool` answers the first open call. An answer for no open call is ignored."""
+    """A plain `bool` answers the first open call. Only a call's first answer counts."""
     job, runs = this_job()
     for call in requests.approvals:
         args = to_jsonable_python(call.args_as_dict())
         await job.emit(ApprovalRequest(call.tool_call_id, call.tool_name, args), stream)
-    results = DeferredToolResults()
-    unanswered = [call.tool_call_id for call in requests.approvals]
-    while unanswered:
+    answers = {call.tool_call_id: runs.answer_for(call.tool_call_id) for call in requests.approvals}
+    while unanswered := {call: answer for call, answer in answers.items() if not answer.done()}:
         name = runs.name_in(run, "", "approval")
+        waiting = start_task(job.wait(name, bool | Approval, signal=signal, timeout=timeout))
+        try:  # another agent of this job may be the one to read the signal
+            await asyncio.wait([waiting, *unanswered.values()], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            for future in (waiting, *unanswered.values()):
+                future.cancel()
+            raise
+        if waiting.cancel():
+            await asyncio.wait([waiting])
+            continue
         try:
-            answer = await job.wait(name, bool | Approval, signal=signal, timeout=timeout)
+            sent = waiting.result()
         except SignalTimeout:
-            too_late = ToolDenied("Nobody approved this call in time.")
-            results.approvals.update(dict.fromkeys(unanswered, too_late))
-            break
-        if isinstance(answer, bool):
-            answer = Approval(unanswered[0], answer)
-        if answer.call in unanswered:
-            unanswered.remove(answer.call)
-            refusal = ToolDenied(answer.reason) if answer.reason else False
-            results.approvals[answer.call] = answer.approved or refusal
-    return results
+            for call in unanswered:
+                runs.answer(call, ToolDenied("Nobody approved this call in time."))
+        else:
+            sent = Approval(next(iter(unanswered)), sent) if isinstance(sent, bool) else sent
+            refusal = ToolDenied(sent.reason) if sent.reason else False
+            runs.answer(sent.call, sent.approved or refusal)
+    return DeferredToolResults(approvals={call: one.result() for call, one in answers.items()})
 
 
 _EVENT = "event-"

@@ -275,3 +275,42 @@ async def test_outside_a_handler_it_simply_runs_and_on_a_thread_it_is_refused(t)
     await blocking.enqueue()
     with pytest.raises(UserError, match="`async def` handler"):
         await t.drain()
+
+
+@pytest.mark.parametrize("orders", ["ab", "ba"])
+async def test_agents_that_run_side_by_side_each_get_their_own_approval(t, orders):
+    shop = Shop(approval=True)
+
+    @t.runtime.task(context=True)
+    async def both(ctx: Context) -> list[str]:
+        return [run.output for run in await asyncio.gather(*map(shop.agent.run, "ab"))]
+
+    handle = await both.enqueue()
+    for order in orders:
+        await soon(t.drain())
+        await handle.signal("approval", Approval(order, order == "a", "no"))
+    await soon(t.drain())
+    assert await handle.result(timeout=0) == ["Done: refunded a", "Done: no"]
+    assert shop.ran == {"plan": 2, "a": 1, "answer": 2}
+
+
+@pytest.mark.parametrize("way", ["timeout", "run_stream", "run_stream_events", "iter"])
+async def test_every_way_of_running_an_agent_suspends_for_an_approval(t, way):
+    agent = (shop := Shop(approval=True)).agent
+
+    @t.runtime.task(context=True)
+    async def support(ctx: Context) -> None:
+        if way == "timeout":
+            await agent.run("a", timeout=86400)
+            return
+        async with getattr(agent, way)("a") as run:
+            async for _ in run.stream_text() if way == "run_stream" else run:
+                pass
+
+    handle = await support.enqueue()
+    await asyncio.wait_for(t.drain(), 8)
+    await handle.signal("approval", True)
+    await asyncio.wait_for(t.drain(), 8)
+    assert (await handle.job()).state == State.COMPLETED
+    assert "".join(await values_of(handle)) == "Done: refunded a"
+    assert shop.ran == {"plan": 1, "a": 1, "answer": 1}

@@ -149,7 +149,10 @@ class Branches:
         packages, active = self._teams.get(task, ((), []))
         for coroutine, frame in self._frames(task):
             module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-            if (package := module.partition(".")[0]) in packages:
+            package = module.partition(".")[0]
+            if self._teams and not packages:
+                packages, active = self._team_read_in(frame, package)
+            if package in packages:
                 if task not in active:
                     awaited = active
                     break
@@ -182,6 +185,14 @@ class Branches:
         for timer in own:
             timer.has_work = not is_stalled
         return is_stalled
+
+    def _team_read_in(self, frame: FrameType, package: str) -> tuple[Collection[str], list[Future]]:
+        """A library may run in a task that one of its objects holds, while another task reads."""
+        if any(package in packages for packages, _ in self._teams.values()):
+            for value in getattr(frame.f_locals.get("self"), "__dict__", {}).values():
+                if isinstance(value, asyncio.Task) and value in self._teams:
+                    return self._teams[value]
+        return (), []
 
     def _frames(self, task: asyncio.Task[Any]) -> list[tuple[object, FrameType]]:
         found: list[tuple[object, FrameType]] = []
