@@ -61,8 +61,8 @@ async def ask_for_approvals(
         try:
             sent = waiting.result()
         except SignalTimeout:
-            for call in unanswered:
-                runs.answer(call, ToolDenied("Nobody approved this call in time."))
+            for id in unanswered:
+                runs.answer(id, ToolDenied("Nobody approved this call in time."))
         else:
             sent = Approval(next(iter(unanswered)), sent) if isinstance(sent, bool) else sent
             refusal = ToolDenied(sent.reason) if sent.reason else False
