@@ -223,6 +223,11 @@ class Context(Steps, Generic[Deps]):
 
     async def _complete(self, result: Any, tx: object, sync: bool) -> None:
         attempt = self._attempt
+        if isinstance(attempt.flow, Replay) and attempt.flow.has_undo_to_store:
+            raise InvalidInput(
+                "ctx.complete would lose the undo of a call that the handler has left behind."
+                " Return instead, or write in a step with ctx.using(tx=...)"
+            )
         bound = attempt.services.store.bound
         outcome = attempt.succeeded(result)
         pending = PendingOutcome(attempt.rows[0], outcome, attempt.definition.keep, attempt.notes)

@@ -317,6 +317,22 @@ async def test_a_step_that_lost_a_race_is_undone_once(t, shop, done, then):
     assert await t.enqueued() == []
 
 
+async def test_a_handler_cannot_complete_itself_past_a_step_that_it_left_behind(t, shop, done):
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        slow = asyncio.create_task(shop.step(ctx, "slow", slow=True))
+        await shop.begun.wait()
+        slow.cancel()
+        with pytest.raises(InvalidInput, match="would lose the undo"):
+            await ctx.complete(tx=object())
+        await asyncio.wait([slow])
+        shop.may_end.set()
+
+    await flow.enqueue()
+    await t.drain()
+    assert done == ["slow", "-slow"]
+
+
 async def test_a_step_in_the_applications_transaction_is_undone_if_that_commits(t, db, shop, done):
     @t.runtime.task(context=True)
     def flow(ctx: Context) -> None:

@@ -99,6 +99,12 @@ class Replay:
         running = (step for step in self._steps if step.is_running)
         return {step.name: (step.started - self._started, now - step.started) for step in running}
 
+    @property
+    def has_undo_to_store(self) -> bool:
+        """Whether a call with an undo is under way, or was left behind since the last write."""
+        unstored = [*self._journal.tentative.values(), *self._journal.unstored().records]
+        return self._attempt.has_protected_steps or any(r.is_left_to_undo for r in unstored)
+
     async def load(self) -> None:
         """Before the handler starts, so that none of its own timeouts counts this."""
         async with self._loading:
