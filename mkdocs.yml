@@ -50,7 +50,7 @@ nav:
       - Operations:
           [job-control.md, dashboard.md, observability.md, sentry.md, deployment.md, upgrading.md,
            copying.md, scaling.md]
-  - Explanations: [guarantees.md, replay.md, performance.md, architecture.md]
+  - Explanations: [guarantees.md, how-it-is-tested.md, replay.md, performance.md, architecture.md]
   - Reference:
       [tasks.md, workers.md, databases.md, django-reference.md, cli.md, api.md, signatures.md,
        drivers.md]
