@@ -120,7 +120,9 @@ def resumed(row: Row, now: int) -> Row:
     """A signal or a deadline has come. The job is due from now: it was not late while it slept."""
     if row.waits not in SUSPENDED:
         return replace(row, wait_until=None)
-    return unblocked(replace(row, run_at=max(row.run_at, min(row.wait_until or now, now))), now)
+    # If it was never delayed, only its producer's clock can have put its time ahead of ours.
+    earliest = min(row.run_at, now) if row.run_at == row.created_at else row.run_at
+    return unblocked(replace(row, run_at=max(earliest, min(row.wait_until or now, now))), now)
 
 
 def noted(row: Row, notes: Notes | None) -> Row:

@@ -145,9 +145,18 @@ class Maintenance:
     async def _as_leader(self, duty: Callable[[], Awaitable[float]]) -> float | None:
         return await duty() if self._leadership.is_leader else None
 
+    async def follow_real_clock(self) -> bool:
+        """Under a test's clock, make due what other runtimes left. Gives whether there was any."""
+        store = self._store
+        if not (store.bound.clock and (ids := await store.read(wake_ups.ahead_of_set_clock()))):
+            return False
+        await store.write(partial(wake_ups.make_due, ids))
+        self.waking.wake()
+        return True
+
     async def wake_jobs(self) -> float | None:
         wait = await self._store.read(wake_ups.next_due())
-        if wait is None or wait > 0:
+        if wait is None or (wait > 0 and not await self.follow_real_clock()):
             return wait and max(wait / SECOND, GAP)
         taken = await self._store.write(wake_ups.consume)
         return 0 if taken else 4 * GAP  # another worker has them

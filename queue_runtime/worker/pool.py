@@ -218,6 +218,7 @@ class Worker:
                 pause = 0.005
                 continue
             with contextlib.suppress(DatabaseError):
+                await self._maintenance.follow_real_clock()
                 busy = await self._store.read(poll.has_work(self._settings.served, horizon))
                 if not busy and slots.is_idle and claims == slots.claims_started:
                     return

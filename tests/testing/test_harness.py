@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from queue_runtime import Context, RateLimit, Runtime
+from queue_runtime import Call, Context, RateLimit, Runtime
 from queue_runtime.testing import harness
 
 
@@ -48,3 +48,23 @@ async def test_the_clock_drives_delays_schedules_and_rate_limits(db):
         await t.advance(timedelta(hours=1))
         await t.drain()
     assert sorted(ran) == ["delayed", "first", "second", "tick"]
+
+
+@pytest.mark.parametrize("drains", [True, False])
+async def test_a_signal_from_a_runtime_on_the_real_clock_arrives(db, drains):
+    async with harness(db.runtime(), db.url, now=datetime(2020, 1, 1, tzinfo=UTC)) as t:
+
+        @t.runtime.task(context=True)
+        async def flow(ctx: Context) -> int:
+            return await ctx.wait("go", int)
+
+        stranger = db.runtime()
+        handle = await stranger.enqueue(Call("flow"))
+        await t.drain()
+        await stranger.jobs.signal(handle.id, "go", 7)
+        if drains:
+            await t.drain()
+            assert await handle.result(0) == 7
+        else:
+            async with t.runtime.worker():
+                assert await handle.result(30) == 7

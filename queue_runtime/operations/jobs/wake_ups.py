@@ -19,7 +19,16 @@ from queue_runtime.operations.workflows.divergence import Divergence
 from queue_runtime.operations.workflows.signals import Signals, Sleep
 from queue_runtime.operations.workflows.trees import Children, Orphans
 from queue_runtime.operations.workflows.undo import Undoing
-from queue_runtime.storage.effects import Change, Effects, Refill, Topic, WakeUp, ends, queue_topic
+from queue_runtime.storage.effects import (
+    SOON,
+    Change,
+    Effects,
+    Refill,
+    Topic,
+    WakeUp,
+    ends,
+    queue_topic,
+)
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query, transaction
 
 REASONS: tuple[WaitReason, ...] = (
@@ -119,6 +128,25 @@ def next_due() -> Operation[int | None]:
     """How long until a wake-up is due."""
     found = yield from query("SELECT due_at - {now} FROM {nudges} ORDER BY due_at LIMIT 1")
     return next((wait for (wait,) in found), None)
+
+
+def ahead_of_set_clock() -> Operation[list[int]]:
+    """The wake-ups that a runtime on the real clock left for a time that a set one may never reach.
+
+    Only a limit's own timer is ever put off by anything but `SOON`.
+    """
+    found = yield from query(
+        f"""
+        SELECT id FROM {{nudges}} WHERE due_at > {{now}} AND due_at <> {{now}} + {SOON}
+            AND (subject <> :limit OR queue IS NOT NULL)
+        """,
+        limit=gates.SUBJECT,
+    )
+    return [id for (id,) in found]
+
+
+def make_due(ids: list[int]) -> Operation[None]:
+    return execute("UPDATE {nudges} SET due_at = {now} WHERE id IN :ids", ids=ids)
 
 
 def consume() -> Operation[int]:
