@@ -28,9 +28,8 @@ from queue_runtime.worker.attempt.attempt import Attempt, Services
 from queue_runtime.worker.attempt.executor import Executor
 from queue_runtime.worker.attempt.outcomes import describe
 from queue_runtime.worker.context import Context
-from queue_runtime.worker.processes import importing, messages
+from queue_runtime.worker.processes import importing, main_thread, messages, surroundings
 from queue_runtime.worker.processes.logs import LogForwarder
-from queue_runtime.worker.processes.main_thread import MainThread
 from queue_runtime.worker.processes.messages import (
     Done,
     Noted,
@@ -42,7 +41,6 @@ from queue_runtime.worker.processes.messages import (
     Run,
     Stored,
 )
-from queue_runtime.worker.processes.surroundings import StopSignals, Surroundings
 
 assert sys.platform != "win32"
 
@@ -116,9 +114,9 @@ class RelayedAttempt(Attempt):
 
 class Server:
     def __init__(
-        self, link: Link, orders: Orders, forwarder: LogForwarder, signals: StopSignals
+        self, link: Link, orders: Orders, forwarder: LogForwarder, signals: surroundings.StopSignals
     ) -> None:
-        self.main_thread = MainThread()
+        self.main_thread = main_thread.MainThread()
         self._forwarder = forwarder
         self._signals = signals
         self._link = link
@@ -158,7 +156,7 @@ class Server:
             )
             self._forwarder.remember()
             self._signals.catch()
-            self._surroundings = Surroundings()
+            self._surroundings = surroundings.Surroundings()
             self._bloated_at = self._bloat_threshold()
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._link.socket, self._hear)
@@ -221,7 +219,7 @@ class Server:
 
 
 def main(link_descriptor: int, lifeline: int) -> None:
-    signals = StopSignals()
+    signals = surroundings.StopSignals()
     signals.catch()
     link = Link(link_descriptor)
     os.set_inheritable(lifeline, False)
