@@ -46,9 +46,12 @@ def flags(command):
 def test_the_manual_has_every_command_and_flag_and_no_other():
     page = (Path(__file__).parents[2] / "docs/cli.md").read_text()
     sections = dict(re.findall(r"(?ms)^## ([^\n]+)\n(.*?)(?=^## |\Z)", page))
+    filters = sections["jobs"].partition("| Filter |")[2]
     real = flags(main) | {"--help"}
     for name, command in commands():
         section = sections[name.split()[0]]
+        if "[FILTER]" in section:
+            section += filters
         assert re.search(rf"(`|queue-runtime ){name}\b", section), name
         documented = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", section))
         assert flags(command) - {"--url", "--json"} <= documented, name

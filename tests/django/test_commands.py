@@ -111,6 +111,7 @@ def test_the_command_line_reports_mistakes(sqlite_site):
                         "OPTIONS": {"max_attempts": 0},
                     },
                     "patient": {"BACKEND": "queue_runtime.django.TaskBackend"},
+                    "hasty": {"BACKEND": "queue_runtime.django.TaskBackend"},
                 },
             },
             ["E001", "cannot be imported", "E004", "TASKS['default']: max_attempts"],

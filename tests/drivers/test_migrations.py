@@ -21,7 +21,8 @@ async def test_both_databases_have_the_same_prefixed_tables(sqlite, postgres):
     for db in (sqlite, postgres):
         await db.runtime().database.migrate()
     assert all(table.startswith("queue_runtime_") for table, _ in columns(sqlite))
-    assert {c for c in columns(sqlite) if c[0] != "queue_runtime_messages"} == columns(postgres)
+    built_into_postgres = ("queue_runtime_messages", "queue_runtime_schema")
+    assert {c for c in columns(sqlite) if c[0] not in built_into_postgres} == columns(postgres)
 
 
 async def test_eight_processes_open_an_empty_database_at_once(processes):

@@ -165,6 +165,7 @@ async def postgres_scans(db, statements):
             "delayed",
             "final",
             "start_by",
+            "deadline",
             "suspects",
             "wait",
             "diverged",

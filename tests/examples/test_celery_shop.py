@@ -67,6 +67,7 @@ def test_its_tests_pass_on_celery_alone(project):
     for file in (project / "mysite").glob("*.py"):
         lines = file.read_text().splitlines(keepends=True)
         file.write_text("".join(line for line in lines if "runtime" not in line))
+    configure(project, CELERY_BROKER_URL="memory://", CELERY_RESULT_BACKEND="cache+memory://")
     assert "Ran 3 tests" in manage(project, "test")
 
 

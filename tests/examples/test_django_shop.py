@@ -55,7 +55,7 @@ async def test_the_guide_builds_a_shop_that_works(whole_db_url, tmp_path):
     follow_the_guide(folder, entry_for(whole_db_url))
     assert "Ran 2 tests" in run(folder, "python manage.py test", "--no-input")
 
-    worker = as_guided("python manage.py queue worker --concurrency 10")
+    worker = as_guided("python manage.py queue worker")
     with (
         open(tmp_path / "mail.txt", "w") as mail,
         serving("gunicorn --bind=fd://{fd} mysite.wsgi", cwd=folder, env=ENV) as client,

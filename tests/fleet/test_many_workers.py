@@ -7,6 +7,7 @@ import pytest
 
 from queue_runtime import Call
 from tests.support.statements import containing, record_transactions
+from tests.support.transactions import connect_psycopg_async
 from tests.support.waiting import eventually, soon
 
 FLEET = 8
@@ -59,7 +60,13 @@ async def test_an_idle_worker_holds_two_connections(postgres):
     runtime = postgres.runtime()
     task = runtime.task(lambda: None, name="a")
     await runtime.enqueue_many([task.call()] * 500)
-    held = "SELECT count(*) FROM pg_stat_activity WHERE application_name = ?"
-    async with runtime.worker() as worker:
+    held = "SELECT count(*) FROM pg_stat_activity WHERE application_name = %s"
+
+    async def holds_two():
+        """A query that blocked the event loop would make the worker's connections look busy."""
+        return await (await observer.execute(held, [postgres.schema])).fetchall() == [(2,)]
+
+    observer = await connect_psycopg_async(postgres, autocommit=True)
+    async with observer, runtime.worker() as worker:
         await soon(worker.wait(until_idle=True))
-        await eventually(lambda: postgres.sql(held, postgres.schema) == [(2,)])
+        await eventually(holds_two)

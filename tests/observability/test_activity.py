@@ -79,9 +79,9 @@ async def test_every_period_counts_each_attempt_once_and_old_rows_go(db, t):
             assert sum(part.completed for part in task.history) == task.now.completed
     assert task.now.completed == 8
     await t.advance(50 * 3600)
-    await t.drain()
-    for table in ("task_activity", "activity_reports"):
-        assert db.sql(f"SELECT * FROM queue_runtime_{table}") == []
+    async with t.runtime.worker(poll_interval=0.01):  # a drain does not wait for pruning
+        await eventually(lambda: not db.sql("SELECT 1 FROM queue_runtime_task_activity"))
+    assert db.sql("SELECT * FROM queue_runtime_activity_reports") == []
 
 
 async def test_500_tasks_have_three_rows_each_whatever_the_workers_and_jobs(db, t):

@@ -17,6 +17,7 @@ from tests.support.processes import line_from, output_of
 NAMESPACES = [type(value) for name, value in vars(Runtime()).items() if not name.startswith("_")]
 EXPORTS = [getattr(queue_runtime, name) for name in queue_runtime.__all__]
 HOOKS = [queue_runtime.Middleware]  # we call these
+FOR_ASYNC_CODE = [(queue_runtime.Extension, "in_thread")]  # sync code is on a thread already
 
 
 def is_async(value):
@@ -34,7 +35,11 @@ def is_async(value):
 def async_calls():
     for owner in [Harness, *NAMESPACES, *filter(inspect.isclass, EXPORTS)]:
         for name, _ in inspect.getmembers(owner, is_async):
-            if not name.startswith("_") and owner not in HOOKS:
+            if (
+                not name.startswith("_")
+                and owner not in HOOKS
+                and (owner, name) not in FOR_ASYNC_CODE
+            ):
                 yield owner, name
 
 

@@ -38,10 +38,15 @@ def old_snapshot(db):
     return closing(connection)
 
 
-async def test_a_migration_killed_at_any_statement_finishes_on_the_next_run(db, whole, processes):
+@pytest.mark.parametrize(
+    "stride", [7, pytest.param(1, marks=[pytest.mark.long, pytest.mark.timeout(600)])]
+)
+async def test_a_migration_killed_at_any_statement_finishes_on_the_next_run(
+    db, whole, processes, stride
+):
     before, jobs, halfway = schema_of(db), db.sql(JOBS), 0
     killer = await processes.python("-m", "tests.upgrades.killed")
-    for statement in itertools.count():
+    for statement in itertools.count(step=stride):
         killer.stdin.write(b"%d\n" % statement)
         if (ending := await line_from(killer)) != "killed":
             break
@@ -51,7 +56,7 @@ async def test_a_migration_killed_at_any_statement_finishes_on_the_next_run(db, 
             assert (schema_of(db), db.sql(JOBS)) == (whole, jobs)
             load(db)
     assert (ending, schema_of(db), db.sql(JOBS)) == ("finished", whole, jobs)
-    assert 0 < halfway < statement
+    assert 0 < halfway < statement // stride
 
 
 async def test_many_processes_migrate_at_once(db, whole, processes):

@@ -103,14 +103,19 @@ async def finish_trees(t, sizes):
     return roots
 
 
+def deleting_jobs(transactions):
+    deletes = re.compile(r"DELETE FROM \S*_jobs\b").search
+    return [t for t in transactions if any(deletes(sql) for sql, _ in t)]
+
+
 async def test_many_small_trees_are_pruned_by_the_same_few_statements(t, transactions):
     await finish_trees(t, [2] * 600)
     await t.advance(60)
     async with t.runtime.worker(poll_interval=0.01):
         await counted(t, 0)
-    prunings = containing(transactions, "DELETE FROM", "_jobs")
-    assert len(prunings) == 2
-    assert max(map(len, prunings)) < 15
+    prunings = deleting_jobs(transactions)
+    of_500, of_100 = map(len, prunings)
+    assert of_500 == of_100 <= 17
 
 
 async def test_large_trees_are_pruned_whole_and_a_few_at_a_time(t, transactions):
@@ -119,8 +124,9 @@ async def test_large_trees_are_pruned_whole_and_a_few_at_a_time(t, transactions)
     await t.advance(60)
     async with t.runtime.worker(poll_interval=0.01):
         await counted(t, 0)
-    prunings = containing(transactions, "DELETE FROM", "_jobs")
-    deleted = [rows for p in prunings for sql, rows in p if sql.startswith("SELECT id, finalized")]
+    prunings = deleting_jobs(transactions)
+    locking = "SELECT id, (finalized_at IS NULL"
+    deleted = [rows for p in prunings for sql, rows in p if sql.startswith(locking)]
     assert sum(deleted) == 10_300
     assert set(deleted) <= {1300, 2600, 3900, 5100}
 

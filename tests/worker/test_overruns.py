@@ -19,6 +19,20 @@ class Overrun:
         self.calls += 1
         self._may_end.wait(60)
 
+    async def begun(self, runtime, task, log):
+        """The first job to block. Its timeout may come while its provider still has the thread."""
+        handle = await task.enqueue()
+
+        async def blocks():
+            if (await handle.job()).state == "discarded":
+                assert log in ([], ["rollback"])
+                log.clear()
+                await runtime.jobs.retry(handle.id)
+            return self.calls
+
+        await eventually(blocks)
+        return handle
+
     async def noticed(self, worker, count, reason="it timed out"):
         await eventually(lambda: sum(reason in w for w in worker.health().warnings) == count)
 
@@ -67,14 +81,16 @@ async def test_how_a_thread_ends_past_its_timeout_stands_unless_it_asked(runtime
         return items
 
     ways = ["returns", "discards", "snoozes", "fails", "asks"]
-    calls = [*map(late.call, ways), provided.call(), together.call(1), together.call(2)]
-    returns, discards, snoozes, fails, asks, *others = await runtime.enqueue_many(calls)
+    calls = [*map(late.call, ways), together.call(1), together.call(2)]
     async with runtime.worker() as worker:
+        written = await overrun.begun(runtime, provided, log)
+        returns, discards, snoozes, fails, asks, *batch = await runtime.enqueue_many(calls)
         await overrun.noticed(worker, 7)
         overrun.end()
         await worker.wait(until_idle=True)
 
-    assert [await job.result(timeout=0) for job in (returns, *others)] == ["sent", "written", 1, 2]
+    results = [await job.result(timeout=0) for job in (returns, written, *batch)]
+    assert results == ["sent", "written", 1, 2]
     assert (overrun.calls, log) == (7, ["commit"])
     await reaches(snoozes, "scheduled", attempt=0)
     assert [(await job.job()).errors[0].message for job in (discards, fails, asks)] == [
@@ -88,12 +104,12 @@ async def test_how_a_thread_ends_past_its_timeout_stands_unless_it_asked(runtime
 async def test_a_thread_that_loses_its_job_while_it_overruns_commits_nothing(db, runtime):
     overrun, log = Overrun(), []
 
-    @runtime.task(timeout=0.01)
+    @runtime.task(timeout=0.01, max_attempts=1)
     def provided(tx=Depends(recording(log))) -> None:  # noqa: B008
         overrun.block()
 
-    handle = await provided.enqueue()
     async with runtime.worker(poll_interval=0.02) as worker:
+        handle = await overrun.begun(runtime, provided, log)
         await overrun.noticed(worker, 1)
         db.sql(f"DELETE FROM queue_runtime_jobs WHERE id = {handle.id}")
         await overrun.noticed(worker, 1, "lost its claim")
