@@ -100,6 +100,10 @@ class Refund(pydantic.BaseModel, extra="forbid"):
     reason: Literal["late", "broken"] | None = None
 
 
+class Open(pydantic.BaseModel, extra="allow"):
+    size: int = 0
+
+
 CASES = [
     (Any, None, [1, None, {"a": []}], []),
     (None, "null", [None], [0, "x"]),
@@ -116,6 +120,13 @@ CASES = [
         [{"size": 1, "below": [{"size": 2}]}],
         [{}, {"size": 0}, {"size": 1, "below": [{"size": "2"}]}],
     ),
+    (  # a misspelt field would be dropped, and leave the default
+        list[Node],
+        '[{"size": a whole number, "below"?: […, …]}, …]',
+        [[{"size": 1}]],
+        [[{"size": 1, "belwo": []}], [{"size": 1, "below": [{"size": 2, "colour": "red"}]}]],
+    ),
+    (Open, '{"size"?: a whole number}', [{"size": 1, "more": 2}], [{"size": "x"}]),
     (
         Refund,
         '{"amount": a number or text, "reason"?: "late" or "broken" or null}',

@@ -1,7 +1,8 @@
 """The type that a wait asks its signal to have.
 
 A wait stores the type as a JSON Schema, so that a process without the application's code can show
-it and check an answer. That check refuses only what is sure not to fit. The wait has the last word.
+it and check an answer. That check refuses what is sure not to fit, and the wait has the last word.
+It also refuses a field that the type would drop, since a misspelt one would leave the default.
 """
 
 import contextlib
@@ -151,7 +152,8 @@ def _misfits(value: Any, part: Any, root: Schema, where: str, depth: int) -> Ite
     elif not _is_of_type(value, schema):
         yield f"{where} must be {sketch(_alone(schema, root))}"
     elif isinstance(value, dict):
-        fields, others = schema.get("properties", {}), schema.get("additionalProperties")
+        fields = schema.get("properties", {})
+        others = schema.get("additionalProperties", "properties" not in schema)
         yield from (
             f"{where} lacks {_json(n)}" for n in schema.get("required", ()) if n not in value
         )
