@@ -238,9 +238,17 @@ class Jobs:
 
     logs_sync = sync_form(logs)
 
-    async def signals(self, id: int) -> Sequence[Signal]:
-        """The signals that the job was sent, oldest first, whether or not it has read them."""
-        return await self._connections.read(signals.of_job(check_id(id)))
+    async def signals(
+        self, id: int, *, latest: int | None = None, before: int | None = None
+    ) -> Sequence[Signal]:
+        """The signals that the job was sent, oldest first, whether or not it has read them.
+
+        To page backwards, ask for the `latest` few `before` the id of a signal.
+        """
+        most = 2**63 - 1
+        latest = most if latest is None else check_int(latest, "latest", 0, most)
+        before = most if before is None else check_int(before, "before", 1, most)
+        return await self._connections.read(signals.of_job(check_id(id), latest, before))
 
     signals_sync = sync_form(signals)
 

@@ -32,8 +32,7 @@ class Actions:
 
     def __init__(self, runtime: Runtime[Any]) -> None:
         self._runtime = runtime
-        jobs, queues, schedules = runtime.jobs, runtime.queues, runtime.schedules
-        limits = LimitActions(runtime)
+        jobs, limits = runtime.jobs, LimitActions(runtime)
         self.by_path: dict[str, Callable[..., Awaitable[Done]]] = {
             "/jobs/{id:int}/retry": self._retry,
             "/jobs/{id:int}/clone": self._clone,
@@ -49,11 +48,11 @@ class Actions:
             "/jobs/retry": partial(bulk.retry, runtime),
             "/jobs/cancel": partial(bulk.cancel, runtime),
             "/jobs/delete": partial(bulk.delete, runtime),
-            "/queues/pause": partial(_by_names, queues.pause, "Paused"),
-            "/queues/resume": partial(_by_names, queues.resume, "Resumed"),
-            "/schedules/pause": partial(_by_name, schedules.pause, "Paused schedule"),
-            "/schedules/resume": partial(_by_name, schedules.resume, "Resumed schedule"),
-            "/schedules/delete": partial(_by_name, schedules.delete, "Deleted schedule"),
+            "/queues/pause": partial(self._pause_queues, True),
+            "/queues/resume": partial(self._pause_queues, False),
+            "/schedules/pause": partial(self._pause_schedule, True),
+            "/schedules/resume": partial(self._pause_schedule, False),
+            "/schedules/delete": self._delete_schedule,
             "/schedules/trigger": self._trigger,
             "/schedules/backfill": self._backfill,
             "/limits/override": limits.override,
@@ -66,6 +65,10 @@ class Actions:
         }
 
     async def _retry(self, id: int, given: Rerun) -> Done:
+        if given.seen not in (None, State.CANCELLED):
+            job = await self._runtime.jobs.get(id)
+            if job.state == State.CANCELLED:
+                raise JobStateError(f"job {id} has been cancelled since you looked", job)
         knows = given.seen in (None, State.COMPLETED)
         retry = partial(
             self._runtime.jobs.retry,
@@ -124,6 +127,28 @@ class Actions:
     async def _delete(self, id: int, given: Nothing) -> Done:
         return Done(f"Deleted job {id}.", {"job": await self._runtime.jobs.delete(id)}, "/jobs")
 
+    async def _pause_queues(self, pause: bool, given: Names) -> Done:
+        queues = self._runtime.queues
+        as_wanted = [
+            name != "*" and (await queues.get(name)).paused == pause for name in given.name
+        ]
+        for name in given.name:
+            await (queues.pause if pause else queues.resume)(name)
+        which = (
+            f"queue {given.name[0]}" if len(given.name) == 1 else plural(len(given.name), "queue")
+        )
+        return _paused(which, pause, has_changed=not all(as_wanted))
+
+    async def _pause_schedule(self, pause: bool, given: Named) -> Done:
+        schedules = self._runtime.schedules
+        was_paused = any(s.paused for s in await schedules.list() if s.name == given.name)
+        await (schedules.pause if pause else schedules.resume)(given.name)
+        return _paused(f"schedule {given.name}", pause, has_changed=was_paused != pause)
+
+    async def _delete_schedule(self, given: Named) -> Done:
+        await self._runtime.schedules.delete(given.name)
+        return Done(f"Deleted schedule {given.name}.", {})
+
     async def _trigger(self, given: Named) -> Done:
         handle = await self._runtime.schedules.trigger(given.name)
         message = (
@@ -175,13 +200,9 @@ def _report(job: Job) -> Done:
     return Done(message, {"job": job}, f"/jobs/{job.id}")
 
 
-async def _by_names(call: Callable[[str], Awaitable[object]], verb: str, given: Names) -> Done:
-    for name in given.name:
-        await call(name)
-    which = f"queue {given.name[0]}" if len(given.name) == 1 else plural(len(given.name), "queue")
-    return Done(f"{verb} {which}.", {})
-
-
-async def _by_name(call: Callable[[str], Awaitable[object]], verb: str, given: Named) -> Done:
-    await call(given.name)
-    return Done(f"{verb} {given.name}.", {})
+def _paused(which: str, pause: bool, *, has_changed: bool) -> Done:
+    if has_changed:
+        return Done(f"{'Paused' if pause else 'Resumed'} {which}.", {})
+    return Done(
+        f"Nothing was changed: {which} had {'already' if pause else 'not'} been paused.", {}
+    )

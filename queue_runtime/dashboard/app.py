@@ -28,7 +28,7 @@ from queue_runtime import (
 from queue_runtime.dashboard import once, requests, responses, typed
 from queue_runtime.dashboard.access import Access, Authorize, SecurityHeaders
 from queue_runtime.dashboard.actions import Actions
-from queue_runtime.dashboard.inputs import Bucket, KeySearch, Nothing
+from queue_runtime.dashboard.inputs import Bucket, KeySearch
 from queue_runtime.dashboard.responses import Done
 from queue_runtime.dashboard.shards import ShardList
 from queue_runtime.dashboard.views import NO_JOBS, Cache, View, Views
@@ -132,7 +132,7 @@ class _Dashboard:
         except (InvalidInput, JobStateError, UniqueConflict) as refusal:
             if requests.wants_json(request) or not (view := self._view_with_form(request)):
                 raise
-            shown: Any = _key_in(request) if view == self._views.limits else Nothing()
+            shown: Any = _key_in(request) if view == self._views.limits else _shape_of(view)()
             data = await view(given=shown, **request.path_params)
             return await self._page(request, view.__name__, data, refusal)
         finally:
@@ -174,8 +174,12 @@ class _Dashboard:
 
 
 async def _given(function: Callable[..., Any], request: Request) -> Any:
+    return await requests.read(request, _shape_of(function))
+
+
+def _shape_of(function: Callable[..., Any]) -> Any:
     """The annotation of the function's `given` says which inputs it takes."""
-    return await requests.read(request, inspect.signature(function).parameters["given"].annotation)
+    return inspect.signature(function).parameters["given"].annotation
 
 
 def _key_in(request: Request) -> KeySearch:

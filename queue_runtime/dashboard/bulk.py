@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from queue_runtime import Filter, InvalidInput, Runtime, State
 from queue_runtime.dashboard.formatting import plural
-from queue_runtime.dashboard.inputs import Broadcast, Proposal, Selection, pack
+from queue_runtime.dashboard.inputs import Broadcast, BulkCancelling, Proposal, Selection, pack
 from queue_runtime.dashboard.responses import Done
 
 SHOWN = 10
@@ -77,12 +77,14 @@ async def retry(runtime: Runtime[Any], given: Selection) -> Done:
     return Done(message, done.data | {"completed": completed})
 
 
-async def cancel(runtime: Runtime[Any], given: Selection) -> Done:
+async def cancel(runtime: Runtime[Any], given: BulkCancelling) -> Done:
     jobs, running = runtime.jobs, _within(given.filter, {State.RUNNING})
     asked_before = len(await jobs.obstacles("cancel", **running))
-    changed = await jobs.cancel_many(**given.filter)
+    changed = await jobs.cancel_many(undo=given.undo, **given.filter)
     stopping = await jobs.count(**running)
     message = f"Cancelled {plural(max(changed + asked_before - stopping, 0), 'job')}."
+    if not given.undo:
+        message += " Their undos are skipped."
     data = {"changed": changed}
     if stopping:
         message += f" Asked {plural(stopping, 'running job')} to stop."

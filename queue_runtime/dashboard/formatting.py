@@ -1,13 +1,15 @@
 """Values as people read them. These give plain text, which the templates escape."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
 
+from queue_runtime import Finding
 from queue_runtime.dashboard import typed
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -73,6 +75,17 @@ def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}{'' if text.endswith(('.', '?', '…')) else '.'}"
 
 
+def leading(findings: Sequence[Finding], most: int) -> list[Finding]:
+    """The first few of each check, so that one kind of trouble hides no other."""
+    seen: Counter[str] = Counter()
+    shown = []
+    for finding in findings:
+        seen[finding.check] += 1
+        if seen[finding.check] <= most:
+            shown.append(finding)
+    return shown
+
+
 def around_ids(text: str) -> list[str]:
     """Text and the ids of the jobs that it names, in turns."""
     return re.split(r"(?<=\b[Jj]ob )(?<!Deleted job )(\d{1,18})\b", text)
@@ -109,6 +122,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         *(number, percent, amount, plural, duration, exactly, relative, calendar),
-        *(sentence, around_ids, clip, as_json, as_words, query_value),
+        *(sentence, leading, around_ids, clip, as_json, as_words, query_value),
     )
 }

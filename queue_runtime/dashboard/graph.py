@@ -69,7 +69,7 @@ def draw(graph: JobGraph, focus: int) -> Drawing:
         (box_of[id], box_of[job.id]) for job in graph.nodes.values() for id in job.after
     )
     downward = [(source, target) for source, target in links if source.row < target.row]
-    width = max(*map(len, rows), _BOXES_IN_ROW) * _PITCH + _MARGIN
+    width = max(map(len, rows)) * _PITCH + _MARGIN
     for row in rows:
         _place(row, downward, width)
     boxes = [box for row in rows for box in row]

@@ -109,6 +109,16 @@ class Cancelling(Nothing):
     undo: bool = True
 
 
+class BulkCancelling(Selection):
+    undo: bool = True
+
+
+class History(Nothing):
+    """`signals_before` is the id of a signal."""
+
+    signals_before: Annotated[int, Meta(ge=1)] | None = None
+
+
 class Correction(Nothing):
     """`seen` is the state that the job had on the page, which may be stale."""
 

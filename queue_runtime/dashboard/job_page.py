@@ -14,6 +14,7 @@ MAX_BRANCHES = 50
 MAX_HOLDERS = 10
 MAX_UNDOS = 200
 MAX_ITEMS = 500
+MAX_SIGNALS = 200
 
 _UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
 _BY_INTEREST = ([State.DISCARDED], _UNFINISHED, [State.CANCELLED], [State.COMPLETED])
@@ -34,9 +35,10 @@ class Branch:
         return cls(job.id, job.kind, job.state)
 
 
-async def read(runtime: Runtime[Any], id: int) -> dict[str, Any]:
+async def read(runtime: Runtime[Any], id: int, signals_before: int | None = None) -> dict[str, Any]:
     jobs = runtime.jobs
     job, explanation = await jobs.get(id), await jobs.explain(id)
+    signals = await jobs.signals(id, latest=MAX_SIGNALS + 1, before=signals_before)
     return {
         "job": job,
         "explanation": explanation,
@@ -46,7 +48,8 @@ async def read(runtime: Runtime[Any], id: int) -> dict[str, Any]:
         "running_steps": await jobs.running_steps(id) if job.state == State.RUNNING else {},
         "waits": (await jobs.waits(ids=[id])).get(id, []),
         "undos": await jobs.list(undo_of=id, limit=MAX_UNDOS),
-        "signals": await jobs.signals(id),
+        "signals": signals[-MAX_SIGNALS:],
+        "more_signals": len(signals) > MAX_SIGNALS,
         "logs": await jobs.logs(id),
         "streams": await jobs.streams(id, latest=MAX_ITEMS),
         "graph": await jobs.graph(id),
@@ -64,8 +67,8 @@ async def value(runtime: Runtime[Any], id: int, given: Part) -> dict[str, Any]:
         found = [step.error if step.result is None else step.result for step in steps]
     elif given.signal is not None:
         title = f"Signal {given.signal}"
-        signals = await runtime.jobs.signals(id)
-        found = [signal.value for signal in signals[given.signal - 1 : given.signal]]
+        signals = await runtime.jobs.signals(id, latest=1, before=given.signal + 1)
+        found = [signal.value for signal in signals if signal.id == given.signal]
     else:
         title, found = given.of.capitalize().replace("Args", "Arguments"), [getattr(job, given.of)]
     if not found:
@@ -114,4 +117,4 @@ async def _most_telling(runtime: Runtime[Any], parent: int, wanted: int) -> list
     for states in _BY_INTEREST:
         if room := wanted - len(found):
             found += await runtime.jobs.list(parent_id=parent, states=states, limit=room)
-    return sorted(found, key=lambda job: job.id)
+    return found

@@ -124,7 +124,9 @@ class LimitActions:
 
     async def _ask_if_new(self, given: Bucket, button: str) -> dict[str, bool]:
         """Gives what to tell a script, which is not asked."""
-        if not given.key or await self._key(given):
+        if given.key is None or await self._key(given):
+            return {}
+        if not given.key and not (await self._limit(given.name)).by:
             return {}
         if not given.sure:
             raise Question(

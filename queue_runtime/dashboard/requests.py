@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from queue_runtime.dashboard import typed
-from queue_runtime.dashboard.inputs import Correction, Nothing, Selection
+from queue_runtime.dashboard.inputs import Bucket, Correction, Nothing, Selection
 from queue_runtime.dashboard.typed import Mistake
 
 Shape = TypeVar("Shape", bound=Nothing)
@@ -86,6 +86,8 @@ async def read(request: Request, shape: type[Shape]) -> Shape:
     fields = _fields_of(shape)
     if request.method == "POST" and wants_json(request) and issubclass(shape, Selection):
         _refuse_blank_conditions([*pairs, *members.items()])
+    if issubclass(shape, Bucket) and members.get("key", "") is None:
+        raise Mistake("key", "key is null; name a key, or leave it out to mean the whole limit")
     given: dict[str, Any] = {}
     for name, text in pairs:
         if _is_known(request, name, fields):

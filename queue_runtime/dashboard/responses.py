@@ -48,6 +48,7 @@ _templates = jinja2.Environment(
 _templates.filters.update(formatting.FILTERS)
 _templates.globals.update(states=list(State), charts=charts)
 _templates.globals.update(draw_graph=graph.draw, draw_timeline=timeline.draw)
+_templates.globals.update(rewinds_of=timeline.rewinds)
 
 
 class Done(NamedTuple):

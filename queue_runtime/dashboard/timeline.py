@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import accumulate
 
 from queue_runtime import AttemptError, Job, Signal, State, Step, StepState
 
@@ -38,8 +39,6 @@ class Entry:
     start: datetime
     end: datetime
     deadline: datetime | None = None
-    number: int = 0
-    """A signal's, from 1."""
 
     @property
     def type(self) -> str:
@@ -49,7 +48,7 @@ class Entry:
 @dataclass(frozen=True)
 class Timeline:
     entries: list[Entry]
-    left_out: int
+    is_cut: bool
     start: datetime
     length: timedelta
 
@@ -67,26 +66,45 @@ def draw(
     now: datetime,
 ) -> Timeline:
     undone = {step.undone_by: step.name for step in steps}
-    entries = [
-        *(_of_step(step, job, now) for step in steps if step.name not in running),
+    stored = [_of_step(step, job, now) for step in steps if step.name not in running]
+    others = [
         *(
             Entry(RunningStep(name), State.RUNNING, at, max(at, now))
             for name, at in running.items()
         ),
         *(
-            Entry(
-                s, State.RETRYABLE if s.error else State.AVAILABLE, s.sent_at, s.sent_at, number=n
-            )
-            for n, s in enumerate(signals, 1)
+            Entry(s, State.RETRYABLE if s.error else State.AVAILABLE, s.sent_at, s.sent_at)
+            for s in signals
         ),
         *(Entry(error, State.DISCARDED, error.at, error.at) for error in job.errors),
         *(_of_undo(Undo(undo, undone.get(undo.id)), now) for undo in undos),
     ]
-    entries.sort(key=lambda entry: entry.start)
-    shown = entries[-MAX_ENTRIES:]
-    start = shown[0].start if len(shown) < len(entries) else job.created_at
+    # Steps keep the order of their storing, since a retry forgets one and those stored after it.
+    places = [*accumulate((entry.start for entry in stored), max), *(e.start for e in others)]
+    placed = sorted(zip(places, stored + others, strict=True), key=lambda pair: pair[0])
+    shown = [entry for _, entry in placed[-MAX_ENTRIES:]]
+    is_cut = len(shown) < len(placed)
+    start = min(entry.start for entry in shown) if is_cut else job.created_at
     end = max([job.finalized_at or now, *(entry.deadline or entry.end for entry in shown)])
-    return Timeline(shown, len(entries) - len(shown), start, max(end - start, timedelta.resolution))
+    return Timeline(shown, is_cut, start, max(end - start, timedelta.resolution))
+
+
+def rewinds(job: Job, steps: Sequence[Step]) -> dict[str, int]:
+    """The steps that a retry can start from, each with how many steps it would undo first."""
+    is_dead = job.state in (State.CANCELLED, State.DISCARDED)
+    undos = 0 if job.finalized_at else sum(map(_is_undoable, steps))
+    found = {}
+    for step in steps:
+        found[step.name] = undos
+        if is_dead and step.undone_by and step.state != StepState.ABANDONED:
+            break
+        if undos:
+            undos -= _is_undoable(step)
+    return found
+
+
+def _is_undoable(step: Step) -> bool:
+    return step.has_undo and not step.undone_by
 
 
 def _of_step(step: Step, job: Job, now: datetime) -> Entry:

@@ -12,6 +12,7 @@ from queue_runtime.dashboard import bulk, job_page, limits
 from queue_runtime.dashboard.inputs import (
     Flow,
     Groups,
+    History,
     KeySearch,
     Listing,
     Nothing,
@@ -186,8 +187,8 @@ class Views:
     async def confirm(self, given: Proposal) -> View:
         return await bulk.confirmation(self._runtime, given) | {"terms": given.terms}
 
-    async def job(self, id: int, given: Nothing) -> View:
-        return await job_page.read(self._runtime, id)
+    async def job(self, id: int, given: History) -> View:
+        return await job_page.read(self._runtime, id, given.signals_before)
 
     async def value(self, id: int, given: Part) -> View:
         return await job_page.value(self._runtime, id, given)

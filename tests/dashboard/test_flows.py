@@ -197,7 +197,32 @@ async def test_a_tree_shows_the_failed_child_among_many(t, client, send):
     children = [send.call("nobody" if n == 40 else "a@b") for n in range(45)]
     await t.runtime.enqueue(Call("root").with_children(children))
     await t.drain(raise_errors=False)
-    assert "send #42 discarded" in text_of(await client.get("/jobs/1")).partition(" Tree ")[2]
+    assert "Tree root #1 available send #42 discarded" in text_of(await client.get("/jobs/1"))
+
+
+async def test_a_page_reads_only_the_latest_signals_and_the_rest_are_paged(t, client):
+    job, other = await t.runtime.enqueue_many([Call("endless"), Call("other")])
+    await other.signal("tick", "not its own")
+    for n in range(203):
+        await job.signal("tick", f"{'x' * 200} number {n}.")
+    shown = await get(client, "/jobs/1")
+    assert len(shown["signals"]) == 200 and shown["more_signals"]
+    rest = await get(client, "/jobs/1", signals_before=shown["signals"][0]["id"])
+    assert not rest["more_signals"]
+    everything = [signal.value for signal in await t.runtime.jobs.signals(job.id)]
+    assert [signal["value"] for signal in rest["signals"] + shown["signals"]] == everything
+    page = await client.get("/jobs/1")
+    assert "the last 200 entries" in text_of(page)
+    assert "number 3." in text_of(await follow(client, page, "Show all"))
+    assert (await client.get("/jobs/1/value?signal=1")).status_code == 404
+
+
+async def test_a_chain_is_drawn_narrow_enough_for_a_phone(t, client):
+    first = Call("first")
+    await t.runtime.enqueue_many([first, Call("second", after=first)])
+    assert (
+        int(re.search(r'<svg width="(\d+)" viewBox', (await client.get("/jobs/1")).text)[1]) < 320
+    )
 
 
 async def test_a_flow_is_signalled_found_and_asked_by_its_key(t, client):

@@ -90,3 +90,10 @@ async def test_a_halted_key_is_named_with_its_remedy(t, client, limit):
     await t.advance(1)
     await t.drain()
     assert (await job.job()).state == "completed"
+
+
+async def test_a_script_s_unset_key_does_not_halt_every_key(t, client, render):
+    refused = await post(client, "/limits/override", 400, name="credits", key=None, limit=0)
+    assert "key is null" in refused["error"]
+    assert (await post(client, "/limits/override", name="credits", key="", limit=0))["is_new_key"]
+    assert not (await t.runtime.limits.list())[0].overridden

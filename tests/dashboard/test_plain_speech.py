@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from queue_runtime import Call, Discard, Unique
 from tests.dashboard.reading import follow, form_of, get, post, press, text_of
 
@@ -118,3 +120,15 @@ async def test_a_delete_says_which_jobs_are_still_needed(t, client, send):
         "changed": 0,
         "obstacles": {"2": "its parent needs it", "3": "a dependant needs it"},
     }
+
+
+@pytest.mark.parametrize("what", ["queue", "schedule"])
+async def test_pausing_and_resuming_say_when_they_did_nothing(t, client, what):
+    await t.runtime.schedules.put("daily", Call("report"), cron="@daily")
+    for verb, said in [
+        ("resume", f"Nothing was changed: {what} daily had not been paused."),
+        ("pause", f"Paused {what} daily."),
+        ("pause", f"Nothing was changed: {what} daily had already been paused."),
+        ("resume", f"Resumed {what} daily."),
+    ]:
+        assert said in text_of(await client.post(f"/{what}s/{verb}?name=daily"))

@@ -1,7 +1,68 @@
 """Undos and deadlines on a job's page, and in the JSON API."""
 
+import re
+
+import pytest
+
 from queue_runtime import Context
-from tests.dashboard.reading import press, text_of
+from tests.dashboard.reading import post, press, text_of
+
+
+@pytest.fixture
+def order(t):
+    take_back = t.runtime.task(lambda what: None, name="take_back")
+
+    @t.runtime.task(context=True)
+    async def order(ctx: Context) -> None:
+        await ctx.step("check", str, "fine")
+        await ctx.using(undo=take_back.call).step("reserve", str, "stock")
+        await ctx.using(undo=take_back.call).step("charge", str, "payment")
+        await ctx.step("ship", str, "parcel")
+        await ctx.wait("packed")
+
+    return order
+
+
+def rewinds_of(page):
+    return re.findall(
+        r'"Forget (\w+) and every later step, and run them again\?([^"]*)"', page.text
+    )
+
+
+async def test_buttons_say_what_they_undo_and_none_is_sure_to_be_refused(t, client, order):
+    job = await order.enqueue()
+    await t.drain()
+    page = await client.get("/jobs/1")
+    assert rewinds_of(page) == [
+        ("check", " 2 steps will be undone first."),
+        ("reserve", " 2 steps will be undone first."),
+        ("charge", " 1 step will be undone first."),
+        ("ship", ""),
+        ("packed", ""),
+    ]
+    assert "descendants? No step will be undone" in page.text
+    await job.cancel()
+    await t.drain()
+    assert "cancelled since you looked" in text_of(await press(client, page, "Retry from"), 409)
+    page = await client.get("/jobs/1")
+    assert rewinds_of(page) == [("check", ""), ("reserve", "")]
+    assert re.search(r"undo #2\s", re.sub("<[^>]*>", "", page.text))
+    await post(client, "/jobs/1/retry", 409, from_step="charge")
+    await post(client, "/jobs/1/retry", from_step="reserve")
+
+
+async def test_a_bulk_change_says_what_becomes_of_undos_and_can_skip_them(t, client, order):
+    await t.runtime.enqueue_many([order.call()] * 3)
+    await t.drain()
+    assert "No step is undone" in text_of(await client.get("/jobs/confirm?verb=delete&ids=1"))
+    page = await client.get("/jobs/confirm?verb=cancel&ids=1")
+    assert "steps that have an undo are undone" in text_of(page)
+    done = await press(client, page, "Cancel without undo", undo="false")
+    assert "Their undos are skipped" in text_of(done)
+    assert await post(client, "/jobs/cancel", ids=[2], undo=False) == {"changed": 1}
+    await post(client, "/jobs/cancel", 400, undo=False)
+    await press(client, await client.get("/jobs/confirm?verb=cancel&ids=3"), "Cancel 1 job")
+    assert [job.undo_of for job in await t.enqueued()] == [3, 3]
 
 
 async def test_undos_show_on_the_timeline_and_can_be_skipped(t, client):
@@ -15,7 +76,7 @@ async def test_undos_show_on_the_timeline_and_can_be_skipped(t, client):
     undone, skipped, by_api = await t.runtime.enqueue_many([order.call()] * 3)
     await t.drain()
     page = await client.get(f"/jobs/{skipped.id}")
-    assert "charge has an undo" in text_of(page) and "Deadline" in text_of(page)
+    assert re.search("charge .*has an undo", text_of(page)) and "Deadline" in text_of(page)
     await press(client, page, "Cancel without undo")
     await client.post(f"/api/jobs/{by_api.id}/cancel", json={"undo": False})
     await client.post(f"/api/jobs/{undone.id}/cancel", json={})

@@ -55,3 +55,13 @@ async def test_a_shard_whose_jobs_all_fail_comes_first(t, send, connect, tmp_pat
     calm = type(t.runtime)(f"sqlite:///{tmp_path}/calm.db")
     client = await connect({"calm": calm, "sick": t.runtime}, allow_anyone=True)
     assert re.search(r"sick .* 3 0 completed, 3 failed calm", text_of(await client.get("/")))
+
+
+async def test_other_findings_do_not_push_a_failing_task_out_of_sight(t, client, connect, send):
+    await t.runtime.enqueue_many([send.call("nobody")] * 5)
+    await t.drain(raise_errors=False)
+    for n in range(7):
+        await t.runtime.queues.pause(f"queue-{n}")
+    shards = await connect({"only": t.runtime}, allow_anyone=True)
+    for page in await client.get("/"), await shards.get("/"):
+        assert "Task 'send' is failing" in text_of(page) and "See all" in text_of(page)

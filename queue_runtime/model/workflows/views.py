@@ -55,6 +55,7 @@ class Signal:
     """Whether `ask` sent it."""
     may_start: bool = False
     """Whether it goes to a new job, if this one ends without reading it."""
+    id: int = field(default=0, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -436,14 +436,20 @@ def _has_key(id: int, key: str) -> Operation[bool]:
     return bool((yield from query(sql, id=id, key=key)))
 
 
-def of_job(id: int) -> Operation[list[Signal]]:
+def of_job(id: int, latest: int, before: int) -> Operation[list[Signal]]:
+    """The ids are chosen first, so that no other signal's value is read."""
     yield from rows.get(id)
     found = yield from query(
         """
-        SELECT name, value, key, sent_at, taken_by, error, for_wait, request, flow_key
-        FROM {signals} WHERE job_id = :id ORDER BY id + 0
+        SELECT name, value, key, sent_at, taken_by, error, for_wait, request, flow_key, id
+        FROM {signals} WHERE id IN (
+            SELECT id FROM {signals} WHERE job_id = :id AND id + 0 < :before
+            ORDER BY id + 0 DESC LIMIT :latest
+        ) ORDER BY id + 0
         """,
         id=id,
+        latest=latest,
+        before=before,
     )
     return [
         Signal(
@@ -456,6 +462,7 @@ def of_job(id: int) -> Operation[list[Signal]]:
             for_wait,
             bool(request),
             bool(flow_key) and taken_by is None,
+            own,
         )
-        for name, value, key, sent_at, taken_by, error, for_wait, request, flow_key in found
+        for name, value, key, sent_at, taken_by, error, for_wait, request, flow_key, own in found
     ]
