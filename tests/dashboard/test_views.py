@@ -169,7 +169,7 @@ async def test_limits_show_the_jobs_that_wait_for_them(t, client, export):
     assert "all jobs 0 2" in text
     assert "exports 2 at once" in text
     assert (await get(client, "/limits"))["limits"][0]["keys"][0]["waiting"] == 2
-    assert "See the limits" in text_of(await client.get(f"/jobs/{jobs[-1].id}"))
+    assert "See the limit" in text_of(await client.get(f"/jobs/{jobs[-1].id}"))
 
 
 async def test_job_data_stays_text_and_every_link_works_under_the_prefix(t, client):
