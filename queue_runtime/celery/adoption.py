@@ -118,7 +118,7 @@ class _Adoption(Extension):
             native.on_discard(self._report)
         else:
             self._report = native.on_discard(name="celery.report_end", keep=0)(self._report_end)
-        native.on_cancel(self._report)
+        native.on_cancel(self._report, backfill=True)
         self._runners[task.name] = runner
 
     def _usual_queue(self, task: Task) -> str:

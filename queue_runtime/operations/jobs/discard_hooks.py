@@ -41,15 +41,27 @@ def declare(worker: str, hooks: Hooks) -> Operation[None]:
     for state, table in _TABLES.items():
         own = {kind: hook for (ending, kind), hook in hooks.items() if ending == state}
         if stored := sorted((k, msgspec.json.encode(hook).decode()) for k, hook in own.items()):
-            yield from execute(
-                f"""
+            insert = f"""
                 INSERT INTO {table} (kind, hook, worker)
-                SELECT kind, hook, :worker FROM :hooks AS declared WHERE true
-                ON CONFLICT (kind) DO UPDATE SET hook = excluded.hook, worker = excluded.worker
-                """,
-                hooks=Batch.of_rows((("kind", str), ("hook", str)), stored),
-                worker=worker,
-            )
+                SELECT kind, hook, :worker FROM :hooks AS declared WHERE true ON CONFLICT (kind) DO
+            """
+            given = Batch.of_rows((("kind", str), ("hook", str)), stored)
+            if any(hook.backfills for hook in own.values()):
+                new = yield from query(
+                    f"{insert} NOTHING RETURNING kind", hooks=given, worker=worker
+                )
+                yield from _backfill(state, {k: own[k] for (k,) in new if own[k].backfills})
+            update = "UPDATE SET hook = excluded.hook, worker = excluded.worker"
+            yield from execute(f"{insert} {update}", hooks=given, worker=worker)
+
+
+def _backfill(state: str, hooks: Mapping[str, Hook]) -> Operation[None]:
+    if hooks:
+        ended = yield from query(
+            f"SELECT id, kind FROM {{jobs}} WHERE state = '{state}' AND kind IN :kinds",
+            kinds=list(hooks),
+        )
+        yield from _enqueue({id: hooks[kind] for id, kind in ended})
 
 
 def missing(hooks: Hooks) -> Operation[Hooks]:
@@ -64,11 +76,17 @@ def enqueue_for(dead: Sequence[Row]) -> Operation[None]:
         kinds=list({job.kind for job in dead}),
     )
     declared = {(ending, kind): _hook(text) for ending, kind, text in found}
-    dead = [job for job in dead if not policy_of(job).recalls]  # it only borrows its flow's kind
     hooks = {job.id: hook for job in dead if (hook := declared.get((job.state, job.kind)))}
+    yield from _enqueue(hooks)
+
+
+def _enqueue(hooks: Mapping[int, Hook]) -> Operation[None]:
+    """They are given by the id of the job that has ended."""
     for ids in chunks(sorted(hooks), _JOBS_PER_READ):
-        jobs = yield from rows.fetch(ids)
-        yield from enqueue.enqueue([_job_for(job, hooks[job.id]) for job in jobs])
+        found = yield from rows.fetch(ids)
+        # A job that recalls a flow only borrows that flow's kind.
+        if jobs := [job for job in found if not policy_of(job).recalls]:
+            yield from enqueue.enqueue([_job_for(job, hooks[job.id]) for job in jobs])
 
 
 def _job_for(dead: Row, hook: Hook) -> NewJob:
