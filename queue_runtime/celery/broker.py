@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property, partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, TypeVar
 
 from amqp.protocol import queue_declare_ok_t
@@ -18,6 +19,7 @@ from kombu.exceptions import OperationalError
 from kombu.transport import virtual
 
 from queue_runtime import (
+    Call,
     ConfigurationError,
     DatabaseUnavailable,
     Handle,
@@ -37,6 +39,7 @@ OUTAGE_PATIENCE = 60.0
 _OUTAGE_POLL = 0.5
 _REMEMBERED_SENDS = 100
 _ONE_DAY = 86400
+_GROUP_COMMIT_INTERVAL = 0.05
 
 given_tx: ContextVar[object] = ContextVar("queue_runtime_celery_tx", default=None)
 _keys: ContextVar[Iterator[str] | None] = ContextVar("queue_runtime_celery_keys", default=None)
@@ -117,6 +120,47 @@ async def patiently_awaited(use: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(_OUTAGE_POLL)
 
 
+_Sends = list[tuple[str, list[Call[Any]]]]
+"""Celery's id for each message, with its calls."""
+
+
+class _Batch:
+    """Celery sends a group's tasks one by one, and a commit for each would be most of the cost."""
+
+    def __init__(self, store: Callable[[_Sends], None]) -> None:
+        self._depth = self._blocks = 0
+        self._store = store
+        self._held: _Sends = []
+        self._stored_at = -math.inf
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """Only a block that is inside another, and has none inside it, may leave its send held."""
+        if not self._depth:
+            self._stored_at = -math.inf
+        self._depth += 1
+        number = self._blocks = self._blocks + 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth or self._blocks > number:
+                self._flush()
+
+    def add(self, sends: _Sends, *, is_of_group: bool) -> None:
+        """A group's generator may be slow, and then each task is stored as it comes."""
+        self._held += sends
+        is_due = time.monotonic() - self._stored_at > _GROUP_COMMIT_INTERVAL
+        if is_due or not (is_of_group and self._depth > 1):
+            self._flush()
+
+    def _flush(self) -> None:
+        held, self._held = self._held, []
+        if held:
+            self._store(held)
+            self._stored_at = time.monotonic()
+
+
 class Broker:
     """`options` are given to every job."""
 
@@ -147,9 +191,21 @@ class Broker:
             return elsewhere(url, **options)
         return Connection(transport=self._transport)
 
-    def _producer_or_shared(self, producer: Any = None) -> contextlib.AbstractContextManager[Any]:
-        """With Celery's pool of ten, a thread that has SQLite's lock could wait for the others."""
-        return contextlib.nullcontext(producer or self._producer)
+    @contextlib.contextmanager
+    def _producer_or_shared(self, producer: Any = None) -> Iterator[Any]:
+        """With Celery's pool of ten, a thread that has SQLite's lock could wait for the others.
+
+        Celery enters this for each send, and around all the sends of a group.
+        """
+        with self._batch.block():
+            yield producer or self._producer
+
+    @property
+    def _batch(self) -> _Batch:
+        if not hasattr(self._thread, "batch"):
+            self._thread.batch = _Batch(self._store)
+        batch: _Batch = self._thread.batch
+        return batch
 
     @cached_property
     def _producer(self) -> Any:
@@ -170,26 +226,32 @@ class Broker:
             message.calls(self.app)  # a route that leads nowhere is refused to the sender
             box.retry = message
         else:
-            try:
-                write(self.sender(message))
-            except DatabaseUnavailable as error:
-                raise OperationalError(str(error)) from error
+            self._batch.add(self._sends(message), is_of_group=bool(message.headers.get("group")))
 
     def sender(self, message: Message) -> Callable[[], None]:
         """Checks the message, and gives a function that enqueues it."""
+        return partial(self._enqueue, self._sends(message))
+
+    def _sends(self, message: Message) -> _Sends:
         calls = message.calls(self.app, **self._options)
         if keys := _keys.get():
             once = partial(Unique, period=_ONE_DAY, states=list(State))
             calls = [call.using(unique=once(key=next(keys))) for call in calls]
+        return [(message.id, calls)]
 
-        def send() -> None:
-            handles = self.runtime.enqueue_many_sync(calls, given_tx.get())
-            sent = self.recently_sent
-            sent[message.id] = handles[0]
-            if len(sent) > _REMEMBERED_SENDS:
-                del sent[next(iter(sent))]
+    def _store(self, sends: _Sends) -> None:
+        try:
+            write(partial(self._enqueue, sends))
+        except DatabaseUnavailable as error:
+            raise OperationalError(str(error)) from error
 
-        return send
+    def _enqueue(self, sends: _Sends) -> None:
+        ids = [id for id, calls in sends for _ in calls]
+        calls = [call for _, calls in sends for call in calls]
+        sent = self.recently_sent
+        sent.update(zip(ids, self.runtime.enqueue_many_sync(calls, given_tx.get()), strict=True))
+        for id in list(islice(sent, max(len(sent) - _REMEMBERED_SENDS, 0))):
+            del sent[id]
 
     def _refuse(self, message: Message) -> None:
         conf = self.app.conf

@@ -139,7 +139,9 @@ class Message:
         }
         body = envelope.pop("body")
         # An application gives its own `argsrepr` to keep the real arguments from people's eyes.
+        # The body has those of the tasks that follow this one.
         is_secret = self.properties.get("argsrepr") or self.properties.get("kwargsrepr")
+        is_secret = is_secret or ('argsrepr"' if isinstance(body, str) else b'argsrepr"') in body
         if self.content_type == JSON and "compression" not in self.headers and not is_secret:
             try:
                 args, kwargs, canvas = msgspec.json.decode(body)

@@ -1,11 +1,12 @@
 import math
+import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from uuid import uuid4
 
 import pytest
-from celery import Celery, chord
+from celery import Celery, chord, group
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 from kombu.exceptions import ContentDisallowed, OperationalError
@@ -150,3 +151,33 @@ def test_purging_spares_native_jobs(app, runtime, add):
         assert connection.default_channel.queue_purge("elsewhere") == 0
     assert app.control.purge() == 1
     assert [job.kind for job in runtime.jobs.list_sync()] == ["native"]
+
+
+def test_a_groups_tasks_share_commits_and_keep_their_order(runtime, add):
+    parts = group(add.s(n, 0) if n % 25 else add.s(n, 0) | add.s(0) for n in range(100))
+    with add.app.producer_or_acquire() as producer:
+        parts.apply_async(producer=producer)
+        jobs = runtime.jobs.list_sync(limit=200)
+    assert [job.args["args"][0] for job in jobs] == list(range(100))
+    assert len({job.created_at for job in jobs}) < 50
+
+
+def test_a_groups_slow_generator_does_not_hold_back_its_tasks(runtime, add):
+    stored = []
+
+    def parts():
+        for n in range(6):
+            time.sleep(0.06)
+            stored.append(runtime.jobs.count_sync())
+            yield add.s(n, 0)
+
+    group(parts())()
+    assert stored[2] == 1  # Celery looks a part or two ahead
+    assert stored[-1] >= 3
+
+
+def test_arguments_that_a_later_task_hides_are_hidden_in_the_first(runtime, add, drain):
+    result = (add.s("a", "b") | add.s("hunter2").set(argsrepr="(hidden)")).delay()
+    assert "hunter2" not in str(runtime.jobs.list_sync()[0].args)
+    drain()
+    assert result.get() == "abhunter2"
