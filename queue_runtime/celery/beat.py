@@ -5,11 +5,12 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from celery import Celery
+from celery import Celery, Task, signals
 from celery.beat import BeatLazyFunc
 from celery.schedules import crontab, maybe_schedule, schedule
 
-from queue_runtime import ConfigurationError, InvalidInput, Runtime
+from queue_runtime import ConfigurationError, Context, InvalidInput, Runtime
+from queue_runtime.celery.broker import at_most_once
 from queue_runtime.celery.messages import call
 
 _DEFAULT_SCHEDULER = "celery.beat:PersistentScheduler"
@@ -40,17 +41,39 @@ def declare(app: Celery, runtime: Runtime[Any]) -> None:
     if has_own_scheduler(app):
         return
     # Every entry is checked before any is declared, so that a second try is refused alike.
-    for name, scheduled, timetable in list(_schedules(app)):
+    schedules = list(_schedules(app))
+    customised = {name: signature for name, signature, *_ in schedules if _is_customised(signature)}
+
+    def send_entry(ctx: Context[Any], name: str) -> None:
+        app.set_current()
+        with at_most_once(f"beat:{ctx.job.id}"):
+            customised[name].clone().apply_async()
+
+    if customised:
+        sender = runtime.task(
+            context=True, name="celery.send_entry", queue=app.conf.task_default_queue, retry_on=()
+        )(send_entry)
+    for name, _, scheduled, timetable in schedules:
+        if name in customised:
+            scheduled = sender.call(name).using(queue=scheduled.queue)
         runtime.schedule(name, scheduled, **timetable)
 
 
-def _schedules(app: Celery) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+def _is_customised(signature: Any) -> bool:
+    """Whether the application has code that runs at each send, such as a lock in a base class."""
+    task = signature.app.tasks.get(signature.task)
+    has_receivers = signals.before_task_publish.receivers or signals.after_task_publish.receivers
+    return bool(has_receivers or (task and task.__class__.apply_async is not Task.apply_async))
+
+
+def _schedules(app: Celery) -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
     entries = dict(app.conf.beat_schedule)
     if app.conf.result_expires and not app.backend.supports_autoexpire:
         entries.setdefault(_CLEANUP, {"task": _CLEANUP, "schedule": crontab("0", "4")})
     for name, entry in entries.items():
         try:
-            yield _short(name), call(_signature(app, entry)), _timetable(app, entry)
+            signature = _signature(app, entry)
+            yield _short(name), signature, call(signature), _timetable(app, entry)
         except (InvalidInput, TypeError) as error:
             raise ConfigurationError(f"{name!r} in beat_schedule: {error}") from None
 

@@ -37,9 +37,14 @@ def revocation_keys(message: Message) -> list[str]:
     return [_id_key(message.id), *_stamp_keys(message.headers.get("stamps") or {})]
 
 
-def applies_to(job: Job, revocation: str) -> bool:
-    """As in Celery, a revoke also stops what is sent in the next few hours."""
-    return job.created_at < datetime.fromisoformat(revocation) + timedelta(seconds=REVOKE_EXPIRES)
+def applies_to(job: Job, revocation: str, revived_at: datetime | None) -> bool:
+    """As in Celery, a revoke also stops what is sent in the next few hours.
+
+    Whoever retries a job that has ended overrules the revokes until then.
+    """
+    at = datetime.fromisoformat(revocation)
+    is_overruled = revived_at is not None and at <= revived_at
+    return not is_overruled and job.created_at < at + timedelta(seconds=REVOKE_EXPIRES)
 
 
 class DatabaseControl(Control):

@@ -17,6 +17,7 @@ from celery.canvas import maybe_signature
 from celery.exceptions import ChordError, TimeoutError
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from celery.utils.functional import _regen
+from kombu.exceptions import EncodeError
 
 from queue_runtime import InvalidInput, JobCancelled, JobFailed, JobNotFound, Runtime
 from queue_runtime.celery.broker import (
@@ -36,7 +37,10 @@ CHORD_KEEP = 30 * 86400
 FIRST_POLL = 0.005
 SLOWEST_POLL = 0.25
 LONGEST_REST = 1.0
+SLOWEST_LOOK_BEHIND = 3.0
 SUSPICIOUS_WAIT = 0.4
+_SMALL_RESULT = 4096
+"""A larger one is stored while Celery's tracer is still there to hear that it was refused."""
 
 _read_ahead: ContextVar[dict[str, str | bytes | None] | None] = ContextVar(
     "queue_runtime_celery_read_ahead", default=None
@@ -119,6 +123,8 @@ class Results(KeyValueStoreBackend):
         super().__init__(app, url="queue-runtime://")
         self.thread_safe = True
         self._entries = runtime.entries
+        url = app.backend_cls or app.conf.result_backend
+        self._is_asked_for = str(url or "disabled").partition(":")[0] != "disabled"
 
     def __reduce__(self) -> Any:
         return _backend_of_current_app, ()
@@ -156,16 +162,34 @@ class Results(KeyValueStoreBackend):
         request: Any = None,
         **options: Any,
     ) -> Any:
+        """With no result backend Celery stores nothing, so there a task may return anything."""
+        try:
+            self._put_result(task_id, result, state, traceback, request, **options)
+        except (EncodeError, InvalidInput) as error:
+            if self._is_asked_for:
+                raise
+            if state in states.READY_STATES:  # whoever does ask for it is told why there is none
+                self._put_result(task_id, self.prepare_exception(error), states.FAILURE)
+        return result
+
+    def _put_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Any = None,
+        **options: Any,
+    ) -> None:
         """As in Celery's own stores a success is never overwritten, but here that needs no read."""
         meta = self._get_result_meta(result, state, traceback, request)
         meta["task_id"] = str(task_id)
         key, payload, box = self.get_key_for_task(task_id), self.encode(meta), outbox.get()
-        if box and box.takes_result and options.get("is_returned"):
+        if box and box.takes_result and options.get("is_returned") and len(payload) < _SMALL_RESULT:
             put = partial(self._entries.put, key, _text(payload), keep=self.expires or None)
             box.store_result = partial(put, final=True)
         else:
             self.set(key, payload, final=state == states.SUCCESS)
-        return result
 
     def wait_for_pending(
         self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
@@ -199,7 +223,7 @@ class Results(KeyValueStoreBackend):
         self._ensure_not_eager()
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         last_seen: dict[str, object] = dict.fromkeys(task_ids)
-        pause, polls = FIRST_POLL, 0
+        pause, polls, look_behind_at = FIRST_POLL, 0, 0.0
         while True:
             ids, started = list(last_seen), time.monotonic()
             payloads = self.mget([self.get_key_for_task(id) for id in ids])
@@ -218,10 +242,11 @@ class Results(KeyValueStoreBackend):
             polls += 1
             if not last_seen or polls == max_iterations:
                 return
-            if on_interval:
-                started = time.monotonic()
+            # This looks for a failure in each task before these, of which a chord has many.
+            if on_interval and (started := time.monotonic()) >= min(look_behind_at, deadline):
                 on_interval()
-                took += time.monotonic() - started
+                now = time.monotonic()
+                look_behind_at = now + min(20 * (now - started), SLOWEST_LOOK_BEHIND)
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("The operation timed out.")
             # For a large group, asking must not take most of the time.

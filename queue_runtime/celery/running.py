@@ -4,6 +4,7 @@ Celery's tracer calls the task, stores its result and sends what follows it. Thi
 part of Celery's worker: revokes, expiry, time limits, and what becomes of the message afterwards.
 """
 
+import contextlib
 import logging
 import os
 import threading
@@ -25,7 +26,7 @@ from kombu.serialization import prepare_accept_content
 from kombu.utils import json as kombu_json
 
 import queue_runtime
-from queue_runtime import Cancel, Context, Extension, Job, Snooze, State
+from queue_runtime import Cancel, Context, Extension, Job, JobNotFound, Snooze, State
 from queue_runtime.celery import control
 from queue_runtime.celery.broker import (
     Broker,
@@ -50,7 +51,7 @@ _noting_success = threading.Lock()  # Celery's cache of successes is made for on
 _HEADERS = "celery_retry_headers"
 _REPORTED = "celery_reported"
 _REPLACED = "celery_replaced"
-_REVOKED = "celery_revoked"
+_REVIVED = "celery_revived"
 
 
 class Retry(queue_runtime.Retry):
@@ -92,7 +93,9 @@ class TaskRunner:
         found = await patiently_awaited(partial(self._runtime.entries.get, [*keys, awaited]))
         if found.pop(awaited, None) is not None:
             message.headers["ignore_result"] = False
-        is_revoked = any(control.applies_to(job, revocation) for revocation in found.values())
+        if (revived_at := _revived_at(ctx)) is not None:
+            message.headers["expires"] = None
+        is_revoked = any(control.applies_to(job, one, revived_at) for one in found.values())
         box = Outbox(message)
         try:
             return await Extension.in_thread(partial(self._run, ctx, box, is_revoked))
@@ -149,13 +152,12 @@ class TaskRunner:
             data |= {"args": request.argsrepr, "kwargs": request.kwargsrepr}
             received_logger.info(trace.LOG_RECEIVED, data, extra={"data": data})
 
-        if job.metadata.get(_REVOKED) != job.id:  # or else someone has retried it since
-            is_expired = bool(request.expires and request.expires < datetime.now(UTC))
-            if is_expired or is_revoked:
-                reason = "expired" if is_expired else "revoked"
-                request._announce_revoked(reason, False, None, is_expired)
-                ctx.update_metadata({_REVOKED: job.id, _REPORTED: _run_of(job)})
-                raise Cancel(reason)
+        is_expired = bool(request.expires and request.expires < datetime.now(UTC))
+        if is_expired or is_revoked:
+            reason = "expired" if is_expired else "revoked"
+            request._announce_revoked(reason, False, None, is_expired)
+            ctx.update_metadata({_REPORTED: _run_of(job)})
+            raise Cancel(reason)
         signals.task_received.send(sender=self._worker, request=request)
         return request
 
@@ -176,7 +178,8 @@ class TaskRunner:
             self._retry(ctx, box.retry, error)
 
         successors = box.replacement + ([self._broker.sender(box.retry)] if box.retry else [])
-        is_awaited = state in (states.RETRY, states.IGNORED) and not was_sent_by_celery(job)
+        is_native = not (was_sent_by_celery(job) or message.headers.get("celery_beat_task"))
+        is_awaited = is_native and state in (states.RETRY, states.IGNORED)
         if successors and is_awaited:
             entries = self._runtime.entries
             patiently(partial(entries.put_sync, _awaited_key(message), "", keep=_AWAITED_KEEP))
@@ -187,7 +190,7 @@ class TaskRunner:
             raise Snooze(0)
 
         if state == states.SUCCESS:
-            return _shown(traced, request) if was_sent_by_celery(job) else traced.retval
+            return traced.retval if is_native else _shown(traced, request)
         if state == states.REJECTED:
             _end_rejected(ctx, error)
         if state == states.FAILURE:
@@ -223,6 +226,10 @@ class TaskRunner:
         """
         if job.metadata.get(_REPORTED) == _run_of(job):
             return
+        with contextlib.suppress(JobNotFound):
+            if self._runtime.jobs.get_sync(job.id).finalized_at != job.finalized_at:
+                return  # it has been retried since, and that run has the last word
+            self._runtime.jobs.update_sync(job.id, metadata={_REPORTED: _run_of(job)})
         self._app.set_current()
         message, cause = _current(job), job.errors[-1].message if job.errors else ""
         if self._runtime.entries.get_sync([_awaited_key(message)]):
@@ -295,6 +302,16 @@ def _current(job: Job, arguments: dict[str, Any] | None = None) -> Message:
     if owner == job.id:
         message.headers = kombu_json.loads(headers)
     return message
+
+
+def _revived_at(ctx: Context[Any]) -> datetime | None:
+    """When someone last retried the job after it had ended."""
+    job = ctx.job
+    if job.metadata.get(_REPORTED) == [job.id, job.attempt - 1]:
+        ctx.update_metadata({_REPORTED: None, _REVIVED: [job.id, job.run_at.isoformat()]})
+        return job.run_at
+    owner, at = job.metadata.get(_REVIVED, (None, None))
+    return datetime.fromisoformat(at) if owner == job.id else None
 
 
 def _run_of(job: Job) -> list[int]:

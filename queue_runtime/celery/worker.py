@@ -41,6 +41,7 @@ _INSTEAD = {
     "task_acks_on_failure_or_timeout": "a task that fails is a dead letter",
     "broker_transport_options": "there is no broker",
 }
+_HONOURED = ("worker_disable_rate_limits", "worker_deduplicate_successful_tasks")
 _NEVER_SENT = (
     "heartbeat_sent",
     "task_rejected",
@@ -103,7 +104,10 @@ class Worker:
 
     def _not_honoured(self) -> Iterator[str]:
         app, conf = self.app, self.app.conf
-        for name, instead in _INSTEAD.items():
+        others = (name for name in DEFAULTS if name.startswith("worker_") and name not in _HONOURED)
+        for name, instead in (
+            dict.fromkeys(others, "it is for `celery worker`") | _INSTEAD
+        ).items():
             if conf.get(name) not in (None, DEFAULTS.get(name)):
                 yield f"setting {name} has no effect: {instead}"
         if conf.result_backend and not keeps_its_backend(app):

@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from celery import beat, signals
+from celery import Task, beat, signals
 from celery.schedules import crontab
 
 from queue_runtime import ConfigurationError
@@ -74,3 +74,33 @@ def test_celery_beat_and_the_workers_never_both_fire_an_entry(app, runtime, add,
     result = scheduler.apply_async(scheduler.schedule["sum"], producer=scheduler.producer)
     drain()
     assert (result.get(), runtime.schedules.list_sync()) == (2, [])
+
+
+def tick(db, runtime):
+    with harness_sync(runtime, db.url, now=datetime(2030, 6, 1, tzinfo=UTC)) as t:
+        t.drain()
+        t.advance(3600)
+        t.drain()
+        return runtime.jobs.list_sync(kinds=["sweep"])
+
+
+def test_an_entry_may_return_what_has_no_json_form(db, app, runtime):
+    app.task(lambda: object(), name="sweep", ignore_result=True)
+    app.conf.beat_schedule = {"hourly": {"task": "sweep", "schedule": 3600}}
+    assert [job.state for job in tick(db, runtime)] == ["completed"]
+
+
+@pytest.mark.parametrize("how", ["base class", "signal"])
+def test_a_tick_passes_through_the_applications_sending_code(db, app, runtime, connect, how):
+    seen = []
+
+    class Stamped(Task):
+        def apply_async(self, *args, headers, **options):
+            return super().apply_async(*args, headers={**headers, "by": how}, **options)
+
+    base = Stamped if how == "base class" else Task
+    app.task(lambda self: seen.append(self.request.by), name="sweep", bind=True, base=base)
+    if how == "signal":
+        connect(signals.before_task_publish, lambda headers, **_: headers.update(by=how))
+    app.conf.beat_schedule = {"hourly": {"task": "sweep", "schedule": 3600}}
+    assert (len(tick(db, runtime)), seen) == (1, [how])

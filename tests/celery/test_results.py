@@ -4,7 +4,9 @@ import threading
 import pytest
 from celery import chain, chord, group, signals
 from celery.exceptions import ChordError, TimeoutError
+from kombu.exceptions import EncodeError
 
+from queue_runtime import InvalidInput
 from tests.support.waiting import PATIENCE
 
 
@@ -141,3 +143,50 @@ def test_results_that_lived_in_the_broker_move_with_it(app, add, drain, backend)
     result = add.delay(1, 1)
     drain()
     assert result.get() == 2
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+@pytest.mark.parametrize("has_backend", [False, True])
+@pytest.mark.parametrize("value", ["object", "huge"])
+def test_a_result_that_cannot_be_stored_fails_only_if_results_were_asked_for(
+    db, app, runtime, drain, has_backend, value
+):
+    app.conf.result_backend = "rpc://" if has_backend else None
+    made = object() if value == "object" else "x" * 2**24
+
+    @app.task(name="export", bind=True)
+    def export(self):
+        self.update_state(state="PROGRESS", meta=None if has_backend else made)
+        return made
+
+    result = export.delay()
+    drain()
+    (job,) = runtime.jobs.list_sync(kinds=["export"])
+    assert job.state == ("discarded" if has_backend else "completed")
+    with pytest.raises(EncodeError if value == "object" else InvalidInput):
+        result.get(PATIENCE)
+
+
+def test_a_job_that_is_cancelled_before_any_worker_starts_is_reported_once(
+    runtime, add, echo, drain, connect
+):
+    heard = []
+    connect(signals.task_revoked, lambda request, **_: heard.append(request.id))
+    result = chord([add.s(1, 1), add.s(2, 2)], echo.s())()
+    runtime.jobs.cancel_sync(runtime.jobs.ids_sync()[0])
+    drain()
+    drain()
+    part = result.parent.results[0]
+    assert (part.state, result.state, heard) == ("REVOKED", "FAILURE", [part.id])
+
+
+def test_a_cancel_that_is_undone_at_once_leaves_no_trace(runtime, add, echo, drain, connect):
+    heard = []
+    connect(signals.task_revoked, lambda request, **_: heard.append(request.id))
+    drain()
+    result = chord([add.s(1, 1), add.s(2, 2)], echo.s())()
+    first = runtime.jobs.ids_sync()[0]
+    runtime.jobs.cancel_sync(first)
+    runtime.jobs.retry_sync(first)
+    drain()
+    assert (heard, result.get(PATIENCE)) == ([], [2, 4])

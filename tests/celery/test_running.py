@@ -250,7 +250,7 @@ def test_a_flow_runs_celery_tasks_as_children(app, runtime, add, fail, working):
 
 
 def test_a_setting_that_has_no_effect_is_named(app, add, drain, caplog):
-    app.conf.update(worker_max_tasks_per_child=10, task_send_sent_event=True)
+    app.conf.update(worker_max_tasks_per_child=10, worker_lost_wait=1, task_send_sent_event=True)
     app.steps["worker"].add(object)
     with caplog.at_level(logging.WARNING, "queue_runtime"):
         result = add.delay(1, 1)
@@ -258,8 +258,41 @@ def test_a_setting_that_has_no_effect_is_named(app, add, drain, caplog):
     assert result.get() == 2
     words = [
         "events are dropped",
+        "worker_lost_wait",
         "worker_max_tasks_per_child",
         "task_send_sent_event",
         "bootsteps",
     ]
     assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
+
+
+@pytest.mark.parametrize("ending", ["revoke", "terminate", "failure"])
+def test_a_retry_overrules_earlier_revokes_but_not_later_ones(app, runtime, working, drain, ending):
+    started, runs = threading.Event(), []
+
+    @app.task(name="poll", bind=True)
+    def poll(self):
+        runs.append(ending)
+        if ending != "revoke" and not started.is_set():
+            started.set()
+            return spin() if ending == "terminate" else 1 / 0
+        raise self.retry(countdown=3600)
+
+    result = poll.delay()
+    (id,) = runtime.jobs.ids_sync()
+    if ending == "terminate":
+        with working():
+            assert started.wait(PATIENCE)
+            result.revoke(terminate=True)
+    else:
+        if ending == "failure":
+            drain()
+        result.revoke()
+    drain()
+    runs.clear()
+    runtime.jobs.retry_sync(id)
+    drain()
+    assert (len(runs), runtime.jobs.get_sync(id).state) == (1, "retryable")
+    result.revoke()
+    drain()
+    assert (len(runs), runtime.jobs.get_sync(id).state) == (1, "cancelled")
