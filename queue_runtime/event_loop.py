@@ -1,7 +1,7 @@
 """Starting tasks on the application's event loop, whichever task factory it has set."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from typing import Any, TypeVar
@@ -31,6 +31,14 @@ def start_task(
     has_returned = True
     task.add_done_callback(lambda _: coroutine.close())  # it may be cancelled before it begins
     return task
+
+
+def start_tasks(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[asyncio.Task[T]]:
+    """`start_task` for each. Finding the running loop takes a system call, so that is done once."""
+    loop = asyncio.get_running_loop()
+    if loop.get_task_factory() is None:
+        return [asyncio.Task(coroutine, loop=loop) for coroutine in coroutines]
+    return list(map(start_task, coroutines))
 
 
 @contextmanager

@@ -174,17 +174,18 @@ def store_successes(
     """Gives the ids and tokens of the jobs that have completed."""
     completed = yield from _delete([p.row for p in plain if p.keep == 0])
     done = [_done(pending) for pending in plain if pending.keep != 0]
+    tied = [pending.row for pending in plain if not pending.row.is_plain]
     if done:
         statement = Statement(_COMPLETE, {"done": Batch.of_rows(_DONE, done)}, announce)
-        if all(pending.row.is_plain for pending in plain):
+        if not tied:
             found = yield statement
         else:  # what their end wakes can then be read in the same round trip
             found = yield from expecting([values[:2] for values in done], statement)
         completed.update(map(tuple, found))
     elif completed:
         yield Effects(topics=announce)
-    tied = [p.row for p in plain if not p.row.is_plain and (p.row.id, p.row.token) in completed]
-    yield Effects(changes=((row, NO_JOB) for row in tied))  # to other jobs, it is as good as gone
+    if tied:  # to other jobs, each is as good as gone
+        yield Effects(changes=((row, NO_JOB) for row in tied if (row.id, row.token) in completed))
     return completed
 
 

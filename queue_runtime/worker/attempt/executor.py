@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseError
-from queue_runtime.event_loop import start_task
+from queue_runtime.event_loop import start_task, start_tasks
 from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import Cancelled, Discarded, Outcome, Released, Snoozed
 from queue_runtime.model.policy import is_overdue, was_claimed_too_late
@@ -72,8 +72,9 @@ class Executor:
 
     def start(self, attempts: Sequence[Attempt], on_end: OnEnd) -> None:
         """Each runs in a task of its own. `on_end` hears once of each that is not abandoned."""
-        for attempt in attempts:
-            attempt.phase = Phase(start_task(self.run(attempt, on_end)))
+        tasks = start_tasks([self.run(attempt, on_end) for attempt in attempts])
+        for attempt, task in zip(attempts, tasks, strict=True):
+            attempt.phase = Phase(task)
 
     async def run(self, attempt: Attempt, on_end: OnEnd) -> None:
         current_attempt.set(attempt)
@@ -128,7 +129,10 @@ class Executor:
 
 
 def _may_be_in_doubt(attempt: Attempt) -> bool:
-    return any(row.by_name or row.unique_rule for row in attempt.rows)
+    for row in attempt.rows:  # noqa: SIM110 - a generator would cost every job four times as much
+        if row.by_name or row.unique_rule:
+            return True
+    return False
 
 
 async def _confirm(attempt: Attempt) -> bool:

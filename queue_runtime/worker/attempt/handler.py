@@ -36,7 +36,7 @@ def contained(error: BaseException) -> BaseException:
 def call_in_task(
     attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Awaitable[Any]:
-    attempt.handler_task = asyncio.current_task()
+    attempt.handler_task = asyncio.current_task(attempt.phase.task.get_loop())
     return attempt.definition.fn(*args, **kwargs)  # type: ignore[no-any-return]
 
 
