@@ -48,7 +48,6 @@ class Connection(sqlite3.Connection):
             check_same_thread=False,
             cached_statements=512,
         )
-        self.text_factory = _lenient_text
         self._settings = settings
         self._path = str(settings.path)
         self._wal = f"{self._path}-wal"
@@ -59,7 +58,19 @@ class Connection(sqlite3.Connection):
         self._checkpointer: sqlite3.Connection | None = None
 
     def fetch(self, sql: str, args: Sequence[Any] = ()) -> Rows:
-        return self.execute(sql, args).fetchall()
+        cursor, rows = self.execute(sql, args), list[Any]()
+        try:
+            rows.extend(cursor)
+        except sqlite3.OperationalError as error:
+            if hasattr(error, "sqlite_errorcode"):
+                raise
+            # Text that is not UTF-8. The cursor is still on its row, and goes on more slowly.
+            self.text_factory = _lenient_text
+            try:
+                rows.extend(cursor)
+            finally:
+                self.text_factory = str
+        return rows
 
     def transact(self, queries: Queries[T]) -> T:
         if not self._ready_to_write:

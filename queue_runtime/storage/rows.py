@@ -7,7 +7,8 @@ and `save` the changes.
 import typing
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import starmap
+from itertools import compress, repeat, starmap
+from operator import ne
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import astuple
@@ -166,8 +167,8 @@ def insert_under_last_id(row: Row, announce: Collection[str], where: str) -> Ope
 
 def _given(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
     """The columns that any of the rows has a value for."""
-    unset, transposed = (None,) * len(rows), zip(*map(astuple, rows), strict=True)
-    values = {n: column for n, column in zip(_NAMES, transposed, strict=True) if column != unset}
+    unset, columns = (None,) * len(rows), list(zip(*map(astuple, rows), strict=True))
+    values = dict(compress(zip(_NAMES, columns, strict=True), map(ne, columns, repeat(unset))))
     if not any(values["id"]):
         del values["id"]
     return values

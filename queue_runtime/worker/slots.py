@@ -35,6 +35,8 @@ class _Queue:
     on_room: Callable[[bool], None]
     share: Share | None
     busy: int = 0
+    knows_of_room: bool = False
+    """Whether `on_room` has been called since the last claim asked for slots."""
 
 
 class Slots:
@@ -105,6 +107,7 @@ class Slots:
 
     def ask(self, queue: str, most: int) -> int:
         """How many slots a claim may fill now. With 0, `on_room` is called when there are some."""
+        self._queues[queue].knows_of_room = False
         count = min(self.free(queue), most)
         if count <= 0 or self._completer.is_behind:
             return 0
@@ -175,7 +178,10 @@ class Slots:
         queue.busy -= 1
         if queue.share:
             queue.share.vacate()
-        queue.on_room(not row.is_plain)  # its end may wake the next of its group
+        may_wake_another = not row.is_plain  # such as the next of its group
+        if may_wake_another or not queue.knows_of_room:
+            queue.knows_of_room = True
+            queue.on_room(may_wake_another)
 
     def abandon(self) -> None:
         """Stop waiting for handlers. Their jobs are released, or else left to their lease.

@@ -46,7 +46,8 @@ class Codec:
         prepared = value if self._shape.is_plain else self._shape.prepare(value)
         text = write(prepared, self.what, _whole_encoder)
         note = self._needed(partial(self._shape.note_of, value)) if self._shape.is_open else None
-        text = attach(text, note)
+        if note is not None:
+            text = attach(text, note)
         try:
             self._verify(value, text)
         except InvalidInput:
@@ -143,7 +144,7 @@ class ArgumentsCodec(Codec):
         return back
 
     def _verify(self, sent: Any, text: str) -> None:
-        back = self._received(text)
+        back = asdict(self.decode(text)) if self._shape.is_plain else self._received(text)
         try:
             if sent.items() <= back.items():
                 return

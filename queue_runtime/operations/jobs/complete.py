@@ -150,7 +150,8 @@ def is_plain(pending: PendingOutcome) -> bool:
     row, notes = pending.row, pending.notes
     return (
         type(pending.outcome) is Succeeded
-        and deadline_of(row) is None
+        and row.deadline is None
+        and (row.policy is None or deadline_of(row) is None)
         and (notes is None or notes.metadata is None)
         and (row.unique_key is None or _frees_its_key(row.unique_rule))
         and (pending.keep != 0 or not (row.parent_id or row.is_parent or row.awaited))
@@ -164,7 +165,7 @@ def _frees_its_key(unique_rule: str | None) -> bool:
 
 
 def access_for_successes(plain: Sequence[PendingOutcome]) -> Access:
-    alone = all(p.keep != 0 and p.row.is_plain for p in plain)
+    alone = not [p for p in plain if p.keep == 0 or not p.row.is_plain]
     return Access.ONE_WRITE if alone else Access.TRANSACTION
 
 

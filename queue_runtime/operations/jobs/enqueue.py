@@ -25,19 +25,20 @@ from queue_runtime.storage.operation import (
 
 
 def access_for(new_jobs: Sequence[NewJob]) -> Access:
-    if not all(_is_simple(new_job) and not new_job.row.by_name for new_job in new_jobs):
+    new = [new_job.row for new_job in new_jobs if not new_job.row.by_name]
+    if len(new) < len(new_jobs) or not all(map(_is_simple, new_jobs)):
         return Access.TRANSACTION
-    new = [new_job.row for new_job in new_jobs]
-    alone = len(next(rows.statement_sized(new))) == len(new) and not any(r.gate for r in new)
+    alone = len(next(rows.statement_sized(new))) == len(new) and not [r for r in new if r.gate]
     return Access.ONE_WRITE if alone else Access.TRANSACTION
 
 
 def _is_simple(new_job: NewJob) -> bool:
     """Whether the job can be stored before its id or the time is known."""
     row = new_job.row
-    tied = row.unique_key or row.group_key or new_job.children or new_job.after
-    timed = new_job.due_at is not None or policy.start_by(row, 0) is not None
-    return not (tied or timed) and row.fair_key is None
+    if row.unique_key or row.group_key or new_job.children or new_job.after:
+        return False
+    start_by = policy.start_by(row, 0) if row.policy else row.start_by
+    return start_by is None and new_job.due_at is None and row.fair_key is None
 
 
 def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:

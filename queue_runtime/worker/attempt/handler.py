@@ -36,7 +36,7 @@ def contained(error: BaseException) -> BaseException:
 def call_in_task(
     attempt: Attempt, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Awaitable[Any]:
-    attempt.handler_task = asyncio.current_task(attempt.phase.task.get_loop())
+    attempt.handler_task = asyncio.current_task()
     return attempt.definition.fn(*args, **kwargs)  # type: ignore[no-any-return]
 
 
@@ -51,7 +51,10 @@ def through_middleware(
 ) -> Awaitable[Any]:
     """Middleware always runs in the attempt's task, and a stop cancels it."""
     if not (attempt.definition.context or attempt.services.registry.around):
-        return caller(attempt, args, kwargs)
+        if caller is not call_in_task:
+            return caller(attempt, args, kwargs)
+        attempt.handler_task = attempt.phase.task  # which costs less than asking asyncio
+        return attempt.definition.fn(*args, **kwargs)  # type: ignore[no-any-return]
     context = attempt.services.make_context(attempt)
     if attempt.definition.context:
         args = (context, *args)
