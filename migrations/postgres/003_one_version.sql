@@ -139,6 +139,7 @@ ALTER TABLE {steps} ADD COLUMN turn bigint;
 ALTER TABLE {steps} ADD COLUMN code text;
 ALTER TABLE {steps} ADD COLUMN fingerprint text;
 ALTER TABLE {steps} ADD COLUMN required smallint;
+ALTER TABLE {steps} ADD COLUMN rests_on text;
 ALTER TABLE {steps} ADD COLUMN inside text;
 ALTER TABLE {steps} ADD COLUMN children integer;
 ALTER TABLE {steps} ADD COLUMN failures integer;

@@ -26,7 +26,7 @@ from queue_runtime.model.unique import Unique
 from queue_runtime.operations.jobs.before_commit import with_effects
 from queue_runtime.storage import migrations, rows
 from queue_runtime.storage.notifier import Notifier
-from queue_runtime.storage.operation import Operation, clock, dialect, query
+from queue_runtime.storage.operation import Operation, clock, query
 from queue_runtime.storage.store import BoundDriver, Store
 from queue_runtime.testing.harness import harness
 from queue_runtime.values import moment
@@ -258,14 +258,11 @@ class DriverConformance:
     async def test_a_lock_that_the_application_holds_is_skipped_or_reported(self, url: str) -> None:
         skip, wait = "SELECT id FROM {leader} {skip_locked}", "UPDATE {leader} SET term = 0"
 
-        def locks_rows() -> Operation[bool]:
-            return (yield from dialect()).locks_rows
-
         async with _store(url) as store, self.transaction(url) as tx, asyncio.timeout(_PATIENCE):
             adopted = await store.bound.adopt(tx, sync=False)
             await store.bound.write_in(adopted, query(wait), Access.TRANSACTION)
             assert await store.read(query("SELECT id FROM {leader}")), "a reader must not wait"
-            if await store.read(locks_rows()):
+            if not store.bound.has_one_writer:
                 assert not await store.write(lambda: query(skip))
                 assert await _fails(store.write(lambda: query(wait), patient=False), Contended)
             else:

@@ -3,11 +3,14 @@
     python -m tests.workflows.generated FOLDER SEED DSN BOOKS_TABLE [BROKEN_RULE]
 
 After each decision a flow runs a step that writes down the side that it took. Some steps stop the
-worker, and some kill it. What must outlast that is in files of the folder.
+worker, and some kill it. What must outlast that is in files of the folder. Each life of the
+worker is a fork of this process, which spares it the imports.
 """
 
 import asyncio
 import contextlib
+import functools
+import gc
 import itertools
 import logging
 import os
@@ -35,12 +38,13 @@ from queue_runtime import (
 )
 
 NAMED = ["step", "step", "sleep", "wait", "deadline", "try", "retries", "run", "undo"]
-TIMED = ["timeout", "wait_for", "move_on"]
+TIMED = ["timeout", "wait_for", "move_on", "left running", "nested"]
 JOINED = ["race", "race", "anyio race", "gather", "group", "anyio group"]
 PASSING = ["io", "io", "patch", "error", "snooze"]
 KILL_EVERY = 60
 
 
+@functools.lru_cache(500)
 def program(seed, flow):
     """Whether its handler blocks, its nodes, and the signals that it waits for."""
     rng, ids, signals = random.Random(f"{seed} {flow}"), itertools.count(), []
@@ -197,6 +201,10 @@ async def run(ctx, flow, nodes):
     for kind, name, branches in nodes:
         if branches:
             side = await join(kind, [lambda b=b: run(ctx, flow, b) for b in branches])
+        elif kind == "left running":
+            side = await left_running(ctx, flow, kind, name)
+        elif kind == "nested":
+            side = await under_two_timeouts(ctx, name)
         elif kind in TIMED:
             side = await under_timeout(kind, lambda name=name: ctx.step(name, world.work))
         else:
@@ -268,6 +276,23 @@ async def under_timeout(kind, call):
     return "in time"
 
 
+async def left_running(ctx, flow, kind, name):
+    task = asyncio.create_task(ctx.step(name, world.work))
+    try:
+        side = "in time" if (await asyncio.wait([task], timeout=0.02))[0] else "late"
+        await ctx.step(f"{name} {side}", world.took_async, flow, kind, name, side)
+        await task
+    finally:
+        task.cancel()
+
+
+async def under_two_timeouts(ctx, name):
+    with anyio.move_on_after(0.04):
+        await ctx.step(f"{name} first", world.work)
+        return await under_timeout("timeout", lambda: ctx.step(name, world.work))
+    return "late for the outer one"
+
+
 async def join(kind, branches):
     if kind == "gather":
         await asyncio.gather(*(branch() for branch in branches))
@@ -334,10 +359,27 @@ def break_rule(rule):
 
 
 async def serve():
+    """Until its input is closed, as it is even if the test is killed."""
+    asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 0)
     while True:
         async with runtime.worker(lease=1, poll_interval=0.1, grace=0):
             await world.must_stop.wait()
         world.must_stop.clear()
+
+
+async def warm_up():
+    """It takes no job, but loads all that a worker needs."""
+    async with runtime.worker(queues=["none"], leader=False):
+        pass
+
+
+def serve_in_forks():
+    asyncio.run(warm_up())
+    gc.freeze()
+    while child := os.fork():
+        if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            sys.exit(code)
+    asyncio.run(serve())
 
 
 if __name__ == "__main__":
@@ -364,4 +406,4 @@ if __name__ == "__main__":
 
     if rule:
         break_rule(int(*rule))
-    asyncio.run(serve())
+    serve_in_forks()

@@ -1,5 +1,6 @@
 """A replay that does not match its history stops the flow, until other code or a retry comes."""
 
+import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import pytest
 
 from queue_runtime import Context, Middleware
 from queue_runtime.testing import harness
+from tests.support.transactions import application
 from tests.support.waiting import soon
 
 
@@ -84,6 +86,41 @@ async def test_a_branch_that_goes_the_other_way_shows_in_the_checks_and_calls_no
         assert any(
             "have diverged (1 job)" in found.detail for found in await t.runtime.database.check()
         )
+
+
+async def test_a_concurrent_branch_that_goes_the_other_way(t, done):
+    async def flow(ctx: Context):
+        has_begun = asyncio.Event()
+
+        async def first():
+            await ctx.step("first", int)
+            has_begun.set()
+
+        async def second():
+            await has_begun.wait()
+            price = "night" if done else "day"
+            await ctx.step(price, done.append, price)
+
+        await asyncio.gather(first(), second())
+        await ctx.wait("go")
+
+    handle = await started(t, flow)
+    await t.drain()
+    assert ("went by way of 'day'" in await diverged(t, handle), done) == (True, ["day"])
+
+
+async def test_a_branch_that_goes_the_other_way_after_a_joined_step(db, t, done):
+    async def flow(ctx: Context):
+        async with application(db) as app:
+            await ctx.using(tx=app.tx).step("book", int)
+            await app.commit()
+        price = "night" if done else "day"
+        await ctx.step(price, done.append, price)
+        await ctx.wait("go")
+
+    handle = await started(t, flow)
+    await t.drain()
+    assert ("went by way of 'day'" in await diverged(t, handle), done) == (True, ["day"])
 
 
 async def test_times_floats_and_objects_change_harmlessly(t):

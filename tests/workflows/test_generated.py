@@ -1,6 +1,7 @@
 """No generated flow takes both sides of a decision, and some do once any rule of replay is broken.
 
-`make flows` runs 20,000 on each database.
+`make flows` runs 20,000 on each database. They come in batches, each with its own database and
+worker. A flow mostly waits, so it is several batches at once that keep the processors busy.
 """
 
 import asyncio
@@ -14,33 +15,33 @@ from pathlib import Path
 
 import pytest
 
-from queue_runtime import Call, JobStateError, Unique
+from queue_runtime import Call, JobFailed, JobStateError, Unique
 from tests.workflows.generated import program
 
 FLOWS = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS", "60"))
 SEED = os.environ.get("QUEUE_RUNTIME_TEST_SEED", "1")
-AT_ONCE = 20
+BATCH = 500
+AT_ONCE = 30
 
 
 async def keep_a_worker(db, *arguments):
-    while True:
-        worker = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "tests.workflows.generated", *map(str, arguments)),
-            env={**os.environ, "QUEUE_RUNTIME_URL": db.url},
-            cwd=Path(__file__).parents[2],
-        )
-        try:
-            assert await worker.wait() == -9
-        finally:
-            if worker.returncode is None:
-                worker.kill()
-                await worker.wait()
+    worker = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "tests.workflows.generated", *map(str, arguments)),
+        env={**os.environ, "QUEUE_RUNTIME_URL": db.url},
+        cwd=Path(__file__).parents[2],
+        stdin=asyncio.subprocess.PIPE,
+    )
+    try:
+        raise AssertionError(f"the worker exited with {await worker.wait()}")
+    finally:
+        worker.stdin.close()
+        await worker.wait()
 
 
 async def ending_of(runtime, flow):
     """None if the flow ends as it should."""
     is_sync, nodes, signals = program(SEED, flow)
-    call = Call("sync" if is_sync else "async", {"flow": flow}, unique=Unique())
+    call = Call("sync" if is_sync else "async", {"flow": flow}, unique=Unique(by=["flow"]))
     by_key, kept = runtime.by_key(call.kind, flow=flow), int(flow % 4 == 1)
     for name in signals[:kept]:
         await by_key.signal(name, True)
@@ -53,16 +54,14 @@ async def ending_of(runtime, flow):
         "question", flow, int, 120
     ) != flow + 1:
         return f"flow {flow} gave another's reply"
-    for _ in range(600):
-        if (state := (await job.job()).state) == "completed":
-            return None
-        if state in ("pending", "discarded"):
-            why = await runtime.jobs.explain(job.id)
-            if why.reason in ("diverged", "discarded"):
-                is_fickle = nodes[0][0] == "fickle" and f"{nodes[0][1]} later" in str(why)
-                return None if is_fickle else f"flow {flow}: {why}"
-        await asyncio.sleep(0.2)
-    return f"flow {flow}: {await runtime.jobs.explain(job.id)}"
+    for _ in range(60):
+        with contextlib.suppress(TimeoutError, JobFailed):
+            return await job.result(2)
+        why = await runtime.jobs.explain(job.id)
+        if why.reason in ("diverged", "discarded"):
+            is_fickle = nodes[0][0] == "fickle" and f"{nodes[0][1]} later" in str(why)
+            return None if is_fickle else f"flow {flow}: {why}"
+    return f"flow {flow}: {why}"
 
 
 def booking_faults(db, flow):
@@ -73,21 +72,24 @@ def booking_faults(db, flow):
             yield f"{entry} was booked {count} times"
 
 
-async def faults(db, runtime, folder, flows, *broken_rule, stop_at=None):
+async def faults(db, runtime, folder, flows, *broken_rule, stop_at=None, on_ending=None):
     db.sql("CREATE TABLE books (entry text)")
     where = (db.path, "books") if db.name == "sqlite" else (db.dsn, f'"{db.schema}".books')
-    numbers, found, sides = iter(range(flows)), [], collections.defaultdict(set)
+    numbers, found, sides = iter(flows), [], collections.defaultdict(set)
     (folder / "sides").touch()
 
     async def one_after_another():
         for flow in numbers:
             ending = await ending_of(runtime, flow)
+            known = len(found)
             found.extend([ending] if ending else booking_faults(db, flow))
             for line in written.readlines():
                 decision, _, side = line.strip().rpartition(",")
                 if sides[decision] and side not in sides[decision]:
                     found.append(f"{decision} took {side} as well as {sides[decision]}")
                 sides[decision].add(side)
+            if on_ending:
+                on_ending(found[known:])
             if stop_at and any(re.search(stop_at, fault) for fault in found):
                 for runner in runners:
                     runner.cancel()
@@ -98,13 +100,38 @@ async def faults(db, runtime, folder, flows, *broken_rule, stop_at=None):
             runners = [group.create_task(one_after_another()) for _ in range(AT_ONCE)]
             await asyncio.wait(runners)
             worker.cancel()
-    assert stop_at or len(sides) > flows / 2
+    assert stop_at or len(sides) > len(flows) / 2
     return found
 
 
+@pytest.fixture
+def progress(db, tmp_path_factory, capfd):
+    """Prints each fault at once, and a count that the batches of all processes add to."""
+    folder = tmp_path_factory.getbasetemp()
+    tally = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / f"{db.name}.tally"
+
+    def on_ending(faults):
+        with tally.open("ab", buffering=0) as file:
+            file.write(b"F" if faults else b".")
+            count = file.tell()
+        if faults or count % 250 == 0:
+            passed = tally.read_bytes()[:count].count(b".")
+            with capfd.disabled():
+                summary = f"{db.name}: {passed:,} of {count:,} flows passed"
+                print("", *faults, summary, sep="\n", file=sys.stderr, flush=True)
+
+    return on_ending
+
+
 @pytest.mark.timeout(0)
-async def test_no_flow_takes_both_sides(db, runtime, tmp_path):
-    assert await faults(db, runtime, tmp_path, FLOWS) == []
+@pytest.mark.parametrize(
+    ("db", "first"),
+    [(name, first) for first in range(0, FLOWS, BATCH) for name in ("sqlite", "postgres")],
+    indirect=["db"],
+)
+async def test_no_flow_takes_both_sides(db, runtime, tmp_path, progress, first):
+    flows = range(first, min(first + BATCH, FLOWS))
+    assert await faults(db, runtime, tmp_path, flows, on_ending=progress) == []
 
 
 @pytest.mark.long
@@ -123,5 +150,5 @@ async def test_no_flow_takes_both_sides(db, runtime, tmp_path):
 )
 async def test_breaking_a_rule_shows(postgres, tmp_path, rule, fault):
     async with postgres.runtime() as runtime:
-        found = await faults(postgres, runtime, tmp_path, 400, rule, stop_at=fault)
+        found = await faults(postgres, runtime, tmp_path, range(400), rule, stop_at=fault)
     assert any(re.search(fault, line) for line in found), found

@@ -1,6 +1,9 @@
 """A plain step that leaves writes uncommitted is stored in their transaction."""
 
+import asyncio
+import contextlib
 import sqlite3
+from types import SimpleNamespace
 
 import pytest
 
@@ -40,6 +43,61 @@ async def test_the_writes_to_an_argument_happen_once(db, t, ledger, kind):
     handle = await pay.enqueue()
     await soon(t.drain(raise_errors=False))
     assert ((await handle.job()).state, ledger()) == ("completed", ["2"])
+
+
+class Books:
+    def __init__(self, unit_of_work, db, entry):
+        self.unit_of_work, self.where = unit_of_work, [db, entry]
+
+    async def enter(self):
+        db, entry = self.where
+        await entering(db, self.unit_of_work.app, entry)()
+
+    async def look(self):
+        pass
+
+
+@pytest.mark.parametrize("how", ["argument", "method", "closure", "dict", "beside another"])
+async def test_the_writes_to_a_connection_in_a_wrapper_happen_once(db, t, ledger, how):
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def pay(ctx: Context):
+        async with application(db) as app:
+            books = Books(SimpleNamespace(app=app), db, ctx.job.attempt)
+            if how == "beside another":
+                await asyncio.gather(ctx.step("pay", books.enter), ctx.step("look", books.look))
+            else:
+                call = {
+                    "argument": (Books.enter, books),
+                    "method": (books.enter,),
+                    "closure": (lambda: books.enter(),),
+                    "dict": (lambda given: given["books"].enter(), {"books": books}),
+                }
+                await ctx.step("pay", *call[how])
+            await (app.rollback() if ctx.job.attempt == 1 else app.commit())
+        assert ctx.job.attempt == 3
+
+    handle = await pay.enqueue()
+    await soon(t.drain(raise_errors=False))
+    assert ((await handle.job()).state, ledger()) == ("completed", ["2"])
+
+
+async def test_a_transaction_in_what_all_jobs_share_is_not_taken_for_the_steps(t, tmp_path):
+    class Cache:
+        def __init__(self):
+            self.connection = sqlite3.connect(tmp_path / "cache.db")
+            self.connection.execute("CREATE TABLE cache (n)")
+
+        async def put(self):
+            self.connection.execute("INSERT INTO cache VALUES (1)")
+
+    @t.runtime.task(context=True)
+    async def pay(ctx: Context):
+        await ctx.step("put", ctx.deps.put)
+
+    handle, cache = await pay.enqueue(), Cache()
+    with contextlib.closing(cache.connection):
+        await t.runtime.work(until_idle=True, deps=cache)
+    assert (await handle.job()).state == "completed"
 
 
 async def test_with_a_providers_session_only_a_step_that_wrote_is_rolled_back(db, t, ledger, done):

@@ -212,6 +212,112 @@ async def test_a_timeout_that_fired_fires_again_without_the_wait(t, done, limit)
     assert ((await handle.job()).state, done) == ("completed", ["ship", "refund"])
 
 
+async def left_by_wait(ctx, ship, seconds, pause):
+    task = asyncio.create_task(ctx.step("ship", ship))
+    done, _ = await asyncio.wait([task], timeout=seconds)
+    return bool(done), task
+
+
+async def left_by_shield(ctx, ship, seconds, pause):
+    task = asyncio.create_task(ctx.step("ship", ship))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(task), seconds)
+    return task.done(), task
+
+
+async def left_by_a_race(ctx, ship, seconds, pause):
+    task, timer = map(asyncio.create_task, (ctx.step("ship", ship), asyncio.sleep(seconds)))
+    done, _ = await asyncio.wait([task, timer], return_when=asyncio.FIRST_COMPLETED)
+    timer.cancel()
+    return task in done, task
+
+
+async def between_calls(ctx, ship, seconds, pause):
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(600) as limit:
+            await ctx.step("pack", int)
+            limit.reschedule(asyncio.get_running_loop().time() + seconds)
+            await asyncio.sleep(pause)
+            return True, None
+    return False, None
+
+
+async def the_outer_of_two(ctx, ship, seconds, pause):
+    with anyio.move_on_after(seconds):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(300):
+                await ctx.step("ship", ship)
+        return True, None
+    return False, None
+
+
+@pytest.mark.parametrize("place", ["handler", "branch"])
+@pytest.mark.parametrize(
+    "limit", [left_by_wait, left_by_shield, left_by_a_race, between_calls, the_outer_of_two]
+)
+async def test_a_timeout_is_history_though_the_next_step_fails(t, done, limit, place):
+    may_ship = asyncio.Event()
+
+    async def decide(ctx):
+        is_replay = bool(done)
+        seconds, pause = (600, 0.3) if is_replay else (0.1, 600)
+        is_in_time, task = await limit(ctx, may_ship.wait, seconds, pause)
+        done.append(is_in_time)
+
+        async def refund():
+            may_ship.set()
+            await (task or asyncio.sleep(0))
+            assert is_replay
+
+        await ctx.step(f"after {is_in_time}", refund)
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def order(ctx: Context):
+        await (decide(ctx) if place == "handler" else asyncio.gather(decide(ctx)))
+        await ctx.sleep("nap", 1)
+
+    handle = await order.enqueue()
+    await run_for(t, 2)
+    assert ((await handle.job()).state, done) == ("completed", [False] * 3)
+    assert all(step.kind != "timeout" for step in await t.runtime.jobs.steps(handle.id))
+
+
+async def test_a_retry_from_a_step_forgets_the_timeout_around_it(t, done):
+    ship = once(done, "ship", hang)
+
+    @t.runtime.task(context=True)
+    async def order(ctx: Context) -> bool:
+        return (await the_outer_of_two(ctx, ship, 600 if done else 0.3, 0))[0]
+
+    handle = await order.enqueue()
+    await soon(t.drain())
+    assert await handle.result(0) is False
+    await t.runtime.jobs.retry(handle.id, from_step="ship")
+    await soon(t.drain())
+    assert await handle.result(0) is True
+
+
+@pytest.mark.parametrize("passes", [10, 13, 16])
+async def test_a_sleep_that_begins_while_other_waits_are_read_gets_its_deadline(t, passes):
+    @t.runtime.task(context=True)
+    async def order(ctx: Context):
+        async def run_out(limit):
+            for _ in range(passes):
+                await asyncio.sleep(0)
+            limit.reschedule(0)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                timer = asyncio.create_task(run_out(limit))
+                await ctx.wait("approval")
+        await timer
+        await ctx.sleep("nap", 1)
+
+    handle = await order.enqueue()
+    await soon(t.drain())
+    assert (await t.runtime.jobs.steps(handle.id))[-1].due_at is not None
+
+
 @pytest.mark.parametrize("limit", TIMEOUTS)
 async def test_a_timeout_does_not_fire_while_its_call_waits_for_its_place(t, done, limit):
     @t.runtime.task(context=True)

@@ -170,7 +170,8 @@ async def test_a_handler_that_hides_sqlites_lock_fails_and_stalls_nobody_for_lon
 
     @runtime.task(context=True, max_attempts=1)
     async def pay(ctx: Context, app=Depends(wrapped_session)):
-        await ctx.step("pay", entering(sqlite, app, "pay"))
+        hidden = [entering(sqlite, app, "pay")]
+        await ctx.step("pay", lambda: hidden[0]())
 
     async with runtime:
         handle = await pay.enqueue()

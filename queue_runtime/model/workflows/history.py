@@ -7,7 +7,7 @@ from enum import Enum
 from uuid import UUID
 from zlib import crc32
 
-from queue_runtime.model.workflows.records import Record, StepState
+from queue_runtime.model.workflows.records import Record, Required, StepKind, StepState
 
 _PLAIN = (int, str, UUID, Decimal, Enum)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d|-?P(\d+D|T\d)")
@@ -51,12 +51,17 @@ class History:
 
     def __init__(self, records: Iterable[Record], code: str) -> None:
         self._code = code
-        self._calls = [record for record in records if record.has_a_place]
+        placed = [record for record in records if record.has_a_place]
+        self._calls = [record for record in placed if record.kind != StepKind.TIMEOUT]
+        self._timeouts = {r.name: r for r in placed if r.kind == StepKind.TIMEOUT}
+        self.timed = {timeout.rests_on for timeout in self._timeouts.values()}
+        """The calls by which those timeouts are known."""
+        self._has_lost_a_timeout = False
         self._places = {record.name: index for index, record in enumerate(self._calls)}
         self._last_ended = -1
         self._unmade = {r.name: r for r in self._calls if r.state != StepState.ABANDONED}
         self.has_open_calls = any(record.state == StepState.WAITING for record in self._calls)
-        self._order = [record for record in self._calls if record.is_history]
+        self._order = [record for record in placed if record.is_history]
         self._ungiven = {record.name: index for index, record in enumerate(self._order)}
         self._cursor = 0
         self._unreachable: dict[str, None] = {}
@@ -74,6 +79,11 @@ class History:
                 return record
             self._cursor += 1
         return None
+
+    @property
+    def timeouts(self) -> Iterable[Record]:
+        """Those that have yet to fire again."""
+        return self._timeouts.values()
 
     def made(self, name: str) -> None:
         self._unmade.pop(name, None)
@@ -106,22 +116,41 @@ class History:
     def remove(self, name: str) -> None:
         """The record has been given, or is no longer wanted."""
         self._ungiven.pop(name, None)
+        self._timeouts.pop(name, None)
 
-    def pass_over(self, *, is_certain: bool) -> None:
-        """`is_certain` says that nothing but the handler's own choice keeps it from `next`."""
-        if (record := self.next) and is_certain and self.requires(record):
+    def pass_over(self, *, is_certain: bool, is_uncut: bool) -> None:
+        """`is_certain` says that nothing but the handler's own choice keeps it from `next`.
+
+        `is_uncut` says that its branches have all gone as far as they can, and none was cancelled.
+        """
+        if (record := self.next) and record.kind == StepKind.TIMEOUT:
+            self._has_lost_a_timeout |= record.rests_on not in self._unmade
+            self.remove(record.name)
+        elif record and is_certain and self.requires(record, is_uncut=is_uncut):
             self._unreachable[record.name] = None
         self._cursor += 1
 
-    def requires(self, record: Record) -> bool:
-        """Whether a run that decides as the earlier one did is sure to make this call."""
+    def requires(self, record: Record, *, is_uncut: bool = False) -> bool:
+        """Whether a run that decides as the earlier one did is sure to make this call.
+
+        Other code may leave calls out, but not because a timeout that once fired has failed to.
+        """
+        is_sure = record.required == Required.YES or (is_uncut and bool(record.required))
+        is_compared = record.code == self._code or (self._has_lost_a_timeout and bool(record.code))
         is_result = record.state != StepState.ABANDONED
-        return bool(record.required) and is_result and record.code == self._code
+        return is_sure and is_compared and is_result and self._has_its_ground(record)
+
+    def _has_its_ground(self, record: Record) -> bool:
+        """If the step that it came after was rolled back, a replay must run that one first."""
+        if record.rests_on is None:
+            return True
+        place = self._places.get(record.rests_on, len(self._calls))
+        return place < self._places[record.name] and self._calls[place].is_result
 
     def result_after(self, name: str) -> Record | None:
-        """The first result still to be given that came after this record."""
+        """The first result that came after this record, and whose call the handler has not made."""
         later = self._order[self._ungiven[name] + 1 :]
-        return next((r for r in later if r.name in self and r.state != StepState.ABANDONED), None)
+        return next((r for r in later if r.name in self and r.name in self._unmade), None)
 
     def mismatch_with(self, stored: Record, call: Record) -> str | None:
         """Why a stored record cannot be the one of this call, which has its name."""
@@ -148,7 +177,7 @@ class History:
             )
         for name in self._unreachable:
             return (
-                f"{call.kind} {call.name!r} was about to start, but an earlier run of the same code"
+                f"{call.kind} {call.name!r} was about to start, but an earlier run"
                 f" went by way of {name!r}, which this one has not reached. Read whatever the"
                 " handler branches on inside a step"
             )

@@ -1,7 +1,7 @@
 """What is stored for each named call of a handler, and when one that waits can go on."""
 
 from collections.abc import Mapping
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -19,6 +19,8 @@ class StepKind(StrEnum):
     REPLY = "reply"
     REJECT = "reject"
     PATCH = "patch"
+    TIMEOUT = "timeout"
+    """No call, and never listed: one of the handler's own timeouts has fired."""
 
 
 class StepState(StrEnum):
@@ -34,6 +36,15 @@ class StepState(StrEnum):
     """Its own retries are spent."""
     CAUGHT = "caught"
     """It raised, and the handler went on to another call."""
+
+
+class Required(IntEnum):
+    """Whether a replay by the same code is sure to make a call before any new step."""
+
+    NO = 0
+    YES = 1
+    UNLESS_CANCELLED = 2
+    """Another branch's result may lead the handler to cancel this one before it gets there."""
 
 
 ROUNDS = (StepKind.GATHER, StepKind.RUN)
@@ -60,7 +71,9 @@ class Record(Struct, gc=False):
     fingerprint: str | None = None
     """A digest of the function or the child's task, and of its plain arguments."""
     required: int | None = None
-    """Whether a replay by the same code is sure to make this call before any new step."""
+    """See `Required`."""
+    rests_on: str | None = None
+    """The call that a timeout was around, or the last step that joined a transaction."""
     inside: str | None = None
     """The step whose function made this call."""
     children: int | None = None

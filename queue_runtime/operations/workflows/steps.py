@@ -11,7 +11,7 @@ from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
-from queue_runtime.model.workflows.records import Record
+from queue_runtime.model.workflows.records import Record, StepKind
 from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.operations.workflows import requests, undo
 from queue_runtime.storage import rows
@@ -32,6 +32,7 @@ _STORED = {
     "code": str,
     "fingerprint": str,
     "required": int,
+    "rests_on": str,
     "inside": str,
     "children": int,
     "failures": int,
@@ -106,7 +107,7 @@ def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
 def of_job(job_id: int) -> Operation[list[Step]]:
     yield from rows.get(job_id)
     records = (yield from load(job_id)).values()
-    return [step_of(record) for record in records]
+    return [step_of(record) for record in records if record.kind != StepKind.TIMEOUT]
 
 
 class RunningStep(NamedTuple):

@@ -7,12 +7,14 @@ a name that goes missing makes a job keep its slot for longer, and changes no re
 
 import asyncio
 import contextlib
+import dis
 import gc
+import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
-from types import CellType, CodeType, FrameType, GeneratorType, MethodType
+from functools import lru_cache, partial
+from types import CellType, CodeType, CoroutineType, FrameType, GeneratorType, MethodType
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -20,23 +22,36 @@ import anyio
 
 Future: TypeAlias = asyncio.Future[Any]
 
+_OURS = __name__.rpartition(".")[0]
 _LIBRARIES = ("asyncio", "anyio", "contextlib", "queue_runtime")
 _WRAPPERS = (CellType, GeneratorType, enumerate, contextlib.AbstractContextManager)
 _MAX_WRAPPERS = 4
+_RESOLUTION = 0.001
+"""How early an event loop may run a timer."""
+_WITH = dis.opmap["WITH_EXCEPT_START"]
+_HOLDERS = (asyncio.Future, list, tuple, set, dict)
+_SCOPES = (asyncio.Timeout, anyio.CancelScope)
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
 
 _moved: WeakKeyDictionary[Future, float] = WeakKeyDictionary()
 """The deadlines of calls of `asyncio.wait` that have been moved, by the future that they await."""
+_done: WeakKeyDictionary[Future, WeakSet[Future] | None] = WeakKeyDictionary()
+"""What those calls have returned as done."""
 
 
 @dataclass(eq=False)
 class Timer:
     """A timeout around some of the handler's calls. Times are those of the event loop."""
 
+    source: object
+    """What it is in every look: a scope, or the future that it ends."""
     when: float
     move_to: Callable[[float], None]
+    is_firing: Callable[[], bool]
+    has_fired: Callable[[], bool]
+    """Whether it has taken effect. One that is firing may yet be beaten by a result."""
     cancels: bool = True
-    """`asyncio.wait` does not, so no record tells that its timer has fired."""
+    """`asyncio.wait` does not."""
     has_work: bool = False
     """Whether it is also around work in progress."""
 
@@ -71,12 +86,22 @@ class TaskTeam:
 current_team: ContextVar[TaskTeam | None] = ContextVar("queue_runtime_team", default=None)
 
 
+def is_in_a_block(skip: int, outermost: CodeType) -> bool:
+    """Whether a function on this stack has a `with`, and so perhaps a timeout. It is quick."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    while frame and (code := frame.f_code) is not outermost:
+        if _WITH in code.co_code[::2]:
+            return True
+        frame = frame.f_back
+    return False
+
+
 class Branches:
     """A look at a handler whose `blocked` futures only the scheduler can end.
 
     `callers` are the tasks that have made calls, and `threads` counts the calls of threads.
     The frames outside `outermost` are those of middleware. `teams` has the tasks whose calls are
-    blocked, for each team that has any.
+    blocked, for each team that has any. The tasks in `calling` count as blocked at their calls.
     """
 
     def __init__(
@@ -87,7 +112,9 @@ class Branches:
         threads: int,
         outermost: CodeType,
         teams: Mapping[TaskTeam, list[Future]],
+        calling: Container[Future] | None = None,
     ) -> None:
+        self._calling = calling
         self._teams = {
             member: (team.packages, [*callers, *team.workers])
             for team, callers in teams.items()
@@ -102,7 +129,11 @@ class Branches:
         self._acquiring: list[tuple[object, str]] = []
         self._has_callback = False
         self.timers: dict[Future, tuple[Timer, ...]] = {}
-        """Those around each blocked future that has any."""
+        """Those around each blocked future that has any, outermost first."""
+        self.pending: dict[object, Timer] = {}
+        """All that were found, by their source."""
+        self.tasks: dict[asyncio.Task[Any], tuple[Timer, ...]] = {}
+        """All that were found, with the timers around each."""
         self.busy_at = "an unknown line"
         """A place where the handler may have work in progress."""
 
@@ -130,9 +161,10 @@ class Branches:
         if future not in self._seen:
             self._seen[future] = True
             if isinstance(future, asyncio.Task):
+                self.tasks[future] = timers
                 self._seen[future] = self._task_is_stalled(future, timers)
             else:
-                self._seen[future] = self._all_stalled(getattr(future, "_children", ()), timers)
+                self._seen[future] = self._all_stalled(_parts_of(future), timers)
         return self._seen[future]
 
     def _all_stalled(self, futures: Iterable[Future], timers: tuple[Timer, ...]) -> bool:
@@ -140,15 +172,20 @@ class Branches:
         return bool(stalled) and all(stalled)
 
     def _task_is_stalled(self, task: asyncio.Task[Any], timers: tuple[Timer, ...]) -> bool:
-        if (waiter := getattr(task, "_fut_waiter", None)) is None or waiter.done():
+        waiter: Any = getattr(task, "_fut_waiter", None)
+        is_runnable = waiter is None or waiter.done()
+        if is_runnable and self._calling is None:
             return False
         own: list[Timer] = []
-        awaited: Iterable[Future] = [waiter]
+        awaited: Iterable[Future] = [] if is_runnable else [waiter]
         unfinished: list[Future] = []
         place, lock, is_in_thread = self.busy_at, None, False
         packages, active = self._teams.get(task, ((), []))
         for coroutine, frame in self._frames(task):
             module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+            if function == "_call" and task in (self._calling or ()) and module.startswith(_OURS):
+                self.timers[task] = (*timers, *self._found(own))
+                return True
             package = module.partition(".")[0]
             if self._teams and not packages:
                 packages, active = self._team_read_in(frame, package)
@@ -161,9 +198,9 @@ class Branches:
                 own += self._notice(gc.get_referents(coroutine), unfinished, _MAX_WRAPPERS)
             if module == "asyncio.tasks" and function in ("_wait", "wait_for"):
                 names = frame.f_locals
-                if names.get("waiter") is waiter:
+                if waiter and names.get("waiter") is waiter:
                     awaited = names.get("fs") or [names.get("fut", waiter)]
-                    own += _timer_of_wait(names.get("timeout_handle"), waiter, "fs" not in names)
+                    own += _timers_of_wait(coroutine, dict(names))
                 else:  # from Python 3.12, `wait_for` is an `asyncio.timeout`
                     own += self._notice(gc.get_referents(coroutine), unfinished, _MAX_WRAPPERS)
             elif module == "asyncio.tasks" and function == "_wait_for_one":  # of `as_completed`
@@ -173,6 +210,7 @@ class Branches:
             elif function in ("__aexit__", "_aexit") and _is_group(frame.f_locals.get("self")):
                 awaited = frame.f_locals["self"]._tasks
             is_in_thread |= module in ("asyncio.threads", "asgiref.sync", "anyio.to_thread")
+        own = self._found(own)
         if lock is not None:
             self._acquiring.append((lock, place))
             return True
@@ -184,7 +222,13 @@ class Branches:
             self.busy_at = earlier
         for timer in own:
             timer.has_work = not is_stalled
-        return is_stalled
+        return is_stalled and not is_runnable
+
+    def _found(self, timers: list[Timer]) -> list[Timer]:
+        """A scope that is also in a variable is met twice. Its later place is the right one."""
+        latest_first = {timer.source: timer for timer in reversed(timers)}
+        self.pending |= latest_first
+        return list(latest_first.values())[::-1]
 
     def _team_read_in(self, frame: FrameType, package: str) -> tuple[Collection[str], list[Future]]:
         """A library may run in a task that one of its objects holds, while another task reads."""
@@ -197,7 +241,7 @@ class Branches:
     def _frames(self, task: asyncio.Task[Any]) -> list[tuple[object, FrameType]]:
         found: list[tuple[object, FrameType]] = []
         link: object = task.get_coro()
-        while link is not None and not asyncio.isfuture(link):
+        while link is not None and (type(link) is CoroutineType or not asyncio.isfuture(link)):
             for frame_name, next_name in _LINKS:
                 if frame := getattr(link, frame_name, None):
                     found = [] if frame.f_code is self._outermost else [*found, (link, frame)]
@@ -211,17 +255,19 @@ class Branches:
     def _notice(self, values: list[Any], as_completed: list[Future], depth: int) -> Iterator[Timer]:
         """Among a frame's variables and open `with` blocks: its timers, tasks and locks."""
         for value in values:
-            kind = type(value)
+            kind: type = type(value)
+            if not _is_notable(kind):
+                continue
             if kind is MethodType and value.__name__ in ("__exit__", "__aexit__"):
                 value, kind = value.__self__, type(value.__self__)
                 if issubclass(kind, _LOCKS):
                     self._entered.append(value)
-            if issubclass(kind, asyncio.Future | list | tuple | set | dict):
-                self._held += _tasks_in(value)
+            if issubclass(kind, _HOLDERS):
+                self._held += _tasks_in(value) if value else ()
             elif _is_group(value):
                 self._held += value._tasks
                 yield from _timer_of(getattr(value, "cancel_scope", None))
-            elif issubclass(kind, asyncio.Timeout | anyio.CancelScope):
+            elif issubclass(kind, _SCOPES):
                 yield from _timer_of(value)
             elif issubclass(kind, asyncio.TimerHandle):
                 self._has_callback |= _is_pending(value)
@@ -232,6 +278,13 @@ class Branches:
 
 
 _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
+
+
+@lru_cache(4096)
+def _is_notable(kind: type) -> bool:
+    """Few of a frame's values are, and sorting them is most of the cost of a look."""
+    notable = (MethodType, asyncio.TimerHandle, *_HOLDERS, *_SCOPES, *_WRAPPERS)
+    return issubclass(kind, notable) or kind.__name__ == "TaskGroup"
 
 
 def _inside(wrapper: Any) -> list[Any]:
@@ -260,6 +313,15 @@ def _tasks_in(value: Any) -> Iterator[Future]:
                     yield from _tasks_in(member)
 
 
+def _parts_of(future: Future) -> Iterable[Future]:
+    """What an `asyncio.gather` or an `asyncio.shield` stands for."""
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if getattr(callback, "__qualname__", "").startswith("shield.<locals>._outer"):
+            cells = [cell.cell_contents for cell in callback.__closure__]
+            return [inner for inner in cells if asyncio.isfuture(inner) and inner is not future]
+    return getattr(future, "_children", ())
+
+
 def _is_pending(handle: asyncio.TimerHandle) -> bool:
     return not handle.cancelled() and handle.when() > asyncio.get_running_loop().time()
 
@@ -267,12 +329,62 @@ def _is_pending(handle: asyncio.TimerHandle) -> bool:
 def _timer_of(scope: object) -> Iterator[Timer]:
     if isinstance(scope, asyncio.Timeout):
         if getattr(scope, "_timeout_handler", None) and (when := scope.when()) is not None:
-            yield Timer(when, scope.reschedule)
+            yield Timer(scope, when, scope.reschedule, scope.expired, scope.expired)
     elif isinstance(scope, anyio.CancelScope) and getattr(scope, "_timeout_handle", None):
-        yield Timer(scope.deadline, partial(setattr, scope, "deadline"))
+        now = asyncio.get_running_loop().time
+        yield Timer(
+            scope,
+            scope.deadline,
+            partial(setattr, scope, "deadline"),
+            lambda: scope.cancel_called and scope.deadline <= now() + _RESOLUTION,
+            lambda: scope.cancelled_caught and scope.deadline <= now() + _RESOLUTION,
+        )
 
 
-def _timer_of_wait(handle: Any, waiter: Any, cancels: bool) -> Iterator[Timer]:
+def _timers_of_wait(wait: Any, names: Mapping[str, Any]) -> Iterator[Timer]:
+    """Of `asyncio.wait` or `wait_for`: its timeout, and any `asyncio.sleep` that it races."""
+    handle, waiter = names.get("timeout_handle"), names["waiter"]
+    if (inner := names.get("fut")) is not None:
+        yield from _timer_of_future(handle, waiter, inner.cancelled, cancels=True)
+        return
+    members = names.get("fs", ())
+    is_race = names.get("return_when") == asyncio.FIRST_COMPLETED
+    if handle is None and not is_race:
+        return
+    done = _done_by_the_end_of(waiter, members)
+
+    def has_timed_out() -> bool:
+        return wait.cr_frame is None and len(done()) < (1 if is_race else len(members))
+
+    yield from _timer_of_future(handle, waiter, has_timed_out, cancels=False)
+    for task in members if is_race else ():
+        sleep = task.get_coro() if isinstance(task, asyncio.Task) else None
+        if (frame := getattr(sleep, "cr_frame", None)) and frame.f_code is asyncio.sleep.__code__:
+
+            def has_won(task: Future = task) -> bool:
+                return wait.cr_frame is None and done() == {task}
+
+            variables = frame.f_locals
+            yield from _timer_of_future(variables.get("h"), variables.get("future"), has_won, False)
+
+
+def _done_by_the_end_of(waiter: Future, members: Collection[Future]) -> Callable[[], set[Future]]:
+    """Gives what an `asyncio.wait` returned as done. Its task is woken just before this is."""
+
+    def done(_: object = None) -> set[Future]:
+        if (found := _done.get(waiter)) is None:
+            found = _done[waiter] = WeakSet(member for member in members if member.done())
+        return set(found)
+
+    if waiter not in _done:
+        _done[waiter] = None
+        waiter.add_done_callback(done)
+    return done
+
+
+def _timer_of_future(
+    handle: Any, waiter: Any, has_effect: Callable[[], bool], cancels: bool
+) -> Iterator[Timer]:
     def move_to(when: float) -> None:
         handle.cancel()
         _moved[waiter] = when
@@ -285,5 +397,13 @@ def _timer_of_wait(handle: Any, waiter: Any, cancels: bool) -> Iterator[Timer]:
         if _moved.get(waiter) == when and not waiter.done():
             waiter.set_result(None)
 
+    def is_firing() -> bool:
+        is_due = (_moved.get(waiter) or due) <= waiter.get_loop().time() + _RESOLUTION
+        return waiter.done() and not waiter.cancelled() and is_due
+
+    def has_fired() -> bool:
+        return is_firing() and has_effect()
+
     if hasattr(handle, "when"):
-        yield Timer(_moved.get(waiter) or handle.when(), move_to, cancels)
+        due = _moved.get(waiter) or handle.when()
+        yield Timer(waiter, due, move_to, is_firing, has_fired, cancels)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -63,6 +63,11 @@ class Journal:
         self._may_block_itself = self.has_one_writer and bool(
             attempt.definition.signature.providers.provided
         )
+
+    @cached_property
+    def shared_transaction(self) -> asyncio.Lock:
+        """Steps take turns in an open transaction, so that each one's writes can be told apart."""
+        return asyncio.Lock()
 
     async def read(self) -> tuple[dict[str, Record], list[Head]]:
         """The stored records, and the heads of the job's streams."""

@@ -76,6 +76,7 @@ class Replay:
         """What this run's calls have raised, with their names."""
         self._joined: dict[str, tuple[object, asyncio.Task[Any] | None]] = {}
         """The steps whose records are in the application's transactions, and in whose task."""
+        self._joiners: set[asyncio.Task[Any] | None] = set()
         self._uncommitted: list[str] = []
         """Those that had yet to commit when the handler last waited."""
         self._steps: set[Step] = set()
@@ -194,7 +195,8 @@ class Replay:
         wanted = call.record
         self._take_name(wanted.name)
         # The handler's other threads cannot be watched, so no replay is sure to reach their calls.
-        call.is_repeatable = not self._joined and current_attempt.get() is self._attempt
+        call.is_repeatable = current_attempt.get() is self._attempt and len(self._joiners) < 2
+        call.rests_on = next(reversed(self._joined), None)
         if stored := self._journal.records.get(wanted.name):
             if mismatch := self._scheduler.history.mismatch_with(stored, wanted):
                 raise self._scheduler.diverge(mismatch)
@@ -251,6 +253,7 @@ class Replay:
             self._steps.remove(step)
             if step.joined is not None:
                 self._joined[name] = step.joined, self._branch()
+                self._joiners.add(self._branch())
         if record.state == StepState.COMPLETED:
             value = self._decoded(record, function.codec)  # the same value now as in a replay
             if policy.undo and not record.undo:  # a deploy has given it one
@@ -528,7 +531,7 @@ class Replay:
             return
         if self._has_returned and not (has_failed or attempt.decided or attempt.phase.interrupted):
             for record in list(journal.tentative.values()):
-                if record.state == StepState.ABANDONED:
+                if record.state == StepState.ABANDONED or record.kind == StepKind.TIMEOUT:
                     journal.note(record)
             self._scheduler.waits.abandon_all(but={})
             if attempt.continued and self._joined:

@@ -10,8 +10,9 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
+
+from msgspec.structs import replace
 
 from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseUnavailable
@@ -19,11 +20,19 @@ from queue_runtime.event_loop import start_task
 from queue_runtime.model.control_flow import Discard
 from queue_runtime.model.outcomes import Diverged, Outcome
 from queue_runtime.model.workflows.history import History
-from queue_runtime.model.workflows.records import Record, StepKind, StepState
+from queue_runtime.model.workflows.records import Record, Required, StepKind, StepState
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.attempt.handler import Suspension, until_suspended
-from queue_runtime.worker.workflows.branches import Branches, Future, TaskTeam, Timer, current_team
+from queue_runtime.worker.workflows.branches import (
+    Branches,
+    Future,
+    TaskTeam,
+    Timer,
+    current_team,
+    is_in_a_block,
+)
 from queue_runtime.worker.workflows.journal import Journal, WriteLockHeld
+from queue_runtime.worker.workflows.timeouts import Timeouts
 from queue_runtime.worker.workflows.waits import OpenCall, Parked, Waits
 
 _TICKS = 8
@@ -33,19 +42,22 @@ _POLL = 0.25
 _GLANCE = 0.005
 _HEADROOM = 1.0
 """How far off a timer is kept while the calls under it only wait for their place in history."""
-_GUARD = 0.002
-"""How often those timers are looked for, unless looking takes longer."""
 _MAX_FIRED = 1_000
+_OUTERMOST = until_suspended.__code__
+_FEW = 10
+"""With more calls open than this, their timeouts are looked for less often than at each change."""
 
 
-def _tick(done: asyncio.Future[None], left: int, each: Callable[[], None] | None) -> None:
+def _tick(done: asyncio.Future[None], left: int) -> None:
     """Passes of the event loop, at half the cost of `asyncio.sleep(0)` for each."""
-    if each:
-        each()
     if left > 1:
-        done.get_loop().call_soon(_tick, done, left - 1, each)
+        done.get_loop().call_soon(_tick, done, left - 1)
     elif not done.done():
         done.set_result(None)
+
+
+def _turn(call: OpenCall) -> int:
+    return call.record.turn or 0
 
 
 class Scheduler:
@@ -73,7 +85,13 @@ class Scheduler:
         self._glance = _GLANCE
         self._fired = 0
         self._guard_at = 0.0
+        self._will_guard = False
         self._is_closed = False
+        self._timeouts = Timeouts()
+        self._next_watch: asyncio.Handle | None = None
+        self._watch_at = 0.0
+        self._tasks: dict[asyncio.Task[Any], tuple[Timer, ...]] = {}
+        """The branches seen while history was given, with the timers around each."""
 
     # A call's way: enter, then either replay or begin, maybe park, and give. Last, leave.
 
@@ -91,8 +109,12 @@ class Scheduler:
         if is_own:
             self._branches_given.clear()
         elif task not in self._callers:
+            call.is_first_of_its_task = True
             self._callers.add(task)
             task.add_done_callback(self._caller_ended)
+        is_known = record.name in self.history and record.name not in self.history.timed
+        if not (is_in_thread or is_known) and (not is_own or is_in_a_block(3, _OUTERMOST)):
+            self._watch_soon()
         return call
 
     def _caller_ended(self, task: asyncio.Task[Any]) -> None:
@@ -103,6 +125,8 @@ class Scheduler:
         self._calls.remove(call)
         if self._task:
             self._changed.set()
+        if self._calls and not self.history.next:
+            self._watch_soon()
 
     async def replay(self, call: OpenCall) -> None:
         """Wait for the call's place in history. If it was given up, the handler does so again."""
@@ -110,10 +134,10 @@ class Scheduler:
         if call.record.inside:  # the step around it could not go on meanwhile
             return history.remove(name)
         history.reach(name)
-        is_next = (first := history.next) and first.name == name
+        is_next = (first := history.next) and first.name == name and name not in history.timed
         if not (is_next and self._is_alone(call) and first and first.is_result):
             self._replaying[name] = call
-            self._guard_timers(call)
+            self._guard_soon(call)
             try:
                 await self._block(call)
             finally:
@@ -121,6 +145,8 @@ class Scheduler:
         history.remove(name)
         if not call.is_own:
             self._branches_given.add(call.task)
+        elif not self._callers:
+            self._tasks.clear()
         return None
 
     async def begin(self, call: OpenCall) -> None:
@@ -146,9 +172,10 @@ class Scheduler:
         """Give a call's outcome its place in history, before it is stored."""
         if not call.is_own:
             self._branches_given.add(call.task)
-        # Another branch's result may lead the handler to cancel this one before it is reached.
-        is_required = call.is_own or len(self._branches_given) == 1
-        call.record = self._journal.stamped(record, int(is_required and call.is_repeatable))
+        is_first = call.is_own or len(self._branches_given) == 1
+        required = Required.YES if is_first else Required.UNLESS_CANCELLED
+        call.record = self._journal.stamped(record, int(call.is_repeatable and required))
+        call.record.rests_on = call.rests_on
         return call.record
 
     async def give(self, call: OpenCall) -> None:
@@ -156,20 +183,27 @@ class Scheduler:
         if not (self._is_alone(call) or call.record.inside or self._is_closed):
             self._finished.append(call)
             await self._block(call)
+        if self._timeouts.watched:
+            self._note_timeouts()
         record, journal = call.record, self._journal
         if record.inside:
             pass
         elif (record.turn or 0) > self._last_given:
             self._last_given = record.turn or 0
         elif not call.is_joined:  # another has overtaken it while it was being stored
-            call.record = record = journal.stamped(record)
+            record = self._move_to_the_end(call)
             self._last_given = record.turn or 0
-            if record.state != StepState.CAUGHT:
-                journal.note(record)
         if record.state == StepState.CAUGHT:
             journal.tentative[record.name] = record
         elif record.state == StepState.FAILED:
             journal.note(record)
+
+    def _move_to_the_end(self, call: OpenCall) -> Record:
+        required = call.record.required and int(Required.UNLESS_CANCELLED)
+        call.record = self._journal.stamped(call.record, required)
+        if call.record.state != StepState.CAUGHT:
+            self._journal.note(call.record)
+        return call.record
 
     def give_up(self, call: OpenCall) -> None:
         """The call was cancelled. That is history if the handler did it, and not the worker."""
@@ -179,6 +213,7 @@ class Scheduler:
         if attempt.phase.interrupted or attempt.decided is not None:
             return
         call.is_given_up = True
+        self._note_timeouts(record.name)
         was_history = record.name in self.history
         self.history.remove(record.name)
         if not (was_history and record.state == StepState.ABANDONED):
@@ -194,6 +229,8 @@ class Scheduler:
         return call.is_own and len(self._calls) == 1 and not (self._task and self._callers)
 
     def _let_start(self, call: OpenCall) -> None:
+        if self._timeouts.watched:
+            self._note_timeouts()
         if call.is_new and self._journal.tentative:
             self._journal.go_on()
         call.is_new = False
@@ -208,6 +245,75 @@ class Scheduler:
         finally:
             del self._blocked[future]
             call.future = None
+
+    # The handler's own timeouts
+
+    def _watch_soon(self) -> None:
+        """A task's timeouts can be seen only while it is suspended, as it is by the next pass."""
+        if isinstance(self._next_watch, asyncio.TimerHandle):
+            self._next_watch.cancel()
+        elif self._next_watch:
+            return
+        if len(self._calls) > _FEW and (pause := self._watch_at - self._loop.time()) > 0:
+            self._next_watch = self._loop.call_later(pause, self._keep_watch, _GLANCE)
+        else:
+            self._next_watch = self._loop.call_soon(self._keep_watch, _GLANCE)
+
+    def _keep_watch(self, pause: float) -> None:
+        """Code between calls may begin an `asyncio.wait` for a call that is already open."""
+        self._next_watch = None
+        if self._is_closed or not self._calls:
+            return
+        started = time.thread_time()
+        branches = self._watch()
+        cost = 10 * (time.thread_time() - started)
+        self._watch_at = self._loop.time() + cost
+        may_wait_again = not all(timer.cancels for timer in branches.pending.values())
+        if self._callers and (may_wait_again or not branches.are_idle):
+            next_pause = min(2 * pause, _POLL)
+            self._next_watch = self._loop.call_later(max(pause, cost), self._keep_watch, next_pause)
+
+    def _watch(self) -> Branches:
+        self._note_timeouts()
+        calling = {call.task for call in self._calls}
+        branches = Branches(
+            self._attempt.handler_task, self._callers, (), 0, _OUTERMOST, {}, calling
+        )
+        self._timeouts.notice(self._calls, branches, self._loop.time())
+        if self.history.next:
+            self._tasks |= branches.tasks
+        return branches
+
+    def _note_timeouts(self, given_up: str | None = None) -> None:
+        """Like a call that was given up, one that has fired is final once the handler goes on."""
+        if self._attempt.phase.interrupted or self._attempt.decided is not None:
+            return
+        for fired in self._timeouts.fired(self.history, given_up):
+            record = self._journal.stamped(fired)
+            self._last_given = record.turn or 0
+            name = f"(timeout {record.turn})"
+            self._journal.tentative[name] = replace(record, name=name)
+            for call in sorted(filter(self._is_stored_but_ungiven, self._calls), key=_turn):
+                self._move_to_the_end(call)
+
+    def _is_stored_but_ungiven(self, call: OpenCall) -> bool:
+        record = call.record
+        is_new_result = record.is_history and record.is_result and record.name not in self.history
+        is_stored = self._journal.records.get(record.name) is record
+        return is_new_result and is_stored and not (call.is_joined or call.is_given_up)
+
+    @property
+    def _has_timeout_to_fire(self) -> bool:
+        is_over = self._is_closed or self._attempt.phase.interrupted or self._attempt.decided
+        return not is_over and bool((r := self.history.next) and r.kind == StepKind.TIMEOUT)
+
+    async def _fire_again(self, record: Record) -> None:
+        branches = self._watch()
+        if self._timeouts.fire_again(record, branches, self._loop.time()):
+            self.history.remove(record.name)
+            await asyncio.sleep(0)  # so that it has fired before timers are held off again
+        elif record.name in self.history:
+            await self._wait_for_handler(record)
 
     # Ending the run
 
@@ -251,6 +357,8 @@ class Scheduler:
         starts = has_returned and self.history.next is None and self._attempt.decided is None
         steps = [c for c in self._starting if starts and c.record.kind == StepKind.STEP]
         self._is_closed = True
+        if self._next_watch:
+            self._next_watch.cancel()
         for call in [*steps, *self._finished]:
             call.wake()
         self._starting, self._finished = [], deque()
@@ -289,15 +397,22 @@ class Scheduler:
         # An error that is on its way out of the handler must not be made final by another branch.
         ticks = _TICKS * (4 if self._journal.tentative else 1)
         done = self._loop.create_future()
-        _tick(done, ticks, self._guard_timers if self.history.next else None)
+        _tick(done, ticks)
         await done
         self._changed.clear()
-        return bool(self._blocked) and not self._attempt.phase.is_over
+        has_work = bool(self._blocked) or self._has_timeout_to_fire
+        return has_work and not self._attempt.phase.is_over
 
     async def _give_history(self, record: Record) -> None:
         call = self._replaying.get(record.name)
-        if call and record.is_result:
+        if record.kind == StepKind.TIMEOUT:
+            await self._fire_again(record)
+        elif call and record.is_result:
+            if record.name in self.history.timed:
+                self._watch()
             call.wake()
+            if len(self._replaying) > 1:  # the handler may begin an `asyncio.wait` for the others
+                self._guard_soon()
         elif len(self._calls) > len(self._blocked):
             self._hold_off_timers(self._branches())
             await self._change()
@@ -317,18 +432,29 @@ class Scheduler:
                     f" at {branches.busy_at}"
                 )
             return
-        if is_required:  # `asyncio.wait` may have timed out, which leaves no record
+        if is_required:  # an `asyncio.wait` may have timed out before it was seen
             due = {t for around in branches.timers.values() for t in around if not t.cancels}
         if due and self._fired < _MAX_FIRED:
             self._fired += 1
             min(due, key=lambda timer: timer.when).move_to(self._loop.time())
             return
-        history = self.history
-        history.pass_over(is_certain=not branches.wait_for_locks)
+        history, is_certain = self.history, not branches.wait_for_locks
+        is_uncut = branches.are_idle and not self._has_cancelled_a_branch
+        history.pass_over(is_certain=is_certain, is_uncut=is_uncut)
         while (later := history.next) and later.name not in self._replaying:
-            if history.requires(later) and not branches.are_idle:
+            if later.kind == StepKind.TIMEOUT or (
+                history.requires(later) and not branches.are_idle
+            ):
                 break
-            history.pass_over(is_certain=not branches.wait_for_locks)
+            history.pass_over(is_certain=is_certain, is_uncut=is_uncut)
+
+    @property
+    def _has_cancelled_a_branch(self) -> bool:
+        """By its own choice, and not because a replay was too slow for a timeout."""
+        return any(
+            (task.cancelled() or task.cancelling()) and not any(t.is_firing() for t in timers)
+            for task, timers in self._tasks.items()
+        )
 
     def _reopen(self) -> None:
         """History is over, and the handler still waits for calls that it once gave up."""
@@ -340,12 +466,24 @@ class Scheduler:
                 )
             call.wake()
 
+    def _guard_soon(self, arriving: OpenCall | None = None) -> None:
+        """The guard runs ahead of the timers that are due in the same pass of the event loop."""
+        pause = self._guard_at - self._loop.time() if len(self._calls) > _FEW else 0
+        if arriving and arriving.is_first_of_its_task and pause <= 0:
+            self._guard_timers(arriving)  # that of a `wait_for` may be due in this very pass
+        if not self._will_guard:
+            self._will_guard = True
+            if pause > 0:
+                self._loop.call_later(pause, self._guard_timers)
+            else:
+                self._loop.call_soon(self._guard_timers)
+
     def _guard_timers(self, arriving: OpenCall | None = None) -> None:
-        """This runs ahead of the timers that are due in the same pass of the event loop."""
-        if self._replaying and (now := self._loop.time()) >= self._guard_at:
+        self._will_guard &= arriving is not None
+        if self._replaying and not self._is_closed:
             started = time.thread_time()
             self._hold_off_timers(self._branches(arriving), arriving)
-            self._guard_at = now + max(_GUARD, 5 * (time.thread_time() - started))
+            self._guard_at = self._loop.time() + 5 * (time.thread_time() - started)
 
     def _hold_off_timers(self, branches: Branches, arriving: OpenCall | None = None) -> set[Timer]:
         """Waiting for its place in history must not time a call out.
@@ -390,7 +528,8 @@ class Scheduler:
     async def _end_a_wait(self) -> None:
         self._must_look = False
         try:
-            self._must_look |= await self.waits.end_one(self.finish)
+            if await self.waits.end_one(self.finish):  # another call may have asked meanwhile
+                self._must_look = True
         except WriteLockHeld:
             raise
         except DatabaseUnavailable:
@@ -437,7 +576,10 @@ class Scheduler:
         for call in (*self._blocked.values(), arriving):
             if call and call.team:
                 teams.setdefault(call.team, []).append(call.task)
-        return Branches(handler, self._callers, blocked, threads, until_suspended.__code__, teams)
+        branches = Branches(handler, self._callers, blocked, threads, _OUTERMOST, teams)
+        if self.history.next:
+            self._tasks |= branches.tasks
+        return branches
 
     async def _change(self) -> None:
         """Code between calls tells nobody when it ends, so look again soon, and then less often."""

@@ -40,6 +40,7 @@ from queue_runtime.worker.workflows.journal import Journal
 from queue_runtime.worker.workflows.scheduler import Scheduler
 from queue_runtime.worker.workflows.transactions import Transaction, Watch, is_connection
 from queue_runtime.worker.workflows.waits import OpenCall, Parked
+from queue_runtime.worker.workflows.wrappers import wrapped_connections
 
 _inside: contextvars.ContextVar["Step | None"] = contextvars.ContextVar(
     "queue_runtime_step", default=None
@@ -182,6 +183,13 @@ class Step:
 
     async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
+        call, watch = self._call, self._watch
+        if watch and watch.has_open_transaction and not call.record.inside:
+            async with self._journal.shared_transaction:
+                return await self._try_now(is_protected)
+        return await self._try_now(is_protected)
+
+    async def _try_now(self, is_protected: bool) -> Exception | None:
         call = self._call
         if is_protected and (call.is_given_up or call.task.cancelling() > call.cancels_before):
             raise asyncio.CancelledError  # it has yet to have any effect
@@ -214,8 +222,9 @@ class Step:
             if provided and not self._scheduler.has_one_call:  # another step may be using them
                 provided = list(filter(self._function.refers_to, provided))
             values = self._function.values
-            if provided or self._call.is_in_thread or any(map(is_connection, values)):
-                self._watch = await Watch.on(attempt, [*values, *provided])
+            wrapped = wrapped_connections(attempt, self._function.call.func, values)
+            if provided or wrapped or self._call.is_in_thread or any(map(is_connection, values)):
+                self._watch = await Watch.on(attempt, [*values, *provided, *wrapped])
         elif not _is_atomic_block(tx):
             self._tx = await Transaction.of(attempt, tx)
             if self._tx.adopted.autocommit:
@@ -339,7 +348,8 @@ class Step:
         record = self._tried(StepState.COMPLETED, text, call.record.error)
         record.undo = stored_undo
         if not call.is_given_up:
-            call.is_repeatable |= tx is not None
+            if tx:
+                call.is_repeatable, call.rests_on = True, None
             record = self._scheduler.finish(call, record)
         elif self.name in journal.tentative:
             journal.tentative[self.name] = record.abandoned()

@@ -1,8 +1,8 @@
 """The application's transactions that a step may write in, so that its record can join them.
 
-A step is watched on Django's connections, its providers' values and its own arguments. Each is
-asked before and after the step what it has written and not committed. One that has no transaction
-open is not sent any statement.
+A step is watched on Django's connections, its providers' values, its own arguments and those that
+these wrap. Each is asked before and after the step what it has written and not committed. One that
+has no transaction open is not sent any statement.
 """
 
 import contextlib
@@ -95,6 +95,11 @@ class Watch:
             self._unflushed[id(source)] = _unflushed(source)
             for connection in _connections(source):
                 self._before[id(connection)] = await _uncommitted(connection)
+
+    @property
+    def has_open_transaction(self) -> bool:
+        connections = (c for source in self._sources for c in _connections(source))
+        return any(_is_in_transaction(c, _kind(c)) for c in connections)
 
     @property
     def is_blocking(self) -> bool:

@@ -37,10 +37,13 @@ class OpenCall:
     is_new: bool = True
     """Whether it has yet to begin, in this run or any other."""
     is_repeatable: bool = True
-    """False if a replay may have to do something else first, such as a step that rolled back."""
+    """False if a replay may have to do something else first."""
+    rests_on: str | None = None
+    """A step that a replay will have to run first, if its transaction is rolled back."""
     is_joined: bool = False
     """Whether its record is in the application's transaction."""
     is_given_up: bool = False
+    is_first_of_its_task: bool = False
     team: TaskTeam | None = None
     future: asyncio.Future[None] | None = None
     """What it awaits while it is blocked."""
