@@ -65,7 +65,7 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(NO_POSTGRES, yellow=True, bold=True)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def missing():
     """Skips a test whose surroundings are not installed. In CI that is a failure."""
     return pytest.fail if os.environ.get("QUEUE_RUNTIME_TEST_STRICT") else pytest.skip

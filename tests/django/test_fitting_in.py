@@ -11,9 +11,9 @@ from tests.surroundings.pgbouncer import pgbouncer
 
 
 @pytest.fixture(scope="module")
-def small_cluster():
+def small_cluster(missing):
     if not find_binaries():
-        pytest.skip("Postgres's own programs were not found")
+        missing("Postgres's own programs were not found")
     with Cluster(fsync="off", max_connections=20) as cluster:
         rules = cluster.data / "pg_hba.conf"
         rules.write_text(f"host all guarded 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")

@@ -263,7 +263,11 @@ def test_names_and_statuses_tell_causes_apart(one, other):
     assert cause_of(one) != cause_of(other)
 
 
-@pytest.mark.parametrize("sizes", [(1000, 10_000), (FEW + 1000, 2 * FEW)], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(1000, 10_000), pytest.param((FEW + 1000, 2 * FEW), marks=pytest.mark.long)],
+    ids=["few", "many"],
+)
 async def test_a_bulk_change_does_the_same_work_for_each_job_however_many_match(
     sqlite, monkeypatch, sizes
 ):
