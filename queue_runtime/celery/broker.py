@@ -77,6 +77,8 @@ class Outbox:
         self.replacement: list[Callable[[], object]] = []
         self.is_replacing = False
         self.takes_result = False
+        self.chord_size: str | None = None
+        """The entry that holds the size of the task's chord, as it was when the task started."""
         self.store_result: Callable[[], Awaitable[None]] | None = None
         self.once_stored: Callable[[], None] | None = None
 

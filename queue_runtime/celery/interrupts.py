@@ -9,6 +9,7 @@ import ctypes
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -27,13 +28,16 @@ class Stopped(BaseException):
 
 
 def interruptible(ctx: Context[Any], soft_limit: float | None) -> AbstractContextManager[None]:
-    if threading.current_thread() is not threading.main_thread():
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         return _Watched(ctx, soft_limit)
     return _alarm(soft_limit) if soft_limit else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
+    if sys.platform == "win32":
+        raise NotImplementedError("Windows has no alarm")
+
     def ring(*_: object) -> NoReturn:
         raise SoftTimeLimitExceeded
 

@@ -259,6 +259,9 @@ class Results(KeyValueStoreBackend):
     def _chord_keys(self, group_id: str) -> "_ChordKeys":
         return _ChordKeys(self.get_key_for_chord(group_id))
 
+    def key_of_size(self, group_id: str) -> str:
+        return self._chord_keys(group_id).size
+
     def _put_for_chord(self, key: str, value: str | bytes) -> None:
         put = self._entries.put_sync
         write(partial(put, key, _text(value), keep=CHORD_KEEP, tx=given_tx.get()))
@@ -287,10 +290,14 @@ class Results(KeyValueStoreBackend):
         part = _text(self.encode([request.group_index, state, self.encode_result(result, state)]))
         add = partial(self._entries.add_sync, keys.parts, str(request.id), part, keep=CHORD_KEEP)
         returned = patiently(add)
+        box = outbox.get()
+        is_running = box and box.running.id == str(request.id)
+        if box and is_running and box.chord_size and returned < _size_of(box.chord_size)[0]:
+            return
         found = patiently(partial(self._entries.get_sync, [keys.size, keys.added]))
         if keys.size in found:
-            size, application = str(_payload(found[keys.size])).split()
-            if returned == int(size) + int(found.get(keys.added, 0)):
+            size, application = _size_of(found[keys.size])
+            if returned == size + int(found.get(keys.added, 0)):
                 self._end_chord(keys, maybe_signature(request.chord, app=self.app), application)
 
     def _end_chord(self, keys: "_ChordKeys", body: Any, application: str) -> None:
@@ -327,6 +334,12 @@ class _ChordKeys:
     def __init__(self, chord: str) -> None:
         self.all = [f"{chord}.{name}" for name in ("parts", "size", "added", "shape", "failed")]
         self.parts, self.size, self.added, self.shape, self.failed = self.all
+
+
+def _size_of(entry: str) -> tuple[int, str]:
+    """How many parts a chord has, and which of its applications this is."""
+    size, application = str(_payload(entry)).split()
+    return int(size), application
 
 
 def _text(payload: str | bytes) -> str:

@@ -38,6 +38,7 @@ from queue_runtime.celery.broker import (
 )
 from queue_runtime.celery.interrupts import interruptible
 from queue_runtime.celery.messages import Message, was_sent_by_celery
+from queue_runtime.celery.results import Results
 
 received_logger = logging.getLogger("celery.worker.strategy")
 
@@ -72,6 +73,7 @@ class TaskRunner:
         self._broker = broker
         self._runtime = broker.runtime
         self._worker = worker
+        self._results = task.backend if isinstance(task.backend, Results) else None
         self._accept = prepare_accept_content(broker.app.conf.accept_content)
         self._request_class = symbol_by_name(task.Request)
         self._has_hooks = self._request_class is not Request or any(
@@ -90,13 +92,16 @@ class TaskRunner:
         job = ctx.job
         message = _current(job, {"args": args or [], "kwargs": kwargs or {}, "celery": celery})
         keys, awaited = control.revocation_keys(message), _awaited_key(message)
-        found = await patiently_awaited(partial(self._runtime.entries.get, [*keys, awaited]))
+        box, group = Outbox(message), message.headers.get("group")
+        # Reading the size now spares every part of a chord but the last a read of its own.
+        size = [self._results.key_of_size(group)] if group and self._results else []
+        found = await patiently_awaited(partial(self._runtime.entries.get, [*keys, awaited, *size]))
+        box.chord_size = found.pop(size[0], None) if size else None
         if found.pop(awaited, None) is not None:
             message.headers["ignore_result"] = False
         if (revived_at := _revived_at(ctx)) is not None:
             message.headers["expires"] = None
         is_revoked = any(control.applies_to(job, one, revived_at) for one in found.values())
-        box = Outbox(message)
         try:
             return await Extension.in_thread(partial(self._run, ctx, box, is_revoked))
         finally:
