@@ -21,7 +21,6 @@ from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome, blocks
 from queue_runtime.model.workflows.views import KeptSignal
 from queue_runtime.operations.jobs import by_key
-from queue_runtime.operations.workflows import kept, signals
 from queue_runtime.operations.workflows.signals import Message
 from queue_runtime.sync.forms import block, sync_form
 from queue_runtime.values import Duration, micros
@@ -106,7 +105,7 @@ class KeyHandle(Generic[R]):
 
     async def kept_signals(self) -> Sequence[KeptSignal]:
         """Those that wait for this flow's first job."""
-        return await self._connections.read(kept.find(self._address, signals.MAX_UNREAD))
+        return await self._connections.read(by_key.kept_for(self._address))
 
     kept_signals_sync = sync_form(kept_signals)
 
@@ -229,13 +228,8 @@ class KeyHandle(Generic[R]):
         if start is None:
             return None
         (new_job,) = self._jobs._registry.builder.build_all(calls_in([start]))
-        row, address = new_job.row, self._address
-        if row.kind not in address.kinds or row.unique_key != address.key:
-            raise InvalidInput(
-                f"start= must be a call of {address}, or the job that it starts would not be the"
-                f" one that is signalled. This call of {row.kind!r} has"
-                f" {'another' if row.unique_key else 'no'} unique key"
-            )
+        if self._address.given is None:  # or else the database knows the task's key
+            self._address.check_start(new_job.row)
         if new_job.after:
             raise InvalidInput("start= cannot have `after`, since it may be enqueued much later")
         return msgspec.json.encode(new_job).decode()

@@ -28,7 +28,7 @@ _PARSED = {cls.__name__: cls for cls in (Decimal, datetime, date, time, timedelt
 _MAX_DEPTH = 8
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z_/ -]{0,15}|[A-Z_]{1,8}")
 _SECRET_NAME = re.compile("auth|cred|key|pass|pin|pw|salt|secret|sign|token", re.IGNORECASE)
-_WITHHELD = '"(the default)"'
+WITHHELD = '"(the default)"'
 
 
 class Outline(Struct, frozen=True, omit_defaults=True):
@@ -122,7 +122,7 @@ def discreet(outline: Outline) -> Outline:
         is_quantity = field.outline.parsed not in (None, "UUID")
         is_harmless = _is_harmless(name, 0 if is_quantity and value else value)
         return Field(
-            discreet(field.outline), field.default if is_harmless else _WITHHELD, field.alias
+            discreet(field.outline), field.default if is_harmless else WITHHELD, field.alias
         )
 
     fields = outline.fields and {n: field_without_secret(n, f) for n, f in outline.fields.items()}

@@ -62,8 +62,8 @@ class Enqueuer:
     async def signal_by_key(
         self, address: Address, message: signals.Message, keep: int | None
     ) -> by_key.Sent:
-        has_aliases = bool(address.kinds[1:])  # whose jobs may have been sent the same key
-        if not (address.is_in_doubt or (message.key and has_aliases)):
+        has_aliases = bool(address.kinds[1:] or address.shorter)  # which may have had the same key
+        if address.given is None and not (address.is_in_doubt or (message.key and has_aliases)):
             item = (address.kind, address.key), message
             if job := await self._signal_writer.submit(_SIGNALS_BY_KEY, item):
                 return by_key.Sent(job)

@@ -1,5 +1,6 @@
 """Naming a flow by its task and its unique key, whether or not it has a job yet."""
 
+import contextlib
 import dataclasses
 import typing
 from collections.abc import Mapping
@@ -7,13 +8,22 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from queue_runtime.arguments import keys, payloads
+from queue_runtime.arguments import keys, outlines, payloads
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import scope
 from queue_runtime.model.definition import Definition
+from queue_runtime.model.published import Published
 from queue_runtime.model.row import Row
-from queue_runtime.model.unique import Unique, rule_of
+from queue_runtime.model.unique import (
+    Unique,
+    former_keys,
+    key_from,
+    reaching,
+    rule_of,
+    unscoped,
+)
 
 
 class Address(NamedTuple):
@@ -24,10 +34,62 @@ class Address(NamedTuple):
     label: str = ""
     caller: Row = Row()
     """The headers and the rule that an enqueue by the same caller would have."""
+    shorter: tuple[str, ...] = ()
+    """The keys that the flow has if it was named without some of its task's defaults."""
+    longer: tuple[str, ...] = ()
+    """The key that it has if its call was made unique by all arguments, defaults included."""
+    given: Mapping[str, Any] | None = None
+    """The parts of a key that was made without the task. See `as_published`."""
 
     @property
     def kind(self) -> str:
         return self.kinds[0]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """A worker that confirms a key lengthens it, so a search in this order misses no job."""
+        return tuple(dict.fromkeys((*self.shorter, self.key, *self.longer)))
+
+    def or_shorter(self, task: Definition, values: Mapping[str, Any]) -> "Address":
+        """`values` are the flow's arguments, or at least those in its key."""
+        if not unscoped(self.key).startswith("args:"):
+            return self
+        shorter = _shorter_keys(values, rule_of(self.caller).by, task.key_defaults)
+        return self._replace(shorter=self._scoped(*shorter))
+
+    def _scoped(self, *keys: str) -> tuple[str, ...]:
+        return tuple(self.key.removesuffix(unscoped(self.key)) + key for key in keys)
+
+    def as_published(self, task: Published) -> "Address":
+        """What it would have been, had the caller had the task."""
+        given, rule, outline = self.given or {}, rule_of(task.row), task.arguments
+        fields = (outline and outline.fields) or {}
+        key, shorter, longer = unscoped(self.key), [unscoped(self.key)], []
+        if task.row.unique_key and not given:
+            key = task.row.unique_key
+        elif task.row.unique_rule and not (task.row.unique_key or task.is_batch):
+            paths = tuple(fields) if rule.by is None else rule.by
+            if given.keys() != {"key"} or "key" in paths:
+                values = _completed(task, paths, given)
+                key = key_from(values, rule.by)
+                shorter += _shorter_keys(values, rule.by, outline.defaults if outline else {})
+        elif key.startswith("args:"):  # only the call that enqueued it knows the rule
+            longer = [key_from(task.key_values(payloads.encode(given, "a key")), None)]
+        reach = rule_of(self.caller).reach
+        reach = replace(reach, scope=task.reach.scope or reach.scope)
+        caller = reaching(replace(self.caller, unique_key=key), reach)
+        found = Address((task.row.kind, *task.reach.aliases), caller.unique_key or "", self.label)
+        return found._replace(
+            caller=caller, shorter=found._scoped(*shorter), longer=found._scoped(*longer)
+        )
+
+    def check_start(self, job: Row) -> None:
+        if job.kind not in self.kinds or job.unique_key not in self.keys:
+            raise InvalidInput(
+                f"start= must be a call of {self}, or the job that it starts would not be the"
+                f" one that is signalled. This call of {job.kind!r} has"
+                f" {'another' if job.unique_key else 'no'} unique key"
+            )
 
     @property
     def is_in_doubt(self) -> bool:
@@ -62,7 +124,8 @@ def key_parts(
     if given.keys() == {"key"} and "key" not in paths:
         return Unique(key=given["key"]), {}
     if task is None:
-        return Unique(), payloads.read(payloads.encode(dict(given), "a key"), dict, {})
+        dotted = {name.replace("__", "."): value for name, value in given.items()}
+        return Unique(), payloads.read(payloads.encode(dotted, "a key"), dict, {})
     if unique is None:
         raise InvalidInput(
             f"task {kind!r} is not unique, so by_key needs key=, as was given to Unique(key=)"
@@ -70,14 +133,40 @@ def key_parts(
     if unique.by is None and unique.key is None:
         return unique, dict(task.key_values(task.signature.encode((), dict(given))))
     named = {_path_for(name, paths, kind): value for name, value in given.items()}
+    return unique, _nested({path: _value(task, path, named) for path in paths})
+
+
+def _nested(by_path: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for path in paths:
+    for path, value in by_path.items():
         *outer, last = path.split(".")
         place = values
         for name in outer:
             place = place.setdefault(name, {})
-        place[last] = _value(task, path, named)
-    return unique, values
+        place[last] = value
+    return values
+
+
+def _completed(
+    task: Published, paths: tuple[str, ...], given: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """A key's parts, with the types and the defaults that a worker has published."""
+    kind = task.row.kind
+    named = {_path_for(name, paths, kind): value for name, value in given.items()}
+    values = task.key_values(payloads.encode(_nested(named), "a key"))
+    for path in paths:
+        with contextlib.suppress(InvalidInput):
+            if outlines.WITHHELD not in keys.canonical(keys.pick(values, path)):
+                continue
+        raise InvalidInput(f"by_key needs {path!r} in the key of {kind!r}")
+    return values
+
+
+def _shorter_keys(
+    values: Mapping[str, Any], by: tuple[str, ...] | None, defaults: Mapping[str, str]
+) -> tuple[str, ...]:
+    chosen = values if by is None else {path: keys.pick(values, path) for path in by}
+    return former_keys(chosen, {name: text for name, text in defaults.items() if name in chosen})
 
 
 def label_of(unique: Unique, values: Mapping[str, Any]) -> str:

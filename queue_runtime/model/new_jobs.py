@@ -128,7 +128,10 @@ class JobBuilder:
         elif self._scope.names:
             row = unique.reaching(row, self._reach(task, None))
         kinds = task.kinds if task else (call.kind,)
-        return Address(kinds, row.unique_key or "", addresses.label_of(rule, values), row)
+        address = Address(kinds, row.unique_key or "", addresses.label_of(rule, values), row)
+        if task:
+            return address.or_shorter(task, values)
+        return address._replace(given=values or dict(given))
 
     def check_sizes(self, row: Row) -> None:
         if len(row.args) * 4 > self._max_payload:

@@ -45,13 +45,14 @@ class Published(Struct, frozen=True, omit_defaults=True):
     reach: Reach = Reach()
     fair_by: str | None = None
     arguments: Outline | None = None
-    """Of those that a key is made from."""
+    """Of those that a key is made from. Any call can give a flow a key, so it has them all."""
     is_batch: bool = False
 
     @classmethod
     def of(cls, task: Definition, scope: tuple[str, ...]) -> "Published":
         row, rule = task.options.row, task.options.unique
         paths = [task.fair_by] if task.fair_by else []
+        paths += task.signature.names if task.context and not rule else ()
         if rule:
             fixed = None if rule.key is None else f"key:{rule.key}"
             row = replace(row, unique_rule=rule._stored_rule, unique_key=fixed)

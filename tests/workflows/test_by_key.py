@@ -324,3 +324,75 @@ async def test_streams_of_repeated_signals_race_with_starts_ends_and_continues(d
         await eventually(lambda: len(set(done)) == sends)
     await runtime.work(until_idle=True, repair=False)
     assert Counter(done) == Counter(range(sends))
+
+
+# From a process that lacks the task
+
+
+@dataclass
+class Parcel:
+    id: int
+    region: str = "eu"
+
+
+@pytest.mark.parametrize("sent", ["before the job", "to the job", "to start"])
+@pytest.mark.parametrize(
+    ("rule", "key"),
+    [
+        (Unique(), {"order": {"id": 7, "region": "eu"}}),
+        (Unique(by=["order.id", "parcels"]), {"order__id": 7}),
+    ],
+)
+async def test_a_key_has_the_defaults_of_a_task_that_the_sender_lacks(db, t, rule, key, sent):
+    async with db.runtime() as elsewhere:
+        flow = elsewhere.by_key("ship", **key)
+        if sent == "before any worker":
+            await flow.signal("packed", "box", key="once")
+
+        @t.runtime.task(context=True, unique=rule, name="ship")
+        async def ship(ctx: Context, order: Parcel, parcels: int = 1) -> str:
+            return await ctx.wait("packed", str)
+
+        await t.drain()
+        if sent == "before the job":
+            await flow.signal("packed", "box", key="once")
+        if sent == "to start":
+            await flow.signal("packed", "box", key="once", start=Call("ship", {"order": {"id": 7}}))
+        handle = await ship.enqueue(Parcel(7))
+        await t.advance(86400)
+        await t.drain()
+        assert (await flow.signal("packed", "box", key="once")).id == handle.id
+        await t.drain()
+        assert (await flow.result(0), await t.runtime.jobs.kept_signals()) == ("box", [])
+        assert len(await t.runtime.jobs.signals(handle.id)) == 1
+
+
+async def test_a_key_that_the_published_task_cannot_have_is_refused(db, t, fulfil):
+    await t.drain()
+    async with db.runtime() as elsewhere:
+        for key, cause in [({"ordre": 7}, "no part of the unique key"), ({}, "needs 'order'")]:
+            with pytest.raises(InvalidInput, match=cause):
+                await elsewhere.by_key("fulfil", **key).signal("packed")
+
+
+async def test_a_flow_is_found_after_its_task_has_gained_a_default(db, t):
+    async with db.runtime() as before:
+        old = await before.task(lambda order: None, name="ship", unique=Unique()).enqueue(7)
+
+    @t.runtime.task(context=True, unique=Unique(), name="ship")
+    async def ship(ctx: Context, order: int, express: bool = False) -> None: ...
+
+    assert (await ship.by_key(order=7).signal("packed")).id == old.id
+
+
+async def test_kept_signals_are_bounded_in_all(db, t, fulfil):
+    await fulfil.by_key(order=0).signal("packed", keep=60)
+    db.sql(
+        "INSERT INTO queue_runtime_signals (job_id, name, value, sent_at, kept_until)"
+        " WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 99999)"
+        " SELECT 0, name, value, sent_at, kept_until FROM n CROSS JOIN queue_runtime_signals"
+    )
+    with pytest.raises(JobStateError, match="100,000 signals are kept for all flows"):
+        await fulfil.by_key(order=7).signal("packed")
+    await t.advance(60)
+    assert await fulfil.by_key(order=7).signal("packed") is None

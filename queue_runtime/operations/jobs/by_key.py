@@ -6,7 +6,7 @@ job so that its end is reconciled too, or finds that it has ended and starts the
 """
 
 from collections.abc import Sequence
-from itertools import starmap
+from itertools import product, starmap
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +19,8 @@ from queue_runtime.model.job import job_of
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome
+from queue_runtime.model.workflows.views import KeptSignal
+from queue_runtime.operations import published
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.wait_reason import WaitReason
@@ -68,11 +70,19 @@ _CANDIDATES = _for_one(
 )
 
 
+def _completed(address: Address) -> Operation[Address]:
+    """One that was made without its task, with what a worker has published of that."""
+    if address.given is None:
+        return address
+    task = (yield from published.find([address.kind])).get(address.kind)
+    return address.as_published(task) if task else address
+
+
 def find(address: Address) -> Operation[Row | None]:
     """The unfinished job, or else the one that ended last. A debounced job's successor counts."""
     found: list[Row] = []
-    for kind in address.kinds:
-        found += starmap(Row, (yield from query(_CANDIDATES, of_kind=kind, of_key=address.key)))
+    for key, kind in product(address.keys, address.kinds):
+        found += starmap(Row, (yield from query(_CANDIDATES, of_kind=kind, of_key=key)))
     if job := max(found, key=_precedence, default=None):
         address.check_owner(job)
     return job
@@ -85,16 +95,24 @@ def _precedence(job: Row) -> tuple[int, ...]:
 
 
 def get(address: Address) -> Operation[Row]:
+    address = yield from _completed(address)
     if job := (yield from find(address)):
         return job
-    raise KeyNotFound(str(address), len((yield from kept.find(address, signals.MAX_UNREAD))))
+    raise KeyNotFound(str(address), len((yield from kept_for(address))))
+
+
+def kept_for(address: Address) -> Operation[list[KeptSignal]]:
+    address, found = (yield from _completed(address)), []
+    for key in address.keys:
+        found += yield from kept.find(address._replace(key=key), signals.MAX_UNREAD)
+    return found
 
 
 def _already_sent(address: Address, key: str | None) -> Operation[Row | None]:
     """Any stored job of this flow that was sent a signal with that key."""
-    for kind in address.kinds if key else ():
+    for unique_key, kind in product(address.keys, address.kinds) if key else ():
         sql = _for_one(_WITH_SIGNAL_KEY)
-        for (id,) in (yield from query(sql, of_kind=kind, of_key=address.key, once=key)):
+        for (id,) in (yield from query(sql, of_kind=kind, of_key=unique_key, once=key)):
             return next(iter((yield from rows.fetch([id]))), None)
     return None
 
@@ -111,6 +129,10 @@ class Sent(NamedTuple):
 
 def send(address: Address, message: Message, keep: int | None) -> Operation[Sent]:
     """With no job and no `start`, the signal is kept for so long, or refused if that is None."""
+    is_checked, address = address.given is None, (yield from _completed(address))
+    if message.start and not is_checked:
+        (new_job,) = yield from published.completed([_decoded(message.start)], are_roots=True)
+        address.check_start(new_job.row)
     outcome = EnqueueOutcome.DUPLICATE
     while True:
         job, earlier = yield from together(find(address), _already_sent(address, message.key))
@@ -139,7 +161,7 @@ def send(address: Address, message: Message, keep: int | None) -> Operation[Sent
                 raise
             continue  # it has ended since it was found
         if message.start:
-            yield Effects(signals.key_wake_up(job.kind, address.key, delay=0))
+            yield Effects(signals.key_wake_up(job.kind, job.unique_key, delay=0))
         return Sent(job, outcome)
 
 
@@ -239,7 +261,8 @@ class Keys(WaitReason):
 
 def adopt(address: Address) -> Operation[None]:
     """For a job's first run, if its enqueue could not see what was being kept for it."""
-    return _deliver(address, [0])
+    yield from kept.lengthen(address)
+    yield from _deliver(address, [0])
 
 
 class _Stray(NamedTuple):

@@ -20,6 +20,9 @@ from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, quer
 from queue_runtime.storage.rows import Key
 from queue_runtime.values import moment
 
+MAX_KEPT = 100_000
+"""For all flows together."""
+
 KEYS = (("of_kind", str), ("of_key", str))
 """The columns of a batch of kinds and unique keys."""
 
@@ -38,18 +41,21 @@ def keep(address: Address, message: Message, duration: int) -> Operation[None]:
     here = WAITING_AT.replace("of_k", ":of_k")
     where = {"of_kind": address.kind, "of_key": address.key}
     yield from execute(f"DELETE FROM {{signals}} WHERE {here} AND kept_until <= {{now}}", **where)
-    ((count, repeats),) = yield from query(
+    ((count, repeats, total),) = yield from query(
         f"""
-        SELECT count(*), count(CASE WHEN kept_key = :once THEN 1 END) FROM {{signals}} WHERE {here}
+        SELECT count(*), count(CASE WHEN kept_key = :once THEN 1 END), (
+            SELECT count(*) FROM {{signals}} WHERE kept_until > {{now}}
+        ) FROM {{signals}} WHERE {here}
         """,
         once=message.key,
         **where,
     )
     if repeats:
         return
-    if count >= MAX_UNREAD:
+    if count >= MAX_UNREAD or total >= MAX_KEPT:
+        limit, whose = (MAX_UNREAD, "it") if count >= MAX_UNREAD else (MAX_KEPT, "all flows")
         raise JobStateError(
-            f"{address} has no job, and {MAX_UNREAD:,} signals are kept for it, which is the limit."
+            f"{address} has no job, and {limit:,} signals are kept for {whose}, which is the limit."
             f" Send {message.name!r} again once it has started"
         )
     yield from execute(
@@ -84,6 +90,23 @@ def adopt(keys: Collection[Key]) -> Operation[None]:
             """,
             keys=Batch.of_rows(KEYS, keys),
         )
+
+
+def lengthen(address: Address) -> Operation[None]:
+    """Bring those that were kept under its shorter keys to its own, unless they are repeats."""
+    for shorter in address.shorter:
+        where = {"kind": address.kind, "key": address.key, "shorter": shorter}
+        there = "flow_kind = :kind AND flow_key = :shorter AND taken_by IS NULL AND job_id + 0 = 0"
+        yield from execute(
+            f"""
+            DELETE FROM {{signals}} WHERE {there} AND kept_key IN (
+                SELECT kept_key FROM {{signals}}
+                WHERE flow_kind = :kind AND flow_key = :key AND kept_key IS NOT NULL
+            )
+            """,
+            **where,
+        )
+        yield from execute(f"UPDATE {{signals}} SET flow_key = :key WHERE {there}", **where)
 
 
 def any_for(keys: Sequence[Key]) -> Operation[list[bool]]:
