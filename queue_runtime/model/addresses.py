@@ -55,9 +55,10 @@ class Address(NamedTuple):
         if not unscoped(self.key).startswith("args:"):
             return self
         shorter = _shorter_keys(values, rule_of(self.caller).by, task.key_defaults)
-        return self._replace(shorter=self._scoped(*shorter))
+        return self._replace(shorter=self.scoped(*shorter))
 
-    def _scoped(self, *keys: str) -> tuple[str, ...]:
+    def scoped(self, *keys: str) -> tuple[str, ...]:
+        """Those keys, for the same tenant."""
         return tuple(self.key.removesuffix(unscoped(self.key)) + key for key in keys)
 
     def as_published(self, task: Published) -> "Address":
@@ -80,7 +81,7 @@ class Address(NamedTuple):
         caller = reaching(replace(self.caller, unique_key=key), reach)
         found = Address((task.row.kind, *task.reach.aliases), caller.unique_key or "", self.label)
         return found._replace(
-            caller=caller, shorter=found._scoped(*shorter), longer=found._scoped(*longer)
+            caller=caller, shorter=found.scoped(*shorter), longer=found.scoped(*longer)
         )
 
     def check_start(self, job: Row) -> None:

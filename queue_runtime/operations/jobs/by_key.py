@@ -261,7 +261,7 @@ class Keys(WaitReason):
 
 def adopt(address: Address) -> Operation[None]:
     """For a job's first run, if its enqueue could not see what was being kept for it."""
-    yield from kept.lengthen(address)
+    yield from kept.lengthen([address])
     yield from _deliver(address, [0])
 
 

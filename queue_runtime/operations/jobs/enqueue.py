@@ -6,6 +6,7 @@ from typing import Any
 from queue_runtime.driver import Access
 from queue_runtime.errors import UnknownDependency
 from queue_runtime.model import graphs, policy, transitions
+from queue_runtime.model.addresses import Address
 from queue_runtime.model.outcomes import NewJob, members
 from queue_runtime.model.row import Row, Wait
 from queue_runtime.model.unique import rule_of
@@ -127,7 +128,14 @@ def _store(new_jobs: Sequence[NewJob], new: list[Row]) -> Operation[dict[int, Re
 
 
 def _adopt_signals(new_jobs: Sequence[NewJob]) -> Operation[None]:
-    return kept.adopt({(new.row.kind, new.row.unique_key) for new in new_jobs if new.takes_signals})
+    flows = [new for new in new_jobs if new.takes_signals]
+    yield from kept.lengthen([_address(new) for new in flows if new.former_keys])
+    yield from kept.adopt({(new.row.kind, new.row.unique_key) for new in flows})
+
+
+def _address(new_job: NewJob) -> Address:
+    address = Address((new_job.row.kind,), new_job.row.unique_key or "")
+    return address._replace(shorter=address.scoped(*new_job.former_keys))
 
 
 def _store_edges(

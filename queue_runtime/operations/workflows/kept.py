@@ -92,21 +92,31 @@ def adopt(keys: Collection[Key]) -> Operation[None]:
         )
 
 
-def lengthen(address: Address) -> Operation[None]:
-    """Bring those that were kept under its shorter keys to its own, unless they are repeats."""
-    for shorter in address.shorter:
-        where = {"kind": address.kind, "key": address.key, "shorter": shorter}
-        there = "flow_kind = :kind AND flow_key = :shorter AND taken_by IS NULL AND job_id + 0 = 0"
+def lengthen(addresses: Collection[Address]) -> Operation[None]:
+    """Bring what was kept under their shorter keys to their own, unless it is a repeat."""
+    moves = {(a.kind, shorter, a.key) for a in addresses for shorter in a.shorter}
+    if not moves:
+        return
+    found = yield from query(
+        f"""
+        SELECT id, longer FROM :moves AS moves CROSS JOIN {{signals}}
+        WHERE {WAITING_AT} AND kept_until > {{now}}
+        """,
+        moves=Batch.of_rows((*KEYS, ("longer", str)), moves),
+    )
+    for id, longer in sorted(map(tuple, found)):
         yield from execute(
-            f"""
-            DELETE FROM {{signals}} WHERE {there} AND kept_key IN (
-                SELECT kept_key FROM {{signals}}
-                WHERE flow_kind = :kind AND flow_key = :key AND kept_key IS NOT NULL
-            )
+            """
+            DELETE FROM {signals} AS kept WHERE id = :id AND EXISTS (
+                SELECT 1 FROM {signals}
+                WHERE flow_kind = kept.flow_kind AND flow_key = :key AND kept_key = kept.kept_key
+            ) AND flow_key <> :key
             """,
-            **where,
+            id=id,
+            key=longer,
         )
-        yield from execute(f"UPDATE {{signals}} SET flow_key = :key WHERE {there}", **where)
+        sql = "UPDATE {signals} SET flow_key = :key WHERE id = :id AND kept_until IS NOT NULL"
+        yield from execute(sql, id=id, key=longer)
 
 
 def any_for(keys: Sequence[Key]) -> Operation[list[bool]]:
