@@ -1,4 +1,4 @@
-"""Rewrites the marked parts of the performance page, and the chart beside it."""
+"""Rewrites the marked parts of the performance page, its chart, and the benchmarks' README."""
 
 import re
 
@@ -6,6 +6,9 @@ from benchmarks import ROOT
 from benchmarks.reporting import chart, tables
 
 DEFAULT_PATH = ROOT / "docs" / "performance.md"
+README = ROOT / "benchmarks" / "README.md"
+IN_THE_MANUAL = ("Beside other queues", "Everyday work", "Workflows", "Streams and agents")
+"""The sections that someone would choose or size a system by."""
 
 
 def setup(results):
@@ -19,14 +22,33 @@ def setup(results):
 
 def write(results, far, path):
     picture = path.with_suffix(".svg")
-    parts = {
-        "far": f"{tables.far_figures(far)}\n\n{setup(far)}" if far.records else "",
-        "chart": f"![No-op jobs drained a second, by queue and database]({picture.name})",
-        "figures": tables.figures(results),
-        "side-by-side": tables.side_by_side(results),
-        "peer-settings": tables.peer_settings(results),
-        "setup": setup(results),
-    }
+    sections = tables.figures(results)
+    main = [table for heading, table in sections.items() if heading in IN_THE_MANUAL]
+    others = [table for heading, table in sections.items() if heading not in IN_THE_MANUAL]
+    is_elsewhere = far.records and far.setup["hardware"] != results.setup["hardware"]
+    far_figures = tables.far_figures(far) + (f"\n\n{setup(far)}" if is_elsewhere else "")
+    fill(
+        path,
+        {
+            "far": far_figures,
+            "chart": f"![No-op jobs drained a second, by queue and database]({picture.name})",
+            "figures": "\n\n".join(main),
+            "setup": setup(results),
+        },
+    )
+    picture.write_text(chart.draw(results))
+    if path == DEFAULT_PATH:
+        fill(
+            README,
+            {
+                "figures": "\n\n".join(others),
+                "side-by-side": tables.side_by_side(results),
+                "peer-settings": tables.peer_settings(results),
+            },
+        )
+
+
+def fill(path, parts):
     page = path.read_text()
     for name, content in parts.items():
         begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
@@ -35,4 +57,3 @@ def write(results, far, path):
             raise SystemExit(f"{path} has no place for the {name}: add {begin} and {end}")
         page = page.replace(marked[0], f"{begin}\n\n{content}\n\n{end}")
     path.write_text(page)
-    picture.write_text(chart.draw(results))

@@ -78,7 +78,7 @@ def far_figures(results):
 
 
 def figures(results):
-    """For the manual: a table for each section, with a column for each database."""
+    """By heading, a table for each section, with a column for each database."""
     cells = {}
     for column, database in enumerate(DATABASES):
         for heading, section in sections(database).items():
@@ -87,10 +87,10 @@ def figures(results):
                     row = cells.setdefault(heading, {}).setdefault(measure.title, ["", ""])
                     row[column] = summary(measure, results, database)
     header = ["Measure", *DATABASES.values()]
-    return "\n\n".join(
-        f"### {heading}\n\n{markdown(header, [[title, *row] for title, row in rows.items()])}"
+    return {
+        heading: f"### {heading}\n\n" + markdown(header, [[k, *row] for k, row in rows.items()])
         for heading, rows in cells.items()
-    )
+    }
 
 
 def targets(results, only):
