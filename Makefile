@@ -21,7 +21,7 @@ dashboard: ## The demo, with the dashboard and live data
 	@$(MAKE) --no-print-directory demo DASHBOARD=1
 
 test: lint ## Lint, types and the test suite, on SQLite and Postgres
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 test-long: $(VENV)/.dev ## The tests that take ten seconds or more each: loads, deploys and sabotage
 	$(BIN)/pytest -n 3 -m long $(ARGS)
