@@ -74,7 +74,7 @@ class UnknownDependency(JobNotFound, InvalidInput):
 
 
 class StaleCursor(NotFound):
-    """A stream cannot go on from this cursor: the next items were pruned, or it is another's."""
+    """The items after this cursor were pruned, or the cursor is from another job."""
 
 
 class _JobError(QueueError):

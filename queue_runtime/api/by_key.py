@@ -32,9 +32,10 @@ KEEP = timedelta(days=7)
 
 
 class KeyHandle(Generic[R]):
-    """The calls of a `Handle`, on the unfinished job with this key or else the latest.
+    """A `Handle` that finds its job by a unique key.
 
-    Each call looks the job up anew, and raises `JobNotFound` if there is none.
+    Each call acts on the unfinished job with that key, or else on the latest one, and raises
+    `JobNotFound` if there is none.
     """
 
     def __init__(self, runtime: HasJobs, address: Address) -> None:
@@ -49,7 +50,7 @@ class KeyHandle(Generic[R]):
     job_sync = sync_form(job)
 
     async def handle(self) -> Handle[R]:
-        """It stays with the job that has the key now."""
+        """A handle to the job that has the key now. It does not move on to a later job."""
         return Handle(self._runtime, await self._id())
 
     handle_sync = sync_form(handle)
@@ -78,7 +79,7 @@ class KeyHandle(Generic[R]):
     async def stream(
         self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
     ) -> AsyncIterator[StreamItem[Any]]:
-        """What the job that has the key when reading begins has emitted, and then emits."""
+        """As `Handle.stream`, for the job that has the key when reading begins."""
         items: Any = self._jobs.stream(await self._id(), type, name=name, after=after)
         async with contextlib.aclosing(items):
             async for item in items:
@@ -104,7 +105,7 @@ class KeyHandle(Generic[R]):
     cancel_sync = sync_form(cancel)
 
     async def kept_signals(self) -> Sequence[KeptSignal]:
-        """Those that wait for this flow's first job."""
+        """The signals that are waiting for this flow's first job."""
         return await self._connections.read(by_key.kept_for(self._address))
 
     kept_signals_sync = sync_form(kept_signals)

@@ -34,7 +34,7 @@ class Entries:
         self._max_payload = max_payload
 
     async def get(self, names: Iterable[str]) -> dict[str, str]:
-        """Those that exist. The value of an entry that has members is their number."""
+        """The named entries that exist. For an entry with members, the value is their number."""
         asked = _names(names)
         if self._joined(None) is not None:
             return (await self._connections.read(entries.get([asked])))[0]

@@ -23,7 +23,10 @@ class HasJobs(Protocol):
 
 
 class Handle(Generic[R]):
-    """For a duplicate, `id` is the job that holds the key, and `reason` says why it does."""
+    """A reference to one job.
+
+    After a duplicate enqueue, `id` is the job that holds the key, and `reason` says why.
+    """
 
     __slots__ = ("_jobs", "_kind", "id", "outcome", "reason")
 
@@ -77,7 +80,7 @@ class Handle(Generic[R]):
     def stream(
         self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
     ) -> AsyncIterator[StreamItem[Any]]:
-        """What the job has emitted after that cursor, and then what it emits, until it is final.
+        """Give the job's items from the cursor `after`, and then new ones until it is final.
 
         It works in any process. Raises `StaleCursor` if the next items are no longer kept.
         """

@@ -92,7 +92,7 @@ class Jobs:
     def stream(
         self, id: int, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
     ) -> AsyncIterator[StreamItem[Any]]:
-        """What the job has emitted after that cursor, and then what it emits, until it is final."""
+        """Give the job's items from the cursor `after`, and then new ones until it is final."""
         return streams.follow(self._connections, check_id(id), type, name, after)
 
     stream_sync = sync_form(stream)
@@ -128,9 +128,10 @@ class Jobs:
     list_sync = sync_form(list)
 
     async def ids(self, **filter: Unpack[Filter]) -> Sequence[int]:
-        """Of all matches, oldest first. As a bulk change's `ids`, they keep out later ones.
+        """The ids of all matches, oldest first.
 
-        They are meant for a change, so a condition that is None is refused here too.
+        Give them to a bulk change, and it touches no job that came later. As in a bulk change, a
+        condition that is None is refused.
         """
         for name in (name for name, value in filter.items() if value is None):
             raise InvalidInput(f"{name}=None matches every job; give it a value, or leave it out")
@@ -148,7 +149,7 @@ class Jobs:
     count_sync = sync_form(count)
 
     async def counts(self, *, final: bool = True) -> dict[str, dict[State, int]]:
-        """By queue and state. `final=False` leaves finished jobs out, and never reads them."""
+        """Job counts by queue and state. `final=False` skips reading finished jobs."""
         return await self._connections.read(search.counts(final))
 
     counts_sync = sync_form(counts)
@@ -204,7 +205,7 @@ class Jobs:
     steps_sync = sync_form(steps)
 
     async def running_steps(self, id: int) -> dict[str, datetime]:
-        """When each step that the job is in began. A step shows within three seconds of that."""
+        """The steps that the job is running, with their starts. Each shows within 3 seconds."""
         async with self._connections.reader() as reader:
             job = await reader.read(rows.get(check_id(id)))
             return {
@@ -299,7 +300,7 @@ class Jobs:
     ask_sync = sync_form(ask)
 
     async def kept_signals(self, *, limit: int = 100) -> Sequence[KeptSignal]:
-        """Those for flows that have no job yet. The first are the first to expire."""
+        """The signals that are kept for flows with no job yet, soonest to expire first."""
         return await self._connections.read(kept.find(None, check_int(limit, "limit", 1, MAX_PAGE)))
 
     kept_signals_sync = sync_form(kept_signals)
@@ -313,7 +314,7 @@ class Jobs:
         tx: object = None,
         **filter: Unpack[Filter],
     ) -> int:
-        """Gives how many jobs were sent it. Skips those that `signal` would refuse or ignore."""
+        """Signal each matching job, and give how many. Skips those that would refuse it."""
         message = self._message(name, value, key)
         return await matching.change(
             self._connections, filter, partial(signals.broadcast, message), tx
@@ -450,7 +451,7 @@ class Jobs:
     async def cancel_many(
         self, *, undo: bool = True, tx: object = None, **filter: Unpack[Filter]
     ) -> int:
-        """Gives how many jobs were changed, as the other bulk calls do."""
+        """Cancel the matching jobs. Like the other bulk calls, it gives how many changed."""
         return await matching.change(self._connections, filter, _cancel(undo), tx)
 
     cancel_many_sync = sync_form(cancel_many)
@@ -477,7 +478,7 @@ class Jobs:
     async def obstacles(
         self, change: Literal["retry", "cancel", "delete"], **filter: Unpack[Filter]
     ) -> dict[int, str]:
-        """By id, why that bulk change would pass over a match, though its state allows it."""
+        """By id, why that bulk change would skip a matching job whose state allows it."""
         check_known([change], list(obstacles.BY_VERB), "change")
         where, found = Where(filter), dict[int, str]()
         async with self._connections.reader() as reader:

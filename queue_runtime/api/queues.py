@@ -37,7 +37,7 @@ class Queues:
     get_sync = sync_form(get)
 
     async def pause(self, name: str, *, tx: object = None) -> None:
-        """No worker claims from the queue until it is resumed. "*" is all that exist now."""
+        """Stop workers from claiming the queue's jobs. "*" is every queue that exists now."""
         await self._connections.write(partial(queues.pause, check_name(name, "queue"), True), tx)
 
     pause_sync = sync_form(pause)

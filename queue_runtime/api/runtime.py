@@ -122,11 +122,11 @@ class Runtime(Tasks, Producer, Generic[Deps]):
 
     @property
     def dependency_overrides(self) -> dict[Callable[..., Any], Callable[..., Any]]:
-        """For tests: by the function in a `Depends`, what to call in its place."""
+        """For tests: maps a provider in a `Depends` to the function to call in its place."""
         return self._registry.overrides
 
     def extend(self, extension: Extension) -> None:
-        """Have it take part in the start and the stop of each of this runtime's workers."""
+        """Have the extension take part in starting and stopping this runtime's workers."""
         if not isinstance(extension, Extension):
             raise values.refuse("an extension", "an instance of an Extension subclass", extension)
         self._registry.extensions.append(extension)
@@ -210,9 +210,9 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         until_idle: bool = False,
         **options: Unpack[WorkerOptions],
     ) -> None:
-        """The pool as one coroutine, which stops gracefully when it is cancelled.
+        """Run a worker as one coroutine, which stops gracefully when it is cancelled.
 
-        With `until_idle` it returns when nothing of its own is due or running.
+        With `until_idle` it returns when none of its jobs is due or running.
         """
         async with self.worker(queues, deps=deps, **options) as worker:
             await worker.wait(until_idle=until_idle)

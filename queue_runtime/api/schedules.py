@@ -45,7 +45,7 @@ class Schedules:
         self._registry = registry
 
     async def list(self) -> Sequence[Schedule]:
-        """By name. Those that this process declares are stored first, if no worker has yet."""
+        """All schedules, by name. It first stores any new ones that this process declares."""
         found = await self._connections.read(schedules.find())
         if self._declarations.keys() <= {schedule.name for schedule in found}:
             return found
@@ -72,8 +72,8 @@ class Schedules:
         plan = self._plan(checked, [*owning, _without_trace_context] if owning else [])
         if plan.new_job.row.unique_key and rule_of(plan.new_job.row).reach.may_differ is not None:
             raise ConfigurationError(
-                f"schedule {name!r} has a unique job, so its ticks must know whose jobs are their"
-                ' duplicates; give each middleware a scope, such as ("tenant",) or ()'
+                f"schedule {name!r} has a unique job, and it is unclear which tenant its key"
+                ' belongs to; give each middleware a scope, such as ("tenant",) or ()'
             )
         work = partial(schedules.put_by_hand, plan, self._registry.scope.names)
         return await self._connections.write(work, tx)

@@ -172,7 +172,7 @@ class ShardsWorker:
     async def wait(self, *, until_idle: bool = False) -> None:
         """Return when `stop` is called or, with `until_idle`, when nothing is due or running.
 
-        Then a runtime that could not start raises its error, once the others are idle.
+        If a runtime could not start, its error is raised once the others are idle.
         """
         await to_loop(self._loop)
         if not until_idle:

@@ -16,13 +16,13 @@ class Workers:
         self._connections = connections
 
     async def list(self) -> Sequence[WorkerInfo]:
-        """Those whose lease is current, oldest first."""
+        """The live workers, oldest first."""
         return await self._connections.read(workers.live())
 
     list_sync = sync_form(list)
 
     async def lost(self) -> Sequence[WorkerInfo]:
-        """Those whose lease ran out in the last day without their stopping, the latest first."""
+        """The workers that died in the last day, latest first."""
         return await self._connections.read(crashes.lost_workers())
 
     lost_sync = sync_form(lost)

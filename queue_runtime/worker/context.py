@@ -133,7 +133,7 @@ class Context(Steps, Generic[Deps]):
 
     @property
     def cancelled(self) -> bool:
-        """Whether the handler should stop. A thread cannot be cancelled, so it must ask."""
+        """Whether the handler should stop. A plain `def` must check this itself."""
         return self._attempt.phase.should_stop()
 
     @property
@@ -151,7 +151,7 @@ class Context(Steps, Generic[Deps]):
         return undo.idempotency_key(installation, self._attempt.rows[0], name)
 
     def patched(self, name: str) -> Coroutine[Any, Any, bool]:
-        """True, unless this job had got past this point before the code had it. It is stored."""
+        """True, unless this job passed this point under older code. The answer is stored."""
         return self._replay_for("patched").patched(name)
 
     patched_sync = sync_form(patched)

@@ -65,7 +65,7 @@ class Record(Struct, gc=False):
     started_at: int | None = None
     due_at: int | None = None
     turn: int | None = None
-    """Its place in the job's history, as of its last change. Older versions stored none."""
+    """Its place in the job's history, as of its last change. A stored record may have none."""
     code: str | None = None
     """A digest of the application's code at that time."""
     fingerprint: str | None = None

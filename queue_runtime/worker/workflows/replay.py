@@ -118,7 +118,7 @@ class Replay:
                 at_hand = children.kept_rounds(self._services.store).take(self._row.id)
                 self._rounds = await at_hand.refreshed(self._services)
             for record in records.values():
-                if record.kind in ROUNDS and record.turn is None:  # an older version stored it
+                if record.kind in ROUNDS and record.turn is None:  # stored with no count
                     record.children = len(self._rounds[record.name])
             self._journal.start_from(records)
             # A round is open again while a child that an operator has retried is unfinished.
