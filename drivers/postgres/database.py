@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import asyncpg
 
 from queue_runtime.driver import Access, DatabaseFull, Pipelines, PipeliningDatabase, Query, Rows
-from queue_runtime.errors import DatabaseUnavailable, QueueError
+from queue_runtime.errors import Contended, DatabaseUnavailable, QueueError
 
 from . import pipeline
 from .encodings import escaping_all
@@ -114,7 +114,24 @@ class PostgresDatabase(PipeliningDatabase):
     async def _send(
         self, connection: Connection, access: Access, queries: Sequence[Query], commits: bool
     ) -> Sequence[Rows]:
-        """One round trip. A statement that needs no company is left to asyncpg, which is faster."""
+        """If a migration has outdated a prepared statement, the transaction begins again."""
+        was_open = connection.is_in_transaction()
+        try:
+            return await self._round_trip(connection, access, queries, commits)
+        except asyncpg.InvalidCachedStatementError as error:
+            if self._server.behind_pooler:  # nothing stays prepared there
+                raise
+            if connection.is_in_transaction():
+                await connection.execute("ROLLBACK", timeout=self._timeout)
+            await pipeline.forget_prepared(connection, self._timeout)
+            if was_open:
+                raise Contended("the schema changed during this transaction") from error
+        return await self._round_trip(connection, access, queries, commits)
+
+    async def _round_trip(
+        self, connection: Connection, access: Access, queries: Sequence[Query], commits: bool
+    ) -> Sequence[Rows]:
+        """A statement that needs no company is left to asyncpg, which is faster."""
         server, timeout, is_open = self._server, self._timeout, connection.is_in_transaction()
         if not (queries or is_open):
             return []

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from queue_runtime.errors import DatabaseError
 
+from .pipeline import keep_messages_whole
 from .pool import Reserve, Shared, joined
 from .server import FAILURES, Connection, Server
 
@@ -39,6 +40,7 @@ async def _listen(shared: Shared, channel: str, deliver: Callable[[str | None], 
         closed.set()
 
     async with _taken(reserve) as connection:
+        keep_messages_whole(connection)
         if not await _carries_notifications(shared, connection):
             return
         await connection.add_listener(channel, hear)

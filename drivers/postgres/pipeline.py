@@ -67,10 +67,66 @@ async def send(
     return results + await trip.make(connection, "COMMIT" if commit else "", timeout)
 
 
-class _RoundTrip(asyncio.Protocol):
-    """Until its statements are answered, it stands between the socket and asyncpg's protocol."""
+async def forget_prepared(connection: Connection, timeout: float) -> None:
+    """Once a column has changed its type, the server refuses each statement that gives it."""
+    _prepared_on.pop(connection, None)
+    await connection.reload_schema_state()
+    await connection.execute("DEALLOCATE ALL", timeout=timeout)
+
+
+def keep_messages_whole(connection: Connection) -> None:
+    """For one that is about to listen. Or a pipeline could begin with half a notification read."""
+    transport = _transport_of(connection)
+    if not isinstance(protocol := transport.get_protocol(), _WholeMessages):
+        transport.set_protocol(_WholeMessages(protocol))
+
+
+def _transport_of(connection: Connection) -> asyncio.Transport:
+    transport: asyncio.Transport = connection._transport  # type: ignore[attr-defined]
+    if connection.is_closed() or transport.is_closing():  # asyncpg hears of that a moment later
+        raise ConnectionResetError("the connection was closed")
+    return transport
+
+
+class _WholeMessages(asyncio.Protocol):
+    """It stands between the socket and asyncpg's protocol, and holds back a partial message."""
+
+    def __init__(self, inner: Any = None) -> None:
+        self._inner = inner
+        self._unread = bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        unread, start = self._unread, 0
+        unread += data
+        while end := _end_of_message(unread, start):
+            start = end
+        if whole := bytes(unread[:start]):
+            del unread[:start]
+            self._inner.data_received(whole)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+
+def _end_of_message(data: bytearray, start: int) -> int:
+    """0 if it has not all arrived."""
+    if start + 5 > len(data):
+        return 0
+    end: int = start + 1 + _INT32.unpack_from(data, start + 1)[0]
+    return end if end <= len(data) else 0
+
+
+class _RoundTrip(_WholeMessages):
+    """Until its statements are answered, it takes their replies out of what it passes on."""
 
     def __init__(self, known: dict[str, _Prepared] | None) -> None:
+        super().__init__()
         self.size = 0
         self._known = known
         self._new: dict[str, _Prepared] = {}
@@ -78,7 +134,6 @@ class _RoundTrip(asyncio.Protocol):
         self._statements: list[tuple[str, _Prepared]] = []
         self._results: list[Rows] = []
         self._rows: list[tuple[Any, ...]] = []
-        self._unread = bytearray()
 
     def add(self, sql: str, values: bytes) -> None:
         known, message = self._known, b""
@@ -92,9 +147,11 @@ class _RoundTrip(asyncio.Protocol):
         self.size += len(message)
 
     async def make(self, connection: Connection, then: str, timeout: float) -> list[Rows]:
-        if not connection.is_closed():  # or else asyncpg says so
-            self._transport: asyncio.Transport = connection._transport  # type: ignore[attr-defined]
-            self._asyncpg: Any = self._transport.get_protocol()
+        if self._messages:
+            self._transport = _transport_of(connection)
+            self._inner = inner = self._transport.get_protocol()
+            if isinstance(inner, _WholeMessages):
+                self._unread, inner._unread = inner._unread, self._unread
             self._transport.set_protocol(self)
             self._transport.write(b"".join([*self._making_room(), *self._messages, _SYNC]))
         await connection.execute(then, timeout=timeout)
@@ -111,10 +168,7 @@ class _RoundTrip(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         unread, start, passed_on = self._unread, 0, bytearray()
         unread += data
-        while start + 5 <= len(unread):
-            end = start + 1 + _INT32.unpack_from(unread, start + 1)[0]
-            if end > len(unread):
-                break
+        while end := _end_of_message(unread, start):
             kind = chr(unread[start])
             if kind == "D":  # a row
                 decoders = self._statements[len(self._results)][1].decoders
@@ -126,7 +180,7 @@ class _RoundTrip(asyncio.Protocol):
                 self._rows = []
                 passed_on += unread[start:end]
             elif kind == "Z":  # the answer to our Sync
-                self._transport.set_protocol(self._asyncpg)
+                self._transport.set_protocol(self._inner)
                 passed_on += unread[end:]
                 end = len(unread)
             elif kind not in "123t":  # an error, a notice or a notification
@@ -134,22 +188,13 @@ class _RoundTrip(asyncio.Protocol):
             start = end
         del unread[:start]
         if passed_on:
-            self._asyncpg.data_received(bytes(passed_on))
+            self._inner.data_received(bytes(passed_on))
 
     def _described(self, decoders: list[_Decoder]) -> None:
         sql, prepared = self._statements[len(self._results)]
         prepared.decoders[:] = decoders
         if self._known is not None:
             self._known[sql] = prepared
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._asyncpg.connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        self._asyncpg.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._asyncpg.resume_writing()
 
 
 def _message(kind: bytes, body: bytes) -> bytes:

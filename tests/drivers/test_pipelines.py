@@ -4,12 +4,14 @@ import asyncio
 import math
 import random
 from contextlib import asynccontextmanager, closing
+from urllib.parse import urlsplit
 
 import pytest
 
-from queue_runtime import DatabaseError, Runtime, Unique
-from queue_runtime.driver import Batch, Statement
+from queue_runtime import DatabaseError, DatabaseUnavailable, Runtime, Unique
+from queue_runtime.driver import Access, Batch, Pipeline, Query, Statement, load_driver
 from queue_runtime.storage.operation import all_together, committing, execute, expecting, query
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, soon
 
 ADD = "INSERT INTO {queues} (name, metadata) VALUES (:name, :metadata)"
@@ -111,6 +113,79 @@ async def test_a_connection_keeps_only_so_many_statements_prepared(server):
     async with store_at(server.url) as store:
         ((prepared,),) = await store.write(many)
     assert 900 < prepared < 1250
+
+
+@pytest.mark.parametrize("trips", [0, 1])
+async def test_statements_are_prepared_again_once_a_column_has_another_type(server, trips):
+    def priorities():
+        for _ in range(trips):
+            yield from query("SELECT 1")
+        sql = "SELECT max(priority) FROM {jobs}"
+        return (yield from all_together([query(sql), query(f"{sql} WHERE false")]))
+
+    async with store_at(server.url) as store:
+        for type in ("bigint", "integer"):
+            assert await store.write(priorities) == ([(None,)], [(None,)])
+            server.sql(f"ALTER TABLE queue_runtime_jobs ALTER priority TYPE {type}")
+        assert await store.read(priorities()) == ([(None,)], [(None,)])
+
+
+async def test_notices_and_notifications_pass_through_a_pipeline(server):
+    def noisy():
+        yield from execute("DO $$ BEGIN RAISE NOTICE 'hello'; END $$")
+        yield from execute("SET LOCAL application_name = 'other'")
+        return (yield from committing(query("SELECT repeat('é', 100000)")))
+
+    async with store_at(server.url) as store:
+        assert await store.write(noisy) == [("é" * 100_000,)]
+
+
+@pytest.mark.parametrize("arrived", [1, 4, 5, 12])
+async def test_a_pipeline_may_begin_when_half_of_a_notification_has_arrived(server, arrived):
+    """A lease is renewed on the connection that listens, when all the others are in use."""
+    heard = []
+    async with Proxy(urlsplit(server.url).port) as proxy:
+        driver = load_driver(server.url_through(proxy.url))
+        listening = asyncio.create_task(driver.listen(heard.append))
+        await eventually(lambda: heard)
+        reserved = await driver.open_reserved(timeout=5)
+        try:
+            proxy.silence()
+            server.sql(f"NOTIFY {driver.dialect.channel}, 'a long enough message'")
+            await eventually(lambda: proxy.deliver_part(arrived))
+            await asyncio.sleep(0.02)
+
+            def two():
+                return (yield Pipeline([Query("SELECT 1"), Query("SELECT 2")], commits=True))
+
+            asking = asyncio.create_task(reserved.run_pipelines(two(), Access.TRANSACTION))
+            await asyncio.sleep(0.02)
+            proxy.resume()
+            assert await soon(asking) == [[(1,)], [(2,)]]
+            await eventually(lambda: heard == [None, "a long enough message"])
+        finally:
+            listening.cancel()
+            await asyncio.wait([listening])
+            await reserved.close()
+
+
+async def test_a_link_that_is_cut_in_a_pipeline_is_an_outage_and_commits_nothing(server):
+    def add():
+        yield from execute(ADD, name="first", metadata=None)
+        yield from query("SELECT CAST(pg_advisory_xact_lock(27) AS text)")
+
+    async with (
+        Proxy(urlsplit(server.url).port) as proxy,
+        store_at(server.url_through(proxy.url)) as store,
+    ):
+        with closing(server.connect()) as other:
+            other.execute("SELECT pg_advisory_lock(27)")
+            writing = asyncio.create_task(store.write(add))
+            await eventually(lambda: server.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+            proxy.cut()
+            with pytest.raises(DatabaseUnavailable):
+                await soon(writing)
+        assert await store.read(query("SELECT name FROM {queues}")) == []
 
 
 async def test_a_job_is_stored_once_if_a_debounce_in_its_commit_must_wait(postgres):

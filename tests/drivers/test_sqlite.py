@@ -5,6 +5,7 @@ import pytest
 
 from queue_runtime import Call, Runtime
 from queue_runtime.driver import Access, Query, load_driver
+from queue_runtime.storage.operation import query
 from queue_runtime_drivers.sqlite.connection import CHECKPOINT_BYTES, has_wal_reset_bug
 from tests.support.processes import output_of
 
@@ -117,3 +118,15 @@ async def test_gevent_may_be_patched_in_after_aiosqlite_is_imported(processes, m
         print([runtime.enqueue_sync(queue_runtime.Call("k")).id for _ in range(2)])
     """
     assert await output_of(await processes.python("-c", source)) == "[1, 2]\n"
+
+
+async def test_each_row_is_given_once_and_damaged_text_is_replaced(tmp_path):
+    sql = "SELECT column1, CAST(column2 AS text) FROM (VALUES (1, 'é'), (2, x'61ff'), (3, x'80'))"
+    expected = [(1, "é"), (2, "a\ufffd"), (3, "\ufffd")]
+    async with (
+        Runtime(f"sqlite:///{tmp_path}/queue.db") as runtime,
+        runtime._connections.session() as session,
+    ):
+        assert await session.store.read(query(sql)) == expected
+        insert = f"INSERT INTO {{queues}} (name, metadata) {sql} RETURNING name + 0, metadata"
+        assert sorted(await session.store.write(lambda: query(insert))) == expected

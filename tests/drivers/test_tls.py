@@ -94,3 +94,21 @@ async def test_the_certificate_is_checked_against_host_and_not_hostaddr(server, 
     with pytest.raises(ConfigurationError, match="certificate was not accepted") as raised:
         await Runtime(f"{url}&host=elsewhere.localhost").jobs.count()
     assert isinstance(raised.value, DatabaseError)
+
+
+def test_pipelines_work_over_tls_on_either_event_loop(server, certificate):
+    async def drain():
+        runtime = Runtime(f"{server.url}&sslmode=require")
+
+        @runtime.task
+        async def echo(text: str) -> str:
+            return text
+
+        async with runtime.worker():
+            texts = ["é" * size for size in (0, 10, 300_000)]
+            handles = [await echo.using(group="one").enqueue(text) for text in texts]
+            assert [await handle.result(timeout=30) for handle in handles] == texts
+
+    for make_loop in (asyncio.new_event_loop, pytest.importorskip("uvloop").new_event_loop):
+        with asyncio.Runner(loop_factory=make_loop) as runner:
+            runner.run(drain())

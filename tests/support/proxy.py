@@ -45,6 +45,16 @@ class Proxy:
         for connection in list(self._connections) if old else ():
             connection.release()
 
+    def deliver_part(self, size):
+        """While silent, deliver the start of a reply that is held. Gives whether there was one."""
+        for connection in self._connections:
+            for index, (action, args) in enumerate(connection.held):
+                if action == connection.to_client:
+                    action(args[0][:size])
+                    connection.held[index] = action, (args[0][size:],)
+                    return True
+        return False
+
     def cut(self):
         """Close every connection, losing what was held."""
         for connection in list(self._connections):
