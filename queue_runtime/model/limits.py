@@ -61,6 +61,10 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     def is_nothing(self) -> bool:
         return not (self.amount or self.burst)
 
+    @property
+    def fills_quickly(self) -> bool:
+        return self.per is not None and self.burst * self.per < self.amount * _QUICK_FILL
+
     def can_ever_fit(self, cost: float) -> bool:
         # With neither a rate nor a burst, the bucket holds whatever an operator puts in.
         return self.per is None or cost <= self.burst or self.is_nothing
@@ -308,10 +312,8 @@ class Gate(Struct):
 
     @property
     def _looks_ahead(self) -> bool:
-        bucket = self.bucket
-        if not (self.may_look_ahead and bucket and bucket.per) or self.held_until:
-            return False
-        return bucket.burst * bucket.per < bucket.amount * _QUICK_FILL
+        is_quick = self.bucket is not None and self.bucket.fills_quickly
+        return self.may_look_ahead and is_quick and not self.held_until
 
     def start_for(self, price: float, now: int) -> int | None:
         """When a job that is admitted now may start, or None if it must be refused.

@@ -68,6 +68,9 @@ class Cancelled(Struct, frozen=True):
 class Released(Struct, frozen=True):
     """The worker gave the job back through no fault of the job's."""
 
+    has_begun: bool = True
+    """If not, the job can still expire, and the time to its deadline has yet to start."""
+
 
 class Crashed(Struct, frozen=True):
     """The worker's lease ran out. `alone` says that it held no other job."""

@@ -140,7 +140,8 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
     row = replace(row, worker=None, lease=None, slots=None, attempted_by=workers)
     if policy.was_claimed_too_late(row):
         return expired(_refunded(row), now)
-    row.start_by, row.deadline = None, deadline_of(row)
+    if not isinstance(outcome, Released) or outcome.has_begun:
+        row.start_by, row.deadline = None, deadline_of(row)
     if row.cancel_requested:
         return finished(row, State.CANCELLED, now)
     if policy.is_overdue(row, now):

@@ -1,7 +1,7 @@
 """Deciding, under the gates' locks, which of the picked jobs may start."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from queue_runtime.model import policy, transitions
@@ -13,7 +13,7 @@ from queue_runtime.operations.limits import waitlists
 from queue_runtime.operations.limits.waitlists import Waiter
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Change
-from queue_runtime.storage.operation import Operation, transaction
+from queue_runtime.storage.operation import Operation, together, transaction
 from queue_runtime.values import SECOND, storable
 
 
@@ -95,6 +95,28 @@ def admit(
             admitted.waits.update(dict.fromkeys([row.id for row in passed], start - now))
     yield from rows.save([*keyless, *refused])
     return admitted
+
+
+def recheck(
+    runs: Sequence[Sequence[tuple[Row, list[str]]]],
+) -> Operation[list[list[tuple[Gate, float]] | None]]:
+    """For runs that were admitted ahead of their tokens: each job comes with its gates' names.
+
+    Gives each gate with what a job pays there, or None for a run that may no longer start.
+    """
+    names = {name for run in runs for _, own in run for name in own}
+    (_, said), jobs = yield from together(
+        gates.with_terms(list(map(gates.unmade, names))),
+        rows.fetch([row.id for run in runs for row, _ in run], args=False),
+    )
+    wanted = {(job.id, job.token) for job in jobs if job.worker and not job.cancel_requested}
+    return [
+        [(said[name], said[name].price(row.cost)) for row, own in run for name in own]
+        if wanted.issuperset((row.id, row.token) for row, _ in run)
+        and not any(said[name].is_shut for _, own in run for name in own)
+        else None
+        for run in runs
+    ]
 
 
 def _start_or_refusal(

@@ -28,6 +28,7 @@ from queue_runtime.worker.attempt.attempt import (
     current_attempt,
 )
 from queue_runtime.worker.attempt.depends import call_with_providers
+from queue_runtime.worker.attempt.early import EarlyStarts
 from queue_runtime.worker.attempt.handler import (
     Caller,
     call_in_task,
@@ -69,6 +70,7 @@ class Executor:
     def __init__(self, hooks: "ErrorHooks | None" = None, remote: Remote | None = None) -> None:
         self._hooks = hooks
         self._remote = remote
+        self._early_starts = EarlyStarts()
 
     def start(self, attempts: Sequence[Attempt], on_end: OnEnd) -> None:
         """Each runs in a task of its own. `on_end` hears once of each that is not abandoned."""
@@ -82,11 +84,11 @@ class Executor:
             CAPTURE.check()
         phase, started = attempt.phase, time.perf_counter()
         try:
+            may_start = True
             if attempt.not_before:
-                with attempt.timeout_paused():
-                    await asyncio.sleep(attempt.not_before - time.monotonic())
+                may_start = await self._early_starts.wait(attempt)
                 started = time.perf_counter()
-            if _may_be_in_doubt(attempt) and not await _confirm(attempt):
+            if not may_start or (_may_be_in_doubt(attempt) and not await _confirm(attempt)):
                 value, error = None, None
                 if self._remote:
                     self._remote.forgo(attempt)
