@@ -35,7 +35,7 @@ def page_of(path):
 
 def listing(path):
     if path.suffix == ".md":
-        return path.read_text().replace("](docs/", "](../")
+        return re.sub(r"\]\((\.\./)?docs/", "](../", path.read_text())
     sources = sorted(path.rglob("*.py")) if path.is_dir() else [path]
     return f"# {path.name}\n\n" + "\n\n".join(
         f"`{os.path.relpath(source, ROOT)}`\n\n````python\n{source.read_text()}````"
