@@ -119,7 +119,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         if not self.in_durable_context:
             return None
         job, runs = this_job()
-        return await job.step(runs.name_beside_runs(f"start of {self.name}"), _now)
+        return await job.step(runs.name_beside_runs(f"start of {self.name}"), _agent_start)
 
     async def _patched(self, patch_id: str) -> bool:
         return await this_job()[0].patched(patch_id)
@@ -242,7 +242,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
             await this_job()[0].emit(text, self._stream)
 
 
-async def _now() -> datetime:
+async def _agent_start() -> datetime:
     return datetime.now(UTC)
 
 

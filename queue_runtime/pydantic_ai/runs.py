@@ -13,8 +13,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_ai import RunContext, ToolDenied
+from pydantic_ai import RunContext, ToolDenied, UserPromptPart
 
+from queue_runtime.model.workflows.history import fingerprint
 from queue_runtime.values import MAX_NAME_LENGTH, storable
 from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
 from queue_runtime.worker.context import Context
@@ -29,7 +30,10 @@ class Run:
     """One `agent.run`. With `has_fallback`, a failed model request goes to another model."""
 
     name: str
-    prompt: str | None = None
+    inputs: str | None = None
+    """What it was asked, by which a replay tells it from another run of the same agent."""
+    last_request: str | None = None
+    """The step of its latest model request."""
     has_fallback: bool = False
     has_approver: bool = False
     is_delegate: bool = False
@@ -51,8 +55,7 @@ class Runs:
         self._early: dict[str, bool | ToolDenied] = {}
 
     def begin(self, agent: str, ctx: RunContext[Any]) -> Run:
-        prompt = ctx.prompt if isinstance(ctx.prompt, str) else None
-        run = self._by_id[ctx.run_id] = Run(self.name_beside_runs(agent), prompt)
+        run = self._by_id[ctx.run_id] = Run(self.name_beside_runs(agent), _inputs(ctx))
         if outer := current_run.get():
             run.team, run.is_delegate = outer.team, True
         return run
@@ -95,6 +98,17 @@ class Runs:
         if len(name) <= MAX_NAME_LENGTH:
             return name
         return f"{digest(name)}/{name[17 - MAX_NAME_LENGTH :]}"
+
+
+def _inputs(ctx: RunContext[Any]) -> str:
+    """As with a step's arguments, only plain values count, since objects change harmlessly."""
+    prompt = ctx.prompt
+    if prompt is None and ctx.messages:
+        asked = (part for part in ctx.messages[-1].parts if isinstance(part, UserPromptPart))
+        prompt = next((part.content for part in asked), None)
+    contents = [prompt] if isinstance(prompt, str) else prompt or ()
+    plain = [getattr(content, "identifier", content) for content in contents]
+    return fingerprint("", enumerate([ctx.deps, *plain]))
 
 
 def digest(text: str) -> str:

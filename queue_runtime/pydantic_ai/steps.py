@@ -24,6 +24,7 @@ from pydantic_ai.exceptions import (
     ModelQuotaExceededError,
     ModelRequestRejectedError,
 )
+from pydantic_ai.messages import RetryFeedbackPart
 
 from queue_runtime.errors import StepFailed
 from queue_runtime.model.job import Job
@@ -80,13 +81,17 @@ class StepBackend(JournalCallableOperationBackend[str]):
             name = runs.name_in(run, "" if config == "model" else tool_call, what)
         else:
             name = runs.name_beside_runs(name)
+        if run and ctx and isinstance(operation_id, ModelRequestId):
+            if run.last_request and _rejects_the_last_answer(ctx):
+                job._replay.emitter.drop(run.last_request)
+            run.last_request = name
         steps: Steps = job
         if config == "model" and not ((run and run.has_fallback) or enclosing_step(job._attempt)):
             steps = self._with_retries(job)
         unit = _Unit(body, job._attempt.rows[0].token)
         try:
             with inside(run):
-                result = await steps.step(name, _run_unit, unit, run.prompt if run else None)
+                result = await steps.step(name, _agent_call, unit, run.inputs if run else None)
         except StepFailed as failed:  # the agent's hooks expect the model's own error
             if failed.step != name or not (error := failed.__cause__):
                 raise
@@ -112,8 +117,8 @@ class StepBackend(JournalCallableOperationBackend[str]):
         return (unit.token - 1) * _TRIES_PER_CLAIM + unit.tries if unit else 1
 
 
-async def _run_unit(unit: _Unit, prompt: str | None) -> Any:
-    """The prompt is an argument so that a replay with another one is seen to have diverged."""
+async def _agent_call(unit: _Unit, inputs: str | None) -> Any:
+    """The run's inputs are an argument so that a replay with others is seen to have diverged."""
     unit.tries += 1
     token = _unit.set(unit)
     try:
@@ -125,6 +130,11 @@ async def _run_unit(unit: _Unit, prompt: str | None) -> Any:
         raise
     finally:
         _unit.reset(token)
+
+
+def _rejects_the_last_answer(ctx: RunContext[Any]) -> bool:
+    """As an output validator does, so that the model answers again."""
+    return any(isinstance(p, RetryFeedbackPart) for last in ctx.messages[-1:] for p in last.parts)
 
 
 class _ModelPolicy(StepPolicy, frozen=True):

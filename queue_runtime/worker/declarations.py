@@ -55,7 +55,7 @@ class Declarations:
 
     async def wake_diverged(self) -> None:
         """Give this worker's code a try at the flows that other code could not replay."""
-        self._codes = self._settings.codes
+        self._codes = self._settings.codes_that_may_diverge
         if self._codes:
             for ids in chunks(await self._store.read(divergence.under_other_code(self._codes))):
                 await self._store.write(partial(divergence.try_again, ids), patient=False)

@@ -11,8 +11,9 @@ from queue_runtime.client.events import logger
 from queue_runtime.client.loops import Loop
 from queue_runtime.client.registry import Registry
 from queue_runtime.model.row import Row, policy_of
+from queue_runtime.model.workflows.history import fingerprint
 from queue_runtime.operations.workers import declarations, installation
-from queue_runtime.operations.workflows import divergence
+from queue_runtime.operations.workflows import divergence, steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import chunks
 from queue_runtime.storage.store import Store
@@ -26,6 +27,8 @@ from queue_runtime.worker.workflows.dry_run import ReplayProblem, Verdict
 _AT_ONCE = 50
 _WAIT_POLLS = 5
 _MAX_REMEMBERED = 10_000
+_AGENT_STEPS = {fingerprint(name, ()).split()[0] for name in ("_agent_call", "_agent_start")}
+"""The functions of the steps that `queue_runtime.pydantic_ai` makes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,9 +95,11 @@ async def _verdict(job: Row, has_begun: bool, services: Services) -> Verdict | N
     task = services.registry.definitions.get(job.kind)
     if job.is_final or policy_of(job).recalls:
         return None
-    if task is None or not task.context or task.batch_size:
+    if task is None or task.batch_size or not (task.context or has_begun):
         lack = "has no such task" if task is None else "gives its task no context"
         return Verdict(ReplayProblem.FAILS, f"would fail: this code {lack}") if has_begun else None
+    if not (task.context or await _runs_an_agent(job, services)):
+        return Verdict(ReplayProblem.FAILS, "would fail: this code gives its task no context")
     if has_begun:
         return await dry_run.check(job, task, services)
     try:
@@ -102,6 +107,12 @@ async def _verdict(job: Row, has_begun: bool, services: Services) -> Verdict | N
     except Exception as error:
         return Verdict(ReplayProblem.FAILS, f"would fail: its arguments do not decode: {error}")
     return Verdict(None, "has no stored calls")
+
+
+async def _runs_an_agent(job: Row, services: Services) -> bool:
+    """Any other handler with no context makes no stored calls, so nothing would stop a dry run."""
+    records = (await services.store.read(steps.load(job.id))).values()
+    return any((record.fingerprint or "").partition(" ")[0] in _AGENT_STEPS for record in records)
 
 
 class RemovedCalls:

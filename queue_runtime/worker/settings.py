@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import socket
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, TypeAlias, TypedDict
@@ -101,6 +102,13 @@ class Settings:
     @property
     def codes(self) -> dict[str, str]:
         return {kind: digest_of(task) for kind, task in self.definitions.items() if task.context}
+
+    @property
+    def codes_that_may_diverge(self) -> dict[str, str]:
+        """A durable agent makes a flow of any task, with a context or without."""
+        if "queue_runtime.pydantic_ai" not in sys.modules:
+            return self.codes
+        return {kind: digest_of(task) for kind, task in self.definitions.items()}
 
     @property
     def role(self) -> str:

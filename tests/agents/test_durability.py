@@ -5,10 +5,10 @@ import json
 from collections import Counter
 
 import pytest
-from pydantic_ai import Agent, UsageLimits, UserError
+from pydantic_ai import Agent, ModelRetry, UsageLimits, UserError
 from pydantic_ai.capabilities import HandleDeferredToolCalls, ModelFallback
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
-from pydantic_ai.messages import ModelResponse, TextPart, ToolReturnPart
+from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolReturnPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 from queue_runtime import Constant, Context, InvalidInput, State
@@ -105,6 +105,7 @@ async def test_approvals_suspend_the_job_and_signals_answer_them(t, context):
     for answer in (Approval("b", False, "too old"), Approval("b", True), True):
         await soon(t.drain())
         assert (await handle.job()).state == State.PENDING
+        assert [report.ok for report in await t.runtime.jobs.check_replay()] == [True]
         assert shop.ran == {"plan": 1}
         await handle.signal("approval", answer)
     await soon(t.drain())
@@ -225,6 +226,73 @@ async def test_a_fallback_answers_at_once_in_place_of_half_an_answer(t):
     handle = await shop.task(t.runtime).enqueue("a")
     await soon(t.drain())
     assert await values_of(handle) == [await handle.result()] == ["Sorry."]
+
+
+async def test_an_answer_that_a_validator_rejects_leaves_the_stream(t):
+    answers = iter(["rude", "polite"])
+    model = FunctionModel(lambda *_: ModelResponse(parts=[TextPart(next(answers))]))
+    agent = Agent(model, name="writer", capabilities=[Durability()])
+
+    @agent.output_validator
+    async def is_polite(text: str) -> str:
+        if text != "polite":
+            raise ModelRetry("Be polite.")
+        return text
+
+    @t.runtime.task(context=True)
+    async def write(ctx: Context) -> None:
+        await agent.run("Write")
+        await ctx.sleep("rest", 1)
+
+    handle = await write.enqueue()
+    await soon(t.drain())
+    await t.advance(1)
+    await soon(t.drain())
+    assert await values_of(handle) == ["polite"]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda who: {"user_prompt": ["Greet", who]},
+        lambda who: {"user_prompt": "Greet", "deps": who},
+        lambda who: {"message_history": [ModelRequest.user_text_prompt(who)]},
+    ],
+)
+async def test_runs_that_a_replay_starts_in_another_order_never_swap_answers(t, inputs):
+    agent, people = Agent(saying("hi"), name="host", capabilities=[Durability()]), ["Ann", "Bob"]
+
+    @t.runtime.task(context=True)
+    async def greet(ctx: Context) -> None:
+        for who in people:
+            await agent.run(**inputs(who))
+        await ctx.sleep("rest", 1)
+
+    handle = await greet.enqueue()
+    await soon(t.drain())
+    people.reverse()
+    await t.advance(1)
+    await soon(t.drain(raise_errors=False))
+    assert (await t.runtime.jobs.explain(handle.id)).reason == "diverged"
+
+
+async def test_other_code_is_given_a_diverged_agent_whose_task_has_no_context(db, t):
+    shop, prompt = Shop(approval=True), "a"
+
+    @t.runtime.task
+    async def plain() -> str:
+        return (await shop.agent.run(prompt)).output
+
+    handle = await plain.enqueue()
+    await soon(t.drain())
+    await handle.signal("approval", True)
+    prompt = "b"
+    await soon(t.drain(raise_errors=False))
+    assert (await t.runtime.jobs.explain(handle.id)).reason == "diverged"
+    prompt = "a"
+    db.sql("UPDATE queue_runtime_jobs SET diverged_in = 'older'")
+    await soon(t.drain())
+    assert await handle.result(timeout=0) == "Done: refunded a"
 
 
 async def test_a_delegate_is_durable_and_keeps_out_of_the_stream(t):
