@@ -81,6 +81,7 @@ async def conversation(trial, turns):
             await handle.signal("message", "Hello")
             while (await anext(items)).value != {"ended": "answered"}:
                 pass
+            await asyncio.sleep(0.05)  # the job suspends, as it does while a person types
             costs.append((time.process_time() - start) * 1000)
         await items.aclose()
     early, late = statistics.median(costs[5:14]), statistics.median(costs[-9:])
