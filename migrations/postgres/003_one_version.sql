@@ -210,17 +210,13 @@ ALTER TABLE {jobs} ADD COLUMN by_name text;
 CREATE INDEX queue_runtime_jobs_by_name ON {jobs} (kind, id)
     WHERE by_name IS NOT NULL AND attempted_at IS NULL AND finalized_at IS NULL;
 
--- What jobs emit. A stream's row has what a replay needs, so that it never reads the items.
+-- What jobs emit.
 CREATE TABLE {streams} (
     job_id bigint NOT NULL,
     name text COLLATE "C" NOT NULL,
     last bigint NOT NULL,
     pruned bigint NOT NULL,
     size bigint NOT NULL,
-    turn bigint,
-    turn_count bigint NOT NULL,
-    turn_from bigint NOT NULL,
-    has_earlier integer NOT NULL,
     PRIMARY KEY (job_id, name)
 );
 
@@ -237,13 +233,17 @@ CREATE TABLE {stream_items} (
     PRIMARY KEY (job_id, stream, number)
 );
 
--- The first item of each step that has emitted any.
-CREATE TABLE {stream_steps} (
+-- The items that one reset can drop. A replay reads these rows in place of the items.
+CREATE TABLE {stream_parts} (
     job_id bigint NOT NULL,
-    step text COLLATE "C" NOT NULL,
     stream text COLLATE "C" NOT NULL,
+    label text COLLATE "C" NOT NULL,
+    place text NOT NULL,
+    latest text,
     number bigint NOT NULL,
-    PRIMARY KEY (job_id, step, stream)
+    items bigint NOT NULL,
+    suspended integer NOT NULL,
+    PRIMARY KEY (job_id, stream, label)
 );
 -- A signal belongs to a flow's unique key while it is kept for the flow's first job, and its
 -- `job_id` is then 0. So does one that was sent with `start`, the job to enqueue if it goes unread.

@@ -181,17 +181,13 @@ ALTER TABLE {jobs} ADD COLUMN by_name text;
 CREATE INDEX queue_runtime_jobs_by_name ON {jobs} (kind, id)
     WHERE by_name IS NOT NULL AND attempted_at IS NULL AND finalized_at IS NULL;
 
--- What jobs emit. A stream's row has what a replay needs, so that it never reads the items.
+-- What jobs emit.
 CREATE TABLE {streams} (
     job_id integer NOT NULL,
     name text NOT NULL,
     last integer NOT NULL,
     pruned integer NOT NULL,
     size integer NOT NULL,
-    turn integer,
-    turn_count integer NOT NULL,
-    turn_from integer NOT NULL,
-    has_earlier integer NOT NULL,
     PRIMARY KEY (job_id, name)
 ) WITHOUT ROWID;
 
@@ -208,13 +204,17 @@ CREATE TABLE {stream_items} (
     PRIMARY KEY (job_id, stream, number)
 ) WITHOUT ROWID;
 
--- The first item of each step that has emitted any.
-CREATE TABLE {stream_steps} (
+-- The items that one reset can drop. A replay reads these rows in place of the items.
+CREATE TABLE {stream_parts} (
     job_id integer NOT NULL,
-    step text NOT NULL,
     stream text NOT NULL,
+    label text NOT NULL,
+    place text NOT NULL,
+    latest text,
     number integer NOT NULL,
-    PRIMARY KEY (job_id, step, stream)
+    items integer NOT NULL,
+    suspended integer NOT NULL,
+    PRIMARY KEY (job_id, stream, label)
 ) WITHOUT ROWID;
 -- A signal belongs to a flow's unique key while it is kept for the flow's first job, and its
 -- `job_id` is then 0. So does one that was sent with `start`, the job to enqueue if it goes unread.

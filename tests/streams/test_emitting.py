@@ -48,7 +48,11 @@ async def test_a_plain_def_emits_from_its_thread_and_from_its_steps(t):
     await t.advance(5)
     await t.drain()
     items = await asyncio.to_thread(lambda: list(handle.stream_sync(int)))
-    assert [(item.value, item.step) for item in items] == [(1, None), (2, "middle"), (3, None)]
+    assert [(item.value, item.step) for item in items] == [
+        (1, None),
+        (2, "middle"),
+        (3, "(part 3)"),
+    ]
 
 
 async def test_a_replay_repeats_nothing_and_reads_no_item_even_if_values_differ(t, monkeypatch):
@@ -162,7 +166,7 @@ async def test_what_follows_a_forgotten_failure_is_not_taken_for_a_repeat(t):
 
     handle = await talk.enqueue()
     await t.drain(raise_errors=False)
-    assert await values_of(handle) == ["begun", "failed", "done"]
+    assert await values_of(handle) == ["begun", "done"]
 
 
 async def test_generated_flows_show_each_item_once_wherever_they_fail(t):

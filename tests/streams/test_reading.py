@@ -116,7 +116,7 @@ async def test_items_are_pruned_with_their_job(db, t):
         await ctx.step("talk", ctx.emit, 1)
 
     def counts():
-        tables = ("streams", "stream_items", "stream_steps")
+        tables = ("streams", "stream_items", "stream_parts")
         return [db.sql(f"SELECT count(*) FROM queue_runtime_{name}")[0][0] for name in tables]
 
     await talk.enqueue()
@@ -125,6 +125,19 @@ async def test_items_are_pruned_with_their_job(db, t):
     await t.advance(11)
     async with t.runtime.worker():
         await eventually(lambda: counts() == [0, 0, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"group": "g"}])
+async def test_a_job_that_is_not_kept_stays_a_minute_for_its_readers(db, t, options):
+    count = counter(t.runtime, keep=0).using(**options)
+    silent, handle = await count.enqueue(0), await count.enqueue(3)
+    await t.drain()
+    assert await values_of(handle) == [0, 1, 2]
+    with pytest.raises(JobNotFound):
+        await silent.job()
+    await t.advance(61)
+    async with t.runtime.worker():
+        await eventually(lambda: not db.sql("SELECT 1 FROM queue_runtime_stream_items"))
 
 
 async def test_a_copy_has_the_items_and_its_flows_repeat_none(sqlite, postgres):

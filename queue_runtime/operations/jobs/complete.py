@@ -24,11 +24,12 @@ from queue_runtime.model.outcomes import (
     Suspended,
 )
 from queue_runtime.model.row import Row, State, deadline_of
+from queue_runtime.model.streams import SHORTEST_KEEP
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import unique
 from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.limits import control as limit_holds
-from queue_runtime.operations.workflows import dependencies, generations, steps
+from queue_runtime.operations.workflows import dependencies, generations, steps, streams
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
 from queue_runtime.storage.operation import Operation, expecting, query, together
@@ -55,6 +56,7 @@ def store_outcomes(
     )
     duplicates = [locked[p.row.id] for p in held if p.row.unique_key]
     _, successors, busy_duplicates = yield from unique.lock_successors(duplicates, wait=wait)
+    with_readers = yield from streams.with_streams([p.row.id for p in held if p.keep == 0])
 
     changes: list[Change] = []
     handovers: list[Change] = []
@@ -62,7 +64,8 @@ def store_outcomes(
     continued: list[tuple[Row, Continued]] = []
     for pending in (p for p in held if p.row.id not in busy_duplicates):
         before, outcome = locked[pending.row.id], pending.outcome
-        after = transitions.noted(replace(before, keep=pending.keep), pending.notes)
+        keep = SHORTEST_KEEP if before.id in with_readers else pending.keep
+        after = transitions.noted(replace(before, keep=keep), pending.notes)
         after = transitions.after_outcome(after, outcome, now)
         if successor := successors.get(before.id):
             after = transitions.superseded(after, now)
@@ -141,7 +144,10 @@ _COMPLETE = f"""
     ) AS held
     WHERE {{id = job}} RETURNING id, token
 """
-_UNTIED = f"SELECT id, token {_HELD} AND awaited IS NULL AND is_parent IS NULL"
+_UNTIED = f"""
+    SELECT id, token {_HELD} AND awaited IS NULL AND is_parent IS NULL
+        AND (SELECT 1 FROM {{streams}} WHERE job_id = job LIMIT 1) IS NULL
+"""
 _CLAIMS = (("job", int), ("claim", int))
 _DONE = (*_CLAIMS, ("value", str), ("retention", int), ("reported", str), ("was_awaited", int))
 

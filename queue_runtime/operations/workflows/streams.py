@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import astuple
 
 from queue_runtime.driver import Batch, Columns
-from queue_runtime.model.streams import Head, Item, Page, StepStart
+from queue_runtime.model.stream_parts import Part
+from queue_runtime.model.streams import Head, Item, Page
 from queue_runtime.operations.wait_reason import Repair
 from queue_runtime.operations.workflows import steps
 from queue_runtime.operations.workflows.steps import StepWrite
@@ -15,19 +16,27 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Effects, Topic
 from queue_runtime.storage.operation import Operation, chunks, execute, query, together
 
+_TEXTS = ("name", "stream", "step", "value", "label", "place", "latest")
+
 
 def _columns(names: Sequence[str]) -> Columns:
-    return tuple((n, str if n in ("name", "stream", "step", "value") else int) for n in names)
+    return tuple((name, str if name in _TEXTS else int) for name in names)
 
 
-_ITEM, _HEAD, _START = map(_columns, (Item._fields, Head.__struct_fields__, StepStart._fields))
-_ITEM_NAMES, _HEAD_NAMES = ", ".join(Item._fields), ", ".join(Head.__struct_fields__)
+def _upsert(table: str, fields: Sequence[str], in_key: int) -> str:
+    names, key = ", ".join(fields), ", ".join(fields[:in_key])
+    return f"""
+        INSERT INTO {table} ({names}) SELECT {names} FROM :new AS new WHERE true
+        ON CONFLICT ({key}) DO UPDATE SET
+            {", ".join(f"{name} = excluded.{name}" for name in fields[in_key:])}
+    """
 
-_STORE_HEADS = f"""
-    INSERT INTO {{streams}} ({_HEAD_NAMES}) SELECT {_HEAD_NAMES} FROM :heads AS heads WHERE true
-    ON CONFLICT (job_id, name) DO UPDATE SET
-        {", ".join(f"{name} = excluded.{name}" for name in Head.__struct_fields__[2:])}
-"""
+
+_FIELDS = (Item._fields, Head.__struct_fields__, Part.__struct_fields__)
+_ITEM, _HEAD, _PART = map(_columns, _FIELDS)
+_ITEM_NAMES, _HEAD_NAMES, _PART_NAMES = map(", ".join, _FIELDS)
+_STORE_HEADS = _upsert("{streams}", Head.__struct_fields__, 2)
+_STORE_PARTS = _upsert("{stream_parts}", Part.__struct_fields__, 3)
 
 
 class StreamWrite(NamedTuple):
@@ -37,7 +46,7 @@ class StreamWrite(NamedTuple):
     token: int
     heads: Sequence[Head]
     items: Sequence[Item]
-    starts: Sequence[StepStart]
+    parts: Sequence[Part]
 
 
 def store(writes: Sequence[StreamWrite], *, wait: bool = False) -> Operation[list[bool]]:
@@ -53,26 +62,21 @@ def store(writes: Sequence[StreamWrite], *, wait: bool = False) -> Operation[lis
         ),
     )
     stored = {(job, name): (last, pruned) for job, name, last, pruned in found}
-    heads, items, starts, pruning = [], list[Item](), list[StepStart](), []
+    heads, items, parts, pruning = [], list[Item](), list[Part](), []
     for write in (write for write in writes if (write.job, write.token) in held):
-        starts += write.starts
         for head in write.heads:
             last, pruned = stored.get((write.job, head.name), (0, 0))
             if head.last >= last:
                 heads.append(astuple(head))
                 low = max(last, head.pruned)
                 items += [i for i in write.items if i.number > low and i.stream == head.name]
+                parts += [part for part in write.parts if part.stream == head.name]
             if head.pruned > pruned:
                 pruning.append((write.job, head.name, pruned, head.pruned))
     if heads:
-        yield from execute(_STORE_HEADS, heads=Batch.of_rows(_HEAD, heads))
-    if starts:
-        yield from execute(
-            "INSERT INTO {stream_steps} (job_id, stream, step, number)"
-            " SELECT job_id, stream, step, number FROM :starts AS starts WHERE true"
-            " ON CONFLICT DO NOTHING",
-            starts=Batch.of_rows(_START, starts),
-        )
+        yield from execute(_STORE_HEADS, new=Batch.of_rows(_HEAD, heads))
+    if parts:
+        yield from execute(_STORE_PARTS, new=Batch.of_rows(_PART, list(map(astuple, parts))))
     if items:
         yield from _append(items)
     if pruning:
@@ -123,33 +127,43 @@ def heads_of(ids: Sequence[int]) -> Operation[list[list[Head]]]:
     return [by_job[id] for id in ids]
 
 
-def unfinished(
-    job_id: int, heads: Sequence[Head]
-) -> Operation[tuple[list[StepStart], dict[str, list[int]]]]:
-    """What a replay may emit anew: by steps that have no result, and outside steps.
+def with_streams(ids: Sequence[int]) -> Operation[set[int]]:
+    if not ids:
+        return set()
+    found = yield from query("SELECT job_id FROM {streams} WHERE job_id IN :ids", ids=list(ids))
+    return {id for (id,) in found}
 
-    Of the latter it gives the digests, for these heads' last turns.
-    """
-    starts = yield from query(
-        """
-        SELECT job_id, stream, step, number FROM {stream_steps} AS began
-        WHERE job_id = :id AND NOT EXISTS (
-            SELECT 1 FROM {steps} WHERE job_id = :id AND name = began.step AND state = 'completed'
-        )
+
+def parts_of(job_id: int) -> Operation[list[Part]]:
+    """Those of this generation that have not been dropped, in the order of their first items."""
+    sql = f"SELECT {_PART_NAMES} FROM {{stream_parts}} WHERE job_id = :id AND items > 0"
+    found = yield from query(sql, id=job_id)
+    return sorted((Part(*values) for values in found), key=lambda part: part.number)
+
+
+def digests_in(parts: Sequence[Part]) -> Operation[list[int]]:
+    return [digest for (digest,) in (yield from _in_parts("digest", parts))]
+
+
+def values_in(parts: Sequence[Part]) -> Operation[list[tuple[str, str]]]:
+    """Each with its part's label."""
+    return [(label, value) for label, value in (yield from _in_parts("step, value", parts))]
+
+
+def _in_parts(columns: str, parts: Sequence[Part]) -> Operation[Sequence[Sequence[Any]]]:
+    """For parts of one stream."""
+    return query(
+        f"""
+        SELECT {columns} FROM {{stream_items}}
+        WHERE job_id = :id AND stream = :stream AND number >= :low
+            AND coalesce(step, '') IN :labels AND drops_from IS NULL
+        ORDER BY number
         """,
-        id=job_id,
+        id=parts[0].job_id,
+        stream=parts[0].stream,
+        low=min(part.number for part in parts),
+        labels=[part.label for part in parts],
     )
-    digests = {}
-    for head in heads:
-        found = yield from query(
-            "SELECT digest FROM {stream_items}"
-            " WHERE job_id = :id AND stream = :name AND number >= :low AND digest IS NOT NULL",
-            id=job_id,
-            name=head.name,
-            low=head.turn_from,
-        )
-        digests[head.name] = [digest for (digest,) in found]
-    return [StepStart(*values) for values in starts], digests
 
 
 def sizes(job_id: int) -> Operation[dict[str, int]]:
@@ -219,14 +233,11 @@ def latest(job_id: int, count: int) -> Operation[dict[str, list[Item]]]:
 
 def forget_history(ids: Collection[int]) -> Operation[None]:
     """For jobs that go on with no stored calls. Their items stay, and can no longer be reset."""
-    yield from execute("DELETE FROM {stream_steps} WHERE job_id IN :ids", ids=list(ids))
-    yield from execute(
-        "UPDATE {streams} SET turn = NULL, turn_count = 0 WHERE job_id IN :ids", ids=list(ids)
-    )
+    yield from execute("DELETE FROM {stream_parts} WHERE job_id IN :ids", ids=list(ids))
 
 
 def forget(ids: Sequence[int]) -> Operation[None]:
-    for table in ("{stream_items}", "{stream_steps}", "{streams}"):
+    for table in ("{stream_items}", "{stream_parts}", "{streams}"):
         yield from execute(f"DELETE FROM {table} WHERE job_id IN :ids", ids=list(ids))
 
 

@@ -1,36 +1,43 @@
-"""`ctx.emit`: numbering what one run of a handler emits, and storing it behind the handler."""
+"""`ctx.emit`: numbering what one run of a handler emits, and dropping what it replaces."""
 
 import asyncio
 import contextlib
-import copy
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 from queue_runtime.arguments import payloads
 from queue_runtime.errors import Contended, DatabaseUnavailable, InvalidInput
-from queue_runtime.event_loop import start_task
 from queue_runtime.model import streams as rules
-from queue_runtime.model.streams import Head, Item, Repeats, StepStart
-from queue_runtime.model.workflows.records import Record, StepState
+from queue_runtime.model.outcomes import Suspended
+from queue_runtime.model.stream_parts import (
+    Moment,
+    Part,
+    Past,
+    Settled,
+    Unfinished,
+    digest,
+    moment_of,
+    outside_label,
+    step_label,
+)
+from queue_runtime.model.streams import Head, Item
+from queue_runtime.model.workflows.records import Record
 from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.operations.workflows.streams import StreamWrite
-from queue_runtime.storage.store import rolls_back
-from queue_runtime.storage.writer import BatchedOperation
+from queue_runtime.sync.calls import waiting_call
 from queue_runtime.values import check_name
 from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.workflows.code import digest_of
+from queue_runtime.worker.workflows.outbox import Outbox
 from queue_runtime.worker.workflows.transactions import Watch
 
 MAX_UNSTORED = 200_000
 """With this many bytes of its items still to be stored, a handler waits."""
-_PAUSE = 0.005
-"""Between a job's writes, or as long as the last one took, so that items gather under load."""
-_OUTAGE_PAUSE = 0.25
 _LONGEST_TURN = 0.002
 """A handler that awaits nothing else lets the event loop run this often."""
-
-_WRITES = BatchedOperation(streams.store)
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +47,21 @@ class _Try:
     has_transaction: bool
 
 
+class _Given(NamedTuple):
+    """The last call that a task was given. The tasks that it starts begin from there."""
+
+    run: object
+    name: str
+    task_id: int
+
+
+class _Place(NamedTuple):
+    stream: str
+    call: str
+
+
 _try: ContextVar[_Try | None] = ContextVar("queue_runtime_try", default=None)
+_given: ContextVar[_Given | None] = ContextVar("queue_runtime_given", default=None)
 
 
 class Emitter:
@@ -48,36 +69,119 @@ class Emitter:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._loop = asyncio.get_running_loop()
+        self._run = object()
         self._heads: dict[str, Head] = {}
-        self._repeats: dict[str, Repeats] = {}
-        self._starts: dict[str, dict[str, int]] = {}
-        """By step and stream, the number of the first item."""
-        self._tries: dict[str, _Try] = {}
-        self._turn = 0
+        self._has_emitted_to: set[str] = set()
         self._size = 0
         self._yield_at = 0.0
         self.outbox = Outbox(attempt)
 
+        self._tries: dict[str, _Try] = {}
+        self._of_steps: dict[str, dict[str, Part]] = {}
+        """By step and stream."""
+        self._nested: dict[str, list[Part]] = {}
+        """For each stored step that is inside another, its parts and those of its own steps."""
+
+        self._now = self._end = Moment()
+        """The latest call that the handler has been given, and the last that earlier runs were."""
+        self._is_other_code = False
+        self._outside: dict[tuple[str, str], Part] = {}
+        """By stream and label, the parts from outside steps."""
+        self._growing: dict[_Place, Part] = {}
+        self._settled: dict[_Place, Settled] = {}
+        self._unfinished: dict[_Place, Unfinished] = {}
+
+    # What earlier runs have left
+
     async def start_from(self, heads: Sequence[Head], records: Collection[Record]) -> None:
         """Take up the streams of earlier runs. No item's value is read."""
-        ends = max((record.turn or 0 for record in records), default=0)
-        waits = any(record.state == StepState.WAITING for record in records)
-        failed = [head for head in heads if head.turn == ends and head.turn_count and not waits]
-        store = self._attempt.services.store
-        starts, digests = await store.read(streams.unfinished(self._row.id, failed))
-        for start in starts:
-            self._starts.setdefault(start.step, {})[start.stream] = start.number
-        for head in heads:
-            self._heads[head.name] = head
-            self._repeats[head.name] = Repeats(head, ends, digests.get(head.name))
-            self._size += head.size
-            if rules.leave_forgotten_turn(head, ends):
-                self.outbox.add(head)
+        past, read = Past(records), self._attempt.services.store.read
+        void: list[Part] = []
+        settled: dict[_Place, list[Part]] = defaultdict(list)
+        unfinished: dict[_Place, list[Part]] = defaultdict(list)
+        self._nested = defaultdict(list)
+        for part in await read(streams.parts_of(self._row.id)):
+            if past.is_void(part):
+                void.append(part)
+            elif part.latest is None:
+                self._of_steps.setdefault(part.place, {})[part.stream] = part
+                for name in past.nested_steps(part):
+                    self._nested[name].append(part)
+            else:
+                self._outside[part.stream, part.label] = part
+                kind = unfinished if past.is_unfinished(part) else settled
+                kind[_Place(part.stream, part.place)].append(part)
+        for place, parts in unfinished.items():
+            self._unfinished[place] = Unfinished(parts, await read(streams.digests_in(parts)))
+        self._settled = {place: Settled(parts) for place, parts in settled.items()}
+        code = digest_of(self._attempt.definition)
+        self._end, self._is_other_code = past.end, any(r.code != code for r in records if r.turn)
+        self._heads = {head.name: head for head in heads}
+        self._size = sum(head.size for head in heads)
+        for part in void:
+            self._drop(part)
 
     def given(self, record: Record) -> None:
         """The handler has learned how this call ended."""
         if not record.inside:
-            self._turn = max(self._turn, record.turn or 0)
+            self._now = max(self._now, moment_of(record))
+            _given.set(_Given(self._run, record.name, id(asyncio.current_task())))
+
+    def go_on(self) -> None:
+        """This run has got past a failed one, so what it has not repeated of that is void."""
+        for place in list(self._unfinished):
+            self._finish(place)
+
+    async def keep_in_order(self, inner: str) -> None:
+        """A stored step's items move behind what the new try of the step around it has emitted."""
+        nested = self._nested.pop(inner, ())
+        for stream in sorted({part.stream for part in nested} & self._has_emitted_to):
+            parts = {part.label: part for part in nested if part.stream == stream}
+            values = await self._attempt.services.store.read(streams.values_in([*parts.values()]))
+            for part in parts.values():
+                self._drop(part)
+            for label, text in values:
+                self._emit_in(parts[label].place, self._heads[stream], text)
+
+    def _place(self) -> tuple[str, bool]:
+        """The call that an emit follows, and whether other branches may emit from there too."""
+        if waiting_call():  # each call of a thread has a task of its own
+            return self._now.name, False
+        task, given = asyncio.current_task(), _given.get()
+        is_own = task in (self._attempt.handler_task, self._attempt.phase.task)
+        if given is None or given.run is not self._run:
+            return "", not is_own
+        return given.name, not (is_own or given.task_id == id(task))
+
+    async def _is_repeat(self, place: _Place, text: str, *, is_shared: bool) -> bool:
+        is_behind = self._now < self._end
+        if settled := self._settled.get(place):
+            is_whole = settled.parts[0].number > self._heads[place.stream].pruned
+            latest = None if is_behind else self._now.name
+            may_be = True
+            if is_whole and settled.is_in_doubt(latest, is_shared=is_shared):
+                if settled.digests is None:
+                    read = self._attempt.services.store.read
+                    settled.digests = set(await read(streams.digests_in(settled.parts)))
+                may_be = digest(text) in settled.digests
+            if may_be and settled.take():
+                return True
+        if (unfinished := self._unfinished.get(place)) and unfinished.take(text):
+            return True
+        return is_behind and self._is_other_code  # a deploy may have removed the call before it
+
+    def _finish(self, place: _Place) -> None:
+        """Go on from what a failed run emitted here, or else replace it."""
+        unfinished = self._unfinished.pop(place)
+        if unfinished.is_repeated:
+            self._growing[place] = unfinished.parts[-1]
+            return
+        for part in unfinished.parts:
+            self._drop(part)
+        for text in unfinished.repeated:
+            self._emit_outside_steps(place, text)
+
+    # Emitting
 
     @contextlib.contextmanager
     def trying(self, step: str, *, has_transaction: bool) -> Iterator[None]:
@@ -91,8 +195,8 @@ class Emitter:
             _try.reset(token)
 
     def drop(self, step: str) -> None:
-        for stream, number in self._starts.get(step, {}).items():
-            self._append(self._heads[stream], self._label(step), None, drops_from=number)
+        for part in self._of_steps.get(step, {}).values():
+            self._drop(part)
 
     async def emit(self, value: object, stream: str) -> None:
         limit, what = self._attempt.services.registry.max_payload, "the emitted value"
@@ -104,13 +208,14 @@ class Emitter:
         head, size = self._heads[stream], len(text.encode()) + rules.ROW_BYTES
         this = _try.get()
         if this is None or this.emitter is not self:
-            this = None
-            if self._repeats[stream].is_repeat(self._turn, text):
+            this, (call, is_shared) = None, self._place()
+            place = _Place(stream, call)
+            if await self._is_repeat(place, text, is_shared=is_shared):
                 return
         if self._size + size > self._attempt.definition.max_stream_bytes:
             await self._check_room(size, this)
         if this is None:
-            self._emit_outside_steps(head, text)
+            self._emit_outside_steps(place, text)
         elif self._tries[this.step] is this:  # and not from a task that an earlier try has left
             self._emit_in(this.step, head, text)
         if self.outbox.size > MAX_UNSTORED:
@@ -126,42 +231,58 @@ class Emitter:
                 f"job {self._row.id} has {rules.MAX_STREAMS:,} streams, which is the limit, so it"
                 f" cannot begin {stream!r}. Put what tells them apart in the values instead"
             )
-        self._heads[stream] = head = Head(self._row.id, stream)
-        self._repeats[stream] = Repeats(head, 0, None)
+        self._heads[stream] = Head(self._row.id, stream)
         return stream
 
     def _emit_in(self, step: str, head: Head, text: str) -> None:
-        starts = self._starts.setdefault(step, {})
-        if head.name not in starts:
-            starts[head.name] = head.last + 1
-            self.outbox.add_start(StepStart(head.job_id, head.name, step, head.last + 1))
-        self._append(head, self._label(step), text)
+        parts = self._of_steps.setdefault(step, {})
+        if not ((part := parts.get(head.name)) and part.items):
+            label = step_label(step, self._row.generation or 0)
+            part = Part(head.job_id, head.name, label, step, None, head.last + 1, items=1)
+            parts[head.name] = part
+            self.outbox.add_part(part)
+        self._append(part, text)
 
-    def _emit_outside_steps(self, head: Head, text: str) -> None:
-        repeats = self._repeats[head.name]
-        if (again := repeats.start_over()) is not None:
-            self._append(head, None, None, drops_from=head.turn_from)
-            for earlier in again:
-                self._append(head, None, earlier)
-        repeats.record(head.last + 1)
-        self._append(head, None, text)
+    def _emit_outside_steps(self, place: _Place, text: str) -> None:
+        if place in self._unfinished:
+            self._finish(place)
+        latest = max(self._now, self._end).name
+        if not ((part := self._growing.get(place)) and part.latest == latest):
+            number = self._heads[place.stream].last + 1
+            first = self._outside.get((place.stream, ""))
+            is_first = not (latest or self._row.generation or (first and first.items))
+            label = "" if is_first else outside_label(number)
+            part = Part(self._row.id, place.stream, label, place.call, latest, number)
+            self._growing[place] = self._outside[place.stream, label] = part
+        part.items, part.suspended = part.items + 1, 0
+        self.outbox.add_part(part)
+        self._append(part, text)
 
-    def _label(self, step: str) -> str:
-        return rules.step_label(step, self._row.generation or 0)
+    def _drop(self, part: Part) -> None:
+        if part.items:
+            part.items = 0
+            self.outbox.add_part(part)
+            self._append(part, None)
 
-    def _append(
-        self, head: Head, step: str | None, text: str | None, drops_from: int | None = None
-    ) -> None:
-        size = rules.ROW_BYTES + (len(text.encode()) if text else 0)
-        digest = rules.digest(text) if text and not step else None
-        number = head.last + 1
-        item = Item(head.job_id, head.name, number, step, text, size, digest, drops_from)
+    def _append(self, part: Part, text: str | None) -> None:
+        """With no text, a reset."""
+        head = self._heads[part.stream]
+        number, label, size = head.last + 1, part.label or None, rules.ROW_BYTES
+        if text is None:
+            item = Item(head.job_id, head.name, number, label, None, size, None, part.number)
+        else:
+            size += len(text.encode())
+            mark = None if part.latest is None else digest(text)
+            item = Item(head.job_id, head.name, number, label, text, size, mark)
+            self._has_emitted_to.add(head.name)
         self.outbox.add(head, item)
         head.last = number
         head.size += size
         self._size += size
         if keep := self._attempt.definition.keep_items:
             head.pruned = max(head.pruned, number - keep)
+
+    # Waiting for the database
 
     async def _check_room(self, size: int, this: _Try | None) -> None:
         """Sizes only grow as items are emitted, so what is really stored is counted first."""
@@ -206,8 +327,16 @@ class Emitter:
                 return await self.outbox.flush()
         return None
 
-    async def close(self) -> None:
+    async def close(self, *, has_returned: bool) -> None:
         """A job's outcome follows its items, so that a reader who sees it end has them all."""
+        suspends = isinstance(self._attempt.decided, Suspended)
+        if has_returned or suspends:
+            self.go_on()
+        for part in self._outside.values() if suspends else ():
+            if part.items and not part.suspended:
+                part.suspended = 1
+                self.outbox.add_part(part)
+                self.outbox.add(self._heads[part.stream])
         try:
             await self._flush_patiently()
         except Exception as error:
@@ -215,101 +344,3 @@ class Emitter:
         finally:
             self.outbox.is_closed = True
             self._tries.clear()  # they refer back to this
-
-
-class Outbox:
-    """What has yet to be stored. One write is under way at a time, in the worker's next commit."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self.size = 0
-        self.error: Exception | None = None
-        """Why the last write failed."""
-        self.is_closed = False
-        """Whether the run has ended, or has lost its claim."""
-        self._attempt = attempt
-        self._heads: dict[str, Head] = {}
-        self._items: list[Item] = []
-        self._starts: list[StepStart] = []
-        self._added = self._stored = self._awaited = 0
-        self._task: asyncio.Task[None] | None = None
-        self._pause: asyncio.Future[None] | None = None
-        self._waiters: list[asyncio.Future[None]] = []
-
-    @property
-    def has_unstored(self) -> bool:
-        return self._stored < self._added and not (self.is_closed or self._attempt.phase.is_over)
-
-    def add(self, head: Head, item: Item | None = None) -> None:
-        if rolls_back.get():  # a dry run has no claim to write under
-            return
-        self._heads[head.name] = head
-        if item:
-            self._items.append(item)
-            self.size += item.size
-        self._added += 1
-        self._task = self._task or start_task(self._run())
-
-    def add_start(self, start: StepStart) -> None:
-        self._starts.append(start)
-
-    def unstored(self) -> StreamWrite:
-        """Any thread may ask. Storing it elsewhere as well is harmless."""
-        row = self._attempt.rows[0]
-        heads = list(map(copy.copy, list(self._heads.values())))
-        last = {head.name: head.last for head in heads}
-        items = [item for item in self._items[:] if item.number <= last.get(item.stream, 0)]
-        return StreamWrite(row.id, row.token, heads, items, self._starts[:])
-
-    async def flush(self) -> None:
-        """Wait until all that has been emitted so far is stored. Raises if a write fails."""
-        self._awaited = wanted = self._added
-        while self._stored < wanted and self._task:
-            if not self.error:
-                _end(self._pause)
-            self._waiters.append(written := asyncio.get_running_loop().create_future())
-            await written
-            if self.error:
-                raise self.error
-
-    async def _run(self) -> None:
-        loop = asyncio.get_running_loop()
-        try:
-            while self.has_unstored:
-                started = loop.time()
-                await self._write()
-                self._tell_waiters()
-                if self.error or self._awaited <= self._stored:
-                    pause = _OUTAGE_PAUSE if self.error else max(_PAUSE, loop.time() - started)
-                    self._pause = loop.create_future()
-                    timer = loop.call_later(min(pause, _OUTAGE_PAUSE), _end, self._pause)
-                    await self._pause
-                    timer.cancel()
-        finally:
-            self._task = None
-            self._tell_waiters()
-
-    async def _write(self) -> None:
-        services, write, added = self._attempt.services, self.unstored(), self._added
-        try:
-            if not await services.writer.submit(_WRITES, write):  # its job may only be locked
-                (is_held,) = await services.store.write(partial(streams.store, [write], wait=True))
-                self.is_closed |= not is_held
-        except Exception as error:
-            self.error = error
-            return
-        self.error, self._stored = None, added
-        self.size -= sum(item.size for item in write.items)
-        del self._items[: len(write.items)], self._starts[: len(write.starts)]
-        for head in write.heads:
-            if self._heads[head.name] == head:
-                del self._heads[head.name]
-
-    def _tell_waiters(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            _end(waiter)
-
-
-def _end(future: asyncio.Future[None] | None) -> None:
-    if future and not future.done():
-        future.set_result(None)

@@ -158,6 +158,8 @@ class Replay:
                 and not self._is_reopened(call.record)
             ):
                 self.emitter.given(call.record)
+                if call.record.inside:
+                    await self.emitter.keep_in_order(name)
                 return call.record
             if call.record.undone_by:
                 raise scheduler.diverge(
@@ -168,6 +170,7 @@ class Replay:
             self._has_begun = True
             if self._row.token > 1 and not call.record.position:
                 self._check_new(call)
+            self.emitter.go_on()
             await work(call)
             await scheduler.give(call)
             self.emitter.given(call.record)
@@ -519,7 +522,7 @@ class Replay:
         self._failures.clear()  # their tracebacks refer back to this
         self._scheduler.close(has_returned=False)
         await self._scheduler.closed()
-        await self.emitter.close()
+        await self.emitter.close(has_returned=self._has_returned)
         if isinstance(attempt.decided, Suspended) and not has_failed:
             children.kept_rounds(self._services.store).keep(self._rounds)
             self._warn_if_slow(attempt.decided.slow_calls)
