@@ -98,6 +98,8 @@ class Codec:
 
     def _verify(self, sent: Any, text: str) -> None:
         back = self.decode(text)
+        if type(back) is type(sent) and type(sent) in (int, str, type(None)) and back == sent:
+            return
         self._refuse(changes(sent, back, self._shape.match(sent)))
 
     def _refuse(self, found: Iterator[str]) -> None:

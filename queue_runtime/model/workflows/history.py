@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from uuid import UUID
 from zlib import crc32
 
@@ -20,7 +21,12 @@ def fingerprint(function: str, arguments: Iterable[tuple[int | str, object]]) ->
     """
     plain = [f"{key}={_text(value)}" for key, value in arguments if isinstance(value, _PLAIN)]
     plain.sort()
-    return f"{_digest(function):x} {_digest(chr(0).join(plain)):x}"
+    return f"{_function_digest(function)} {_digest(chr(0).join(plain)):x}"
+
+
+@lru_cache(1024)
+def _function_digest(function: str) -> str:
+    return f"{_digest(function):x}"
 
 
 def _digest(text: str) -> int:

@@ -42,6 +42,7 @@ from queue_runtime.worker.workflows.transactions import Transaction, Watch, is_c
 from queue_runtime.worker.workflows.waits import OpenCall, Parked
 from queue_runtime.worker.workflows.wrappers import wrapped_connections
 
+_SCALARS = frozenset({int, str, float, bool, type(None)})
 _inside: contextvars.ContextVar["Step | None"] = contextvars.ContextVar(
     "queue_runtime_step", default=None
 )
@@ -69,6 +70,13 @@ class Function:
         is_lasting = type(fn) is FunctionType and fn.__closure__ is None
         self.codec, self.is_async = (_nature if is_lasting else _nature.__wrapped__)(fn)
         self.call = partial(fn, *args, **kwargs)  # which takes in a `partial` that it is given
+
+    @property
+    def may_reach_a_connection(self) -> bool:
+        """Most steps are plain functions of numbers and text, and this is quick to say so."""
+        call = self.call
+        has_objects = call.keywords or not _SCALARS.issuperset(map(type, call.args))
+        return bool(has_objects or type(call.func) is not FunctionType or call.func.__closure__)
 
     @property
     def values(self) -> list[object]:
@@ -132,7 +140,10 @@ class Step:
             return await self._journal.store(done)
         if call.record.due_at is not None:
             await self._back_off(Parked(call))
+        try_once: Callable[[], Awaitable[Exception | None]]
         try_once = self._try_to_its_end if policy.undo else self._try
+        if self._needs_nothing:
+            try_once = self._try_now
         while (error := await try_once()) is not None:
             attempts, default = call.record.attempts or 0, self.attempt.rows[0].max_attempts
             if not policy.covers(error):
@@ -148,6 +159,15 @@ class Step:
             self.attempt.must_roll_back |= has_written
             await self._back_off(Parked(call, self._delay(error), must_suspend=has_written))
         return None
+
+    @property
+    def _needs_nothing(self) -> bool:
+        """Whether it has one try, nothing to watch, and nothing to store before it begins."""
+        policy = self._policy
+        if policy.undo or policy.has_retries or policy.tx is not None or self._journal.has_unstored:
+            return False
+        has_others = self.attempt.provided or self._call.is_in_thread
+        return not (has_others or self._function.may_reach_a_connection)
 
     async def _back_off(self, parked: Parked) -> None:
         parked.holds_lock = await Watch.holds_lock(self.attempt)
@@ -183,13 +203,13 @@ class Step:
 
     async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
-        call, watch = self._call, self._watch
-        if watch and watch.has_open_transaction and not call.record.inside:
+        watch = self._watch
+        if watch and watch.has_open_transaction and not self._call.record.inside:
             async with self._journal.shared_transaction:
                 return await self._try_now(is_protected)
         return await self._try_now(is_protected)
 
-    async def _try_now(self, is_protected: bool) -> Exception | None:
+    async def _try_now(self, is_protected: bool = False) -> Exception | None:
         call = self._call
         if is_protected and (call.is_given_up or call.task.cancelling() > call.cancels_before):
             raise asyncio.CancelledError  # it has yet to have any effect
@@ -284,7 +304,8 @@ class Step:
             if result is None:
                 return
         if inspect.isawaitable(result):
-            result = await unattended(self._timed(result, timeout) if timeout else result)
+            work = self._timed(result, timeout) if timeout else result
+            result = await (unattended(work) if self._call.is_in_thread else work)
         await self._keep(result)
 
     async def _timed(self, work: Awaitable[Any], timeout: float) -> Any:
