@@ -356,6 +356,8 @@ def break_rule(rule):
     }[rule]
     assert hasattr(owner, name)
     setattr(owner, name, broken)
+    if rule == 1:  # or a timeout's own record would stand in for that of its call
+        Scheduler._note_timeouts = broken
 
 
 async def serve():

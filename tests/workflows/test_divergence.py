@@ -184,6 +184,32 @@ async def test_a_deploy_may_add_remove_reorder_and_change_calls(t, done, deploy)
     assert ((await handle.job()).state, done) == ("completed", [*"abc", "new", "d", "e"])
 
 
+@pytest.mark.parametrize("keeps_it", [True, False])
+async def test_a_deploy_meets_a_timeout_that_left_its_step_running(t, done, deploy, keeps_it):
+    async def flow(ctx, seconds):
+        may_end = asyncio.Event()
+        ship = asyncio.create_task(ctx.step("ship", may_end.wait))
+        side = "confirm" if (await asyncio.wait([ship], timeout=seconds))[0] else "refund"
+        may_end.set()
+        await ship
+        await ctx.step(side, done.append, side)
+        await ctx.wait("go")
+
+    async def old(ctx: Context):
+        await flow(ctx, 0.05)
+
+    async def new(ctx: Context):
+        await flow(ctx, 600 if keeps_it else None)
+
+    handle = await started(t, old)
+    await deploy(new)
+    assert done == ["refund"]
+    if keeps_it:
+        assert (await handle.job()).state == "completed"
+    else:
+        assert "went by way of 'refund'" in await diverged(t, handle)
+
+
 @dataclass
 class Receipt:
     reference: str
