@@ -4,44 +4,28 @@ The statements are written to asyncpg's socket, just ahead of a call of asyncpg'
 commits or does nothing. Their rows are taken out of the reply, and all the rest is passed on. So
 errors, timeouts, cancelling and the transaction's status remain asyncpg's business.
 
-The messages are those of Postgres's extended query protocol, with every value as text.
+The messages are those of Postgres's extended query protocol.
 """
 
 import asyncio
-import struct
-from collections.abc import Callable, Iterable, Sequence
-from decimal import Decimal
+from collections.abc import Iterable
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
-
-import asyncpg
 
 from queue_runtime.driver import Query, Rows
 
 from .server import STATEMENT_CACHE_SIZE, Connection
+from .wire import INT32, RowReader, values_of
 
 _MOST_BYTES = 40_000
 """A socket takes this much in one write. Postgres has no timeout for the middle of a pipeline, so
 a process that froze with half of one sent would keep its locks."""
 
-_INT16, _INT32 = struct.Struct("!h"), struct.Struct("!i")
-_NULL = _INT32.pack(-1)
-
-_Decoder: TypeAlias = Callable[[bytearray], Any]
-_DECODERS: dict[int, _Decoder] = {
-    16: lambda text: text == b"t",
-    **dict.fromkeys((20, 21, 23, 26), int),
-    **dict.fromkeys((700, 701), float),
-    1700: lambda text: Decimal(text.decode()),
-}
-"""By the id of a type: booleans, integers, floats and numerics. Any other is left as text."""
-
 
 class _Prepared(NamedTuple):
     name: bytes
-    decoders: list[_Decoder]
-    """One for each column, once the server has described the statement."""
+    reader: RowReader
 
 
 _prepared_on: WeakKeyDictionary[Connection, dict[str, _Prepared]] = WeakKeyDictionary()
@@ -59,7 +43,7 @@ async def send(
     known = None if pooled else _prepared_on.setdefault(connection, {})
     trip, results = _RoundTrip(known), []
     for sql, args in queries:
-        values = _values(args)
+        values = values_of(args)
         if trip.size and trip.size + len(values) > _MOST_BYTES:
             results += await trip.make(connection, "", timeout)
             trip = _RoundTrip(known)
@@ -114,11 +98,11 @@ class _WholeMessages(asyncio.Protocol):
         self._inner.resume_writing()
 
 
-def _end_of_message(data: bytearray, start: int) -> int:
+def _end_of_message(data: bytes | bytearray, start: int) -> int:
     """0 if it has not all arrived."""
     if start + 5 > len(data):
         return 0
-    end: int = start + 1 + _INT32.unpack_from(data, start + 1)[0]
+    end: int = start + 1 + INT32.unpack_from(data, start + 1)[0]
     return end if end <= len(data) else 0
 
 
@@ -139,7 +123,7 @@ class _RoundTrip(_WholeMessages):
         known, message = self._known, b""
         if known is None or not (prepared := known.get(sql) or self._new.get(sql)):
             name = b"\0" if known is None else b"queue_runtime_%d\0" % next(_numbers)
-            prepared = self._new[sql] = _Prepared(name, [])
+            prepared = self._new[sql] = _Prepared(name, RowReader())
             message = _message(b"P", name + sql.encode() + b"\0\0\0") + _message(b"D", b"S" + name)
         message += _message(b"B", b"\0" + prepared.name + values) + _EXECUTE
         self._messages.append(message)
@@ -166,15 +150,20 @@ class _RoundTrip(_WholeMessages):
         return [_message(b"C", b"S" + known.pop(sql).name) for sql in oldest]
 
     def data_received(self, data: bytes) -> None:
-        unread, start, passed_on = self._unread, 0, bytearray()
-        unread += data
+        self._unread += data
+        if not _end_of_message(self._unread, 0):  # a large row is not copied until it is whole
+            return
+        unread, start, passed_on = bytes(self._unread), 0, bytearray()
         while end := _end_of_message(unread, start):
             kind = chr(unread[start])
-            if kind == "D":  # a row
-                decoders = self._statements[len(self._results)][1].decoders
-                self._rows.append(_row(unread, start + 7, decoders))
+            if kind == "D":  # a row, and perhaps more
+                end = self._statements[len(self._results)][1].reader.read(unread, start, self._rows)
             elif kind in "Tn":  # a statement's columns, or that it has none
-                self._described(_decoders(unread, start + 5) if kind == "T" else [])
+                sql, prepared = self._statements[len(self._results)]
+                if kind == "T":
+                    prepared.reader.describe(unread, start + 5)
+                if self._known is not None:
+                    self._known[sql] = prepared
             elif kind in "CI":  # a statement's end. asyncpg needs a status for its empty call.
                 self._results.append(self._rows)
                 self._rows = []
@@ -186,78 +175,14 @@ class _RoundTrip(_WholeMessages):
             elif kind not in "123t":  # an error, a notice or a notification
                 passed_on += unread[start:end]
             start = end
-        del unread[:start]
+        del self._unread[:start]
         if passed_on:
             self._inner.data_received(bytes(passed_on))
 
-    def _described(self, decoders: list[_Decoder]) -> None:
-        sql, prepared = self._statements[len(self._results)]
-        prepared.decoders[:] = decoders
-        if self._known is not None:
-            self._known[sql] = prepared
-
 
 def _message(kind: bytes, body: bytes) -> bytes:
-    return kind + _INT32.pack(len(body) + 4) + body
+    return kind + INT32.pack(len(body) + 4) + body
 
 
 _EXECUTE = _message(b"E", b"\0\0\0\0\0")
 _SYNC = _message(b"S", b"")
-
-
-def _values(args: Sequence[Any]) -> bytes:
-    """The end of a Bind message: the arguments, with no formats for them or for the result."""
-    parts = [b"\0\0", _INT16.pack(len(args))]
-    for value in args:
-        if value is None:
-            parts.append(_NULL)
-            continue
-        if type(value) is list:
-            value = f"{{{_elements(value)}}}"
-        elif not isinstance(value, str):
-            value = _literal(value)
-        try:
-            text = value.encode()
-        except UnicodeEncodeError as error:
-            raise asyncpg.DataError(f"an argument is not valid text: {error.reason}") from None
-        parts += (_INT32.pack(len(text)), text)
-    return b"".join([*parts, b"\0\0"])
-
-
-def _elements(values: list[Any]) -> str:
-    if set(map(type, values)) <= {int, float}:
-        return ",".join(map(repr, values))
-    return ",".join(map(_literal, values))
-
-
-def _literal(value: Any) -> str:
-    """As it is written in an array."""
-    if isinstance(value, str):
-        return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
-    if isinstance(value, int):
-        return int.__repr__(value)  # also for a bool or an enum
-    return "NULL" if value is None else repr(float(value))
-
-
-def _decoders(data: bytearray, at: int) -> list[_Decoder]:
-    """Each column has its name, and then 18 bytes, of which the id of its type starts at 6."""
-    (columns,), decoders = _INT16.unpack_from(data, at), []
-    at += 2
-    for _ in range(columns):
-        at = data.index(0, at) + 1
-        decoders.append(_DECODERS.get(_INT32.unpack_from(data, at + 6)[0], bytearray.decode))
-        at += 18
-    return decoders
-
-
-def _row(data: bytearray, at: int, decoders: list[_Decoder]) -> tuple[Any, ...]:
-    values: list[Any] = []
-    for decode in decoders:
-        if data[at] == 0xFF:  # a length of -1
-            values.append(None)
-            at += 4
-        else:
-            start = at + 4
-            at = start + _INT32.unpack_from(data, at)[0]
-            values.append(decode(data[start:at]))
-    return tuple(values)

@@ -86,6 +86,8 @@ class Effects:
         deleted: Collection[int] = (),
     ) -> None:
         self.wake_ups: dict[WakeUp, int] = {}
+        self._subjects: set[str] = set()
+        """Those of all the wake-ups that it has had, so that `take` need not look for others."""
         self.topics = set(topics)
         self.changes = list(changes)
         self.deleted = list(deleted)
@@ -94,8 +96,10 @@ class Effects:
     def add(self, wake_ups: Iterable[WakeUp]) -> None:
         for wake_up in wake_ups:
             self.wake_ups[wake_up] = self.wake_ups.get(wake_up, 0) + 1
+            self._subjects.add(wake_up.subject)
 
     def absorb(self, other: "Effects") -> None:
+        self._subjects |= other._subjects
         self.topics |= other.topics
         self.changes += other.changes
         self.deleted += other.deleted
@@ -104,6 +108,8 @@ class Effects:
 
     def take(self, subject: str | None = None) -> list[WakeUp]:
         """Remove and return the wake-ups that are due for one subject, or else all of them."""
+        if subject and subject not in self._subjects:
+            return []
         taken = [
             w for w in self.wake_ups if not subject or (w.subject == subject and w.delay is None)
         ]

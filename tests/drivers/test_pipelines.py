@@ -38,6 +38,7 @@ async def test_any_value_comes_back_as_it_was_sent(url):
     numbers = [0, -1, 2**63 - 1, -(2**63), True]
     floats = [0.1, -1e-300, 1.7976931348623157e308, math.inf, 1 / 3, 2]
     cases = [(cls, [*values, None]) for cls, values in ((str, texts), (int, numbers))]
+    cases += [(str, texts), (int, [*numbers[:-1], None])]
     cases += [(float, [*floats, None]), (float, floats), (int, numbers[:-1])]
 
     def echoed():
@@ -51,6 +52,20 @@ async def test_any_value_comes_back_as_it_was_sent(url):
     async with store_at(url) as store:
         await store.write(echoed)
         await store.read(echoed())
+
+
+async def test_rows_of_one_size_are_not_mistaken_for_each_other(url):
+    pick = random.Random(0)
+    texts = (None, "", "a", "bc", "é", "def", "x" * 300)
+    sent = [(pick.choice((None, 1, 22)), *pick.choices(texts, k=2)) for _ in range(3000)]
+    sent += sorted(sent, key=repr)
+    batch = Batch.of_rows((("n", int), ("a", str), ("b", str)), sent)
+
+    async with store_at(url) as store:
+        sql = "SELECT n, a, b FROM :sent AS sent"
+        assert await store.write(lambda: query(sql, sent=batch)) == sent
+        with pytest.raises(DatabaseError, match="0x00"):
+            await store.write(lambda: query("SELECT 1 WHERE 'a' IN :all", all=["a\0b", "c"]))
 
 
 @pytest.mark.parametrize("size", [1, 30_000])
