@@ -183,6 +183,8 @@ def _suspended(row: Row, how: Suspended, now: int) -> Row:
     attempt = 0 if how.resets_attempts else row.attempt
     row = replace(row, waits=how.waits, wait_until=how.until, attempt=attempt)
     row.slow_calls = how.slow_calls
+    if how.waits == Wait.UNDO:
+        row.awaits_undo = row.id
     return awaiting_children(row, now) if how.waits == Wait.CHILDREN else route(row, now)
 
 

@@ -1,8 +1,8 @@
 """What is stored for a step's undo, and the key by which a step's effect can be made once only.
 
-An undo is stored as the job that it would become, so any process can enqueue it. A child's undo is
-made from its result, which its parent may never have been given. Until then the record says
-`UNKNOWN`, and the undo job begins by replaying the parent to ask for it.
+An undo is stored as the job that it would become, so any process can enqueue it. It is made from a
+result, which the flow may never get: a child may outlive it, and a crash may cut a step short. So
+the record says `UNKNOWN` from the call's start, and the undo job then replays the flow to ask.
 """
 
 import hashlib
@@ -17,13 +17,14 @@ from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import NewJob
-from queue_runtime.model.row import Policy, Row, Wait
+from queue_runtime.model.row import Policy, Row, Wait, policy_of
 from queue_runtime.values import refuse
 
 Undo: TypeAlias = Callable[[Any], Call[Any]]
 """Is given a step's result."""
 
-UNKNOWN = "null"
+_FINISHING_ATTEMPTS = 5
+"""Few, since a step may fail for good, and the earlier steps' undos wait for it."""
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(NewJob).decode
@@ -55,11 +56,15 @@ def job_for(call: Call[Any], lineage: Sequence[Row], builder: JobBuilder) -> New
     return builder.build(call, (lineage[-1],))
 
 
-def recalling(flow: Row, step: str) -> NewJob:
-    """The job that waits for the child of `step`, and then asks `flow`'s handler for its undo."""
+def recalling(flow: Row, step: str, *, has_child: bool) -> NewJob:
+    """The job that asks `flow`'s handler for an undo, once it has the call's result."""
     same = ("kind", "queue", "args", "priority", "headers")
-    row = Row(**{name: getattr(flow, name) for name in same}, waits=Wait.DEPENDENCIES)
-    return NewJob(replace(row, policy=Policy(after_failure="run", recalls=step).stored))
+    row = Row(**{name: getattr(flow, name) for name in same})
+    if has_child:
+        policy = Policy(after_failure="run", recalls=step)
+        return NewJob(replace(row, policy=policy.stored, waits=Wait.DEPENDENCIES))
+    policy = Policy(timeout=policy_of(flow).timeout, recalls=step)
+    return NewJob(replace(row, policy=policy.stored, max_attempts=_FINISHING_ATTEMPTS))
 
 
 def idempotency_key(installation: str, job: Row, name: str) -> str:

@@ -24,7 +24,7 @@ from queue_runtime.storage.effects import Topic
 from queue_runtime.sync.threads import on_event_loop, run_now
 from queue_runtime.values import Duration, check_amount, check_name
 from queue_runtime.worker.attempt.attempt import Attempt, Services
-from queue_runtime.worker.workflows import children, dry_run
+from queue_runtime.worker.workflows import children, recall
 from queue_runtime.worker.workflows.blocking import in_attempt, sync_form
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay
@@ -356,7 +356,7 @@ class Context(Steps, Generic[Deps]):
         return dry if isinstance(dry, Replay) else Replay(self._attempt, self._started)
 
     async def _recall_undo(self) -> None:
-        await dry_run.recall_undo(self._attempt)
+        await recall.recall_undo(self._attempt)
 
     def _replay_for(self, method: str) -> Replay:
         self._refuse_batches(method)

@@ -94,6 +94,34 @@ async def test_flows_and_held_jobs_of_an_older_schema_go_on_in_the_copy(db, othe
     await check_flows_run_to_their_end(other)
 
 
+async def test_undos_and_deadlines_go_on_in_the_copy(db, other):
+    refunds = []
+
+    def with_tasks(runtime):
+        refund = runtime.task(lambda order: refunds.append(order), name="refund")
+
+        @runtime.task(context=True, deadline=100)
+        async def fulfil(ctx: Context, order: int) -> None:
+            await ctx.using(undo=lambda paid: refund.call(int(paid))).step("charge", str, order)
+            await ctx.wait("packed")
+
+        return runtime, fulfil
+
+    source, fulfil = with_tasks(db.runtime())
+    async with harness(source, db.url) as t:
+        cancelled, waiting = [await fulfil.enqueue(order) for order in (1, 2)]
+        await t.drain()
+        await cancelled.cancel()
+        now = t.now
+    await db.runtime().database.copy_to(other.url)
+    async with harness(with_tasks(other.runtime())[0], other.url, now=now) as t:
+        await t.drain()
+        assert refunds == [1]
+        await t.advance(100)
+        await t.drain(raise_errors=False)
+        assert (refunds, (await t.runtime.jobs.get(waiting.id)).state) == ([1, 2], "discarded")
+
+
 async def test_kept_signals_and_generations_go_on_in_the_copy(db, other):
     def with_task(runtime):
         @runtime.task(context=True, unique=Unique(by=["user"]))

@@ -335,7 +335,7 @@ class Parcel:
     region: str = "eu"
 
 
-@pytest.mark.parametrize("sent", ["before the job", "to the job", "to start"])
+@pytest.mark.parametrize("sent", ["before any worker", "before the job", "to the job", "to start"])
 @pytest.mark.parametrize(
     ("rule", "key"),
     [

@@ -9,6 +9,7 @@ from queue_runtime import (
     Call,
     Cancel,
     Context,
+    Continue,
     Discard,
     InvalidInput,
     JobFailed,
@@ -18,6 +19,7 @@ from queue_runtime import (
     UniqueConflict,
 )
 from queue_runtime.testing import harness
+from tests.support.processes import line_from
 from tests.support.waiting import eventually, reaches, soon
 from tests.workflows import sagas
 
@@ -519,3 +521,151 @@ async def test_an_undo_by_name_is_not_made_unique_by_the_worker_that_has_its_tas
         other.task(lambda: done.append("refund"), name="refund", unique=Unique())
         await elsewhere.drain()
     assert done == ["refund"] * 2
+
+
+# A step that is cut short
+
+
+@pytest.mark.parametrize(
+    ("shape", "end"),
+    [
+        *((shape, "cancel") for shape in ("plain", "def", "nested", "raced", "patched")),
+        *((shape, "retry") for shape in ("plain", "raced")),
+    ],
+)
+async def test_a_step_that_is_cut_short_is_finished_and_undone(runtime, live, done, shape, end):
+    keys, loop = [], asyncio.get_running_loop()
+
+    async def charge(key: str) -> str:
+        keys.append(key)
+        if len(keys) == 1:
+            live.begun.set()
+            await asyncio.Event().wait()
+        return "charge"
+
+    async def step(ctx) -> None:
+        await ctx.using(undo=live.undo.call).step("charge", charge, ctx.idempotency_key("charge"))
+
+    async def flow(ctx: Context) -> None:
+        await live.step(ctx, "reserve")
+        if shape == "raced":
+            slow = loop.create_task(step(ctx))
+            await ctx.step("fast", live.begun.wait)
+            slow.cancel()
+            await asyncio.wait([slow])
+            await ctx.step("next", live.may_end.set)
+            return
+        if shape == "patched" and keys and end == "cancel" and await ctx.patched("screening"):
+            await ctx.step("screen", live.do, "screen")
+        await (ctx.step("outer", step, ctx) if shape == "nested" else step(ctx))
+
+    def plain_def(ctx: Context) -> None:
+        undoable = ctx.using(undo=live.undo.call)
+        undoable.step_sync("reserve", live.do, "reserve")
+        undoable.using(
+            timeout=None if keys else 0.05, max_attempts=2, backoff=lambda *_: 60
+        ).step_sync("charge", charge, ctx.idempotency_key("charge"))
+
+    task = runtime.task(plain_def if shape == "def" else flow, context=True, keep=0)
+    async with runtime.worker(grace=0):
+        handle = await task.enqueue()
+        await soon(live.begun.wait())
+        if shape == "raced":
+            await soon(live.may_end.wait())
+        if shape == "def":
+            await reaches(handle, "pending")
+    with pytest.raises(JobStateError, match="'charge' was cut short"):
+        await runtime.jobs.retry(handle.id, restart=True)
+    if end == "cancel":
+        await handle.cancel()
+    await runtime.work(until_idle=True)
+    undone = ["-charge", "-reserve"] if end == "cancel" else ["-charge"] * (shape == "raced")
+    assert (sorted(done), keys[1:]) == (sorted(["reserve", *undone]), keys[:1])
+
+
+@pytest.mark.parametrize("then", ["fails", "waits", "retries"])
+async def test_a_step_that_raised_is_not_run_again_to_be_undone(t, shop, done, then):
+    async def decline() -> str:
+        done.append("declined")
+        raise ValueError
+
+    @t.runtime.task(context=True, backoff=lambda *_: 60)
+    async def flow(ctx: Context) -> None:
+        undoable = ctx.using(undo=shop.undo.call, max_attempts=2 if then == "retries" else None)
+        with contextlib.suppress(*[ValueError] * (then == "waits")):
+            await undoable.step("charge", decline)
+        await ctx.wait("never")
+
+    handle = await flow.enqueue()
+    await t.drain(raise_errors=False)
+    await handle.cancel()
+    await t.drain()
+    assert (done, await t.runtime.jobs.count(undo_of=handle.id)) == (["declined"], 0)
+
+
+async def test_a_continue_waits_to_undo_the_child_that_it_left_behind(t, shop, done):
+    book = t.runtime.task(shop.do, name="book")
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context, again: bool = False) -> None:
+        if again:
+            done.append("next")
+            return
+        late = ctx.using(undo=shop.undo.call).run("hotel", book.using(delay=60).call("hotel"))
+        loser = asyncio.create_task(late)
+        await ctx.sleep("patience", 10)
+        loser.cancel()
+        await asyncio.wait([loser])
+        raise Continue(flow.call(True))
+
+    handle = await flow.enqueue()
+    for _ in range(3):
+        await t.drain()
+        await t.advance(30)
+    assert (done, (await handle.job()).generation) == (["hotel", "-hotel", "next"], 1)
+
+
+async def test_a_restart_cannot_overtake_the_undos_of_a_child(t, trip, done):
+    handle, child = await trip(False)
+    with pytest.raises(JobStateError, match=f"job {child.id} below it has a step to undo"):
+        await t.runtime.jobs.retry(handle.id, restart=True)
+    await handle.cancel()
+    await t.drain()
+    await t.runtime.jobs.retry(handle.id, restart=True)
+    await t.drain()
+    assert done == ["fee", "hotel deposit", "-hotel deposit", "-fee", "fee", "hotel deposit"]
+
+
+KILLED = """
+    import signal
+
+    def charge(key: str) -> str:
+        os.write(1, f"{key}\\n".encode())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    runtime = Runtime(os.environ["QUEUE_RUNTIME_URL"])
+
+    @runtime.task(context=True, name="fulfil")
+    def fulfil(ctx) -> None:
+        undoable = ctx.using(undo=lambda payment: Call("undo", {"what": payment}))
+        undoable.step_sync("charge", charge, ctx.idempotency_key("charge"))
+
+    asyncio.run(runtime.work(lease=1))
+"""
+
+
+@pytest.mark.parametrize("end", ["cancel", "last attempt"])
+async def test_a_kill_between_an_effect_and_its_record_is_undone(
+    runtime, live, done, processes, end
+):
+    @runtime.task(context=True, name="fulfil", max_attempts=2 if end == "cancel" else 1)
+    def fulfil(ctx: Context) -> None:
+        ctx.using(undo=live.undo.call).step_sync("charge", live.do, ctx.idempotency_key("charge"))
+
+    handle = await fulfil.enqueue()
+    key = await line_from(await processes.script(KILLED))
+    if end == "cancel":
+        await handle.cancel()
+    async with runtime.worker(lease=1, poll_interval=0.1):
+        await eventually(lambda: done == [key, f"-{key}"])
+    assert (await handle.job()).state == ("cancelled" if end == "cancel" else "discarded")

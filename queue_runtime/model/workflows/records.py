@@ -36,6 +36,8 @@ class StepState(StrEnum):
     """Its own retries are spent."""
     CAUGHT = "caught"
     """It raised, and the handler went on to another call."""
+    BEGUN = "begun"
+    """No history, and never listed: it marks a step that has an undo, before its effect."""
 
 
 class Required(IntEnum):
@@ -49,7 +51,10 @@ class Required(IntEnum):
 
 ROUNDS = (StepKind.GATHER, StepKind.RUN)
 REPLIES = (StepKind.REPLY, StepKind.REJECT)
-OPEN = (StepState.WAITING, StepState.ABANDONED)
+OPEN = (StepState.WAITING, StepState.ABANDONED, StepState.BEGUN)
+
+UNKNOWN = "null"
+"""The undo of a call that has begun, until there is a result to make it from."""
 
 
 class Record(Struct, gc=False):
@@ -115,6 +120,16 @@ class Record(Struct, gc=False):
     @property
     def is_left_to_undo(self) -> bool:
         return self.undo is not None and self.state == StepState.ABANDONED
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it is a step that may have had an effect, but has no result to undo it by."""
+        return self.kind == StepKind.STEP and self.undo == UNKNOWN and self.result is None
+
+    @property
+    def unmarks(self) -> bool:
+        """Whether it only says that a step which was marked as begun has had no effect."""
+        return self.state == StepState.BEGUN and self.undo is None
 
     @property
     def ends_a_wait(self) -> bool:

@@ -51,10 +51,10 @@ def _with_undos_settled(
     names = [record.name for record in forgotten]
     for reason in (yield from obstacles.undone([job], names)).values():
         raise obstacles.refusal(job, reason)
-    if job.is_parent and (other := (yield from undo.needs_history(job.id, names))):
-        raise obstacles.refusal(job, f"an undo waits for job {other}. Retry once that has run")
-    new = job
-    if not job.is_final and (yield from undo.enqueue([job.id], steps=names)):
+    if why := (yield from undo.why_not_to_forget(job, forgotten)):
+        raise obstacles.refusal(job, why)
+    new, calls = job, {(job.id, name) for name in names}
+    if not job.is_final and (yield from undo.enqueue([job.id], steps=calls)):
         new = transitions.behind_undo(job, job.id, now)
     is_undone = new is not job or any(record.undone_by for record in forgotten)
     if is_restart or is_undone:

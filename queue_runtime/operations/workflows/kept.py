@@ -119,7 +119,8 @@ def lengthen(addresses: Collection[Address]) -> Operation[None]:
         yield from execute(sql, id=id, key=longer)
 
 
-def any_for(keys: Sequence[Key]) -> Operation[list[bool]]:
+def any_for(addresses: Sequence[Address]) -> Operation[list[bool]]:
+    keys = {(address.kind, key) for address in addresses for key in address.keys}
     found = yield from query(
         f"""
         SELECT of_kind, of_key FROM :keys AS wanted CROSS JOIN {{signals}}
@@ -128,7 +129,7 @@ def any_for(keys: Sequence[Key]) -> Operation[list[bool]]:
         keys=Batch.of_rows(KEYS, keys),
     )
     have = set(map(tuple, found))
-    return [key in have for key in keys]
+    return [any((address.kind, key) in have for key in address.keys) for address in addresses]
 
 
 def find(address: Address | None, limit: int) -> Operation[list[KeptSignal]]:

@@ -11,7 +11,7 @@ from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
-from queue_runtime.model.workflows.records import Record, StepKind
+from queue_runtime.model.workflows.records import UNKNOWN, Record, StepKind, StepState
 from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.operations.workflows import requests, undo
 from queue_runtime.storage import rows
@@ -83,7 +83,9 @@ class StepWrite(NamedTuple):
 
     @property
     def is_one_statement(self) -> bool:
-        does_more = any(r.signal_id or r.is_reply or r.is_left_to_undo for r in self.records)
+        does_more = any(
+            r.signal_id or r.is_reply or r.is_left_to_undo or r.unmarks for r in self.records
+        )
         return not (self.resets_attempts or does_more)
 
 
@@ -107,7 +109,8 @@ def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
 def of_job(job_id: int) -> Operation[list[Step]]:
     yield from rows.get(job_id)
     records = (yield from load(job_id)).values()
-    return [step_of(record) for record in records if record.kind != StepKind.TIMEOUT]
+    calls = (r for r in records if r.kind != StepKind.TIMEOUT and r.state != StepState.BEGUN)
+    return list(map(step_of, calls))
 
 
 class RunningStep(NamedTuple):
@@ -182,7 +185,7 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
     sql = f"{_INSERT} WHERE earlier.state <> 'completed' RETURNING 1"
     is_first = bool((yield from query(sql, records=_batch([(write, step)]))))
     if step.is_left_to_undo:
-        yield from undo.enqueue([write.job], left_behind=True)
+        yield from undo.enqueue_left_behind([(write.job, step.name)])
     elif step.undo and not (yield from transaction()).excludes_others:
         yield Effects(undo.wake_up(write.job))  # in case the job ends before this commits
     return is_first
@@ -219,9 +222,10 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
 
 
 def insert(writes: Sequence[StepWrite]) -> Operation[None]:
+    yield from _unmark([(w.job, r.name) for w in writes for r in w.records if r.unmarks])
     if records := _latest(writes):
         yield from execute(_INSERT + _IF_LATER, records=_batch(records))
-    yield from undo.enqueue({w.job for w, r in records if r.is_left_to_undo}, left_behind=True)
+    yield from undo.enqueue_left_behind({(w.job, r.name) for w, r in records if r.is_left_to_undo})
     if taken := [(r.signal_id, r.name if r.is_result else None) for _, r in records if r.signal_id]:
         yield from execute(
             "UPDATE {signals} SET taken_by = step, error = NULL FROM :taken AS t WHERE id = signal",
@@ -233,11 +237,19 @@ def insert(writes: Sequence[StepWrite]) -> Operation[None]:
         yield from execute("UPDATE {jobs} SET attempt = 1 WHERE id IN :ids", ids=ids)
 
 
+def _unmark(steps: Collection[tuple[int, str]]) -> Operation[None]:
+    for job, name in steps:
+        marked = "job_id = :job AND name = :name AND undo = :unknown AND undone_by IS NULL"
+        where = {"job": job, "name": name, "unknown": UNKNOWN}
+        yield from execute(f"DELETE FROM {{steps}} WHERE {marked} AND state = 'begun'", **where)
+        yield from execute(f"UPDATE {{steps}} SET undo = NULL WHERE {marked}", **where)
+
+
 def _latest(writes: Sequence[StepWrite]) -> list[tuple[StepWrite, Record]]:
     """One statement may not change a row twice."""
     latest: dict[tuple[int, int, str], tuple[StepWrite, Record]] = {}
     for write in writes:
-        for record in write.records:
+        for record in (record for record in write.records if not record.unmarks):
             key = write.job, write.token, record.name
             if key not in latest or (latest[key][1].turn or 0) <= (record.turn or 0):
                 latest[key] = write, record

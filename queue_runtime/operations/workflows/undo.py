@@ -13,6 +13,7 @@ from queue_runtime.driver import Batch
 from queue_runtime.model import transitions, undo
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.row import DEAD, Row, State, Wait, policy_of
+from queue_runtime.model.workflows.records import UNKNOWN, Record
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
@@ -65,37 +66,48 @@ class _Stored(NamedTuple):
     flow: int
     step: str
     undo: str
+    lacks_result: bool
+
+
+def enqueue_left_behind(steps: Collection[tuple[int, str]]) -> Operation[bool]:
+    """`steps` has pairs of a flow's id and a step's name."""
+    return enqueue({flow for flow, _ in steps}, steps=steps, left_behind=True)
 
 
 def enqueue(
-    flows: Collection[int], *, left_behind: bool = False, steps: Collection[str] | None = None
+    flows: Collection[int],
+    *,
+    steps: Collection[tuple[int, str]] | None = None,
+    left_behind: bool = False,
 ) -> Operation[bool]:
-    """Make jobs of the undos that have none: all, those `left_behind`, or those of some `steps`."""
-    if not flows:
+    """Make jobs of the undos that have none: all, or those of some `steps`."""
+    if not flows or (steps is not None and not steps):
         return False
     which = "AND state = 'abandoned'" if left_behind else ""
     found = yield from query(
         f"""
-        SELECT coalesce(turn, 0), job_id, name, undo FROM {{steps}}
+        SELECT coalesce(turn, 0), job_id, name, undo, kind = 'step' AND result IS NULL
+        FROM {{steps}}
         WHERE job_id IN :ids AND undo IS NOT NULL AND undone_by IS NULL {which} {{for_update}}
         """,
         ids=list(flows),
     )
-    due = sorted((_Stored(*v) for v in found if steps is None or v[2] in steps), reverse=True)
-    children = yield from _children([s for s in due if s.undo == undo.UNKNOWN])
-    if not (due := [s for s in due if s.undo != undo.UNKNOWN or s in children]):
+    due = sorted((_Stored(*v) for v in found if not steps or (v[1], v[2]) in steps), reverse=True)
+    unknown = [stored for stored in due if stored.undo == UNKNOWN]
+    children = yield from _children([stored for stored in unknown if not stored.lacks_result])
+    # Such a job needs its child's result, or else its flow's history. An edge keeps either.
+    needs = children | {stored: stored.flow for stored in unknown if stored.lacks_result}
+    if not (due := [s for s in due if s.undo != UNKNOWN or s in needs]):
         return False
-    parents = (yield from rows.fetch({stored.flow for stored in children})) if children else []
+    parents = (yield from rows.fetch({stored.flow for stored in needs})) if needs else []
     by_id = {job.id: job for job in parents}
     ids, now = yield from together(rows.next_ids(len(due)), clock())
     new = []
     for id, stored in zip(ids, due, strict=True):
-        is_known = stored not in children
-        job = (
-            undo.decode(stored.undo)
-            if is_known
-            else undo.recalling(by_id[stored.flow], stored.step)
-        )
+        if stored in needs:
+            job = undo.recalling(by_id[stored.flow], stored.step, has_child=stored in children)
+        else:
+            job = undo.decode(stored.undo)
         place = id if job.row.group_key else None
         new.append(
             transitions.born(
@@ -104,7 +116,7 @@ def enqueue(
         )
     yield from rows.insert(new)
     made = dict(zip(due, ids, strict=True))
-    yield from dependencies.insert_edges({made[s]: [child] for s, child in children.items()})
+    yield from dependencies.insert_edges({made[s]: [id] for s, id in needs.items()})
     yield from execute(
         "UPDATE {steps} SET undone_by = job FROM :made AS made WHERE job_id = flow AND name = step",
         made=Batch.of_rows(
@@ -237,7 +249,7 @@ def _release(ids: set[int], flows: set[int]) -> Operation[None]:
     if busy:
         yield Effects(*(wake_up(flow, SOON) for flow in flows))
     jobs = [job for job in locked.values() if job.awaits_undo in flows]
-    recalling = [job for job in jobs if job.undo_of and policy_of(job).recalls]
+    recalling = [job for job in jobs if policy_of(job).recalls and policy_of(job).after_failure]
     early = [job for job in recalling if job.waits == Wait.DEPENDENCIES]
     needless = yield from _without_result([job for job in recalling if job not in early])
     if needless:
@@ -308,11 +320,40 @@ def first_undone(flows: Collection[int]) -> Operation[Mapping[int, str]]:
     return {id: name for _, id, name in sorted(map(tuple, found), reverse=True)}
 
 
-def needs_history(flow: int, steps: Collection[str]) -> Operation[int | None]:
-    """A job that keeps these steps from being forgotten yet.
+def why_not_to_forget(flow: Row, records: Sequence[Record]) -> Operation[str | None]:
+    """Why a rewind must wait: it would lose an undo, or overtake one."""
+    names = [record.name for record in records]
+    other = yield from recalling_job(flow.id)
+    if other := other or (flow.is_parent and (yield from _child_to_undo(flow.id, names))):
+        return f"an undo waits for job {other}. Retry once that has run"
+    advice = "Cancel this job, and retry it once that has been undone"
+    for record in records if not flow.is_final else ():
+        if record.is_cut_short and not record.undone_by:
+            return f"its step {record.name!r} was cut short, and may have had its effect. {advice}"
+    if flow.is_parent and not flow.skips_undo:
+        found = yield from query(
+            "SELECT id FROM {jobs} WHERE parent_id = :id AND round IN :names"
+            " AND finalized_at IS NULL",
+            id=flow.id,
+            names=names,
+        )
+        ids = [id for (id,) in found]
+        ids += [job.id for job in (yield from trees.descendants(ids)) if job.state != "completed"]
+        if below := (yield from _with_undos(ids)):
+            return f"job {min(below)} below it has a step to undo. {advice}"
+    return None
 
-    That is a child whose undo is still to be made or to be asked for, or one that is being undone.
-    """
+
+def recalling_job(flow: int) -> Operation[int | None]:
+    """An undo job that has yet to replay this flow, and so needs its history."""
+    found = yield from query(
+        "SELECT id, policy FROM {jobs} WHERE undo_of = :id AND finalized_at IS NULL", id=flow
+    )
+    return min((id for id, text in found if policy_of(Row(policy=text)).recalls), default=None)
+
+
+def _child_to_undo(flow: int, steps: Collection[str]) -> Operation[int | None]:
+    """One whose undo is still to be made, or one that is being undone."""
     found = yield from query(
         """
         SELECT id, round FROM {jobs} AS child WHERE parent_id = :id AND round IN :steps AND (
@@ -324,10 +365,6 @@ def needs_history(flow: int, steps: Collection[str]) -> Operation[int | None]:
         """,
         id=flow,
         steps=list(steps),
-        unknown=undo.UNKNOWN,
+        unknown=UNKNOWN,
     )
-    asking = yield from query(
-        "SELECT id, policy FROM {jobs} WHERE undo_of = :id AND finalized_at IS NULL", id=flow
-    )
-    ids = [id for id, _ in found] + [id for id, p in asking if policy_of(Row(policy=p)).recalls]
-    return min(ids, default=None)
+    return min((id for id, _ in found), default=None)

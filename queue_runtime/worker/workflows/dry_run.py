@@ -1,4 +1,4 @@
-"""Replaying a flow without going on with it: to check a deploy, or to ask for a child's undo.
+"""Replaying a flow without going on with it: to check a deploy, or to ask for an undo.
 
 The handler is given its history, and is stopped once it has made every stored call. No step runs
 and no wait ends. Its providers roll back, and so does whatever it writes through a runtime.
@@ -10,20 +10,18 @@ import dataclasses
 from collections.abc import Awaitable, Iterable
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
-from queue_runtime.errors import QueueError
 from queue_runtime.event_loop import start_task
 from queue_runtime.model.call import Call
-from queue_runtime.model.control_flow import Cancel, Discard, Retry, Snooze
+from queue_runtime.model.control_flow import Cancel, Retry, Snooze
 from queue_runtime.model.definition import Definition
-from queue_runtime.model.outcomes import Diverged, NewJob, Recalled, Released
-from queue_runtime.model.row import Row, policy_of
+from queue_runtime.model.outcomes import Diverged, Released
+from queue_runtime.model.row import Row
 from queue_runtime.model.step_policy import StepPolicy
 from queue_runtime.model.workflows.records import Record, StepState
-from queue_runtime.storage import rows
 from queue_runtime.storage.store import rolls_back
 from queue_runtime.sync.threads import start_thread
 from queue_runtime.values import Duration
@@ -37,10 +35,9 @@ from queue_runtime.worker.attempt.attempt import (
 )
 from queue_runtime.worker.attempt.executor import call_handler
 from queue_runtime.worker.attempt.outcomes import cause_of, describe
-from queue_runtime.worker.workflows import children
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay, Work
-from queue_runtime.worker.workflows.steps import Function, undo_job
+from queue_runtime.worker.workflows.steps import Function
 from queue_runtime.worker.workflows.waits import OpenCall, Parked
 
 T = TypeVar("T")
@@ -69,12 +66,16 @@ class Verdict(NamedTuple):
 
 
 class DryRun(Replay):
-    """With `wanted`, it stops at the `ctx.run` of that name, and makes the undo for that child."""
-
-    wanted: tuple[str, Child[Any]] | None = None
-    undo: NewJob | None = None
     late: tuple[Record, Record] | None = None
     """A new call, and the furthest stored one that the handler had yet to make."""
+
+    @classmethod
+    def of(cls, flow: Row, task: Definition, services: Services) -> Self:
+        row = replace(flow, token=flow.token + 1, attempt=max(flow.attempt, 1))
+        row.start_by = row.deadline = None
+        attempt = Attempt([row], task, _muted(services))
+        attempt.must_roll_back = True
+        return cls(attempt, asyncio.get_running_loop().time())
 
     async def load(self) -> None:
         self.emitter.outbox.is_closed = True
@@ -96,9 +97,6 @@ class DryRun(Replay):
         return await self._unless_last(super().gather(name, calls))
 
     async def run(self, name: str, call: Call[Any], policy: StepPolicy) -> Any:
-        if self.wanted and self.wanted[0] == name and policy.undo:
-            self.undo = await undo_job(self._attempt, policy.undo, self.wanted[1].value)
-            raise self._scheduler.end(Released())
         return await self._unless_last(super().run(name, call, policy))
 
     async def _unless_last(self, call: Awaitable[T]) -> T:
@@ -164,35 +162,13 @@ class DryRun(Replay):
 
 async def check(flow: Row, task: Definition, services: Services) -> Verdict:
     """For a job that has stored calls."""
-    replay, error = await _replayed(flow, task, services, None)
-    return replay.verdict(error)
+    replay = DryRun.of(flow, task, services)
+    return replay.verdict(await play(replay))
 
 
-async def recall_undo(attempt: Attempt) -> None:
-    """The attempt of an undo job that has yet to learn what it is to call."""
-    job, services = attempt.rows[0], attempt.services
-    step = policy_of(job).recalls or ""
-    found = await services.store.read(rows.fetch([job.undo_of or 0]))
-    (child,) = await children.dependencies(job.id, services)
-    what = f"job {child.id} has completed for {step!r} of job {job.undo_of}, but cannot be undone"
-    if not found or child.job.parent_id != job.undo_of:
-        raise Discard(f"{what}: that job no longer has the call, so undo it by hand")
-    replay, error = await _replayed(found[0], attempt.definition, services, (step, child))
-    if replay.undo is None:
-        verdict = replay.verdict(error)
-        cause = verdict.message if verdict.problem else "gives that call no undo"
-        raise QueueError(f"{what} by this code, under which that job {cause}")
-    attempt.decide(Recalled(replay.undo))
-
-
-async def _replayed(
-    flow: Row, task: Definition, services: Services, wanted: tuple[str, Child[Any]] | None
-) -> tuple[DryRun, BaseException | None]:
-    row = replace(flow, token=flow.token + 1, attempt=max(flow.attempt, 1), start_by=None)
-    attempt = Attempt([row], task, _muted(services))
-    attempt.must_roll_back = True
-    replay = DryRun(attempt, asyncio.get_running_loop().time())
-    replay.wanted = wanted
+async def play(replay: DryRun, patience: float | None = PATIENCE) -> BaseException | None:
+    """Gives what the handler raised."""
+    attempt = replay._attempt
 
     async def run() -> BaseException | None:
         current_attempt.set(attempt)
@@ -205,14 +181,16 @@ async def _replayed(
     running = start_task(run(), context=contextvars.copy_context())
     attempt.phase = Phase(running)  # type: ignore[arg-type]
     try:
-        await asyncio.wait([running], timeout=min(attempt.timeout or PATIENCE, PATIENCE))
+        await asyncio.wait(
+            [running], timeout=min(filter(None, (attempt.timeout, patience)), default=None)
+        )
     finally:
         if not running.done():
             attempt.stop(Stop.TIMEOUT)
             await asyncio.wait([running], timeout=_UNWIND)
         attempt.phase.enter(Stage.ENDED)
         attempt.close()
-    return replay, running.result() if running.done() and not running.cancelled() else None
+    return running.result() if running.done() and not running.cancelled() else None
 
 
 async def store_nothing(attempt: Attempt) -> None:

@@ -10,7 +10,7 @@ from queue_runtime.driver import Access
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable
 from queue_runtime.model.outcomes import NewJob, Released
 from queue_runtime.model.streams import Head
-from queue_runtime.model.workflows.records import ROUNDS, Record
+from queue_runtime.model.workflows.records import ROUNDS, UNKNOWN, Record, StepState
 from queue_runtime.operations.jobs import complete
 from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.operations.workflows.steps import StepWrite
@@ -43,6 +43,9 @@ class Journal:
     no step begins before that. A failure, or a call that the handler gave up on, is tentative: it
     is noted when the handler goes on to another call, and forgotten if the attempt ends first.
     No record is stored before the items that were emitted ahead of it.
+
+    A step that has an undo is marked as begun before its effect. Its result replaces the mark, and
+    an error removes it. So a mark that is left is that of a step which was cut short.
     """
 
     def __init__(self, attempt: Attempt) -> None:
@@ -57,6 +60,9 @@ class Journal:
         self._noted: dict[str, Record] = {}
         self._in_doubt: dict[str, Record] = {}
         """Noted records that went into a transaction which the application may roll back."""
+        self.cut_short: dict[str, Record] = {}
+        """The steps whose marks an earlier run or try has left, and that are not under way."""
+        self._unmarked: dict[str, Record] = {}
         self._turn = 0
         self._attempts_used = self._row.attempt - 1
         self.has_one_writer = self._store.bound.has_one_writer
@@ -74,7 +80,8 @@ class Journal:
         return await self._attempt.services.reads.submit(_LOADS, self._row.id)
 
     def start_from(self, records: dict[str, Record]) -> None:
-        self.records = records
+        self.records = {n: r for n, r in records.items() if r.state != StepState.BEGUN}
+        self.cut_short = {name: record for name, record in records.items() if record.is_cut_short}
         self._turn = max((record.turn or 0 for record in records.values()), default=0)
 
     def stamped(self, record: Record, required: int | None = None) -> Record:
@@ -92,12 +99,40 @@ class Journal:
             if not (to_suspend and record.kind in ROUNDS and record.failures):
                 self.note(record)
 
+    async def mark(self, step: Record) -> None:
+        self._unmarked.pop(step.name, None)
+        if earlier := self.records.get(step.name):
+            mark = replace(earlier, state=StepState.WAITING)
+        else:
+            mark = self.stamped(step)
+            mark.state = StepState.BEGUN
+        mark.undo = UNKNOWN
+        await self._write(self.unstored(mark))
+
+    def unmark(self, name: str) -> None:
+        """It goes with the next write. A result that has been stored is not touched."""
+        self._unmarked[name] = Record(name, state=StepState.BEGUN)
+
+    @property
+    def has_unmarked(self) -> bool:
+        return bool(self._unmarked)
+
+    def leave_cut_short(self, *, has_returned: bool) -> None:
+        """Those that the handler has gone on without are undone, whatever becomes of the flow."""
+        for name, mark in self.cut_short.items():
+            record = self.records.get(name)
+            if record is None and has_returned and name not in self.tentative:
+                record = self.stamped(mark.abandoned())
+            is_left = record and record.state == StepState.ABANDONED and record.result is None
+            if record and is_left and not record.undone_by:
+                self.note(replace(record, undo=UNKNOWN))
+
     def has_unstored_signal(self, name: str | None) -> bool:
         return any(r.signal_id and r.signal == name for r in self._noted.values())
 
     @property
     def has_unstored(self) -> bool:
-        return bool(self._noted or self._in_doubt)
+        return bool(self._noted or self._in_doubt or self._unmarked)
 
     async def flush(self) -> None:
         if self.has_unstored:
@@ -128,13 +163,13 @@ class Journal:
 
     def unstored(self, *more: Record) -> StepWrite:
         records = more
-        if self._noted or self._in_doubt:
-            records = (*(self._in_doubt | self._noted).values(), *more)
+        if self.has_unstored:
+            records = (*self._unmarked.values(), *(self._in_doubt | self._noted).values(), *more)
         resets = self._attempts_used > 0 and any(record.ends_a_wait for record in records)
         return StepWrite(self._row.id, self._row.token, records, resets)
 
     def _written(self, write: StepWrite) -> None:
-        for unstored in (self._noted, self._in_doubt):
+        for unstored in (self._noted, self._in_doubt, self._unmarked):
             for record in write.records if unstored else ():
                 if unstored.get(record.name) is record:
                     del unstored[record.name]

@@ -25,16 +25,17 @@ from queue_runtime.model.addresses import Address
 from queue_runtime.model.call import Call, calls_in
 from queue_runtime.model.control_flow import Discard
 from queue_runtime.model.outcomes import Diverged, NewJob, Suspended
-from queue_runtime.model.row import State
+from queue_runtime.model.row import State, Wait
 from queue_runtime.model.step_policy import StepPolicy
 from queue_runtime.model.unique import rule_of
 from queue_runtime.model.workflows import stored_errors
 from queue_runtime.model.workflows.history import History, fingerprint, stored_arguments
-from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
+from queue_runtime.model.workflows.records import ROUNDS, UNKNOWN, Record, StepKind, StepState
 from queue_runtime.model.workflows.signal_types import schema_text, signal_codec
 from queue_runtime.operations.jobs import by_key
 from queue_runtime.operations.workflows import dependencies, kept, signals, trees
 from queue_runtime.operations.workflows.steps import StepWrite
+from queue_runtime.operations.workflows.undo import recalling_job
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.sync.calls import waiting_call
 from queue_runtime.sync.forms import call_back
@@ -77,6 +78,7 @@ class Replay:
         self._joined: dict[str, tuple[object, asyncio.Task[Any] | None]] = {}
         """The steps whose records are in the application's transactions, and in whose task."""
         self._joiners: set[asyncio.Task[Any] | None] = set()
+        self._marked_and_joined: list[str] = []
         self._uncommitted: list[str] = []
         """Those that had yet to commit when the handler last waited."""
         self._steps: set[Step] = set()
@@ -111,7 +113,9 @@ class Replay:
         async with self._loading:
             if self._is_loaded:
                 return
-            records, heads = await self._journal.read()
+            stored, heads = await self._journal.read()
+            self._journal.start_from(stored)
+            records = self._journal.records
             if heads:
                 await self.emitter.start_from(heads, records.values())
             if self._row.is_parent and any(r.kind in ROUNDS for r in records.values()):
@@ -120,7 +124,6 @@ class Replay:
             for record in records.values():
                 if record.kind in ROUNDS and record.turn is None:  # stored with no count
                     record.children = len(self._rounds[record.name])
-            self._journal.start_from(records)
             # A round is open again while a child that an operator has retried is unfinished.
             self._reopened = set(self._rounds.unfinished)
             over = [r for r in records.values() if not self._is_reopened(r)]
@@ -129,9 +132,15 @@ class Replay:
 
     async def adopt_kept_signals(self) -> None:
         """Before a flow's first call. Its enqueue has usually done this."""
-        address = Address(self._attempt.definition.kinds, self._row.unique_key or "")
-        key, services = (address.kind, address.key), self._services
-        if not self._journal.records and await services.reads.submit(_KEPT_SIGNALS, key):
+        job, task, services = self._row, self._attempt.definition, self._services
+        if self._journal.records:
+            return
+        address = Address(task.kinds, job.unique_key or "")
+        if task.key_defaults:
+            with contextlib.suppress(InvalidInput):
+                keyed = address._replace(caller=job).or_shorter(task, task.key_values(job.args))
+                address = address._replace(shorter=keyed.shorter)
+        if await services.reads.submit(_KEPT_SIGNALS, address):
             await services.store.write(partial(by_key.adopt, address))
 
     def _is_reopened(self, record: Record) -> bool:
@@ -255,11 +264,12 @@ class Replay:
         finally:
             self._steps.remove(step)
             if step.joined is not None:
+                self._marked_and_joined += [name] * step.is_marked
                 self._joined[name] = step.joined, self._branch()
                 self._joiners.add(self._branch())
         if record.state == StepState.COMPLETED:
             value = self._decoded(record, function.codec)  # the same value now as in a replay
-            if policy.undo and not record.undo:  # a deploy has given it one
+            if policy.undo and record.undo in (None, UNKNOWN):  # a deploy has given it one
                 await self._note_undo(record, policy.undo, value)
             return value
         error = step.error
@@ -410,7 +420,7 @@ class Replay:
         (call,) = calls_in([call])
         wanted = Record(name, StepKind.RUN, StepState.WAITING)
         wanted.fingerprint = fingerprint(call.kind, stored_arguments(call.args))
-        wanted.undo = undo.UNKNOWN if policy.undo else None
+        wanted.undo = UNKNOWN if policy.undo else None
         (child,) = await self._round(wanted, [call])
         try:
             value = child.value
@@ -421,7 +431,7 @@ class Replay:
             raise self._scheduler.diverge(
                 f"the result of the child of {name!r} no longer decodes: {error}"
             ) from error
-        if policy.undo and (record := self._journal.records[name]).undo in (None, undo.UNKNOWN):
+        if policy.undo and (record := self._journal.records[name]).undo in (None, UNKNOWN):
             await self._note_undo(record, policy.undo, value)
         return value
 
@@ -523,12 +533,15 @@ class Replay:
         self._scheduler.close(has_returned=False)
         await self._scheduler.closed()
         await self.emitter.close(has_returned=self._has_returned)
+        for name in self._marked_and_joined:  # a rollback has taken their effects too
+            journal.unmark(name)
         if isinstance(attempt.decided, Suspended) and not has_failed:
             children.kept_rounds(self._services.store).keep(self._rounds)
             self._warn_if_slow(attempt.decided.slow_calls)
             if self._uncommitted and not attempt.must_roll_back:
                 await self._refuse_if_rolled_back(self._uncommitted)
-            if isinstance(attempt.decided, Suspended) and not attempt.phase.stopped:
+            goes_with_it = not (attempt.phase.stopped or journal.has_unmarked)
+            if isinstance(attempt.decided, Suspended) and goes_with_it:
                 return
         if attempt.completed_itself and not has_failed:
             return
@@ -537,14 +550,25 @@ class Replay:
                 if record.state == StepState.ABANDONED or record.kind == StepKind.TIMEOUT:
                     journal.note(record)
             self._scheduler.waits.abandon_all(but={})
+            journal.leave_cut_short(has_returned=True)
             if attempt.continued and self._joined:
                 await self._refuse_if_rolled_back(self._joined)
+            if attempt.continued and not attempt.decided:
+                await self._wait_if_history_is_needed()
             if attempt.continued and not attempt.decided:
                 unstored = tuple(journal.unstored().records)
                 attempt.continued = replace(attempt.continued, records=unstored)
                 return
         with contextlib.suppress(ClaimLost, DatabaseUnavailable):
             await journal.flush()
+
+    async def _wait_if_history_is_needed(self) -> None:
+        """A replay makes the undo of a call that is left behind, so `Continue` waits for that."""
+        if any(r.is_left_to_undo and r.undo == UNKNOWN for r in self._journal.records.values()):
+            with contextlib.suppress(ClaimLost):
+                await self._journal.flush()
+            if await self._services.store.read(recalling_job(self._row.id)):
+                self._attempt.decide(Suspended((), {}, Wait.UNDO))
 
     def last_write(self) -> StepWrite | None:
         """For a handler that completes its own job: what became of its signals and requests."""

@@ -117,6 +117,12 @@ class Step:
     _tx: Transaction | None = None
     _watch: Watch | None = None
     _has_returned = False
+    is_marked = False
+    """Whether its latest try marked it as begun. See `Journal`."""
+    _was_cut_short = False
+    _may_have_effect = False
+    _is_in_doubt = False
+    """Whether an error would not be the function's own: it has timed out, or has returned."""
 
     def __init__(
         self,
@@ -194,12 +200,35 @@ class Step:
 
     async def _protected_try(self) -> Exception | None:
         await self.attempt.protect_step()
+        call, journal = self._call, self._journal
+        self._was_cut_short = journal.cut_short.pop(self.name, None) is not None
+        self.is_marked = self._may_have_effect = False
+        call.record = replace(call.record, undo=None) if call.record.undo else call.record
         try:
             return await self._try(is_protected=True)
         except SystemExit as exit:
             raise contained(exit) from exit
         finally:
+            if self._has_returned:
+                pass
+            elif self._was_cut_short or (self.is_marked and self._may_have_effect):
+                journal.cut_short[self.name] = call.record
+            elif self.is_marked:
+                journal.unmark(self.name)
             self.attempt.protected_step_ended()
+
+    async def _mark(self) -> None:
+        """A step whose effect commits with its record cannot be cut short between the two."""
+        if self._was_cut_short or self._policy.tx is not None:
+            return
+        may_hold_lock = self._watch or self.attempt.provided or self._call.is_in_thread
+        if not (may_hold_lock and await Watch.holds_lock(self.attempt, self._watch)):
+            self.is_marked = True
+            await self._journal.mark(self._call.record)
+
+    @property
+    def _is_unwanted(self) -> bool:
+        return self._call.is_given_up or self._call.task.cancelling() > self._call.cancels_before
 
     async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
@@ -210,10 +239,11 @@ class Step:
         return await self._try_now(is_protected)
 
     async def _try_now(self, is_protected: bool = False) -> Exception | None:
-        call = self._call
-        if is_protected and (call.is_given_up or call.task.cancelling() > call.cancels_before):
+        if is_protected and not self._is_unwanted:
+            await self._mark()
+        if is_protected and self._is_unwanted:
             raise asyncio.CancelledError  # it has yet to have any effect
-        self.started = time.monotonic()
+        self.started, self._may_have_effect, self._is_in_doubt = time.monotonic(), True, False
         inside, self.is_running = _inside.set(self), True
         try:
             has_transaction = bool(self._policy.tx or self._watch)
@@ -223,6 +253,7 @@ class Step:
         except Exception as error:
             attempt = self.attempt
             is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
+            self._may_have_effect = is_cut_short or self._is_in_doubt
             if self._has_returned or attempt.decided is not None or is_cut_short:
                 raise  # it is not the step that failed
             self._call.record = self._tried(StepState.WAITING, None, stored_errors.encode(error))
@@ -352,12 +383,14 @@ class Step:
             BlockingCall(loop, keep(self._in_time(), connection)).result()
 
     def _timed_out(self) -> TimeoutError:
+        self._is_in_doubt = True
         return TimeoutError(f"step {self.name!r} timed out after {self._policy.timeout:g} s")
 
     # Storing its result
 
     async def _keep(self, result: Any) -> None:
         call, journal, codec = self._call, self._journal, self._function.codec
+        self._is_in_doubt = True
         try:
             limit = self.attempt.services.registry.max_payload
             text = check_size(codec.encode(result), limit, codec.what)
@@ -405,6 +438,7 @@ class Step:
         """Each retry would repeat the step's effect, and fail in the same way."""
         discard = Discard(f"step {self.name!r} returned, but {problem}: {cause}")
         self.attempt.decide(discard)
+        self._is_in_doubt = False
         raise discard from cause
 
     # Its own retries

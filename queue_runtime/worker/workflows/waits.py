@@ -173,6 +173,7 @@ class Waits:
         journal.go_on(to_suspend=True)
         waiting = {parked.call.record.name: parked.call.record for parked in pending}
         self.abandon_all(but=waiting)
+        journal.leave_cut_short(has_returned=False)
         deadlines = [record.due_at for record in waiting.values() if record.due_at is not None]
         # These are not noted, since no round may be stored without its children.
         changed = [r for r in waiting.values() if r != journal.records.get(r.name)]
