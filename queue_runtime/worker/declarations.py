@@ -9,7 +9,7 @@ from queue_runtime.client.loops import Loop
 from queue_runtime.errors import Contended
 from queue_runtime.model.published import Published
 from queue_runtime.operations import published
-from queue_runtime.operations.jobs import by_name, discard_hooks
+from queue_runtime.operations.jobs import by_name, end_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.schedules import ticks
@@ -117,8 +117,8 @@ class Declarations:
 
     async def _restore_hooks(self) -> None:
         store, settings = self._store, self._settings
-        if missing := await store.read(discard_hooks.missing(settings.hooks)):
-            await store.write(partial(discard_hooks.declare, settings.id, missing), patient=False)
+        if missing := await store.read(end_hooks.missing(settings.hooks)):
+            await store.write(partial(end_hooks.declare, settings.id, missing), patient=False)
 
     async def _restore_schedules(self) -> None:
         store, plans = self._store, {plan.name: plan for plan in self._settings.plans}

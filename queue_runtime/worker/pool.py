@@ -20,7 +20,7 @@ from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.event_loop import default_task_factory, start_task
 from queue_runtime.model.process_pool import ProcessPool
 from queue_runtime.model.row import Row
-from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.jobs import end_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.maintenance import poll
 from queue_runtime.operations.schedules import stored as schedules
@@ -272,7 +272,7 @@ class Worker:
         if allowances := settings.allowances:
             await self._store.write(partial(limits.declare, allowances))
         if hooks := settings.hooks:
-            await self._store.write(partial(discard_hooks.declare, settings.id, hooks))
+            await self._store.write(partial(end_hooks.declare, settings.id, hooks))
         await publish_tasks(self._store, settings.published)
         if settings.plans:
             await self._store.write(partial(schedules.put, settings.plans, declared=True))

@@ -20,7 +20,7 @@ from queue_runtime.model.published import Published
 from queue_runtime.model.scope import Scope
 from queue_runtime.model.timetable import Plan
 from queue_runtime.operations.jobs.claim import Served
-from queue_runtime.operations.jobs.discard_hooks import Hooks
+from queue_runtime.operations.jobs.end_hooks import Hooks
 from queue_runtime.operations.workers.registry import Profile
 from queue_runtime.values import Duration
 from queue_runtime.worker.workflows.code import digest_of

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from queue_runtime import JobNotFound, JobStateError, UniqueConflict
 from queue_runtime.model.definition import allowances_of
 from queue_runtime.model.row import Row
-from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.jobs import end_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import query, transaction
@@ -116,7 +116,7 @@ class Side:
         yield from query(_FIRST_ID[self.db.name])
         yield from limits.declare(allowances_of(self.runtime._definitions.values()))
         hook = self.runtime._definitions[workload.HOOKED].hooks["discarded"]
-        yield from discard_hooks.declare("first", {("discarded", workload.HOOKED): hook})
+        yield from end_hooks.declare("first", {("discarded", workload.HOOKED): hook})
 
 
 class Lockstep:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import DEAD, Row, State
 from queue_runtime.operations import gates
-from queue_runtime.operations.jobs import by_key, discard_hooks, logs, wake_ups
+from queue_runtime.operations.jobs import by_key, end_hooks, logs, wake_ups
 from queue_runtime.operations.jobs.wake_ups import REASONS, effects_of
 from queue_runtime.operations.wait_reason import Locks
 from queue_runtime.operations.workflows import streams, undo
@@ -97,7 +97,7 @@ class BeforeCommit:
             if dead := [new for _, new in deaths]:
                 self.discarded += [job for job in dead if job.state == State.DISCARDED]
                 yield from self.collecting(
-                    together(undo.begin(deaths), discard_hooks.enqueue_for(dead))
+                    together(undo.begin(deaths), end_hooks.enqueue_for(dead))
                 )
 
     def _reconcile(self, *allowed: Locks) -> Operation[bool]:

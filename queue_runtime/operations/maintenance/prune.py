@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from queue_runtime.model.row import Row
 from queue_runtime.operations import entries
-from queue_runtime.operations.jobs import discard_hooks
+from queue_runtime.operations.jobs import end_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import activity, crashes
@@ -129,7 +129,7 @@ def _put_off(job: Row, now: int) -> Row:
 
 def tidy() -> Operation[bool]:
     """Everything but jobs. Gives whether there may be more."""
-    yield from discard_hooks.forget_removed()
+    yield from end_hooks.forget_removed()
     yield from crashes.forget_old()
     more_schedules = yield from schedules.forget_removed()
     more_holds = yield from limits.forget_ended_holds()
