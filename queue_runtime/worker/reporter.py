@@ -97,8 +97,8 @@ class Reporter:
         """By worker, since one that has lost its lease may go on under another id."""
         slow: dict[str, list[RunningStep]] = {}
         for attempt in self._running():
-            job = attempt.rows[0]
-            for name, (began, ran) in attempt.flow.running_steps().items() if attempt.flow else ():
+            job, flow = attempt.rows[0], attempt.flow or attempt.steps_elsewhere
+            for name, (began, ran) in flow.running_steps().items() if flow else ():
                 if ran >= SLOW_STEP:
                     at = (job.attempted_at or 0) + round(began * SECOND)
                     step = RunningStep(job.id, job.token, name, at)

@@ -1,6 +1,7 @@
 """Functions that a child process can import. Each test makes tasks of those that it needs."""
 
 import asyncio
+import contextlib
 import contextvars
 import ctypes
 import logging
@@ -125,6 +126,15 @@ def hang(pids: Path) -> None:
 def wait_for(path: Path) -> None:
     while not path.exists():
         time.sleep(0.01)
+
+
+async def slow_step(ctx: Context, until: Path) -> None:
+    async def block_the_loop():
+        wait_for(until)
+
+    with contextlib.suppress(ValueError):
+        await ctx.step("quick", int, "no number")
+    await ctx.step("slow", block_the_loop)
 
 
 async def busy(ctx: Context, until: Path) -> None:

@@ -161,3 +161,17 @@ async def test_a_child_process_takes_kept_signals_answers_and_continues(db):
         await counter.by_key().signal("add", 1)
         total, pid = await (await counter.enqueue()).ask("add", 2)
     assert total == 3 and pid != os.getpid()
+
+
+async def test_the_running_step_is_shown_even_while_it_blocks_the_child(db, tmp_path):
+    runtime = db.runtime()
+    flow = runtime.task(handlers.slow_step, process=True, context=True)
+    async with runtime.worker(process_pool=ONE):
+        handle = await flow.enqueue(tmp_path / "go")
+        await eventually(lambda: runtime.jobs.running_steps(handle.id))
+        running = await runtime.jobs.running_steps(handle.id)
+        assert list(running) == ["slow"]
+        assert (await handle.job()).attempted_at <= running["slow"] <= await runtime.database.now()
+        assert "in step 'slow'" in str(await runtime.jobs.explain(handle.id))
+        (tmp_path / "go").touch()
+        await soon(handle.result())

@@ -207,6 +207,24 @@ class Flow(Protocol):
         """All has unwound."""
 
 
+class StepsElsewhere:
+    """The steps that a child process is running, timed by the worker's monotonic clock."""
+
+    def __init__(self, started: float) -> None:
+        self._started = started
+        self._began: dict[str, float] = {}
+
+    def note(self, name: str, *, begins: bool) -> None:
+        if begins:
+            self._began[name] = time.monotonic()
+        else:
+            self._began.pop(name, None)
+
+    def running_steps(self) -> dict[str, tuple[float, float]]:
+        now = time.monotonic()
+        return {name: (at - self._started, now - at) for name, at in self._began.items()}
+
+
 class Attempt:
     """`claimed` has all of its jobs, and `rows` those that reach the handler."""
 
@@ -225,6 +243,7 @@ class Attempt:
     handler_task: asyncio.Task[Any] | None = None
     """Where the handler runs, if that is on this event loop."""
     flow: Flow | None = None
+    steps_elsewhere: StepsElsewhere | None = None
     continued: Continued | None = None
     """What stands for the handler's result, if it raised `Continue`."""
     failed_step: str | None = None
@@ -291,6 +310,11 @@ class Attempt:
 
     def protected_step_ended(self) -> None:
         pass
+
+    def note_step(self, name: str, *, begins: bool) -> None:
+        """A step's function begins, or has ended. From a child process, the worker must know."""
+        if self.steps_elsewhere:
+            self.steps_elsewhere.note(name, begins=begins)
 
     def count_afresh(self) -> None:
         """This is now the job's first attempt. `jobs` stays as it was."""

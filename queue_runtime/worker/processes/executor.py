@@ -2,14 +2,23 @@
 
 import asyncio
 import contextlib
+import time
 from functools import partial
 
 from queue_runtime.errors import DatabaseError, ProcessDied, QueueError
 from queue_runtime.event_loop import start_task
 from queue_runtime.model.outcomes import Discarded, Failed
-from queue_runtime.worker.attempt.attempt import Attempt, Stage, Stop
+from queue_runtime.worker.attempt.attempt import Attempt, Stage, StepsElsewhere, Stop
 from queue_runtime.worker.processes import messages
-from queue_runtime.worker.processes.messages import Done, Noted, Protected, Protecting, Run, Stored
+from queue_runtime.worker.processes.messages import (
+    Done,
+    News,
+    Noted,
+    Protected,
+    Run,
+    Stepping,
+    Stored,
+)
 from queue_runtime.worker.processes.pool import Processes
 from queue_runtime.worker.processes.process import ChildProcess
 
@@ -31,6 +40,7 @@ class ProcessExecutor:
             self._processes.idle.add(1)
 
     async def run(self, attempt: Attempt) -> BaseException | None:
+        attempt.steps_elsewhere = StepsElsewhere(time.monotonic())
         if attempt.waits_for_process:  # its claim has set none aside
             self._processes.idle.add(-1)
         try:
@@ -87,11 +97,13 @@ class ProcessExecutor:
         attempt: Attempt,
         process: ChildProcess,
         steps: list[asyncio.Future[None]],
-        news: Noted | Protecting,
+        news: News,
     ) -> None:
         """`steps` has a future for each step under way that has an undo."""
         if isinstance(news, Noted):
             self._noted(attempt, process, news)
+        elif isinstance(news, Stepping):
+            attempt.note_step(news.name, begins=news.begins)
         elif not news.begins:
             steps.pop().cancel()
         elif not attempt.phase.stopped:

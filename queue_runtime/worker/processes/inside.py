@@ -39,6 +39,7 @@ from queue_runtime.worker.processes.messages import (
     Ready,
     Refused,
     Run,
+    Stepping,
     Stored,
 )
 
@@ -105,6 +106,11 @@ class RelayedAttempt(Attempt):
 
     def protected_step_ended(self) -> None:
         self.link.send(Protecting(begins=False))
+
+    def note_step(self, name: str, *, begins: bool) -> None:
+        """At once, since the function may block this process's loop for as long as it runs."""
+        if not self.phase.is_over:
+            self.link.send(Stepping(name, begins))
 
     def relay(self, *, at_once: bool = False) -> None:
         if (at_once or self.unstored_notes) and not self.phase.is_over:

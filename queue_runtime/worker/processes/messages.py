@@ -9,7 +9,7 @@ import multiprocessing  # noqa: F401  (it lets the worker find the classes of it
 import pickle
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from queue_runtime.errors import QueueError
 from queue_runtime.model.outcomes import Notes, Outcome
@@ -72,6 +72,17 @@ class Protecting(NamedTuple):
 
 class Protected(NamedTuple):
     """A cancel will not kill the process before that step has ended."""
+
+
+class Stepping(NamedTuple):
+    """A step's function `begins`, or has ended."""
+
+    name: str
+    begins: bool
+
+
+News: TypeAlias = Noted | Protecting | Stepping
+"""What a process tells of an attempt that goes on."""
 
 
 class Logged(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any
 from queue_runtime.errors import ProcessDied
 from queue_runtime.event_loop import start_task
 from queue_runtime.worker.processes import logs
-from queue_runtime.worker.processes.messages import HEADER, Logged, Noted, Protecting, framed
+from queue_runtime.worker.processes.messages import HEADER, Logged, News, framed
 
 _WATCHDOG = str(Path(__file__).with_name("watchdog.py"))
 _MAX_STACK = 12_000
@@ -41,13 +41,11 @@ class ChildProcess:
         self._loop = asyncio.get_running_loop()
         self._writer: asyncio.Future[asyncio.StreamWriter] = self._loop.create_future()
         self._reply: asyncio.Future[Any] = self._loop.create_future()
-        self._on_news: Callable[[Noted | Protecting], None] = lambda _: None
+        self._on_news: Callable[[News], None] = lambda _: None
         self._context = self._idle_context = contextvars.copy_context()
         self.ended = start_task(self._attend())
 
-    async def ask(
-        self, message: object, on_news: Callable[[Noted | Protecting], None] | None = None
-    ) -> Any:
+    async def ask(self, message: object, on_news: Callable[[News], None] | None = None) -> Any:
         """The process's reply, or a `ProcessDied`. Meanwhile its logs have the caller's context."""
         if self.ended.done():
             return self.ended.result()
@@ -117,7 +115,7 @@ class ChildProcess:
                 if type(message) is Logged:
                     self._context.run(logs.handle, message)
                     await asyncio.sleep(0)  # a flood of records must not hold the host's loop
-                elif type(message) in (Noted, Protecting):
+                elif isinstance(message, News):
                     self._on_news(message)
                 elif not self._reply.done():
                     self._reply.set_result(message)
