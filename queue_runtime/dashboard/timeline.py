@@ -91,16 +91,21 @@ def draw(
 
 def rewinds(job: Job, steps: Sequence[Step]) -> dict[str, int]:
     """The steps that a retry can start from, each with how many steps it would undo first."""
-    is_dead = job.state in (State.CANCELLED, State.DISCARDED)
     undos = 0 if job.finalized_at else sum(map(_is_undoable, steps))
     found = {}
     for step in steps:
         found[step.name] = undos
-        if is_dead and step.undone_by and step.state != StepState.ABANDONED:
+        if is_undone(job, step):
             break
         if undos:
             undos -= _is_undoable(step)
     return found
+
+
+def is_undone(job: Job, step: Step) -> bool:
+    """Whether a retry must forget the step, since what it did has been taken back."""
+    is_dead = job.state in (State.CANCELLED, State.DISCARDED)
+    return is_dead and bool(step.undone_by) and step.state != StepState.ABANDONED
 
 
 def _is_undoable(step: Step) -> bool:

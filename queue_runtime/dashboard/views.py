@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 from queue_runtime import Finding, Reason, Runtime, State
-from queue_runtime.dashboard import bulk, job_page, limits
+from queue_runtime.dashboard import bulk, job_page, limits, timeline
 from queue_runtime.dashboard.inputs import (
     Flow,
     Groups,
@@ -202,11 +202,13 @@ class Views:
         return {"signals": await self._runtime.jobs.kept_signals(limit=given.limit)}
 
     async def edit(self, id: int, given: Nothing) -> View:
-        job = await self._runtime.jobs.get(id)
+        job, steps = await self._runtime.jobs.get(id), await self._runtime.jobs.steps(id)
         return {
             "job": job,
             "is_checked": job.kind in self._runtime.kinds,
-            "steps": len(await self._runtime.jobs.steps(id)),
+            "steps": len(steps),
+            "undoable": max(timeline.rewinds(job, steps).values(), default=0),
+            "is_undone": any(timeline.is_undone(job, step) for step in steps),
         }
 
     async def failures(self, given: Groups) -> View:

@@ -69,6 +69,8 @@ async def test_a_key_outside_the_busiest_is_found(t, client, render):
     text = text_of(await client.get("/limits"))
     assert "user-29" not in text and "There are more keys" in text
     assert "user-29 35 35 added" in text_of(await client.get("/limits?name=credits&key=R-29"))
+    text = text_of(await client.get("/limits?name=credits&key=user-2"))
+    assert text.index("Add tokens") < text.index("user-20")  # or it seems to be for the last match
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,14 @@ async def test_buttons_say_what_they_undo_and_none_is_sure_to_be_refused(t, clie
         ("packed", ""),
     ]
     assert "descendants? No step will be undone" in page.text
+    assert "Restarting undoes 2 of them" in text_of(await client.get("/jobs/1/edit"))
     await job.cancel()
     await t.drain()
     assert "cancelled since you looked" in text_of(await press(client, page, "Retry from"), 409)
     page = await client.get("/jobs/1")
     assert rewinds_of(page) == [("check", ""), ("reserve", "")]
     assert re.search(r"undo #2\s", re.sub("<[^>]*>", "", page.text))
+    assert "keep the steps" not in text_of(await client.get("/jobs/1/edit"))
     await post(client, "/jobs/1/retry", 409, from_step="charge")
     await post(client, "/jobs/1/retry", from_step="reserve")
 
