@@ -86,7 +86,7 @@ async def test_the_overview_names_what_stops_jobs(t, client, send):
     assert (await get(client, "/overview", queue="mail"))["queues"][0]["oldest_wait"] == 60
 
 
-async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, client, send):
+async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, client, connect, send):
     await t.runtime.enqueue_many(send.using(max_attempts=n).call("a@b") for n in (1, 2))
     now = round(t.now.timestamp() * 1e6)
     profile = '{"hostname": "h", "pid": 1, "queues": {"mail": 2}, "kinds": [], "can_lead": true}'
@@ -108,7 +108,8 @@ async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, cl
 
     async with t.runtime.worker(lease=0.5):
         await eventually(counted)
-    text = text_of(await client.get("/"))
+    fresh = await connect(t.runtime, allow_anyone=True)  # the other may still share a slow answer
+    text = text_of(await fresh.get("/"))
     assert "Worker gone was lost" in text
     assert "2 failed attempts" in text
 
