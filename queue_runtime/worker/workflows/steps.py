@@ -245,6 +245,7 @@ class Step:
             raise asyncio.CancelledError  # it has yet to have any effect
         self.started, self._may_have_effect, self._is_in_doubt = time.monotonic(), True, False
         inside, self.is_running = _inside.set(self), True
+        self.attempt.note_step(self.name, begins=True)
         try:
             has_transaction = bool(self._policy.tx or self._watch)
             with self._journal.emitter.trying(self.name, has_transaction=has_transaction):
@@ -260,6 +261,7 @@ class Step:
             return error
         finally:
             self.is_running = False
+            self.attempt.note_step(self.name, begins=False)
             _inside.reset(inside)
         return None
 
