@@ -86,7 +86,9 @@ async def test_the_overview_names_what_stops_jobs(t, client, send):
     assert (await get(client, "/overview", queue="mail"))["queues"][0]["oldest_wait"] == 60
 
 
-async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(db, t, client, connect, send):
+async def test_a_silent_worker_is_late_and_then_lost_with_its_attempts(
+    db, t, client, connect, send
+):
     await t.runtime.enqueue_many(send.using(max_attempts=n).call("a@b") for n in (1, 2))
     now = round(t.now.timestamp() * 1e6)
     profile = '{"hostname": "h", "pid": 1, "queues": {"mail": 2}, "kinds": [], "can_lead": true}'
