@@ -459,7 +459,7 @@ async def test_a_child_that_lost_a_race_is_undone_when_it_completes(t, shop, don
         await asyncio.wait(losers)
 
     await flow.enqueue()
-    for _ in range(3):
+    for _ in range(5):  # a wake-up that meets a lock is put off, so time must go on
         await t.drain()
         await t.advance(30)
     assert done == ["hotel", "-hotel"]
@@ -619,7 +619,7 @@ async def test_a_continue_waits_to_undo_the_child_that_it_left_behind(t, shop, d
         raise Continue(flow.call(True))
 
     handle = await flow.enqueue()
-    for _ in range(3):
+    for _ in range(5):  # a wake-up that meets a lock is put off, so time must go on
         await t.drain()
         await t.advance(30)
     assert (done, (await handle.job()).generation) == (["hotel", "-hotel", "next"], 1)
