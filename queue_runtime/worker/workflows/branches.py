@@ -25,6 +25,7 @@ Future: TypeAlias = asyncio.Future[Any]
 _OURS = __name__.rpartition(".")[0]
 _LIBRARIES = ("asyncio", "anyio", "contextlib", "queue_runtime")
 _WRAPPERS = (CellType, GeneratorType, enumerate, contextlib.AbstractContextManager)
+_ASYNC_MANAGER = contextlib._AsyncGeneratorContextManager
 _MAX_WRAPPERS = 4
 _RESOLUTION = 0.001
 """How early an event loop may run a timer."""
@@ -266,11 +267,18 @@ class Branches:
                 self._held += _tasks_in(value) if value else ()
             elif _is_group(value):
                 self._held += value._tasks
-                yield from _timer_of(getattr(value, "cancel_scope", None))
+                yield from _timer_of(
+                    getattr(value, "cancel_scope", None), self._calling is not None
+                )
             elif issubclass(kind, _SCOPES):
-                yield from _timer_of(value)
+                yield from _timer_of(value, self._calling is not None)
             elif issubclass(kind, asyncio.TimerHandle):
                 self._has_callback |= _is_pending(value)
+            elif depth and kind is _ASYNC_MANAGER:  # its timeouts are around the block's calls
+                held, has_callback = len(self._held), self._has_callback
+                yield from self._notice(gc.get_referents(value.gen), [], depth - 1)
+                del self._held[held:]  # but its background work is its own
+                self._has_callback = has_callback
             elif depth and issubclass(kind, _WRAPPERS):
                 if kind is GeneratorType and value.__name__ == "as_completed" and value.gi_frame:
                     as_completed += value.gi_frame.f_locals.get("todo", ())
@@ -283,7 +291,7 @@ _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_y
 @lru_cache(4096)
 def _is_notable(kind: type) -> bool:
     """Few of a frame's values are, and sorting them is most of the cost of a look."""
-    notable = (MethodType, asyncio.TimerHandle, *_HOLDERS, *_SCOPES, *_WRAPPERS)
+    notable = (MethodType, asyncio.TimerHandle, _ASYNC_MANAGER, *_HOLDERS, *_SCOPES, *_WRAPPERS)
     return issubclass(kind, notable) or kind.__name__ == "TaskGroup"
 
 
@@ -326,12 +334,18 @@ def _is_pending(handle: asyncio.TimerHandle) -> bool:
     return not handle.cancelled() and handle.when() > asyncio.get_running_loop().time()
 
 
-def _timer_of(scope: object) -> Iterator[Timer]:
+def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
+    """A timeout may have begun to fire between the start of a call and the first look at it."""
     if isinstance(scope, asyncio.Timeout):
-        if getattr(scope, "_timeout_handler", None) and (when := scope.when()) is not None:
+        is_firing = getattr(getattr(scope, "_state", None), "value", None) == "expiring"
+        is_set = getattr(scope, "_timeout_handler", None) or (even_if_firing and is_firing)
+        if is_set and (when := scope.when()) is not None:
             yield Timer(scope, when, scope.reschedule, scope.expired, scope.expired)
-    elif isinstance(scope, anyio.CancelScope) and getattr(scope, "_timeout_handle", None):
+    elif isinstance(scope, anyio.CancelScope):
         now = asyncio.get_running_loop().time
+        is_firing = getattr(scope, "_active", False) and scope.deadline <= now() + _RESOLUTION
+        if not (getattr(scope, "_timeout_handle", None) or (even_if_firing and is_firing)):
+            return
         yield Timer(
             scope,
             scope.deadline,

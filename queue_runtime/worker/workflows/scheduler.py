@@ -213,7 +213,7 @@ class Scheduler:
         if attempt.phase.interrupted or attempt.decided is not None:
             return
         call.is_given_up = True
-        self._note_timeouts(record.name)
+        self._note_timeouts(call)
         was_history = record.name in self.history
         self.history.remove(record.name)
         if not (was_history and record.state == StepState.ABANDONED):
@@ -284,7 +284,7 @@ class Scheduler:
             self._tasks |= branches.tasks
         return branches
 
-    def _note_timeouts(self, given_up: str | None = None) -> None:
+    def _note_timeouts(self, given_up: OpenCall | None = None) -> None:
         """Like a call that was given up, one that has fired is final once the handler goes on."""
         if self._attempt.phase.interrupted or self._attempt.decided is not None:
             return

@@ -4,6 +4,7 @@ A timeout has no name. It is known by a call that it was around, and by how many
 the two. If it is the only one around a call that it cancels, that call's record says enough.
 """
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,14 @@ class _Watched(NamedTuple):
     timer: Timer
     call: str
     depth: int
+
+
+def _cancelling(call: OpenCall, around: Iterable[Timer]) -> set[object]:
+    """The timeouts that have cancelled it. anyio's passes over a task that is cancelled already."""
+    firing = {timer.source for timer in around if timer.cancels and timer.is_firing()}
+    asyncios: set[object] = {source for source in firing if isinstance(source, asyncio.Timeout)}
+    requests = call.task.cancelling() - call.cancels_before
+    return asyncios if 0 < requests <= len(asyncios) else firing
 
 
 class Timeouts:
@@ -41,11 +50,13 @@ class Timeouts:
                     if timer.source not in self._fired:
                         self.watched[timer.source] = _Watched(timer, name, depth)
 
-    def fired(self, history: History, given_up: str | None = None) -> Iterator[Record]:
+    def fired(self, history: History, given_up: OpenCall | None = None) -> Iterator[Record]:
         """Records for those that have fired since the last time, unless history has them."""
-        around = self._around.get(given_up, ()) if given_up else ()
-        cancelling = {timer.source for timer in around if timer.cancels and timer.is_firing()}
-        for source, (timer, call, depth) in list(self.watched.items()):
+        around = self._around.get(given_up.record.name, ()) if given_up else ()
+        cancelling = _cancelling(given_up, around) if given_up else set()
+        # Of those that cancel a call together, the outermost decides where the handler goes on.
+        outermost_first = sorted(self.watched.items(), key=lambda item: -item[1].depth)
+        for source, (timer, call, depth) in outermost_first:
             if source not in cancelling and not timer.has_fired():
                 continue
             self._forget(source)

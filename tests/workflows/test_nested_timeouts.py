@@ -1,0 +1,56 @@
+"""A busy event loop can make nested timeouts fire at awkward moments. A replay agrees anyway."""
+
+import asyncio
+import contextlib
+import time
+
+import anyio
+import pytest
+
+from queue_runtime import Context
+
+
+@contextlib.asynccontextmanager
+async def by_anyio(seconds):
+    with anyio.fail_after(seconds):
+        yield
+
+
+@pytest.mark.parametrize("stall", ["before the call", "during the call"])
+@pytest.mark.parametrize("inner", [asyncio.timeout, by_anyio])
+@pytest.mark.parametrize("outer", [asyncio.timeout, by_anyio])
+async def test_a_replay_fires_the_timeout_that_took_effect(t, outer, inner, stall):
+    sides = []
+
+    def outlast_both(moment):
+        if moment == stall and not sides:
+            time.sleep(0.06)
+
+    async def slow():
+        for _ in range(3):
+            await asyncio.sleep(0)
+        outlast_both("during the call")
+        await asyncio.Event().wait()
+
+    async def decide(ctx):
+        try:
+            async with outer(0.05):
+                outlast_both("before the call")
+                try:
+                    async with inner(0.02):
+                        await ctx.step("slow", slow)
+                except TimeoutError:
+                    return "inner"
+        except TimeoutError:
+            return "outer"
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context):
+        sides.append(await decide(ctx))
+        await ctx.sleep("later", 60)
+
+    handle = await flow.enqueue()
+    await t.drain()
+    await t.advance(60)
+    await t.drain()
+    assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
