@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar, Token
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from queue_runtime.arguments import payloads
@@ -45,6 +45,14 @@ class _Try:
     emitter: "Emitter"
     step: str
     has_transaction: bool
+    _token: "Token[_Try | None]" = field(init=False)
+
+    # Not `contextmanager`, which sets an error's traceback and so fails on a frozen one.
+    def __enter__(self) -> None:
+        self._token = _try.set(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        _try.reset(self._token)
 
 
 class _Given(NamedTuple):
@@ -183,16 +191,11 @@ class Emitter:
 
     # Emitting
 
-    @contextlib.contextmanager
-    def trying(self, step: str, *, has_transaction: bool) -> Iterator[None]:
+    def trying(self, step: str, *, has_transaction: bool) -> _Try:
         """Around one try of a step. What earlier tries emitted is dropped."""
         self.drop(step)
         self._tries[step] = this = _Try(self, step, has_transaction)
-        token = _try.set(this)
-        try:
-            yield
-        finally:
-            _try.reset(token)
+        return this
 
     def drop(self, step: str) -> None:
         for part in self._of_steps.get(step, {}).values():
