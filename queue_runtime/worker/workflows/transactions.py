@@ -212,6 +212,8 @@ def _connections(source: Any) -> Iterator[Any]:
                 yield from _connections(source.connection.driver_connection)
         case "django":
             yield from _connections(source.connection)
+        case "asyncpg":  # a pool's proxy and its connection are one transaction
+            yield getattr(source, "_con", None) or source
         case str():
             yield source
 
