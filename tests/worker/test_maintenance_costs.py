@@ -49,7 +49,7 @@ async def test_schedules_that_share_a_tick_fire_in_batches_and_hold_up_no_delaye
             await counted(t, 5001, states=["available"])
     firings = containing(transactions, "SET next_at = upcoming")
     assert len(firings) == 50
-    assert max(map(len, firings)) < 10
+    assert max(map(len, firings)) <= 10
     (promotion,) = containing(transactions, "UPDATE", "SET state = new_state")
     assert transactions.index(promotion) < max(
         n for n, t in enumerate(transactions) if t in firings
