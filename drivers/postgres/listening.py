@@ -49,7 +49,8 @@ async def _listen(shared: Shared, channel: str, deliver: Callable[[str | None], 
         deliver(None)
         while not closed.is_set():  # a link that has gone silent reports nothing unless it is asked
             with suppress(TimeoutError):
-                await asyncio.wait_for(closed.wait(), PING_INTERVAL)
+                async with asyncio.timeout(PING_INTERVAL):
+                    await closed.wait()
             quiet = time.monotonic() - reserve.answered_at > PING_INTERVAL / 2
             if quiet and not (closed.is_set() or reserve.is_taken):
                 async with _taken(reserve) as current:
@@ -125,6 +126,7 @@ async def _hears(connection: Connection, other: Connection) -> bool:
     await connection.add_listener(channel, hear)
     await other.execute(f"NOTIFY {channel}")
     with suppress(TimeoutError):
-        await asyncio.wait_for(heard.wait(), PING_INTERVAL)
+        async with asyncio.timeout(PING_INTERVAL):
+            await heard.wait()
     await connection.remove_listener(channel, hear)
     return heard.is_set()

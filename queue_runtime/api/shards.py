@@ -206,7 +206,8 @@ class ShardsWorker:
         for shard in self._shards:
             shard.task = start_task(shard.run(), name=f"queue-runtime {shard.name}")
             with suppress(TimeoutError):
-                await asyncio.wait_for(shard.tried.wait(), _HEAD_START)
+                async with asyncio.timeout(_HEAD_START):
+                    await shard.tried.wait()
         while not any(shard.worker for shard in self._shards):
             errors = [shard.error for shard in self._shards if shard.error]
             if len(errors) == len(self._shards):

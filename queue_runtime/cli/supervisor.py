@@ -71,7 +71,8 @@ class Supervisor:
                 delay = _FIRST_DELAY
             logger.error("%s; starting another in %g s", cause, delay)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.reached(Urgency.DRAIN), delay)
+                async with asyncio.timeout(delay):
+                    await self._stopping.reached(Urgency.DRAIN)
             delay = min(2 * delay, _LONGEST_DELAY)
         self._heartbeats.forget(index)
 

@@ -167,7 +167,8 @@ class _Dashboard:
     async def _database_answers(self) -> bool:
         """This has a connection of its own, so it does not wait behind the slow query."""
         try:
-            await asyncio.wait_for(self._runtime.database.status(), SUSPICIOUS)
+            async with asyncio.timeout(SUSPICIOUS):
+                await self._runtime.database.status()
         except TimeoutError:
             return False
         return True

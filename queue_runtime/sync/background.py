@@ -173,7 +173,8 @@ class _Background:
     async def _serve(self) -> None:
         while not (self._stopping.is_set() or self._retire_if_unused()):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._stopping.wait()
             await self.kept.give_back_idle(IDLE_SECONDS)
         await self.kept.give_back_idle(0)
         if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:  # interrupted calls
