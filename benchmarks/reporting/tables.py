@@ -17,6 +17,7 @@ SIDE_BY_SIDE = {
 
 
 _OF_TARGETS = ("met", "**missed**")
+_NO_REFERENCE = "nothing to compare with"
 
 
 def number(value):
@@ -49,7 +50,7 @@ def judge(measure, results, database):
         return ["", "", "", target, f"**failed** ({error})"]
     cells = [f"{number(figure.median)} {measure.unit}", spread(figure)]
     if measure.reference and not (reference and reference[1]):
-        return [*cells, "nothing to compare with", target, ""]
+        return [*cells, _NO_REFERENCE, target, ""]
 
     judged, compared, verdicts = figure.median, "", []
     if reference:
@@ -67,6 +68,8 @@ def judge(measure, results, database):
 
 def summary(measure, results, database):
     figure, _, compared, _, verdict = judge(measure, results, database)
+    if compared == _NO_REFERENCE:
+        return ""
     notes = [part for part in verdict.split(", ") if part not in _OF_TARGETS]
     return "; ".join(filter(None, [figure, compared, *notes]))
 
@@ -83,9 +86,10 @@ def figures(results):
     for column, database in enumerate(DATABASES):
         for heading, section in sections(database).items():
             for measure in section:
-                if f"{measure.case}/{database}/{OURS}" in results.records:
+                is_measured = f"{measure.case}/{database}/{OURS}" in results.records
+                if is_measured and (text := summary(measure, results, database)):
                     row = cells.setdefault(heading, {}).setdefault(measure.title, ["", ""])
-                    row[column] = summary(measure, results, database)
+                    row[column] = text
     header = ["Measure", *DATABASES.values()]
     return {
         heading: f"### {heading}\n\n" + markdown(header, [[k, *row] for k, row in rows.items()])
