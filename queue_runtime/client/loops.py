@@ -20,6 +20,8 @@ class Loop:
     ) -> None:
         self.name = name
         self.fault: str | None = None
+        self.is_working = False
+        self._is_finishing = False
         self._step = step
         self._max_backoff = max_backoff
         self._backoff = 0.0
@@ -28,15 +30,22 @@ class Loop:
         self.wake = self._woken.set
 
     async def run(self) -> None:
-        while True:
+        while not self._is_finishing:
             self._woken.clear()
+            self.is_working = True
             try:
                 delay = await self._step()
             except Exception as error:
+                self.is_working = False
                 await asyncio.sleep(self.failed(error))
                 continue
+            self.is_working = False
             self.recovered()
             await self._sleep(delay)
+
+    def finish(self) -> None:
+        """Begin no further step."""
+        self._is_finishing = True
 
     def pause(self, shortest: float) -> None:
         """Until `resume`, a step that asks for a delay this long runs only when it is woken."""

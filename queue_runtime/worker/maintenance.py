@@ -106,7 +106,10 @@ class Maintenance:
     def __init__(
         self, settings: Settings, store: Store, leadership: Leadership, lease: Lease, events: Events
     ) -> None:
+        self.retries = 0
+        """How often, under a set clock, wake-ups that were put off have been made due."""
         self._works_alone = False
+        self._pruning = asyncio.Lock()
         self._settings = settings
         self._store = store
         self._leadership = leadership
@@ -145,21 +148,23 @@ class Maintenance:
     async def _as_leader(self, duty: Callable[[], Awaitable[float]]) -> float | None:
         return await duty() if self._leadership.is_leader else None
 
-    async def follow_real_clock(self) -> bool:
-        """Under a test's clock, make due what other runtimes left. Gives whether there was any."""
-        store = self._store
-        if not (store.bound.clock and (ids := await store.read(wake_ups.ahead_of_set_clock()))):
-            return False
-        await store.write(partial(wake_ups.make_due, ids))
-        self.waking.wake()
-        return True
-
     async def wake_jobs(self) -> float | None:
         wait = await self._store.read(wake_ups.next_due())
-        if wait is None or (wait > 0 and not await self.follow_real_clock()):
+        if wait is None or (wait > 0 and not await self._overtake_set_clock()):
             return wait and max(wait / SECOND, GAP)
         taken = await self._store.write(wake_ups.consume)
         return 0 if taken else 4 * GAP  # another worker has them
+
+    async def _overtake_set_clock(self) -> bool:
+        """Locks go in real time, while a test's clock stands still. Gives whether more is due."""
+        store = self._store
+        if not (store.bound.clock and (ids := await store.read(wake_ups.ahead_of_set_clock()))):
+            return False
+        await asyncio.sleep(4 * GAP)
+        async with self._pruning:  # which may be what holds the lock
+            await store.write(partial(wake_ups.make_due, ids))
+        self.retries += 1
+        return True
 
     def _schedules_here(self) -> bool:
         return self._leadership.is_leader or self._works_alone
@@ -213,16 +218,22 @@ class Maintenance:
         return len(lost) + len(released)
 
     async def _prune(self) -> float:
-        poll_interval = self._settings.poll_interval
         started = time.monotonic()
-        expired_by, ids = await self._store.read(prune.expired())
-        more = bool(ids) and await self._store.write(partial(prune.prune, expired_by, ids)) > 0
-        if started >= self._tidy_due:
-            more_to_tidy = await self._store.write(prune.tidy)
-            self._tidy_due = 0.0 if more_to_tidy else started + TIDY_POLLS * poll_interval
-            more |= more_to_tidy
+        if not await self.prune_some():
+            return PRUNE_POLLS * self._settings.poll_interval
         # Pausing for as long as it worked leaves half of the write lock to claims.
-        return max(time.monotonic() - started, GAP) if more else PRUNE_POLLS * poll_interval
+        return max(time.monotonic() - started, GAP)
+
+    async def prune_some(self) -> bool:
+        """Gives whether there may be more."""
+        async with self._pruning:
+            expired_by, ids = await self._store.read(prune.expired())
+            more = bool(ids) and await self._store.write(partial(prune.prune, expired_by, ids)) > 0
+            if (now := time.monotonic()) >= self._tidy_due:
+                if await self._store.write(prune.tidy):
+                    return True
+                self._tidy_due = now + TIDY_POLLS * self._settings.poll_interval
+            return more
 
     async def _inspect(self) -> float:
         settings, store = self._settings, self._store

@@ -26,7 +26,7 @@ from queue_runtime.operations.maintenance import poll
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import installation
 from queue_runtime.operations.workers import registry as workers
-from queue_runtime.storage.effects import Topic, queue_topic
+from queue_runtime.storage.effects import SOON, Topic, queue_topic
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Writer
 from queue_runtime.sync.forms import block, sync_form, to_loop
@@ -59,6 +59,8 @@ from queue_runtime.worker.stuck import Stuck
 
 THROTTLE_HORIZON = 5 * SECOND
 """`until_idle` waits for throttled jobs that will start within this time."""
+_MOST_VAIN_RETRIES = 5
+_ANY_TIME = 2**62
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,24 +209,39 @@ class Worker:
         if not until_idle:
             await self._stopping.wait()
             return
-        slots = self._slots
-        self._maintenance.work_alone()
-        horizon = 0 if self._store.bound.clock else THROTTLE_HORIZON  # a set clock stands still
-        pause = 0.002
+        slots, maintenance = self._slots, self._maintenance
+        maintenance.work_alone()
+        pause, attempts, retries = 0.002, slots.attempts_started, maintenance.retries
         while not self._stopping.is_set():
             await asyncio.sleep(pause)
             claims = slots.claims_started
             if not slots.is_idle or self._removed_calls.is_looking:
                 pause = 0.005
                 continue
+            if attempts != slots.attempts_started:
+                attempts, retries = slots.attempts_started, maintenance.retries
             with contextlib.suppress(DatabaseError):
-                await self._maintenance.follow_real_clock()
-                busy = await self._store.read(poll.has_work(self._settings.served, horizon))
+                busy = await self._has_work(maintenance.retries - retries)
                 if not busy and slots.is_idle and claims == slots.claims_started:
                     return
             pause = min(2 * pause, 0.1)
 
     wait_sync = sync_form(wait)
+
+    async def _has_work(self, vain_retries: int) -> bool:
+        """Under a set clock nothing is left to chance, so pruning counts as work too.
+
+        A wake-up that is put off again and again waits for a lock that the test itself holds.
+        """
+        store, served = self._store, self._settings.served
+        if not store.bound.clock:
+            return await store.read(poll.has_work(served, THROTTLE_HORIZON, SOON))
+        while await self._maintenance.prune_some():
+            pass
+        soon = _ANY_TIME if vain_retries < _MOST_VAIN_RETRIES else 0
+        if busy := await store.read(poll.has_work(served, 0, soon)):
+            self._maintenance.waking.wake()
+        return busy
 
     async def stop(self, grace: Duration | None = None) -> None:
         """Stop claiming, give running jobs the grace, and release the others.
@@ -309,7 +326,7 @@ class Worker:
                     self._open_claimer(queue)
                 started.set()
                 await self._stopping.wait()
-                await self._shutdown.run()
+                await self._shutdown.run(maintenance.loops)
                 self._group.cancel_scope.cancel()
 
     def _back_off_when_idle(self, timed: list[Loop]) -> None:

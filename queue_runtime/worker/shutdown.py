@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import anyio
 
 from queue_runtime.client.events import logger
+from queue_runtime.client.loops import Loop
 from queue_runtime.driver import Access
 from queue_runtime.errors import DatabaseError
 from queue_runtime.event_loop import start_task
@@ -28,6 +29,8 @@ UNWIND = 0.5
 """After the grace, cancelled handlers get this long for their `finally` blocks."""
 OVERTIME = 1.0
 """After the grace, everything is over in this long."""
+_LAST_CHORE = 3.0
+"""Within the grace, maintenance that is under way is waited for this long."""
 
 
 class Shutdown:
@@ -55,8 +58,8 @@ class Shutdown:
         self._grace_ends = min(self._grace_ends, time.monotonic() + grace)
         self.requested.set()
 
-    async def run(self) -> None:
-        """The worker's loops must go on meanwhile: they keep the lease and store the outcomes."""
+    async def run(self, chores: Sequence[Loop]) -> None:
+        """The worker's other loops must go on: they keep the lease and store the outcomes."""
         slots, worker = self._slots, self._settings.id
         self._lease.announce_stop()
         self._leadership.withdraw()
@@ -66,12 +69,22 @@ class Shutdown:
         await self._until(lambda: not slots.running, UNWIND)
         self._hooks.close()
         slots.abandon()
+        await self._finish(chores)
         await self._until(lambda: slots.is_idle and self._leadership.has_withdrawn, OVERTIME)
         signing_off = start_task(self._sign_off())
         await self._until(signing_off.done, OVERTIME)
         if signing_off.cancel() or not slots.is_idle:
             logger.warning("worker %s stopped in haste: what it holds is left to its lease", worker)
         logger.info("worker %s has stopped", worker)
+
+    async def _finish(self, chores: Sequence[Loop]) -> None:
+        """One that was cut off just after its commit would not report the jobs that it ended."""
+        for loop in chores:
+            loop.finish()
+        enough = time.monotonic() + _LAST_CHORE
+        await self._until(
+            lambda: time.monotonic() > enough or not any(loop.is_working for loop in chores), UNWIND
+        )
 
     async def after_failed_start(self) -> None:
         """A start that was cut short must not leave a leader that never leads."""

@@ -35,6 +35,35 @@ async def test_drain_raises_a_handlers_own_error(t):
     assert (await handle.job()).state == "retryable"
 
 
+async def test_drain_prunes_all_that_has_expired(t):
+    work = t.runtime.task(lambda: None, name="work", keep=60)
+    await t.runtime.enqueue_many([work.call()] * 1200)
+    await t.drain()
+    assert await t.runtime.jobs.count() == 1200
+    await t.advance(60)
+    await t.drain()
+    assert await t.runtime.jobs.count() == 0
+
+
+@pytest.mark.parametrize("drains", [True, False])
+async def test_a_job_that_was_locked_is_woken_though_the_clock_stands_still(postgres, drains):
+    async with harness(postgres.runtime(), postgres.url) as t:
+        work = t.runtime.task(lambda: 7, name="work")
+        parent = await t.runtime.enqueue(work.call().with_children(work.call()))
+        with postgres.connect() as application:
+            application.execute(
+                f"SELECT 1 FROM queue_runtime_jobs WHERE id = {parent.id} FOR UPDATE"
+            )
+            await t.drain()
+            assert [job.id for job in await t.enqueued()] == [parent.id]
+        if drains:
+            await t.drain()
+            assert await parent.result(0) == 7
+        else:
+            async with t.runtime.worker():
+                assert await parent.result(30) == 7
+
+
 async def test_the_clock_drives_delays_schedules_and_rate_limits(db):
     runtime, ran = db.runtime(), []
     plain = runtime.task(lambda label: ran.append(label), name="plain")

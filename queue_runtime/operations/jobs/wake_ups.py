@@ -20,7 +20,6 @@ from queue_runtime.operations.workflows.signals import Signals, Sleep
 from queue_runtime.operations.workflows.trees import Children, Orphans
 from queue_runtime.operations.workflows.undo import Undoing
 from queue_runtime.storage.effects import (
-    SOON,
     Change,
     Effects,
     Refill,
@@ -130,18 +129,13 @@ def next_due() -> Operation[int | None]:
     return next((wait for (wait,) in found), None)
 
 
-def ahead_of_set_clock() -> Operation[list[int]]:
-    """The wake-ups that a runtime on the real clock left for a time that a set one may never reach.
+IS_TIMER = f"(subject = '{gates.SUBJECT}' AND queue IS NULL)"
+"""A limit's own timer. Any other wake-up is only ever put off for a moment, because of a lock."""
 
-    Only a limit's own timer is ever put off by anything but `SOON`.
-    """
-    found = yield from query(
-        f"""
-        SELECT id FROM {{nudges}} WHERE due_at > {{now}} AND due_at <> {{now}} + {SOON}
-            AND (subject <> :limit OR queue IS NOT NULL)
-        """,
-        limit=gates.SUBJECT,
-    )
+
+def ahead_of_set_clock() -> Operation[list[int]]:
+    """The wake-ups that a lock has put off, or that a runtime on the real clock has left."""
+    found = yield from query(f"SELECT id FROM {{nudges}} WHERE due_at > {{now}} AND NOT {IS_TIMER}")
     return [id for (id,) in found]
 
 

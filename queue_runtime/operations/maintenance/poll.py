@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from queue_runtime.operations import gates
 from queue_runtime.operations.jobs.claim import PRESENT, Served
+from queue_runtime.operations.jobs.wake_ups import IS_TIMER
 from queue_runtime.operations.maintenance import repair, timers
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import crashes
-from queue_runtime.storage.effects import SOON
 from queue_runtime.storage.operation import Operation, query
 
 
@@ -64,10 +64,11 @@ def read(worker: str, served: Served) -> Operation[PollResult]:
     )
 
 
-def has_work(served: Served, horizon: int) -> Operation[bool]:
+def has_work(served: Served, horizon: int, soon: int) -> Operation[bool]:
     """Whether a job in one of the queues and kinds is due, or throttled for less than `horizon`.
 
     With a `horizon`, a dead worker's job counts too, since its rescue is only a matter of time.
+    So does a wake-up that is put off by no more than `soon`.
     It is one statement, so that a job which is moving from one state to the next is not missed.
     """
     found = yield from query(
@@ -88,7 +89,7 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
             )
         )
         UNION ALL SELECT 1 FROM {{nudges}}
-        WHERE due_at <= {{now}} + CASE subject WHEN 'limit' THEN 0 ELSE :soon END
+        WHERE due_at <= {{now}} + CASE WHEN {IS_TIMER} THEN 0 ELSE CAST(:soon AS bigint) END
         UNION ALL SELECT 1 FROM {{schedules}} WHERE next_at <= {{now}} AND {schedules.FIRES}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE {timers.CAN_EXPIRE} AND start_by <= {{now}}
         UNION ALL SELECT 1 FROM {{jobs}} WHERE {timers.HAS_DEADLINE} AND deadline <= {{now}}
@@ -98,7 +99,7 @@ def has_work(served: Served, horizon: int) -> Operation[bool]:
         """,
         **served.params,
         horizon=horizon,
-        soon=min(horizon, SOON),
+        soon=soon,
     )
     return bool(found)
 
