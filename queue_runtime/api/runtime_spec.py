@@ -63,8 +63,8 @@ class RuntimeSpec:
     url: str
     extension_modules: list[str]
     tasks: list[_TaskPlan]
-    hook_names: list[str]
-    hooks: bytes | str
+    middleware_names: list[str]
+    middleware: bytes | str
     overrides: bytes
 
     def build(self) -> tuple[Registry, Connections, str]:
@@ -82,13 +82,15 @@ class RuntimeSpec:
                 with contextlib.suppress(Exception):  # it is here only to be enqueued
                     _restore(plan, runtime)
         registry = runtime._registry
-        if _hook_names(registry) != self.hook_names:
-            if isinstance(self.hooks, str):
+        if _middleware_names(registry) != self.middleware_names:
+            if isinstance(self.middleware, str):
                 raise ConfigurationError(
-                    f"the runtime's middleware cannot be copied ({self.hooks}); make the runtime at"
-                    " the top of a module, or give ProcessPool(runtime=) a function that makes it"
+                    f"the runtime's middleware cannot be copied ({self.middleware}); make the"
+                    " runtime at the top of a module, or give ProcessPool(runtime=) a function that"
+                    " makes it"
                 )
-            for own, copied in zip(_hooks(registry), importing.loads(self.hooks), strict=True):
+            copies = importing.loads(self.middleware)
+            for own, copied in zip(_middleware(registry), copies, strict=True):
                 own[:] = copied
         with _blaming("the overrides of dependencies"):
             registry.overrides.update(importing.loads(self.overrides))
@@ -124,8 +126,8 @@ def spec_of(runtime: _Runtime, pool: ProcessPool) -> RuntimeSpec:
         url=connections.bind().driver.url_for_children(),
         extension_modules=[one.module for one in registry.extensions if one.module],
         tasks=[_plan_of(task) for task in dict.fromkeys(registry.definitions.values())],
-        hook_names=_hook_names(registry),
-        hooks=importing.dumps_or_refusal(_hooks(registry)),
+        middleware_names=_middleware_names(registry),
+        middleware=importing.dumps_or_refusal(_middleware(registry)),
         overrides=importing.dumps(registry.overrides, "the overrides of dependencies"),
     )
 
@@ -148,13 +150,17 @@ def _plan_of(task: Definition) -> _TaskPlan:
     return _TaskPlan(task.name, place, bool(task.in_process or task.needs_process), declaration)
 
 
-def _hooks(registry: Registry) -> list[list[Any]]:
-    """All but `on_error`, which the worker calls."""
-    return [registry.on_enqueue, registry.around, registry.in_thread]
+def _middleware(registry: Registry) -> list[list[Any]]:
+    """The scopes, and each kind of hook but `on_error`, which the worker calls."""
+    hooks: list[list[Any]] = [registry.on_enqueue, registry.around, registry.in_thread]
+    return [registry.scopes, *hooks, registry.in_step]
 
 
-def _hook_names(registry: Registry) -> list[str]:
-    return [hook.__qualname__ for hooks in _hooks(registry) for hook in hooks]
+def _middleware_names(registry: Registry) -> list[str]:
+    """They are the same in two processes that have the same middleware."""
+    scopes, *hooks = _middleware(registry)
+    names = [getattr(hook, "func", hook).__qualname__ for some in hooks for hook in some]
+    return [*map(repr, scopes), *names]
 
 
 def _restore(plan: _TaskPlan, runtime: _Runtime) -> None:

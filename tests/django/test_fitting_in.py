@@ -47,6 +47,21 @@ def test_a_tenant_that_in_thread_sets_reaches_the_async_orm(site):
     """)
 
 
+def test_a_tenant_that_in_thread_sets_reaches_a_child_process(sqlite_site):
+    sqlite_site.settings["QUEUE_RUNTIME"] = {"MIDDLEWARE": ["shop.tenancy.Tenancy"]}
+    sqlite_site.script("""
+        from queue_runtime import ProcessPool
+        from shop.tenancy import seen_by
+
+        look = runtime.task(seen_by, process=True, max_attempts=1)
+        manage("migrate", "shop", verbosity=0)
+        manage("migrate", "queue_runtime", verbosity=0)
+        handle = look.enqueue_sync("a")
+        runtime.work_sync(until_idle=True, process_pool=ProcessPool(1))
+        assert handle.result_sync() == ["a"] * 3, handle.result_sync()
+    """)
+
+
 CROWD = """
     import asyncio, time
 

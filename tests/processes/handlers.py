@@ -28,6 +28,7 @@ from queue_runtime import (
     Request,
     Snooze,
     Tasks,
+    Unique,
     current_job,
 )
 
@@ -51,6 +52,29 @@ class SetsTenant(Middleware):
     async def around(self, ctx, call_next):
         tenant.set(ctx.job.metadata.get("tenant"))
         return await call_next()
+
+
+class KeepsTenantsApart(Middleware):
+    scope = ("tenant",)
+
+    async def around(self, ctx, call_next):
+        tenant.set(ctx.job.headers["tenant"])
+        return await call_next()
+
+    def on_enqueue(self, call):
+        return call.using(headers={"tenant": tenant.get(), **call.headers})
+
+    @contextlib.contextmanager
+    def in_step(self, job, name):
+        kept.append(name)
+        yield
+
+
+async def enqueues_in_a_step(ctx: Context) -> tuple[str, str]:
+    async def send() -> str:
+        return (await double.using(unique=Unique(), delay=3600).enqueue(1)).outcome
+
+    return await ctx.step("send", send), kept.pop() if kept else "no hook was entered"
 
 
 @tasks.task

@@ -46,6 +46,17 @@ async def test_values_middleware_batches_and_logs_work_in_one_reused_child(db, c
     assert "in chatty" in logging.Formatter().formatException(record.exc_info)
 
 
+@on_sqlite
+async def test_a_child_keeps_tenants_apart_and_enters_the_hooks_of_steps(db):
+    runtime = db.runtime(middleware=[handlers.KeepsTenantsApart()])
+    runtime.include(handlers.tasks)
+    flow = runtime.task(handlers.enqueues_in_a_step, process=True, context=True, max_attempts=1)
+    async with runtime.worker(process_pool=ONE):
+        for tenant, outcome in [("a", "inserted"), ("b", "inserted"), ("a", "duplicate")]:
+            handle = await flow.using(headers={"tenant": tenant}).enqueue()
+            assert await soon(handle.result()) == (outcome, "send")
+
+
 async def test_steps_children_sleeps_signals_and_enqueues_work_on_the_tests_clock(db, tmp_path):
     runtime = db.runtime()
     runtime.include(handlers.tasks)

@@ -31,3 +31,7 @@ class Tenancy(Middleware):
 
 def seen():
     return [in_variable.get(None), getattr(on_thread, "tenant", None), connection.tenant]
+
+
+def seen_by(tenant: str) -> list:
+    return seen()
