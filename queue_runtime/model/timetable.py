@@ -137,15 +137,18 @@ class Timetable(Struct, frozen=True, omit_defaults=True):
                 ticks.append(upcoming)
                 upcoming = self.first_after(upcoming)
             return ticks, upcoming
-        if self.every:
-            latest = now - (now - next_at) % self.every
-            upcoming = latest + self.every
-        elif (upcoming := self.first_after(next_at)) > now:
-            latest = next_at
-        else:
-            latest, upcoming = self._wall_clock.latest_tick(next_at, now), self.first_after(now)
+        latest, upcoming = self.around(next_at, now)
         on_time = now - latest <= min(_LATE, (upcoming - latest) // 2)
         return ([latest] if on_time or self.missed == "once" else []), upcoming
+
+    def around(self, passed_tick: int, now: int) -> tuple[int, int]:
+        """The latest tick up to `now`, and the first after it."""
+        if self.every:
+            latest = now - (now - passed_tick) % self.every
+            return latest, latest + self.every
+        if (upcoming := self.first_after(passed_tick)) > now:
+            return passed_tick, upcoming
+        return self._wall_clock.latest_tick(passed_tick, now), self.first_after(now)
 
     def between(self, start: date, end: date, known_tick: int, now: int) -> Iterator[int]:
         """The ticks from `start` to `end` that have passed. A date stands for all of its day."""

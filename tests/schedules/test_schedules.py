@@ -104,6 +104,16 @@ async def test_a_pause_survives_a_deploy_and_its_ticks_are_not_made_up_for(db):
         assert len(await t.enqueued("changed")) == 1
 
 
+@pytest.mark.parametrize("when", [{"every": 60}, {"cron": "* * * * *"}])
+async def test_a_pause_of_many_ticks_is_not_made_up_for_either(db, when):
+    async with deploy(db, missed="all", **when) as t:
+        await t.runtime.schedules.pause("s")
+        await t.advance(24 * HOUR + 30)
+        await t.runtime.schedules.resume("s")
+        await t.advance(30)
+        assert await ticks(t) == [24 * HOUR + 60]
+
+
 async def test_a_changed_timetable_starts_from_the_deploy(db):
     async with deploy(db, every=10):
         pass

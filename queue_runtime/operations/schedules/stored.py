@@ -195,7 +195,7 @@ def pause(name: str, paused: bool) -> Operation[Schedule]:
     plan, next_at, was_paused = yield from load(name, lock=True)
     now = yield from clock()
     if was_paused and next_at <= now:
-        _, next_at = plan.timetable.due(next_at, now)
+        _, next_at = plan.timetable.around(next_at, now)
     yield from query(
         "UPDATE {schedules} SET paused = :paused, next_at = :next_at WHERE name = :name",
         name=name,
