@@ -325,8 +325,8 @@ class Jobs:
     async def tree(self, id: int) -> JobTree:
         async with self._connections.reader() as reader:
             root = JobTree(await self.get(id), [])
-            nodes = {id: root}
-            below = await reader.read(trees.descendants([id]))
+            nodes = {root.job.id: root}
+            below = await reader.read(trees.descendants([root.job.id]))
             for ids in chunks(sorted(child.id for child in below)):
                 for row in await reader.read(rows.fetch(ids)):
                     if parent := nodes.get(row.parent_id or 0):

@@ -116,6 +116,7 @@ async def test_tree_gives_the_structure_with_states(t, node):
         ("a", "pending", ("a1", "scheduled")),
         ("b", "available"),
     )
+    assert await t.runtime.jobs.tree(str(root.id)) == await t.runtime.jobs.tree(root.id)
 
 
 async def test_a_parent_with_no_children_runs_at_once_and_a_delayed_one_when_due(t, node, ran):
