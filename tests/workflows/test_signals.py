@@ -153,18 +153,27 @@ async def test_a_value_that_does_not_fit_is_set_aside(t, review):
     assert await outcome(t, handle) == Offer(Decimal(3))
 
 
-async def test_signals_are_bounded_in_size_and_number(t, review, monkeypatch):
-    monkeypatch.setattr("queue_runtime.operations.workflows.signals.MAX_UNREAD", 2)
-    monkeypatch.setattr("queue_runtime.operations.workflows.signals.MAX_UNREAD_IN_ALL", 3)
+async def test_signals_are_bounded_in_size_and_number(t, review):
     handle = await review.enqueue()
     with pytest.raises(InvalidInput, match="past the limit"):
         await handle.signal("offer", "x" * 20_000_000)
     with pytest.raises(JobNotFound):
         await t.runtime.jobs.signal(handle.id + 1, "offer")
-    for name in ("other", "other", "third"):
-        await handle.signal(name)
-    for name in ("other", "fourth"):
-        with pytest.raises(JobStateError, match=f"2 unread signals called '{name}', or 3 in all"):
+    for _ in range(1000):
+        await handle.signal("other")
+    with pytest.raises(JobStateError, match="1,000 unread signals called 'other'"):
+        await handle.signal("other")
+    await handle.signal("offer", Offer(Decimal(1)))
+    assert await outcome(t, handle) == Offer(Decimal(1))
+
+
+@pytest.mark.long
+async def test_a_job_with_too_many_unread_signals_takes_only_one_that_it_waits_for(t, review):
+    handle = await review.enqueue()
+    for number in range(10_000):
+        await handle.signal(f"other {number % 20}")
+    for name in ("other 0", "new", "offer"):
+        with pytest.raises(JobStateError, match="or 10,000 in all"):
             await handle.signal(name)
     await t.drain()
     await handle.signal("offer", Offer(Decimal(1)))
