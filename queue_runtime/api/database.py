@@ -117,9 +117,8 @@ class DatabaseAdmin:
         form does not stop it. That has its own BEGIN and COMMIT, so run it outside a transaction.
         """
         driver = self._connections.bind().driver
-        dialect = load_driver(
-            driver.url, schema=driver.schema
-        ).dialect  # one that has met no server
+        # A new driver, since one that has met a server may have adapted its SQL to it.
+        dialect = load_driver(driver.url, schema=driver.schema).dialect
         form = migrations.online_script if online else migrations.script
         statements = form(dialect, check_int(after, "after", 0), migrations.target(dialect, to))
         return [dialect.render(sql, {}).sql for sql in statements]
@@ -157,9 +156,7 @@ class DatabaseAdmin:
     async def warnings(self) -> Sequence[str]:
         """Known risks of this installation, and what is slowing it down now."""
         async with self._unchecked(create=False) as store:
-            driver = store.bound.driver
-            slowdowns = await driver.slowdowns(store.database)
-            return [*driver.risks(), *slowdowns, *await store.read(_unfinished_upgrade())]
+            return await _warnings(store, with_risks=True)
 
     warnings_sync = sync_form(warnings)
 
@@ -169,12 +166,8 @@ class DatabaseAdmin:
         `thorough` reads every waiting job instead of a sample, and adds the installation's risks.
         """
         async with self._connections.session() as session:
-            store, driver = session.store, session.bound.driver
-            warnings = [
-                *(driver.risks() if thorough else ()),
-                *await driver.slowdowns(store.database),
-                *await store.read(_unfinished_upgrade()),
-            ]
+            store = session.store
+            warnings = await _warnings(store, with_risks=thorough)
             findings = [Finding("database", "warning", warning) for warning in warnings]
             findings += await store.read(checks.examine(thorough))
             findings += await store.read(checks.examine_tasks())
@@ -220,6 +213,13 @@ async def _store_on(
     database = await bound.driver.open(size=1, timeout=timeout, create=create)
     async with contextlib.aclosing(Store(bound, database, Notifier())) as store:
         yield store
+
+
+async def _warnings(store: Store, *, with_risks: bool) -> list[str]:
+    driver = store.bound.driver
+    slowdowns = await driver.slowdowns(store.database)
+    risks = driver.risks() if with_risks else []
+    return [*risks, *slowdowns, *await store.read(_unfinished_upgrade())]
 
 
 def _unfinished_upgrade() -> Operation[list[str]]:

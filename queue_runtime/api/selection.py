@@ -87,8 +87,6 @@ def _evident(runtimes: dict[Producer, Blocks]) -> Producer | None:
 
 def _share_a_queue(one: Producer, other: Producer) -> bool:
     try:
-        drivers = [runtime._connections.bind().driver for runtime in (one, other)]
+        return one._connections.which_queue() == other._connections.which_queue()
     except ConfigurationError:
         return False
-    queues = {(driver.url, driver.dialect.table("jobs")) for driver in drivers}
-    return len(queues) == 1 and not drivers[0].url.endswith(":memory:")

@@ -12,7 +12,6 @@ import anyio
 from queue_runtime import values
 from queue_runtime.api.runtime import Runtime
 from queue_runtime.client.loops import Loop
-from queue_runtime.driver import redact
 from queue_runtime.errors import ConfigurationError, DatabaseError
 from queue_runtime.event_loop import start_task
 from queue_runtime.sync.forms import sync_form, to_loop
@@ -85,13 +84,11 @@ class Shards:
                 )
 
     def _check_distinct(self) -> None:
-        names: dict[tuple[str, str], str] = {}
+        names: dict[object, str] = {}
         for name, runtime in self.runtimes.items():
-            driver = runtime._connections.bind().driver
-            first = names.setdefault((driver.url, driver.dialect.table("jobs")), name)
-            if first != name and not driver.url.endswith(":memory:"):
+            if (first := names.setdefault(runtime._connections.which_queue(), name)) != name:
                 raise ConfigurationError(
-                    f"shards {first!r} and {name!r} are one queue, at {redact(driver.url)};"
+                    f"shards {first!r} and {name!r} are one queue, at {runtime.database.url};"
                     " give each its own URL or Postgres schema"
                 )
 

@@ -17,6 +17,7 @@ from queue_runtime.driver import (
     Credentials,
     WouldWait,
     anchored,
+    is_temporary,
     load_driver,
     redact,
     url_text,
@@ -50,7 +51,7 @@ class Connections:
     events: Events
     password: Password | None = None
     clock: Callable[[], int] | None = None
-    _backends: dict[object, BoundDriver] = field(default_factory=dict)
+    _bound_drivers: dict[object, BoundDriver] = field(default_factory=dict)
     _sessions: dict[asyncio.AbstractEventLoop, Session] = field(default_factory=dict)
     _lending: _thread.RLock = field(default_factory=_thread.RLock)
     _pid: int = field(default_factory=os.getpid)
@@ -91,7 +92,7 @@ class Connections:
         url = url_text(url)
         url = self._anchored.get(url) or anchored(url)
         key = (url, self.clock)
-        if key not in self._backends:
+        if key not in self._bound_drivers:
             driver = load_driver(
                 url,
                 schema=self.schema,
@@ -99,10 +100,15 @@ class Connections:
                 credentials=self._credentials_for(url),
             )
             background.stop_before_forks(type(driver))
-            self._backends.setdefault(
+            self._bound_drivers.setdefault(
                 key, BoundDriver(driver, with_effects, self.notify, self.clock)
             )
-        return self._backends[key]
+        return self._bound_drivers[key]
+
+    def which_queue(self) -> object:
+        """Equal for two runtimes that have the same jobs. A temporary database is like no other."""
+        driver = self.bind().driver
+        return self if is_temporary(driver.url) else (driver.url, driver.dialect.table("jobs"))
 
     def _credentials_for(self, url: str) -> Credentials | None:
         """A password is not sent to a server that the runtime is opened on in place of its own."""
@@ -152,7 +158,7 @@ class Connections:
         return session
 
     def session(self) -> "_Use":
-        """For a call that takes several turns, or waits. Otherwise see `briefly`."""
+        """For a call that reads or writes several times, or waits. Otherwise see `briefly`."""
         return _Use(self)
 
     async def briefly(self, use: Callable[[Session], Awaitable[T]]) -> T:
