@@ -5,11 +5,12 @@ from typing import Any, Generic, Protocol, overload
 
 from typing_extensions import TypeVar
 
-from queue_runtime.api.jobs import ASK_TIMEOUT, Jobs, ReplyType
+from queue_runtime.api.jobs import Jobs
+from queue_runtime.api.signals import ASK_TIMEOUT, ReplyType
 from queue_runtime.model.job import Job
 from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
 from queue_runtime.model.unique import DuplicateReason, EnqueueOutcome
-from queue_runtime.sync.forms import sync_form
+from queue_runtime.sync.forms import iterate, sync_form
 from queue_runtime.values import Duration
 
 R = TypeVar("R", default=Any, covariant=True)
@@ -22,7 +23,47 @@ class HasJobs(Protocol):
     jobs: Jobs
 
 
-class Handle(Generic[R]):
+class HasStreams:
+    """The typed ways to read a stream, which a `Handle` and a `KeyHandle` share."""
+
+    __slots__ = ()
+
+    @overload
+    def stream(
+        self, type: type[T], *, name: str = ..., after: str | None = ...
+    ) -> AsyncIterator[StreamItem[T]]: ...
+    @overload
+    def stream(
+        self, type: Any = ..., *, name: str = ..., after: str | None = ...
+    ) -> AsyncIterator[StreamItem[Any]]: ...
+    def stream(
+        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> AsyncIterator[StreamItem[Any]]:
+        """Give the job's items from the cursor `after`, and then new ones until it is final.
+
+        It works in any process. Raises `StaleCursor` if the next items are no longer kept.
+        """
+        return self._stream(type, name, after)
+
+    @overload
+    def stream_sync(
+        self, type: type[T], *, name: str = ..., after: str | None = ...
+    ) -> Iterator[StreamItem[T]]: ...
+    @overload
+    def stream_sync(
+        self, type: Any = ..., *, name: str = ..., after: str | None = ...
+    ) -> Iterator[StreamItem[Any]]: ...
+    def stream_sync(
+        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
+    ) -> Iterator[StreamItem[Any]]:
+        """`stream` for a plain `for`."""
+        return iterate(self._stream(type, name, after))
+
+    def _stream(self, type: Any, name: str, after: str | None) -> AsyncIterator[StreamItem[Any]]:
+        raise NotImplementedError
+
+
+class Handle(HasStreams, Generic[R]):
     """A reference to one job.
 
     After a duplicate enqueue, `id` is the job that holds the key, and `reason` says why.
@@ -69,36 +110,8 @@ class Handle(Generic[R]):
 
     watch_sync = sync_form(watch)
 
-    @overload
-    def stream(
-        self, type: type[T], *, name: str = ..., after: str | None = ...
-    ) -> AsyncIterator[StreamItem[T]]: ...
-    @overload
-    def stream(
-        self, type: Any = ..., *, name: str = ..., after: str | None = ...
-    ) -> AsyncIterator[StreamItem[Any]]: ...
-    def stream(
-        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
-    ) -> AsyncIterator[StreamItem[Any]]:
-        """Give the job's items from the cursor `after`, and then new ones until it is final.
-
-        It works in any process. Raises `StaleCursor` if the next items are no longer kept.
-        """
+    def _stream(self, type: Any, name: str, after: str | None) -> AsyncIterator[StreamItem[Any]]:
         return self._jobs.stream(self.id, type, name=name, after=after)
-
-    @overload
-    def stream_sync(
-        self, type: type[T], *, name: str = ..., after: str | None = ...
-    ) -> Iterator[StreamItem[T]]: ...
-    @overload
-    def stream_sync(
-        self, type: Any = ..., *, name: str = ..., after: str | None = ...
-    ) -> Iterator[StreamItem[Any]]: ...
-    def stream_sync(
-        self, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
-    ) -> Iterator[StreamItem[Any]]:
-        """`stream` for a plain `for`."""
-        return self._jobs.stream_sync(self.id, type, name=name, after=after)
 
     async def cancel(self, *, undo: bool = True, tx: object = None) -> Job:
         return await self._jobs.cancel(self.id, undo=undo, tx=tx)

@@ -6,27 +6,23 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from types import UnionType
-from typing import Any, Literal, TypeAlias, Unpack
+from typing import Any, Literal, Unpack
 
-from msgspec.structs import replace
 from typing_extensions import TypeVar
 
-from queue_runtime.api import matching, streams
+from queue_runtime.api import matching
 from queue_runtime.api.matching import JobPage
-from queue_runtime.arguments.payloads import Codec, with_former_types
+from queue_runtime.api.signals import ASK_TIMEOUT, ReplyType, Sender
+from queue_runtime.arguments.payloads import codec_for_type, read
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.events import EventType
 from queue_runtime.client.registry import Registry
-from queue_runtime.client.session import Session
 from queue_runtime.errors import InvalidInput
-from queue_runtime.model.call import encode_arguments
 from queue_runtime.model.explanation import Explanation
 from queue_runtime.model.job import Job, job_of, value_of
-from queue_runtime.model.new_jobs import first_gate
 from queue_runtime.model.options import check_known, columns_of
 from queue_runtime.model.row import FINAL, Row, State
-from queue_runtime.model.streams import DEFAULT_STREAM, StreamItem
+from queue_runtime.model.streams import DEFAULT_STREAM, Position, StreamItem, item_of, number_in
 from queue_runtime.model.workflows.views import KeptSignal, Signal, Step
 from queue_runtime.operations.admin import control, explain, graph, obstacles, rewind, search, waits
 from queue_runtime.operations.admin.control import Action, Correction
@@ -36,8 +32,7 @@ from queue_runtime.operations.admin.search import FailureGroup
 from queue_runtime.operations.admin.waits import Waiting
 from queue_runtime.operations.jobs import logs
 from queue_runtime.operations.jobs.logs import LogLine
-from queue_runtime.operations.workflows import kept, signals, steps, trees
-from queue_runtime.operations.workflows.signals import Message
+from queue_runtime.operations.workflows import kept, signals, steps, streams, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import BATCH_SIZE, chunks
 from queue_runtime.sync.forms import sync_form
@@ -46,10 +41,8 @@ from queue_runtime.worker import deploys
 from queue_runtime.worker.deploys import ReplayReport
 
 MAX_PAGE = 100_000
-ASK_TIMEOUT = 30
 
 T = TypeVar("T", default=Any)
-ReplyType: TypeAlias = type[T] | UnionType | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +65,7 @@ class Jobs:
     def __init__(self, connections: Connections, registry: Registry) -> None:
         self._connections = connections
         self._registry = registry
+        self._sender = Sender(connections, registry)
 
     async def get(self, id: int) -> Job:
         return job_of(await self._connections.read(rows.get(check_id(id))))
@@ -93,14 +87,16 @@ class Jobs:
         self, id: int, type: Any = Any, *, name: str = DEFAULT_STREAM, after: str | None = None
     ) -> AsyncIterator[StreamItem[Any]]:
         """Give the job's items from the cursor `after`, and then new ones until it is final."""
-        return streams.follow(self._connections, check_id(id), type, name, after)
+        return self._stream(check_id(id), type, name, after)
 
     stream_sync = sync_form(stream)
 
     async def streams(self, id: int, *, latest: int = 100) -> dict[str, Sequence[StreamItem[Any]]]:
         """By name, the `latest` items of each of the job's streams, as plain JSON values."""
         count = check_int(latest, "latest", 0, MAX_PAGE)
-        return await streams.latest(self._connections, check_id(id), count)
+        found = await self._connections.read(streams.latest(check_id(id), count))
+        plain = partial(read, annotation=Any, fallback=None)
+        return {name: [item_of(item, plain) for item in items] for name, items in found.items()}
 
     streams_sync = sync_form(streams)
 
@@ -260,10 +256,8 @@ class Jobs:
 
         Raises `JobStateError` if the job is final, or has too many unread signals.
         """
-        id, message = check_id(id), self._message(name, value, key)
-        if (tx := self._connections.joined(tx)) is not None:
-            return job_of(await self._connections.write(partial(signals.send, id, message), tx))
-        return job_of(await self._connections.briefly(lambda s: s.enqueuer.signal(id, message)))
+        id, message = check_id(id), self._sender.message(name, value, key)
+        return job_of(await self._sender.to_job(id, message, tx))
 
     signal_sync = sync_form(signal)
 
@@ -273,9 +267,7 @@ class Jobs:
         Raises `JobStateError` unless the job is in that wait and has no answer to it yet, and
         `InvalidInput` if the value cannot fit the wait's type.
         """
-        text = signals.message(
-            check_name(wait, "wait"), value, None, self._registry.max_payload
-        ).value
+        text = self._sender.message(check_name(wait, "wait"), value).value
         work = partial(signals.answer, check_id(id), wait, text)
         return job_of(await self._connections.write(work, tx))
 
@@ -294,8 +286,9 @@ class Jobs:
         Raises `InvalidInput` if it is rejected, `JobStateError` if the job ends or continues
         without replying, and `TimeoutError`. A request that is unread by then is withdrawn.
         """
-        id, message = check_id(id), self._message(name, value, None)
-        return await self._ask(lambda s, sent: s.enqueuer.signal(id, sent), message, type, timeout)
+        return await self._sender.ask(
+            check_id(id), self._sender.message(name, value), type, timeout
+        )
 
     ask_sync = sync_form(ask)
 
@@ -315,7 +308,7 @@ class Jobs:
         **filter: Unpack[Filter],
     ) -> int:
         """Signal each matching job, and give how many. Skips those that would refuse it."""
-        message = self._message(name, value, key)
+        message = self._sender.message(name, value, key)
         return await matching.change(
             self._connections, filter, partial(signals.broadcast, message), tx
         )
@@ -514,31 +507,22 @@ class Jobs:
 
     reap_sync = sync_form(reap)
 
-    def _message(self, name: str, value: Any, key: str | None) -> Message:
-        return signals.message(name, value, key, self._registry.max_payload)
-
-    async def _ask(
-        self,
-        send: Callable[[Session, Message], Awaitable[Row]],
-        message: Message,
-        type: ReplyType[T],
-        timeout: Duration | None,
-    ) -> T:
-        if isinstance(type, str | int | Duration):
-            raise refuse("a reply's type", "a type; pass timeout= by name", type)
-        codec = Codec(Any if type is None else type, f"the reply to {message.name!r}")
-        if codec.problem:
-            raise InvalidInput(f"no reply could fit this type: {codec.problem}")
-        limit = None if timeout is None else seconds(timeout, "timeout")
-        async with self._connections.session() as session:
-            reply: T = codec.decode(
-                await session.replies.ask(partial(send, session), message, limit)
-            )
-        return reply
+    async def _stream(
+        self, id: int, type: Any, name: str, after: str | None
+    ) -> AsyncIterator[StreamItem[Any]]:
+        position = Position(id, check_name(name, "a stream's name"), number_in(after, id))
+        what = "the value does not fit the reader's type"
+        codec = codec_for_type(type, what, of="a stream", other_arguments="name= and after=")
+        async with (
+            self._connections.session() as session,
+            contextlib.aclosing(session.stream_readers.follow(position, codec)) as items,
+        ):
+            async for item in items:
+                yield item
 
     async def _result(self, id: int, timeout: Duration | None, kind: str | None = None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout")
-        row = await self._connections.final_row(id, limit)
+        row = await self._connections.final_row(check_id(id), limit)
         if kind and (task := self._registry.definitions.get(row.kind)) and task.name != kind:
             raise InvalidInput(f"job {id} belongs to the task {task.name!r}, and not to {kind!r}")
         return value_of(row, self._registry.result_codec(row.kind))
@@ -550,16 +534,5 @@ class Jobs:
     def _correction(self, args: Mapping[str, Any] | None) -> Correction | None:
         if args is None:
             return None
-
-        def correct(row: Row) -> Row:
-            edited = with_former_types(encode_arguments(args, row.kind), row.args)
-            row = replace(row, args=edited, gate=None)
-            self._registry.builder.check_sizes(row)
-            if definition := self._registry.definitions.get(row.kind):
-                row.args = definition.signature.arguments.accept(row.args)
-                row.gate = first_gate(definition, row) if definition.limits else None
-                if definition.fair_by and row.fair_key is not None:
-                    row.fair_key = definition.fair_key(row.args)
-            return row
-
+        correct = partial(self._registry.builder.with_arguments, args=args)
         return Correction(correct, self._registry.definitions)

@@ -1,7 +1,7 @@
 """Enqueueing: the part of a runtime that its tasks use."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -44,7 +44,11 @@ class Producer:
 
     def by_key(self, kind: str, /, **key: Any) -> KeyHandle[Any]:
         """`task.by_key`, for a process that may not have the task."""
-        return KeyHandle(self, self._registry.builder.address(Call(kind), key))
+        return self._by_key(Call(kind), key)
+
+    def _by_key(self, call: Call[R], key: Mapping[str, Any]) -> KeyHandle[R]:
+        address = self._registry.builder.address(call, key)
+        return KeyHandle(self, self._connections, self._registry, address)
 
     async def _enqueue(self, calls: Iterable[Call[R]], tx: object) -> list[Handle[R]]:
         new_jobs = self._registry.builder.build_all(calls_in(calls))

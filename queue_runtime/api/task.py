@@ -86,9 +86,7 @@ class Task(Generic[P, R]):
 
         Nothing is read until one of its calls is made.
         """
-        runtime = self._runtime
-        call = call_of(self._definition, self._options, "{}")
-        return KeyHandle(runtime, runtime._registry.builder.address(call, key))
+        return self._runtime._by_key(call_of(self._definition, self._options, "{}"), key)
 
     @overload
     def on_discard(

@@ -1,15 +1,21 @@
 """Background loops that sleep until they are woken or due, and the one that hears notifications."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence, Sized
 
 from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseError
 from queue_runtime.event_loop import start_task
+from queue_runtime.storage.effects import Topic
+from queue_runtime.storage.notifier import Notifier
 from queue_runtime.storage.store import Store
+
+FIRST_POLL = 0.02
+SLOWEST_POLL = 0.5
 
 
 class Loop:
@@ -86,23 +92,71 @@ class Loop:
                 timer.cancel()
 
 
-class Listener:
-    """It starts when first needed, reconnects by itself, and lasts until the runtime closes."""
+class SessionLoop(Loop):
+    """One with a task of its own, which starts when first needed and lasts until `stop`."""
 
-    def __init__(self, store: Store) -> None:
-        self.loop = Loop("listening for notifications", self._listen, max_backoff=2)
-        self.listening = asyncio.Event()
-        self._store = store
-        self._task: asyncio.Task[None] | None = None
+    _task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        if self._task is None and self._store.bound.notify:
-            self._task = start_task(self.loop.run(), context=contextvars.Context())
+        if self._task is None:
+            self._task = start_task(self.run(), context=contextvars.Context())
 
     async def stop(self) -> None:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+
+class Poll(SessionLoop):
+    """Asks the database on behalf of all of its `waiters`.
+
+    Announcements may be missing, so it polls: quickly after any news, and then more slowly.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        step: Callable[[], Awaitable[float | None]],
+        waiters: Sized,
+        notifier: Notifier,
+        topics: Sequence[Topic],
+        slowest: float = SLOWEST_POLL,
+    ) -> None:
+        super().__init__(name, step)
+        self._waiters = waiters
+        self._notifier = notifier
+        self._topics = topics
+        self._slowest = slowest
+        self._interval = FIRST_POLL
+
+    async def run(self) -> None:
+        with contextlib.ExitStack() as subscriptions:
+            for topic in self._topics:
+                subscriptions.enter_context(self._notifier.subscribed(topic, self.hurry))
+            await super().run()
+
+    def hurry(self) -> None:
+        if self._waiters:
+            self._interval = FIRST_POLL
+            self.start()
+            self.wake()
+
+    def next_interval(self) -> float:
+        self._interval = min(self._interval * 1.5, self._slowest)
+        return self._interval
+
+
+class Listener:
+    """It starts when first needed, reconnects by itself, and lasts until the runtime closes."""
+
+    def __init__(self, store: Store) -> None:
+        self.loop = SessionLoop("listening for notifications", self._listen, max_backoff=2)
+        self.listening = asyncio.Event()
+        self._store = store
+
+    def start(self) -> None:
+        if self._store.bound.notify:
+            self.loop.start()
 
     async def _listen(self) -> None:
         try:

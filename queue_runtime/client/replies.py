@@ -2,19 +2,16 @@
 
 import asyncio
 import contextlib
-import contextvars
 import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from queue_runtime.arguments.payloads import read
-from queue_runtime.client.loops import Listener, Loop
-from queue_runtime.client.results import FIRST_POLL, SLOWEST_POLL
+from queue_runtime.client.loops import FIRST_POLL, Listener, Poll
+from queue_runtime.client.results import explain_within
 from queue_runtime.errors import InvalidInput, JobStateError, NoReply, QueueError
-from queue_runtime.event_loop import start_task
 from queue_runtime.model.job import job_of
 from queue_runtime.model.row import Row
-from queue_runtime.operations.admin.explain import explain
 from queue_runtime.operations.workflows import requests
 from queue_runtime.operations.workflows.requests import Status
 from queue_runtime.operations.workflows.signals import Message
@@ -32,20 +29,17 @@ class Replies:
         self._store = store
         self._listener = listener
         self._waiters: dict[str, asyncio.Future[Status]] = {}
-        self._interval = FIRST_POLL
-        self._loop = Loop("waiting for replies", self._step)
-        self._task: asyncio.Task[None] | None = None
+        topics = [Topic.REPLY, Topic.FINISHED]
+        self.loop = Poll("waiting for replies", self._step, self._waiters, store.notifier, topics)
 
     async def ask(
         self, send: Callable[[Message], Awaitable[Row]], message: Message, timeout: float | None
     ) -> str:
         """The reply as it is stored."""
-        if self._task is None:
-            self._task = start_task(self._run(), context=contextvars.Context())
         request, name = uuid.uuid4().hex, message.name
         job = await send(message._replace(request=request))
         waiter = self._waiters[request] = asyncio.get_running_loop().create_future()
-        self._hurry()
+        self.loop.hurry()
         try:
             await asyncio.wait([waiter], timeout=timeout)
         finally:
@@ -53,7 +47,7 @@ class Replies:
                 await self._give_up(request)
             self._waiters.pop(request, None)
         if not waiter.done():
-            why = await self._why(job.id)
+            why = await explain_within(self._store, job.id, _GRACE)
             raise NoReply(f"job {job.id} did not reply to {name!r} within {timeout:g} s. {why}")
         return await self._reply(waiter.result(), job.id, name)
 
@@ -64,12 +58,6 @@ class Replies:
                 await self._look([request])
                 del self._waiters[request]
                 await self._store.write(partial(requests.withdraw, request))
-
-    async def _why(self, id: int) -> object:
-        with contextlib.suppress(QueueError, TimeoutError):
-            async with asyncio.timeout(_GRACE):
-                return await self._store.read(explain(id))
-        return "runtime.jobs.explain says why."
 
     async def _reply(self, status: Status, id: int, name: str) -> str:
         id = status.job or id
@@ -84,23 +72,6 @@ class Replies:
             raise JobStateError(f"job {id} {how}, and did not reply to {name!r}", job_of(job))
         raise JobStateError(f"job {id} is gone, and did not reply to {name!r}")
 
-    async def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-
-    async def _run(self) -> None:
-        with (
-            self._store.notifier.subscribed(Topic.REPLY, self._hurry),
-            self._store.notifier.subscribed(Topic.FINISHED, self._hurry),
-        ):
-            await self._loop.run()
-
-    def _hurry(self) -> None:
-        if self._waiters:
-            self._interval = FIRST_POLL
-            self._loop.wake()
-
     async def _look(self, asked: list[str]) -> None:
         for some in chunks(asked):
             for request, status in (await self._store.read(requests.statuses(some))).items():
@@ -113,5 +84,4 @@ class Replies:
             return None
         self._listener.start()
         await asyncio.sleep(FIRST_POLL / 4)  # a busy worker announces its jobs' ends all the time
-        self._interval = min(self._interval * 1.5, SLOWEST_POLL)
-        return self._interval
+        return self.loop.next_interval()

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import contextvars
 import logging
 import math
 import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from queue_runtime.client.loops import Listener, Loop
+from queue_runtime.client.loops import SLOWEST_POLL, Listener, Poll, SessionLoop
 from queue_runtime.errors import JobNotFound, QueueError
-from queue_runtime.event_loop import start_task
 from queue_runtime.model.explanation import Explanation, Reason
 from queue_runtime.model.row import Row
 from queue_runtime.operations.admin.explain import explain
@@ -23,8 +21,18 @@ from queue_runtime.storage.store import Store
 logger = logging.getLogger("queue_runtime")
 
 SUSPICIOUS_WAIT = 3.0
-FIRST_POLL = 0.02
-SLOWEST_POLL = 0.5
+WATCH_INTERVAL = 0.2
+"""Progress is not announced, which keeps it cheap for workers, so watchers poll."""
+_IDS_PER_POLL = 5000
+_SEE_EXPLAIN = "runtime.jobs.explain says why."
+
+
+async def explain_within(store: Store, id: int, seconds: float) -> Explanation | str:
+    """For the message of a timeout, which a slow database must not hold up."""
+    with contextlib.suppress(QueueError, TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await store.read(explain(id))
+    return _SEE_EXPLAIN
 
 
 class Results:
@@ -32,21 +40,19 @@ class Results:
         self._store = store
         self._listener = listener
         self._waiters: dict[int, list[asyncio.Future[Row]]] = {}
-        self._interval = FIRST_POLL
         self._progress_at = math.inf
         self._explaining = False
-        self._loop = Loop("waiting for results", self._step)
-        self._task: asyncio.Task[None] | None = None
+        self.loop = Poll(
+            "waiting for results", self._step, self._waiters, store.notifier, [Topic.FINISHED]
+        )
 
     async def final(self, id: int, timeout: float | None) -> Row:
         """The job, once it is final."""
-        if self._task is None:
-            self._task = start_task(self._run(), context=contextvars.Context())
         waiter: asyncio.Future[Row] = asyncio.get_running_loop().create_future()
         if not self._waiters:
             self._progress_at = time.monotonic()
         self._waiters.setdefault(id, []).append(waiter)
-        self._hurry()
+        self.loop.hurry()
         try:
             await asyncio.wait([waiter], timeout=timeout)
             if not waiter.done() and timeout is not None and timeout < SLOWEST_POLL:
@@ -61,16 +67,14 @@ class Results:
                 del self._waiters[id]
 
     async def _why(self, id: int) -> Explanation | str:
-        """Best effort, and once at a time, since thousands of waiters may give up together."""
-        if not self._explaining:
-            self._explaining = True
-            try:
-                with contextlib.suppress(QueueError, TimeoutError):
-                    async with asyncio.timeout(0.25):
-                        return await self._store.read(explain(id))
-            finally:
-                self._explaining = False
-        return "runtime.jobs.explain says why."
+        """Once at a time, since thousands of waiters may give up together."""
+        if self._explaining:
+            return _SEE_EXPLAIN
+        self._explaining = True
+        try:
+            return await explain_within(self._store, id, 0.25)
+        finally:
+            self._explaining = False
 
     async def _warn_if_unserved(self) -> None:
         """Once in a stall: a program that waits with no worker running would hang in silence."""
@@ -80,21 +84,6 @@ class Results:
                 self._progress_at = math.inf
                 if why.reason in (Reason.NO_WORKER, Reason.UNKNOWN_KIND):
                     logger.warning("still waiting for a result. %s", why)
-
-    async def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-
-    async def _run(self) -> None:
-        with self._store.notifier.subscribed(Topic.FINISHED, self._hurry):
-            await self._loop.run()
-
-    def _hurry(self) -> None:
-        """Workers do not announce every job, so a hint is followed by a few quick polls."""
-        if self._waiters:
-            self._interval = FIRST_POLL
-            self._loop.wake()
 
     async def _ask(self, ids: Sequence[int]) -> bool:
         """Answer the waiters of those that have ended. Gives whether any has not."""
@@ -108,7 +97,7 @@ class Results:
     async def _step(self) -> float | None:
         started = time.monotonic()
         unfinished = False
-        for ids in chunks(list(self._waiters), 5000):
+        for ids in chunks(list(self._waiters), _IDS_PER_POLL):
             unfinished |= await self._ask(ids)
         if not unfinished:
             return None
@@ -116,14 +105,7 @@ class Results:
         await self._warn_if_unserved()
         if len(self._waiters) > 100:  # so that asking never takes most of the time
             await asyncio.sleep(2 * (time.monotonic() - started))
-        self._interval = min(self._interval * 1.5, SLOWEST_POLL)
-        return self._interval
-
-
-INTERVAL = 0.2
-"""Progress is not announced, which keeps it cheap for workers, so watchers poll."""
-
-_IDS_PER_POLL = 5000
+        return self.loop.next_interval()
 
 
 class _Watcher:
@@ -150,15 +132,13 @@ class Watchers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._by_job: dict[int, set[_Watcher]] = {}
-        self._loop = Loop("watching jobs", self._step)
-        self._task: asyncio.Task[None] | None = None
+        self.loop = SessionLoop("watching jobs", self._step)
 
     async def follow(self, id: int) -> AsyncGenerator[Row]:
-        if self._task is None:
-            self._task = start_task(self._loop.run(), context=contextvars.Context())
+        self.loop.start()
         watcher = _Watcher()
         self._by_job.setdefault(id, set()).add(watcher)
-        self._loop.wake()
+        self.loop.wake()
         try:
             while row := await watcher.next():
                 yield row
@@ -170,18 +150,13 @@ class Watchers:
             if not self._by_job[id]:
                 del self._by_job[id]
 
-    async def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-
     async def _step(self) -> float | None:
         started = time.monotonic()
         for ids in chunks(list(self._by_job), _IDS_PER_POLL):
             await self._poll(ids)
         # However often newcomers wake it, asking never takes most of the time.
         await asyncio.sleep(min(3 * (time.monotonic() - started), 1))
-        return INTERVAL if self._by_job else None
+        return WATCH_INTERVAL if self._by_job else None
 
     async def _poll(self, ids: Sequence[int]) -> None:
         sql = "SELECT id, state, progress, metadata FROM {jobs} WHERE id IN :ids"

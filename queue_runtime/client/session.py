@@ -189,10 +189,8 @@ class Session:
                 await self.enqueuer.close()
                 await self.entry_reader.close()
                 await self.entry_writer.close()
-                await self.results.stop()
-                await self.watchers.stop()
-                await self.stream_readers.stop()
-                await self.replies.stop()
-                await self.listener.stop()
+                for waiting in (self.results, self.watchers, self.stream_readers, self.replies):
+                    await waiting.loop.stop()
+                await self.listener.loop.stop()
             finally:
                 await self.store.aclose()

@@ -9,7 +9,7 @@ from queue_runtime.arguments import payloads
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import addresses, fair_share, graphs, transitions, unique
 from queue_runtime.model.addresses import Address
-from queue_runtime.model.call import Call, call_of
+from queue_runtime.model.call import Call, call_of, encode_arguments
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.limits import allowance_of
 from queue_runtime.model.options import After, Options
@@ -65,7 +65,7 @@ class JobBuilder:
         row = replace(options.row, args=call._args)
         self.check_sizes(row)
         if definition and definition.limits:
-            row = transitions.route(replace(row, gate=first_gate(definition, row)), 0)
+            row = transitions.route(replace(row, gate=_first_gate(definition, row)), 0)
         row = _with_share(row, call, ancestors[-1] if ancestors else None)
         former_keys: tuple[str, ...] = ()
         if options.unique:
@@ -133,6 +133,18 @@ class JobBuilder:
             return address.or_shorter(task, values)
         return address._replace(given=values or dict(given))
 
+    def with_arguments(self, job: Row, args: Mapping[str, Any]) -> Row:
+        """A stored job with other arguments, and the gate and the fair key that those give."""
+        edited = payloads.with_former_types(encode_arguments(args, job.kind), job.args)
+        row = replace(job, args=edited, gate=None)
+        self.check_sizes(row)
+        if definition := self._definitions.get(row.kind):
+            row.args = definition.signature.arguments.accept(row.args)
+            row.gate = _first_gate(definition, row) if definition.limits else None
+            if definition.fair_by and row.fair_key is not None:
+                row.fair_key = definition.fair_key(row.args)
+        return row
+
     def check_sizes(self, row: Row) -> None:
         if len(row.args) * 4 > self._max_payload:
             payloads.check_size(row.args, self._max_payload, f"arguments of {row.kind!r}")
@@ -174,7 +186,7 @@ def _with_share(row: Row, call: Call[Any], parent: Row | None) -> Row:
     return transitions.route(fair_share.keyed(row, key, weight), 0)
 
 
-def first_gate(definition: Definition, row: Row) -> str:
+def _first_gate(definition: Definition, row: Row) -> str:
     cost = 1.0 if row.cost is None else row.cost
     for limit in definition.limits:
         if not allowance_of(limit).can_ever_fit(cost):

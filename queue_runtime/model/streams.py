@@ -4,14 +4,14 @@ Only the holder of a job's claim writes to its streams, so it numbers the items 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from queue_runtime.errors import StaleCursor
+from queue_runtime.errors import InvalidInput, StaleCursor
 from queue_runtime.values import SECOND, refuse
 
 T = TypeVar("T", default=Any, covariant=True)
@@ -68,6 +68,15 @@ class Head(Struct, gc=False):
 
 def cursor_of(job_id: int, number: int) -> str:
     return f"{job_id}-{number}"
+
+
+def item_of(item: Item, decode: Callable[[str], Any]) -> StreamItem[Any]:
+    cursor = cursor_of(item.job_id, item.number)
+    try:
+        value = None if item.value is None else decode(item.value)
+    except InvalidInput as error:
+        raise InvalidInput(f"item {cursor!r} of stream {item.stream!r}: {error}") from None
+    return StreamItem(value, cursor, item.step, reset=item.value is None)
 
 
 def number_in(cursor: object, job_id: int) -> int | None:

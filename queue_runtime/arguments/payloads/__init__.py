@@ -3,6 +3,7 @@
 from queue_runtime.arguments.payloads.codec import (
     ArgumentsCodec,
     Codec,
+    codec_for_type,
     decode,
     encode,
     with_former_types,
@@ -24,6 +25,7 @@ __all__ = [
     "Codec",
     "check_merged_size",
     "check_size",
+    "codec_for_type",
     "decode",
     "detach",
     "encode",

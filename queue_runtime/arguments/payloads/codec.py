@@ -18,6 +18,7 @@ from queue_runtime.arguments.payloads.text import Number, write
 from queue_runtime.arguments.payloads.type_notes import Node, Note, attach, detach
 from queue_runtime.arguments.payloads.unannotated import ANY, needed, note_of, restored
 from queue_runtime.errors import InvalidInput
+from queue_runtime.values import Duration, refuse
 
 _whole_encoder = msgspec.json.Encoder(enc_hook=unset.marked)
 _lean_encoder = msgspec.json.Encoder(enc_hook=partial(unset.marked, lean=True))
@@ -105,6 +106,16 @@ class Codec:
     def _refuse(self, found: Iterator[str]) -> None:
         if change := next(found, None):
             raise _Changed(f"{self.what}: {change}")
+
+
+def codec_for_type(annotation: Any, what: str, *, of: str, other_arguments: str) -> Codec:
+    """For the `type` argument `of` a wait or the like. Raises unless some value could fit."""
+    if isinstance(annotation, str | int | Duration):
+        raise refuse(f"{of}'s type", f"a type; pass {other_arguments} by name", annotation)
+    codec = Codec(annotation, what)
+    if codec.problem:
+        raise InvalidInput(f"no value could fit {of}'s type: {codec.problem}")
+    return codec
 
 
 class ArgumentsCodec(Codec):

@@ -16,10 +16,8 @@ from uuid import UUID
 
 import msgspec
 
-from queue_runtime.arguments.payloads import Codec
+from queue_runtime.arguments.payloads import Codec, codec_for_type
 from queue_runtime.arguments.payloads.records import adapter_for
-from queue_runtime.errors import InvalidInput
-from queue_runtime.values import Duration, refuse
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -58,8 +56,6 @@ _SIZES = {
 
 def signal_codec(annotation: Any) -> Codec:
     """Raises unless some value could fit, since the job would otherwise wait for ever."""
-    if isinstance(annotation, str | int | Duration):
-        raise refuse("a wait's type", "a type; pass signal= and timeout= by name", annotation)
     try:
         hash(annotation)
     except TypeError:  # as Annotated[...] can be
@@ -69,10 +65,8 @@ def signal_codec(annotation: Any) -> Codec:
 
 @lru_cache(256)
 def _codec(annotation: Any) -> Codec:
-    codec = Codec(annotation, "the value does not fit the wait's type")
-    if codec.problem:
-        raise InvalidInput(f"no signal could fit this wait's type: {codec.problem}")
-    return codec
+    what = "the value does not fit the wait's type"
+    return codec_for_type(annotation, what, of="a wait", other_arguments="signal= and timeout=")
 
 
 def schema_text(annotation: Any) -> str | None:
