@@ -1,5 +1,6 @@
-"""Every error that the library raises."""
+"""Every error that the library raises, and what to say when an optional library is missing."""
 
+from importlib.metadata import requires
 from typing import Any
 
 
@@ -128,3 +129,10 @@ class ProcessDied(QueueError):
 
 class ClaimLost(QueueError):
     """This worker no longer holds the job, so its write was refused."""
+
+
+def how_to_install(extra: str) -> str:
+    """The command names the extra's own libraries, so it works however we were installed."""
+    declared = (line.partition(";") for line in requires("queue-runtime") or ())
+    libraries = [library.strip() for library, _, marker in declared if f'"{extra}"' in marker]
+    return "pip install " + " ".join(f'"{library}"' for library in libraries)

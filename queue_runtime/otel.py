@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from queue_runtime import Call, Cancel, Context, Job, Middleware, Snooze
-from queue_runtime.extras import how_to_install
+from queue_runtime.errors import how_to_install
 
 try:
     from opentelemetry import context, propagate, trace

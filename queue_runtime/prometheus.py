@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from queue_runtime import Event, EventType, QueueError, Runtime
+from queue_runtime.errors import how_to_install
 from queue_runtime.event_loop import start_task
-from queue_runtime.extras import how_to_install
 from queue_runtime.values import check_int, seconds
 
 try:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from queue_runtime import ConfigurationError, InvalidInput, JobNotFound, StaleCursor, StreamItem
-from queue_runtime.extras import how_to_install
+from queue_runtime.errors import how_to_install
 from queue_runtime.model.job import Job
 from queue_runtime.model.streams import DEFAULT_STREAM
 from queue_runtime.sync.forms import iterate

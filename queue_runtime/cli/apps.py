@@ -15,7 +15,7 @@ import click
 
 from queue_runtime import Runtime, Shards
 from queue_runtime.arguments.functions import entered
-from queue_runtime.extras import how_to_install
+from queue_runtime.errors import how_to_install
 
 
 def load_runtime(reference: str) -> Runtime[Any]:

@@ -1,9 +1,12 @@
-"""What all commands share: `--url`, `--json`, async bodies and one-line errors."""
+"""What all commands share: `--url`, `--json`, async bodies, ports and one-line errors."""
 
 import asyncio
+import contextlib
 import inspect
 import os
 import re
+import socket
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -13,6 +16,8 @@ from queue_runtime import QueueError, Runtime
 from queue_runtime.cli.apps import load_runtime
 from queue_runtime.cli.terminal import clean
 from queue_runtime.driver import redact
+
+PORT = click.IntRange(0, 65535)
 
 
 def host_app() -> str | None:
@@ -50,6 +55,21 @@ def opened(app: str | None = None) -> AbstractAsyncContextManager[Runtime[Any]]:
     """The runtime, open on a database that already has the schema."""
     runtime = load_runtime(app) if app else plain_runtime()
     return runtime.open(given_url(), migrate=False)
+
+
+@contextlib.contextmanager
+def binding(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, TypeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise click.ClickException(f"cannot listen on {host} port {port}: {cause}") from None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    with binding(host, port):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:

@@ -9,9 +9,8 @@ import click
 
 from queue_runtime import Runtime
 from queue_runtime.cli.apps import load_app, require_extra
-from queue_runtime.cli.commands import Command, app_option, given_url, plain_runtime
+from queue_runtime.cli.commands import PORT, Command, app_option, given_url, listen, plain_runtime
 from queue_runtime.cli.output import say
-from queue_runtime.cli.ports import PORT, listen
 
 
 @click.command(cls=Command)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from queue_runtime import Health
-from queue_runtime.cli.ports import listen
+from queue_runtime.cli.commands import listen
 from queue_runtime.cli.terminal import json_of
 
 logger = logging.getLogger("queue_runtime.cli")

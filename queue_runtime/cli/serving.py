@@ -13,7 +13,7 @@ import click
 
 from queue_runtime import Event, Health, ProcessPool, Runtime, Shards, ShardsWorker, Worker
 from queue_runtime.cli.apps import load_app, load_deps, load_runtime
-from queue_runtime.cli.ports import binding
+from queue_runtime.cli.commands import binding
 from queue_runtime.cli.stopping import Stopping, Urgency
 
 logger = logging.getLogger("queue_runtime.cli")

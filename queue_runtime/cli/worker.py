@@ -10,9 +10,8 @@ import click
 
 from queue_runtime.cli import log_lines
 from queue_runtime.cli.apps import require_extra
-from queue_runtime.cli.commands import Command, given_url, wants_json
+from queue_runtime.cli.commands import PORT, Command, given_url, wants_json
 from queue_runtime.cli.parameters import duration, given, size
-from queue_runtime.cli.ports import PORT
 from queue_runtime.cli.probe import Heartbeats
 from queue_runtime.cli.serving import Orders, serve
 from queue_runtime.cli.stopping import Stopping

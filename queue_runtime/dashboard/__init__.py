@@ -1,6 +1,6 @@
 """The web dashboard and its JSON API. It needs the `dashboard` extra."""
 
-from queue_runtime.extras import how_to_install
+from queue_runtime.errors import how_to_install
 
 try:
     from queue_runtime.dashboard.app import create_app

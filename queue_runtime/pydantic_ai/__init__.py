@@ -1,7 +1,6 @@
 """Durable pydantic-ai agents: `Agent(model, name="support", capabilities=[Durability()])`."""
 
-from queue_runtime.errors import ConfigurationError
-from queue_runtime.extras import how_to_install
+from queue_runtime.errors import ConfigurationError, how_to_install
 
 try:
     import pydantic_ai  # noqa: F401

@@ -12,7 +12,8 @@ from queue_runtime.client.loops import Loop
 from queue_runtime.client.registry import Registry
 from queue_runtime.model.row import Row, policy_of
 from queue_runtime.model.workflows.history import fingerprint
-from queue_runtime.operations.workers import declarations, installation
+from queue_runtime.operations.workers import declarations
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workflows import divergence, steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import chunks
@@ -47,7 +48,7 @@ async def without_a_worker(
     registry: Registry, store: Store, deps: object
 ) -> AsyncIterator[Services]:
     """What dry runs need, in a process that runs no jobs."""
-    name = await store.read(installation.name())
+    name = await store.read(workers.installation())
     reads = Writer(store, store)
     try:
         yield Services(

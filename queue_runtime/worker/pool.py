@@ -24,7 +24,6 @@ from queue_runtime.operations.jobs import end_hooks
 from queue_runtime.operations.limits import control as limits
 from queue_runtime.operations.maintenance import poll
 from queue_runtime.operations.schedules import stored as schedules
-from queue_runtime.operations.workers import installation
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.effects import SOON, Topic, queue_topic
 from queue_runtime.storage.store import Store
@@ -410,7 +409,7 @@ async def running(
         stack.push_async_callback(vital.aclose)
         processes = Processes(settings, shared.bound.clock)
         stack.push_async_callback(processes.aclose)
-        name = await own.read(installation.name()) or await own.write(installation.give_name)
+        name = await own.read(workers.installation()) or await own.write(workers.name_installation)
         worker = Worker(
             settings,
             registry,

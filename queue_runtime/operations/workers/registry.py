@@ -1,5 +1,9 @@
-"""The registry of workers, and what they serve. A worker's row is also the lease on its jobs."""
+"""The registry of workers, and what they serve. A worker's row is also the lease on its jobs.
 
+The first worker to sign on also names the installation.
+"""
+
+import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,7 +15,7 @@ from queue_runtime.driver import Statement
 from queue_runtime.model.row import Row
 from queue_runtime.storage import rows
 from queue_runtime.storage.migrations import VERSION
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.operation import Operation, execute, query
 from queue_runtime.values import SECOND, moment
 
 IS_LIVE = "stopped IS NULL AND expires_at > {now}"
@@ -220,3 +224,17 @@ def peers_topic(queue: str) -> str:
 def call_peers(queue: str) -> Operation[None]:
     """Ask every worker of the queue to claim, whether it is on duty or not."""
     yield Statement("", announce=[peers_topic(queue)])
+
+
+def installation() -> Operation[str | None]:
+    """A random name, by which this queue's idempotency keys differ from those of any other."""
+    return next((name for (name,) in (yield from query("SELECT name FROM {installation}"))), None)
+
+
+def name_installation() -> Operation[str]:
+    """A copy of the queue keeps the name."""
+    yield from execute(
+        "INSERT INTO {installation} (id, name) VALUES (1, :name) ON CONFLICT (id) DO NOTHING",
+        name=secrets.token_hex(16),
+    )
+    return (yield from installation()) or ""

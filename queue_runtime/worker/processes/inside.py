@@ -22,7 +22,7 @@ from queue_runtime.client.registry import Registry
 from queue_runtime.errors import DatabaseUnavailable, QueueError
 from queue_runtime.model.outcomes import Notes, Outcome
 from queue_runtime.model.row import Row
-from queue_runtime.operations.workers import installation
+from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage.writer import Writer
 from queue_runtime.worker.attempt.attempt import Attempt, Services
 from queue_runtime.worker.attempt.executor import Executor
@@ -146,14 +146,13 @@ class Server:
             writer, reads = (Writer(session.store, session.store) for _ in range(2))
             stack.push_async_callback(reads.close)
             stack.push_async_callback(writer.close)
-            name = await session.store.read(installation.name())
             self._services = Services(
                 registry=registry,
                 store=session.store,
                 writer=writer,
                 reads=reads,
                 deps=await entered(make_deps, stack),
-                installation=name or await session.store.write(installation.give_name),
+                installation=await session.store.read(workers.installation()) or "",
                 make_context=Context,
                 notes_changed=self._relay_soon,
                 store_notes=self._store_notes,
