@@ -194,6 +194,13 @@ def clock() -> Operation[int]:
     return int(now)
 
 
+def delete_batch(table: str, key: str, where: str) -> Operation[bool]:
+    """Delete a batch of the rows that nobody has locked. Gives whether there may be more."""
+    some = f"SELECT {key} FROM {table} WHERE {where} LIMIT {BATCH_SIZE} {{skip_locked}}"
+    gone = yield from query(f"DELETE FROM {table} WHERE {key} IN {{{some}}} RETURNING 1")
+    return len(gone) == BATCH_SIZE
+
+
 def contains(column: str, text: str) -> str:
     """SQL for an exact substring test. LIKE ignores case on SQLite, and not on Postgres."""
     return f"replace({column}, {text}, '') <> {column}"

@@ -212,12 +212,6 @@ def remove(ids: Collection[int]) -> Operation[None]:
     """Delete locked jobs, with their steps and whatever else is stored for them."""
     if ids:
         yield from execute("DELETE FROM {jobs} WHERE id IN :ids", ids=list(ids))
-        yield from forget(ids)
-
-
-def forget(ids: Collection[int]) -> Operation[None]:
-    """Delete what is stored for jobs whose rows have just been deleted."""
-    if ids:
         yield from forget_steps(ids)
         yield Effects(deleted=ids)
 

@@ -19,7 +19,7 @@ from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_
 from queue_runtime.model.outcomes import Failed, Outcome, Snoozed
 from queue_runtime.operations import gates
 from queue_runtime.storage.effects import SOON, Effects, Refill, WakeUp
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
+from queue_runtime.storage.operation import Operation, delete_batch, execute, query
 from queue_runtime.values import SECOND, moment
 
 
@@ -51,15 +51,7 @@ def holds_asked_for(outcomes: Iterable[Outcome]) -> dict[str, int]:
 
 def forget_ended_holds() -> Operation[bool]:
     """Gives whether there may be more."""
-    ended = yield from query(
-        f"""
-        DELETE FROM {{limit_holds}} WHERE id IN {{
-            SELECT id FROM {{limit_holds}} WHERE held_until <= {{now}}
-            LIMIT {BATCH_SIZE} {{skip_locked}}
-        }} RETURNING 1
-        """
-    )
-    return len(ended) == BATCH_SIZE
+    return delete_batch("{limit_holds}", "id", "held_until <= {now}")
 
 
 @dataclass(frozen=True, slots=True)

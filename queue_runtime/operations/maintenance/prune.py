@@ -13,7 +13,7 @@ from queue_runtime.operations.schedules import stored as schedules
 from queue_runtime.operations.workers import activity, crashes
 from queue_runtime.operations.workflows import dependencies, kept, requests, trees
 from queue_runtime.storage import rows
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, delete_batch, execute, query
 from queue_runtime.values import SECOND
 
 WITH_FINAL_JOBS = """with_final_jobs (name) AS (
@@ -131,22 +131,16 @@ def tidy() -> Operation[bool]:
     """Everything but jobs. Gives whether there may be more."""
     yield from end_hooks.forget_removed()
     yield from crashes.forget_old()
-    more_schedules = yield from schedules.forget_removed()
-    more_holds = yield from limits.forget_ended_holds()
-    more_entries = yield from entries.forget_expired()
-    more_signals = yield from kept.forget_expired()
-    more_replies = yield from requests.forget_expired()
     yield from activity.forget_old()
-    gates = yield from query(
-        f"""
-        DELETE FROM {{gates}} WHERE name IN {{
-            SELECT name FROM {{gates}} WHERE idle_at <= {{now}} - {_GATE_LINGERS}
-            LIMIT {BATCH_SIZE} {{skip_locked}}
-        }} RETURNING 1
-        """
-    )
-    more = more_schedules, more_holds, more_entries, more_signals, more_replies
-    return any(more) or len(gates) == BATCH_SIZE
+    more = [
+        (yield from schedules.forget_removed()),
+        (yield from limits.forget_ended_holds()),
+        (yield from entries.forget_expired()),
+        (yield from kept.forget_expired()),
+        (yield from requests.forget_expired()),
+        (yield from delete_batch("{gates}", "name", f"idle_at <= {{now}} - {_GATE_LINGERS}")),
+    ]
+    return any(more)
 
 
 _MOST_JOBS = 5000

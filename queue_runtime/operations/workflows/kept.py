@@ -16,7 +16,7 @@ from queue_runtime.model.workflows.views import KeptSignal
 from queue_runtime.operations.workflows import signals
 from queue_runtime.operations.workflows.signals import MAX_UNREAD, Message
 from queue_runtime.storage.effects import Effects
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
+from queue_runtime.storage.operation import Operation, delete_batch, execute, query
 from queue_runtime.storage.rows import Key
 from queue_runtime.values import moment
 
@@ -151,12 +151,4 @@ def find(address: Address | None, limit: int) -> Operation[list[KeptSignal]]:
 
 def forget_expired() -> Operation[bool]:
     """Gives whether there may be more."""
-    found = yield from query(
-        f"""
-        DELETE FROM {{signals}} WHERE id IN {{
-            SELECT id FROM {{signals}} WHERE kept_until <= {{now}}
-            LIMIT {BATCH_SIZE} {{skip_locked}}
-        }} RETURNING 1
-        """
-    )
-    return len(found) == BATCH_SIZE
+    return delete_batch("{signals}", "id", "kept_until <= {now}")

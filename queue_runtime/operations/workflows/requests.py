@@ -10,7 +10,7 @@ from typing import NamedTuple
 from queue_runtime.driver import Batch
 from queue_runtime.model.workflows.records import Record, StepKind
 from queue_runtime.storage.effects import Effects, Topic
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, execute, query
+from queue_runtime.storage.operation import Operation, delete_batch, execute, query
 from queue_runtime.values import SECOND
 
 _KEPT_FOR = 3600 * SECOND
@@ -79,12 +79,4 @@ def withdraw(request: str) -> Operation[None]:
 
 def forget_expired() -> Operation[bool]:
     """Gives whether there may be more."""
-    found = yield from query(
-        f"""
-        DELETE FROM {{replies}} WHERE request IN {{
-            SELECT request FROM {{replies}} WHERE expires_at <= {{now}}
-            LIMIT {BATCH_SIZE} {{skip_locked}}
-        }} RETURNING 1
-        """
-    )
-    return len(found) == BATCH_SIZE
+    return delete_batch("{replies}", "request", "expires_at <= {now}")
