@@ -37,6 +37,10 @@ def text_of(value: object, what: str) -> str:
         raise refuse(what, "text", value) from None
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def check_key(value: object, what: str) -> str:
     """A group, a tag or a unique key."""
     if not isinstance(value, str) or not value:

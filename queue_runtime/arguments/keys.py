@@ -14,7 +14,7 @@ import msgspec
 from queue_runtime.arguments.payloads.records import is_model
 from queue_runtime.arguments.payloads.text import write
 from queue_runtime.errors import InvalidInput
-from queue_runtime.values import refuse
+from queue_runtime.values import MAX_KEY_BYTES, refuse, storable
 
 _msgspec_alone = msgspec.json.Encoder()
 _canonical_json = json.JSONEncoder(
@@ -42,6 +42,14 @@ def key_text(value: Any) -> str:
         raise
     except (ValueError, RecursionError):  # a number of thousands of digits, or deep nesting
         raise refuse("a key", "small enough to write out", value) from None
+
+
+def stored_key(value: object, what: str) -> str:
+    """Any value as the key of a limit or of fair share."""
+    key = storable(key_text(value))
+    if len(key.encode()) > MAX_KEY_BYTES:
+        raise refuse(what, f"at most {MAX_KEY_BYTES:,} bytes long", key)
+    return key
 
 
 def pick(values: Mapping[str, Any], path: str) -> Any:

@@ -7,8 +7,9 @@ import click
 from queue_runtime import Runtime, SchemaStatus
 from queue_runtime.cli.commands import Command, given_url, plain_runtime, wants_json
 from queue_runtime.cli.output import note, say
-from queue_runtime.cli.terminal import clean, counted, json_of
+from queue_runtime.cli.terminal import clean, json_of
 from queue_runtime.driver import redact
+from queue_runtime.values import counted
 
 
 @click.command(cls=Command)

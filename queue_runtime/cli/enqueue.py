@@ -18,8 +18,9 @@ from queue_runtime.cli.apps import load_runtime
 from queue_runtime.cli.commands import Command, app_option, given_url, plain_runtime
 from queue_runtime.cli.output import console, note, say
 from queue_runtime.cli.parameters import duration, given, json_object
-from queue_runtime.cli.terminal import counted, json_of
+from queue_runtime.cli.terminal import json_of
 from queue_runtime.driver import is_temporary
+from queue_runtime.values import counted
 
 _Lines = list[tuple[int, str]]
 

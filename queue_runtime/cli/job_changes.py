@@ -10,7 +10,8 @@ from queue_runtime.cli import parameters
 from queue_runtime.cli.commands import Command, app_option, opened
 from queue_runtime.cli.output import note, say
 from queue_runtime.cli.parameters import filter_of, filter_options, given, job_id, json_object
-from queue_runtime.cli.terminal import counted, json_of
+from queue_runtime.cli.terminal import json_of
+from queue_runtime.values import counted
 
 _EXPLAINED = 10
 _FAILED = {"states": [State.DISCARDED, State.RETRYABLE]}

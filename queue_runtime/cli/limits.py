@@ -8,7 +8,7 @@ from queue_runtime import LimitInfo, Runtime
 from queue_runtime.cli.commands import Group, opened
 from queue_runtime.cli.output import note, say, show_list
 from queue_runtime.cli.parameters import duration, given
-from queue_runtime.cli.terminal import counted
+from queue_runtime.values import counted
 
 _key = click.option("--key", help="One key, as `limits keys` shows it. By default, all of them.")
 _all_keys = click.option("--all-keys", is_flag=True, help="Change the balance of every key in use.")

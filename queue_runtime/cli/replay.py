@@ -13,7 +13,8 @@ from queue_runtime.cli.apps import load_app, load_deps
 from queue_runtime.cli.commands import Command, given_url, host_app, wants_json
 from queue_runtime.cli.output import note, say
 from queue_runtime.cli.parameters import filter_of, filter_options
-from queue_runtime.cli.terminal import clean, counted
+from queue_runtime.cli.terminal import clean
+from queue_runtime.values import counted
 
 _UNFINISHED = [State.AVAILABLE, State.SCHEDULED, State.RETRYABLE, State.PENDING, State.RUNNING]
 _BATCH = 500

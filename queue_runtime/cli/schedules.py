@@ -11,6 +11,7 @@ from queue_runtime.cli.enqueue import report
 from queue_runtime.cli.output import say, show_list
 from queue_runtime.cli.parameters import arguments, duration, given, time
 from queue_runtime.cli.terminal import text_of
+from queue_runtime.values import counted
 
 
 @click.group(cls=Group, invoke_without_command=True)
@@ -108,7 +109,7 @@ async def backfill(name: str, start: date, end: date, ignore_unique: bool) -> No
     async with opened() as runtime:
         handles = await runtime.schedules.backfill(name, start, end, ignore_unique=ignore_unique)
     ids = [handle.id for handle in handles if not handle.reason]
-    say({"ids": ids}, f"Enqueued {len(ids):,} job{'' if len(ids) == 1 else 's'}.")
+    say({"ids": ids}, f"Enqueued {counted(len(ids), 'job')}.")
 
 
 @schedules.command()

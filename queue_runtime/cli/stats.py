@@ -13,7 +13,8 @@ from queue_runtime.cli.commands import Command, opened, wants_json
 from queue_runtime.cli.output import console, note, print_table, show_list, table
 from queue_runtime.cli.parameters import duration
 from queue_runtime.cli.queues import survey
-from queue_runtime.cli.terminal import counted, json_of, span, text_of
+from queue_runtime.cli.terminal import json_of, span, text_of
+from queue_runtime.values import counted
 
 if TYPE_CHECKING:
     from rich.table import Table

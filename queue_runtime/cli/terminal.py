@@ -41,10 +41,6 @@ def span(seconds: float | None) -> timedelta | None:
     return None if seconds is None else timedelta(seconds=seconds)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def plain(value: Any) -> Any:
     """As JSON values. Times are ISO 8601, and durations are seconds."""
     if dataclasses.is_dataclass(value):

@@ -134,10 +134,6 @@ class Events:
             listener(event)
 
 
-_JOBS_PER_READ = 20
-"""Arguments can be large, so only a few jobs' are in memory at once."""
-
-
 async def report_discards(
     store: Store, events: Events, jobs: list[Row], worker: str | None = None
 ) -> None:
@@ -150,7 +146,7 @@ async def emit_with_arguments(
     store: Store, events: Events, type: EventType, jobs: list[Row], worker: str | None
 ) -> None:
     """Operations leave arguments unread. In an outage the events go out without them."""
-    for some in chunks(jobs if events.listeners else [], _JOBS_PER_READ):
+    for some in chunks(jobs if events.listeners else [], rows.JOBS_PER_READ):
         args: dict[int, str] = {}
         with contextlib.suppress(DatabaseError):
             args = {row.id: row.args for row in await store.read(rows.fetch([j.id for j in some]))}

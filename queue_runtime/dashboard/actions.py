@@ -8,7 +8,6 @@ import msgspec
 
 from queue_runtime import Call, Job, JobStateError, Runtime, State, Step
 from queue_runtime.dashboard import bulk
-from queue_runtime.dashboard.formatting import plural
 from queue_runtime.dashboard.inputs import (
     Answer,
     Backfill,
@@ -25,6 +24,7 @@ from queue_runtime.dashboard.inputs import (
 from queue_runtime.dashboard.limits import LimitActions
 from queue_runtime.dashboard.responses import Done
 from queue_runtime.dashboard.typed import blaming, date_or_time, json_or_text, with_digits
+from queue_runtime.values import counted
 
 
 class Actions:
@@ -135,7 +135,7 @@ class Actions:
         for name in given.name:
             await (queues.pause if pause else queues.resume)(name)
         which = (
-            f"queue {given.name[0]}" if len(given.name) == 1 else plural(len(given.name), "queue")
+            f"queue {given.name[0]}" if len(given.name) == 1 else counted(len(given.name), "queue")
         )
         return _paused(which, pause, has_changed=not all(as_wanted))
 
@@ -164,7 +164,7 @@ class Actions:
             given.name, start, end, ignore_unique=given.ignore_unique
         )
         ids = [handle.id for handle in handles if not handle.reason]
-        return Done(f"Enqueued {plural(len(ids), 'job')} for schedule {given.name}.", {"ids": ids})
+        return Done(f"Enqueued {counted(len(ids), 'job')} for schedule {given.name}.", {"ids": ids})
 
     async def _resign(self, given: Nothing) -> Done:
         asked = await self._runtime.workers.request_resign()

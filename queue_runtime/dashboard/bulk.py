@@ -3,9 +3,9 @@
 from typing import Any, cast
 
 from queue_runtime import Filter, InvalidInput, Runtime, State
-from queue_runtime.dashboard.formatting import plural
 from queue_runtime.dashboard.inputs import Broadcast, BulkCancelling, Proposal, Selection, pack
 from queue_runtime.dashboard.responses import Done
+from queue_runtime.values import counted
 
 SHOWN = 10
 
@@ -82,12 +82,12 @@ async def cancel(runtime: Runtime[Any], given: BulkCancelling) -> Done:
     asked_before = len(await jobs.obstacles("cancel", **running))
     changed = await jobs.cancel_many(undo=given.undo, **given.filter)
     stopping = await jobs.count(**running)
-    message = f"Cancelled {plural(max(changed + asked_before - stopping, 0), 'job')}."
+    message = f"Cancelled {counted(max(changed + asked_before - stopping, 0), 'job')}."
     if not given.undo:
         message += " Their undos are skipped."
     data = {"changed": changed}
     if stopping:
-        message += f" Asked {plural(stopping, 'running job')} to stop."
+        message += f" Asked {counted(stopping, 'running job')} to stop."
         data["stopping"] = stopping
     return Done(message + _meanwhile(given, changed + asked_before), data)
 
@@ -104,7 +104,7 @@ async def signal(runtime: Runtime[Any], given: Broadcast) -> Done:
 
 
 def _report(verb: str, changed: int, given: Selection, obstacles: dict[int, str]) -> Done:
-    message = f"{verb} {plural(changed, 'job')}."
+    message = f"{verb} {counted(changed, 'job')}."
     data: dict[str, Any] = {"changed": changed}
     if obstacles:
         id, reason = min(obstacles.items())

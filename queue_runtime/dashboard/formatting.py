@@ -11,6 +11,7 @@ import msgspec
 
 from queue_runtime import Finding
 from queue_runtime.dashboard import typed
+from queue_runtime.values import counted
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 # Control characters, and those that would reorder the text around them.
@@ -33,10 +34,6 @@ def percent(share: float) -> str:
     return (
         "<0.1%" if 0 < share < 0.001 else f"{number(round(share * 100, 0 if share >= 0.1 else 1))}%"
     )
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(value: float | timedelta) -> str:
@@ -121,7 +118,7 @@ def query_value(value: object) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
-        *(number, percent, amount, plural, duration, exactly, relative, calendar),
+        *(number, percent, amount, counted, duration, exactly, relative, calendar),
         *(sentence, leading, around_ids, clip, as_json, as_words, query_value),
     )
 }

@@ -8,10 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from queue_runtime import LimitInfo, LimitKey, NotFound, Runtime
-from queue_runtime.dashboard.formatting import amount, exactly, plural
+from queue_runtime.dashboard.formatting import amount, exactly
 from queue_runtime.dashboard.inputs import Bucket, Hold, KeySearch, Override, Refill, Tokens
 from queue_runtime.dashboard.responses import Done, Question
 from queue_runtime.dashboard.typed import blaming
+from queue_runtime.values import counted
 
 MAX_KEYS = 20
 _EVERY_KEY = 2**31 - 1
@@ -80,14 +81,14 @@ class LimitActions:
             if any(key.key for key in keys):
                 raise Question(
                     f"Refill every key of {_which(given)}?",
-                    f"{plural(len(keys), 'key')} in use will be topped up to the burst."
+                    f"{counted(len(keys), 'key')} in use will be topped up to the burst."
                     " On a prepaid limit, that gives tokens away.",
                     "Refill every key",
                 )
         gains = await self._limits.reset(given.name, _or_all(given.key), all_keys=given.all_keys)
         message = f"Nothing was changed: no bucket of {_which(given)} was below its burst."
         if gains:
-            tokens, buckets = amount(round(sum(gains.values()), 1)), plural(len(gains), "bucket")
+            tokens, buckets = amount(round(sum(gains.values()), 1)), counted(len(gains), "bucket")
             message = f"Refilled {_which(given)}: {tokens} tokens in {buckets}."
         return Done(message, {"gains": gains})
 

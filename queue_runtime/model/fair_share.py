@@ -17,11 +17,7 @@ MIN_WEIGHT, MAX_WEIGHT = 0.001, 1_000_000
 
 
 def key_of(value: object) -> str:
-    """Any value that could be a limit's key, and as the same text."""
-    key = values.storable(keys.key_text(value))
-    if len(key.encode()) > values.MAX_KEY_BYTES:
-        raise values.refuse("a fair key", f"at most {values.MAX_KEY_BYTES:,} bytes long", key)
-    return key
+    return keys.stored_key(value, "a fair key")
 
 
 def check_weight(value: object) -> float:

@@ -11,7 +11,6 @@ from queue_runtime.arguments import keys
 from queue_runtime.arguments.payloads import read
 from queue_runtime.model.row import Row
 from queue_runtime.values import (
-    MAX_KEY_BYTES,
     SECOND,
     Duration,
     check_amount,
@@ -20,7 +19,6 @@ from queue_runtime.values import (
     check_name,
     micros,
     refuse,
-    storable,
 )
 
 
@@ -144,10 +142,7 @@ def paid_gates(row: Row) -> list[str]:
 
 
 def limit_key(value: object) -> str:
-    key = storable(keys.key_text(value))
-    if len(key.encode()) > MAX_KEY_BYTES:
-        raise refuse("the key of a limit", f"at most {MAX_KEY_BYTES:,} bytes long", key)
-    return key
+    return keys.stored_key(value, "the key of a limit")
 
 
 def gate_for(limit: Limit, values: Mapping[str, Any]) -> str:

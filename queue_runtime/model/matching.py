@@ -11,14 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from queue_runtime.arguments import payloads
+from queue_runtime.arguments.payloads import json_text
 from queue_runtime.errors import InvalidInput
 from queue_runtime.values import check_key, refuse
 
 _EXACT_FLOATS = 1e15
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 class Argument:
@@ -39,14 +36,14 @@ class Argument:
         name = self._path.rpartition(".")[2]
         while isinstance(value, dict) and value:
             name, value = next(iter(value.items()))
-        before = "" if name.isdigit() else f"{_json(name)[1:]}:"
+        before = "" if name.isdigit() else f"{json_text(name)[1:]}:"
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         is_huge = type(value) is int and abs(value) >= _EXACT_FLOATS
         clue = (
             before
             if is_huge or value == 0 or type(value) in (list, dict)
-            else before + _json(value)
+            else before + json_text(value)
         )
         return clue[:500]
 
@@ -69,7 +66,9 @@ def _at(value: object, path: str) -> Iterator[object]:
 
 
 def _has_same_items(found: object, wanted: Any) -> bool:
-    return isinstance(found, list) and sorted(map(_json, found)) == sorted(map(_json, wanted))
+    return isinstance(found, list) and sorted(map(json_text, found)) == sorted(
+        map(json_text, wanted)
+    )
 
 
 def _contains(found: object, wanted: object) -> bool:
@@ -96,14 +95,14 @@ class Text:
             return [longest]
         first = self._text[0]
         cases = {first, first.upper()[0], first.title()[0], "ς" if first == _SIGMA else first}
-        return sorted(_json(case)[1:-1] for case in cases)
+        return sorted(json_text(case)[1:-1] for case in cases)
 
     def is_in(self, value: object) -> bool:
         if isinstance(value, dict):
             return any(map(self.is_in, value)) or any(map(self.is_in, value.values()))
         if isinstance(value, list):
             return any(map(self.is_in, value))
-        return self._text in _folded(value if isinstance(value, str) else _json(value))
+        return self._text in _folded(value if isinstance(value, str) else json_text(value))
 
 
 _SIGMA = "\N{GREEK SMALL LETTER SIGMA}"

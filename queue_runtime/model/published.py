@@ -8,13 +8,12 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime.arguments import keys, outlines
 from queue_runtime.arguments.outlines import Outline
-from queue_runtime.arguments.payloads import Codec, read
+from queue_runtime.arguments.payloads import Codec, json_text, read
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import fair_share, policy, unique
 from queue_runtime.model.definition import Definition, WithItemFields
@@ -35,7 +34,7 @@ class ByName(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def stored(cls, options: Mapping[str, Any], may_differ: tuple[str, ...] | None) -> str:
         given = tuple(name for name in _OPTIONS if name in options)
-        return msgspec.json.encode(cls(given, may_differ)).decode()
+        return json_text(cls(given, may_differ))
 
 
 class Published(Struct, frozen=True, omit_defaults=True):

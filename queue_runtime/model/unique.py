@@ -7,12 +7,11 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime.arguments import keys
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model import scope
 from queue_runtime.model.row import DEAD, DEFAULT_KEEP, FINAL, Row, State
@@ -122,7 +121,7 @@ class Unique:
         }
         by = None if self.by is None else tuple(self.by)
         rule = replace(Rule(self._held_states(), replace=bool(self.replace), by=by), **durations)
-        return msgspec.json.encode(rule).decode()
+        return json_text(rule)
 
 
 def columns_for(unique: Unique, values: Mapping[str, Any]) -> dict[str, str]:
@@ -164,7 +163,7 @@ def reaching(row: Row, reach: Reach, *, is_predicted: bool = False) -> Row:
 
 
 def _ruled(row: Row, rule: Rule) -> Row:
-    return replace(row, unique_rule=msgspec.json.encode(rule).decode())
+    return replace(row, unique_rule=json_text(rule))
 
 
 def _is_from_arguments(row: Row) -> bool:

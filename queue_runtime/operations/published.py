@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.driver import Batch
 from queue_runtime.model import transitions
 from queue_runtime.model.outcomes import NewJob, members
@@ -21,24 +20,20 @@ NOT_RENAMED = """NOT EXISTS (
 """For the statement that inserts a job."""
 
 
-def _stored(task: Published) -> str:
-    return msgspec.json.encode(task).decode()
-
-
 def outdated(tasks: Mapping[str, Published]) -> Operation[dict[str, Published]]:
     """`tasks` is by kind, aliases included."""
     found = yield from query(
         "SELECT kind, options FROM {tasks} WHERE kind IN :kinds", kinds=[*tasks]
     )
     stored = {kind: options for kind, options in found}
-    return {kind: task for kind, task in tasks.items() if stored.get(kind) != _stored(task)}
+    return {kind: task for kind, task in tasks.items() if stored.get(kind) != json_text(task)}
 
 
 def publish(tasks: Mapping[str, Published]) -> Operation[None]:
     """A name stays an alias until its new task drops it, even if an older worker starts again."""
     for kinds in chunks(sorted(tasks)):
         names = {kind: tasks[kind].row.kind for kind in kinds}
-        new = [(k, _stored(tasks[k]), None if name == k else name) for k, name in names.items()]
+        new = [(k, json_text(tasks[k]), None if name == k else name) for k, name in names.items()]
         yield from query(
             """
             INSERT INTO {tasks} AS task (kind, options, renamed_to)

@@ -32,6 +32,8 @@ HAS_MORE = f"({' OR '.join(f'{name} IS NOT NULL' for name in _NAMES[_OPTIONAL:])
 
 CLAIM_BYTES = 16 * 1024 * 1024
 """A claim takes no further job once it has this many bytes of arguments."""
+JOBS_PER_READ = 20
+"""Arguments can be large, so work on many whole jobs has only this many in memory at once."""
 _STATEMENT_ROWS = 5000
 _STATEMENT_BYTES = 32 * 1024 * 1024
 

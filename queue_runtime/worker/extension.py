@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from queue_runtime.errors import InvalidInput
+from queue_runtime.sync import threads
 from queue_runtime.sync.forms import to_loop
-from queue_runtime.sync.threads import start_thread
 from queue_runtime.worker.attempt.attempt import current_attempt
 from queue_runtime.worker.attempt.handler import result_of_thread
 
@@ -66,9 +66,6 @@ async def entered(blocks: Iterable[AbstractContextManager[object]]) -> AsyncIter
             await _in_thread(stack.close)
 
 
-async def _in_thread(fn: Callable[[], Any]) -> Any:
+async def _in_thread(fn: Callable[[], T]) -> T:
     await to_loop()
-    result, error = await start_thread(fn, "queue-runtime-extension")
-    if error is not None:
-        raise error
-    return result
+    return await threads.in_thread(fn, "queue-runtime-extension")

@@ -16,7 +16,13 @@ from queue_runtime.arguments.payloads.labels import (
     metadata_line,
     tag_line,
 )
-from queue_runtime.arguments.payloads.text import DEFAULT_MAX_BYTES, check_size, exact_number, read
+from queue_runtime.arguments.payloads.text import (
+    DEFAULT_MAX_BYTES,
+    check_size,
+    exact_number,
+    json_text,
+    read,
+)
 from queue_runtime.arguments.payloads.type_notes import detach, plain_json
 
 __all__ = [
@@ -32,6 +38,7 @@ __all__ = [
     "encode_metadata",
     "encode_tags",
     "exact_number",
+    "json_text",
     "merge_metadata",
     "metadata_line",
     "plain_json",

@@ -139,6 +139,11 @@ def write(value: object, what: str, encoder: msgspec.json.Encoder = _encoder) ->
     return text
 
 
+def json_text(value: object) -> str:
+    """JSON for a value of our own, which needs none of the checks of `write`."""
+    return msgspec.json.encode(value).decode()
+
+
 def _brackets(text: str) -> int:
     return text.count("[") + text.count("{")
 

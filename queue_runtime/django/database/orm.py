@@ -23,7 +23,7 @@ from django.db import Error, connections
 
 from queue_runtime.django.database.admission import Admission
 from queue_runtime.sync.threads import start_thread
-from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
+from queue_runtime.worker.attempt.attempt import Attempt, current_attempt, within
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.middleware import Middleware
 
@@ -102,13 +102,6 @@ async def around_handler(
         return await call_next()
     finally:
         _in_thread.reset(token)
-
-
-def within(hooks: InThread, call: Callable[[], T]) -> T:
-    with contextlib.ExitStack() as stack:
-        for hook in hooks:
-            stack.enter_context(hook())
-        return call()
 
 
 def _with_hooks(call: Callable[[], T], hooks: InThread) -> Callable[[], T]:

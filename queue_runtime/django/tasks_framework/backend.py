@@ -18,7 +18,6 @@ from django.utils import timezone
 from queue_runtime.api.task import Task
 from queue_runtime.api.tasks import Tasks
 from queue_runtime.client.events import Event, EventType, logger
-from queue_runtime.django.database.orm import within
 from queue_runtime.django.project import runtime
 from queue_runtime.django.tasks_framework import framework
 from queue_runtime.django.tasks_framework.results import result_of, stored_in, with_value
@@ -28,6 +27,7 @@ from queue_runtime.model.options import check_known
 from queue_runtime.model.row import State
 from queue_runtime.sync.threads import on_event_loop, start_thread
 from queue_runtime.values import check_queue
+from queue_runtime.worker.attempt.attempt import within
 from queue_runtime.worker.context import Context
 
 base, signals = framework("base"), framework("signals")

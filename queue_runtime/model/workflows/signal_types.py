@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from queue_runtime.arguments.payloads import Codec, codec_for_type
+from queue_runtime.arguments.payloads import Codec, codec_for_type, json_text
 from queue_runtime.arguments.payloads.records import adapter_for
 
 Schema: TypeAlias = dict[str, Any]
@@ -99,10 +99,6 @@ def _choices(schema: Schema) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
 def sketch(root: Schema) -> str:
     """For people: `{"approved": true or false, "note"?: text}`."""
 
@@ -112,12 +108,12 @@ def sketch(root: Schema) -> str:
             return "…"
         above = [*above, schema]
         if choices := _choices(schema):
-            return " or ".join(map(_json, choices))
+            return " or ".join(map(json_text, choices))
         if members := schema.get("anyOf") or schema.get("oneOf"):
             return " or ".join(dict.fromkeys(of(member, above) for member in members))
         if fields := schema.get("properties"):
             marks = {name: "" if name in schema.get("required", ()) else "?" for name in fields}
-            lines = (f"{_json(n)}{marks[n]}: {of(field, above)}" for n, field in fields.items())
+            lines = (f"{json_text(n)}{marks[n]}: {of(field, above)}" for n, field in fields.items())
             return f"{{{', '.join(lines)}}}"
         if "prefixItems" in schema:
             return f"[{', '.join(of(item, above) for item in schema['prefixItems'])}]"
@@ -149,12 +145,12 @@ def _misfits(value: Any, part: Any, root: Schema, where: str, depth: int) -> Ite
         fields = schema.get("properties", {})
         others = schema.get("additionalProperties", "properties" not in schema)
         yield from (
-            f"{where} lacks {_json(n)}" for n in schema.get("required", ()) if n not in value
+            f"{where} lacks {json_text(n)}" for n in schema.get("required", ()) if n not in value
         )
         for name, member in value.items():
             if others is False and name not in fields:
-                yield f"{where} may not have {_json(name)}"
-            yield from _misfits(member, fields.get(name, others), root, _json(name), depth + 1)
+                yield f"{where} may not have {json_text(name)}"
+            yield from _misfits(member, fields.get(name, others), root, json_text(name), depth + 1)
     else:
         yield from _out_of_bounds(value, schema, where)
         first = schema.get("prefixItems", [])
@@ -169,7 +165,7 @@ def _alone(schema: Schema, root: Schema) -> Schema:
 
 def _is_of_type(value: Any, schema: Schema) -> bool:
     if choices := _choices(schema):
-        return _json(value) in map(_json, choices)
+        return json_text(value) in map(json_text, choices)
     if cls := _FORMATS.get(schema.get("format", "")):
         try:
             msgspec.convert(value, cls)

@@ -18,7 +18,7 @@ from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workers.registry import WorkerInfo
 from queue_runtime.operations.workflows import divergence, generations
 from queue_runtime.storage.operation import Operation, clock, query
-from queue_runtime.values import MAX_ID, SECOND, timestamp
+from queue_runtime.values import MAX_ID, SECOND, counted, timestamp
 
 SAMPLE = 2000
 """How many jobs of each sort a quick check reads, however long the backlog is."""
@@ -70,7 +70,7 @@ def examine_tasks() -> Operation[list[Finding]]:
 
 
 def _counted(count: int, noun: str, most: int = MAX_ID) -> str:
-    return f"{'at least ' if count >= most else ''}{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{'at least ' if count >= most else ''}{counted(count, noun)}"
 
 
 def _workers(live: Sequence[WorkerInfo]) -> Operation[list[Finding]]:

@@ -51,12 +51,7 @@ _WITH_SIGNAL_KEY = f"""
 """
 
 
-def _for_one(sql: str) -> str:
-    """The same with parameters, where it had the columns of a batch."""
-    return sql.replace("of_k", ":of_k").replace("= once", "= :once")
-
-
-_CANDIDATES = _for_one(
+_CANDIDATES = kept.for_one(
     f"""
     SELECT {rows.COLUMNS} FROM {{jobs}} WHERE id IN {{
         SELECT id FROM {{jobs}} WHERE {_HOLDS} UNION ALL SELECT id FROM {{jobs}} WHERE {_FOLLOWS}
@@ -111,7 +106,7 @@ def kept_for(address: Address) -> Operation[list[KeptSignal]]:
 def _already_sent(address: Address, key: str | None) -> Operation[Row | None]:
     """Any stored job of this flow that was sent a signal with that key."""
     for unique_key, kind in product(address.keys, address.kinds) if key else ():
-        sql = _for_one(_WITH_SIGNAL_KEY)
+        sql = kept.for_one(_WITH_SIGNAL_KEY)
         for (id,) in (yield from query(sql, of_kind=kind, of_key=unique_key, once=key)):
             return next(iter((yield from rows.fetch([id]))), None)
     return None
@@ -280,7 +275,7 @@ def _deliver(address: Address, ended: list[int]) -> Operation[None]:
     if job is None and ended == [0]:
         return
     found = yield from query(
-        _for_one(
+        kept.for_one(
             f"""
             SELECT id, job_id, coalesce(key, kept_key), start FROM {{signals}}
             WHERE {WAITING_AT} AND job_id + 0 IN :ended
@@ -326,7 +321,7 @@ def _next_job(address: Address, job: Row | None, strays: list[_Stray]) -> Operat
 
 def _without_repeats(address: Address, strays: list[_Stray]) -> Operation[list[_Stray]]:
     """Senders whose transactions overlapped may have given one key to two jobs of the flow."""
-    others = _for_one(_WITH_SIGNAL_KEY).replace("WHERE key", "WHERE id <> :id AND key")
+    others = kept.for_one(_WITH_SIGNAL_KEY).replace("WHERE key", "WHERE id <> :id AND key")
     wanted, seen = [], set()
     for stray in strays:
         where = {"of_kind": address.kind, "of_key": address.key, "once": stray.key, "id": stray.id}

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import json_text
 from queue_runtime.driver import Batch
 from queue_runtime.model import fair_share, transitions
 from queue_runtime.model.job import job_of
@@ -20,9 +21,6 @@ from queue_runtime.operations.jobs import enqueue
 from queue_runtime.operations.workers import registry as workers
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, chunks, execute, query
-
-_JOBS_PER_READ = 20
-"""Arguments can be large, so only a few jobs' are in memory at once."""
 
 _hook = msgspec.json.Decoder(Hook).decode
 
@@ -40,7 +38,7 @@ _ALL = " UNION ALL ".join(
 def declare(worker: str, hooks: Hooks) -> Operation[None]:
     for state, table in _TABLES.items():
         own = {kind: hook for (ending, kind), hook in hooks.items() if ending == state}
-        if stored := sorted((k, msgspec.json.encode(hook).decode()) for k, hook in own.items()):
+        if stored := sorted((k, json_text(hook)) for k, hook in own.items()):
             insert = f"""
                 INSERT INTO {table} (kind, hook, worker)
                 SELECT kind, hook, :worker FROM :hooks AS declared WHERE true ON CONFLICT (kind) DO
@@ -82,7 +80,7 @@ def enqueue_for(dead: Sequence[Row]) -> Operation[None]:
 
 def _enqueue(hooks: Mapping[int, Hook]) -> Operation[None]:
     """They are given by the id of the job that has ended."""
-    for ids in chunks(sorted(hooks), _JOBS_PER_READ):
+    for ids in chunks(sorted(hooks), rows.JOBS_PER_READ):
         found = yield from rows.fetch(ids)
         # A job that recalls a flow only borrows that flow's kind.
         if jobs := [job for job in found if not policy_of(job).recalls]:

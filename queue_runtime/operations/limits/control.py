@@ -13,6 +13,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from queue_runtime.arguments.payloads import json_text
 from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput, NotFound
 from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
@@ -94,7 +95,7 @@ class LimitKey:
 
 
 def _json(allowance: Allowance | None) -> str | None:
-    return None if allowance is None else msgspec.json.encode(allowance).decode()
+    return None if allowance is None else json_text(allowance)
 
 
 def declare(allowances: Mapping[str, Allowance], *, overwrite: bool = True) -> Operation[None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.driver import Batch
 from queue_runtime.errors import InvalidInput, NotFound, QueueError
 from queue_runtime.model import scope
@@ -48,10 +48,6 @@ class Schedule:
     active: bool
     next_run_at: datetime
     last_run_at: datetime | None
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def find(name: str | None = None) -> Operation[list[Schedule]]:
@@ -104,7 +100,7 @@ def outdated(
 
 
 def _values(plan: Plan, declared: bool) -> tuple[str, str, str, int | None]:
-    return plan.name, _json(plan.new_job), _json(plan.timetable), 1 if declared else None
+    return plan.name, json_text(plan.new_job), json_text(plan.timetable), 1 if declared else None
 
 
 def put(plans: Sequence[Plan], *, declared: bool, overwrite: bool = True) -> Operation[None]:

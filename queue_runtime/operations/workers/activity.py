@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from queue_runtime.arguments.payloads import json_text
 from queue_runtime.driver import Batch
 from queue_runtime.model.activity import HOUR, MINUTE, Figures, Period, Tally, figures
 from queue_runtime.storage.operation import Operation, clock, query
@@ -86,7 +87,7 @@ def _record_tasks(tallies: Mapping[str, Tally]) -> Operation[None]:
         tallies=Batch.of_rows((("span", int), ("kind", str), *_COUNTS), values),
     )
     merged = [
-        (span, start, kind, _encoded(_decoded(text) + tallies[kind].run_times))
+        (span, start, kind, json_text(dict(_decoded(text) + tallies[kind].run_times)))
         for span, start, kind, text in stored
         if tallies[kind].run_times
     ]
@@ -100,10 +101,6 @@ def _record_tasks(tallies: Mapping[str, Tally]) -> Operation[None]:
             """,
             merged=Batch.of_rows(columns, merged),
         )
-
-
-def _encoded(run_times: Counter[int]) -> str:
-    return msgspec.json.encode(dict(run_times)).decode()
 
 
 def _decoded(run_times: str | None) -> Counter[int]:

@@ -43,17 +43,25 @@ def tasks_won(worker: str, kinds: Collection[str]) -> Operation[set[str]]:
     return set(kinds).difference(*(profile.kinds for profile in later))
 
 
+def _later(worker: str) -> Operation[list[str]]:
+    found = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
+    return [id for (id,) in found]
+
+
 def _later_profiles(worker: str) -> Operation[list[workers.Profile]]:
-    later = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
+    later = yield from _later(worker)
     profiles = (yield from workers.profiles()) if later else {}
-    return [profiles[id] for (id,) in later if id in profiles]
+    return [profiles[id] for id in later if id in profiles]
 
 
 def flows_won(worker: str, codes: Mapping[str, str]) -> Operation[tuple[set[str], set[str]]]:
-    """Of the kinds that no later worker has: those that all have this code for, and the rest."""
-    later = yield from query(f"SELECT id FROM {{workers}} WHERE {_STARTED_LATER}", worker=worker)
+    """The kinds that no later worker has, in two sets.
+
+    The first has those for which no live worker has other code, and the second the rest.
+    """
+    later = yield from _later(worker)
     profiles = yield from workers.profiles()
-    won = set(codes).difference(*(profiles[id].codes for (id,) in later if id in profiles))
+    won = set(codes).difference(*(profiles[id].codes for id in later if id in profiles))
     disputed = {
         kind
         for profile in profiles.values()

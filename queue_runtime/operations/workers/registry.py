@@ -11,6 +11,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
+from queue_runtime.arguments.payloads import json_text
 from queue_runtime.driver import Statement
 from queue_runtime.model.row import Row
 from queue_runtime.storage import rows
@@ -103,7 +104,7 @@ def renew(worker: str, profile: Profile, schedules: Collection[str], lease: int)
         """,
         worker=worker,
         version=VERSION,
-        profile=msgspec.json.encode(profile).decode(),
+        profile=json_text(profile),
         schedules="".join(f"\n{name}\n" for name in schedules),
         lease=lease,
     )
@@ -115,7 +116,7 @@ def retire(worker: str, profile: Profile, lease: int) -> Operation[None]:
         "UPDATE {workers} SET stopped = 1, profile = :profile, expires_at = {now} + :lease"
         " WHERE id = :worker",
         worker=worker,
-        profile=msgspec.json.encode(profile).decode(),
+        profile=json_text(profile),
         lease=lease,
     )
 

@@ -37,8 +37,13 @@ ADOPTED = """
 """What changes, besides `job_id`, when a signal moves to a job."""
 
 
+def for_one(sql: str) -> str:
+    """The same with parameters, where it had a batch's columns `of_kind`, `of_key` and `once`."""
+    return sql.replace("of_k", ":of_k").replace("= once", "= :once")
+
+
 def keep(address: Address, message: Message, duration: int) -> Operation[None]:
-    here = WAITING_AT.replace("of_k", ":of_k")
+    here = for_one(WAITING_AT)
     where = {"of_kind": address.kind, "of_key": address.key}
     yield from execute(f"DELETE FROM {{signals}} WHERE {here} AND kept_until <= {{now}}", **where)
     ((count, repeats, total),) = yield from query(
@@ -134,7 +139,7 @@ def any_for(addresses: Sequence[Address]) -> Operation[list[bool]]:
 
 def find(address: Address | None, limit: int) -> Operation[list[KeptSignal]]:
     """For one flow or for all. Those that expire first come first."""
-    here = WAITING_AT.replace("of_k", ":of_k") if address else "true"
+    here = for_one(WAITING_AT) if address else "true"
     found = yield from query(
         f"""
         SELECT flow_kind, flow_label, name, value, kept_key, sent_at, kept_until FROM {{signals}}

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from queue_runtime.arguments.payloads import check_size
 from queue_runtime.client.registry import Registry
@@ -22,6 +22,8 @@ from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Writer
 from queue_runtime.sync.threads import ThreadResult, start_thread
 from queue_runtime.values import SECOND
+
+T = TypeVar("T")
 
 Result: TypeAlias = Outcome | BaseException
 """What has become of a job: its outcome, or the error from which the outcome follows."""
@@ -409,8 +411,8 @@ class Attempt:
 
     def start_thread(self, fn: Callable[[], Any]) -> asyncio.Future[ThreadResult]:
         """Every piece of the application's sync code runs by way of this."""
-        if wrappers := self.services.registry.in_thread:
-            fn = partial(_wrapped, fn, wrappers)
+        if hooks := self.services.registry.in_thread:
+            fn = partial(within, hooks, fn)
         # The providers' thread lasts as long as the handler. An async one needs the main thread.
         is_beside = self.definition.signature.providers.provided and not self.definition.in_thread
         start = start_thread if is_beside else self.services.start_thread
@@ -424,10 +426,9 @@ class Attempt:
         return Succeeded(check_size(codec.encode(result), limit, codec.what))
 
 
-def _wrapped(
-    fn: Callable[[], Any], wrappers: list[Callable[[], AbstractContextManager[Any]]]
-) -> Any:
+def within(hooks: Iterable[Callable[[], AbstractContextManager[Any]]], call: Callable[[], T]) -> T:
+    """Make the call inside the context manager that each hook gives."""
     with ExitStack() as stack:
-        for wrapper in wrappers:
-            stack.enter_context(wrapper())
-        return fn()
+        for hook in hooks:
+            stack.enter_context(hook())
+        return call()
