@@ -19,7 +19,9 @@ class Heartbeats:
 
     def __init__(self, processes: int, patience: float) -> None:
         self._patience = patience
-        self._latest: list[tuple[float, Health | None]] = [(time.monotonic(), None)] * processes
+        self._latest: dict[int, tuple[float, Health | None]] = dict.fromkeys(
+            range(processes), (time.monotonic(), None)
+        )
 
     def record(self, process: int, health: Health | None) -> None:
         """None means that the process is gone. If it never returns, it stops being live."""
@@ -28,11 +30,11 @@ class Heartbeats:
 
     def forget(self, process: int) -> None:
         """It has finished for good, and the others go on."""
-        self._latest[process] = (float("inf"), None)
+        del self._latest[process]
 
     def report(self) -> dict[str, Any]:
         """A database outage is not a reason to restart, so it leaves a worker live."""
-        expected = [(at, health) for at, health in self._latest if at != float("inf")]
+        expected = list(self._latest.values())
         live = all(time.monotonic() - at < self._patience for at, _ in expected)
         healths = [health for _, health in expected]
         ready = live and all(health and health.ok and not health.stopping for health in healths)

@@ -45,8 +45,8 @@ T = TypeVar("T")
 
 COSTLY = 0.05
 """Seconds. An answer that came sooner is not kept."""
-REST = 20
-LONGEST = 30
+KEPT_TIMES = 20
+KEPT_AT_MOST = 30
 MAX_ENTRIES = 100
 
 
@@ -60,7 +60,7 @@ class _Entry:
 class Cache:
     """Keeps open dashboards from loading a large database.
 
-    A costly answer is shared for `REST` times as long as it took, up to `LONGEST` seconds.
+    A costly answer is shared for `KEPT_TIMES` as long as it took, up to `KEPT_AT_MOST` seconds.
     """
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Cache:
             if (started := time.monotonic()) >= entry.expires:
                 entry.value = await read()
                 if (cost := time.monotonic() - started) >= COSTLY:
-                    entry.expires = started + cost + min(cost * REST, LONGEST)
+                    entry.expires = started + cost + min(cost * KEPT_TIMES, KEPT_AT_MOST)
             return cast(T, entry.value)
 
     def clear(self) -> None:

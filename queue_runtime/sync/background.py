@@ -21,6 +21,8 @@ from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.sync.calls import BlockingCall
 from queue_runtime.sync.threads import on_event_loop, start_native_thread, threads_are_greenlets
 
+T = TypeVar("T")
+
 IDLE_SECONDS = 3.0
 """A test suite ends with DROP DATABASE, which waits only five seconds for connections to go."""
 LIFETIME_SECONDS = 60.0
@@ -97,8 +99,6 @@ class KeptSessions:
         if entry := self._entries.pop(owner, None):
             await entry.session.leave()
 
-
-T = TypeVar("T")
 
 LOOK_SECONDS = 0.5
 LONGEST_STOP = 1.0

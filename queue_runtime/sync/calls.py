@@ -15,8 +15,6 @@ from queue_runtime.sync.threads import ThreadResult, new_mailbox, on_event_loop
 
 T = TypeVar("T")
 
-"""A result or an error. A future cannot carry every error itself: StopIteration is refused."""
-
 
 class _ThisThread(threading.local):
     while_waiting: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
@@ -56,7 +54,7 @@ class BlockingCall(Generic[T]):
         try:
             self._wait()
         except BaseException:
-            # The second turn of the loop lets a task that has only just been made begin first.
+            # The second pass of the loop lets a task that has only just been made begin first.
             self._tell_loop(self._loop.call_soon, self._interrupt)
             if not self.ended.done():
                 self._wait()

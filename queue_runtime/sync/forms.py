@@ -33,7 +33,7 @@ def sync_form(
 @overload
 def sync_form(call: Callable[P, AsyncIterator[T]]) -> Callable[P, Iterator[T]]: ...
 def sync_form(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Write `get_sync = twin(get)` below a method that is awaited, entered or iterated."""
+    """Write `get_sync = sync_form(get)` below a method that is awaited, entered or iterated."""
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         made = call(*args, **kwargs)

@@ -21,6 +21,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
+T = TypeVar("T")
+
 
 def threads_are_greenlets() -> bool:
     monkey = sys.modules.get("gevent.monkey")
@@ -76,8 +78,6 @@ def new_mailbox() -> Mailbox:
         return _GreenletMailbox(gevent)
     return SimpleQueue()
 
-
-T = TypeVar("T")
 
 ThreadResult: TypeAlias = tuple[Any, BaseException | None]
 """A value or an error. A future cannot carry every error itself: StopIteration is refused."""
@@ -135,7 +135,7 @@ class _Pool:
                     return
                 call = self._calls.popleft()
                 if self._calls:
-                    with contextlib.suppress(RuntimeError):  # out of threads: the rest take turns
+                    with contextlib.suppress(RuntimeError):  # out of threads: the rest wait
                         self._summon()
             call()
 

@@ -103,7 +103,7 @@ class Worker:
         self._hooks = ErrorHooks(registry.on_error)
         self._logs = None if registry.job_logs is None else JobLogs(registry.job_logs, writer)
         self._stuck: Stuck = Stuck(settings.id, events, lambda: self._lease.loop.wake())
-        self._reporter: Reporter = Reporter(own, writer, lambda: self._slots.running)
+        self._reporter: Reporter = Reporter(settings.id, own, writer, lambda: self._slots.running)
         services = Services(
             registry=registry,
             store=shared,

@@ -33,15 +33,16 @@ _kind = attrgetter("kind")
 
 class Reporter:
     def __init__(
-        self, store: Store, writer: Writer, running: Callable[[], Iterable[Attempt]]
+        self, worker: str, store: Store, writer: Writer, running: Callable[[], Iterable[Attempt]]
     ) -> None:
         self.loop = Loop("storing progress", self._step)
+        self._worker = worker
         self._store = store
         self._writer = writer
         self._running = running
         self._tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         self._name = secrets.token_hex(8)
-        self._slow_steps: dict[str, list[RunningStep]] = {}
+        self._slow_steps: list[RunningStep] = []
         self._reports = 0
         self._unconfirmed: Tallies = {}
         """The latest report, until it is known to be stored."""
@@ -94,19 +95,16 @@ class Reporter:
                 self._unconfirmed = {}
 
     async def _store_slow_steps(self) -> None:
-        """By worker, since one that has lost its lease may go on under another id."""
-        slow: dict[str, list[RunningStep]] = {}
+        slow: list[RunningStep] = []
         for attempt in self._running():
             job, flow = attempt.rows[0], attempt.flow or attempt.steps_elsewhere
             for name, (began, ran) in flow.running_steps().items() if flow else ():
                 if ran >= SLOW_STEP:
                     at = (job.attempted_at or 0) + round(began * SECOND)
-                    step = RunningStep(job.id, job.token, name, at)
-                    slow.setdefault(job.worker or "", []).append(step)
-        for worker in slow.keys() | self._slow_steps.keys():
-            if (steps := sorted(slow.get(worker, ()))) != sorted(self._slow_steps.get(worker, ())):
-                await self._store.write(partial(store_running, worker, steps), Access.ONE_WRITE)
-        self._slow_steps = slow
+                    slow.append(RunningStep(job.id, job.token, name, at))
+        if (slow := sorted(slow)) != self._slow_steps:
+            await self._store.write(partial(store_running, self._worker, slow), Access.ONE_WRITE)
+            self._slow_steps = slow
 
     async def _step(self) -> float:
         if time.monotonic() - self._tallied_at >= TALLY_INTERVAL:

@@ -12,7 +12,7 @@ from queue_runtime.client.events import Events, EventType, logger
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
 from queue_runtime.worker.attempt.executor import Executor
 
-AFTER = 1.0
+STUCK_AFTER = 1.0
 """A handler has this many seconds to stop before it counts as stuck."""
 
 
@@ -41,7 +41,7 @@ class Stuck:
 
     def told_to_stop(self, attempt: Attempt) -> None:
         if attempt.phase.stopped is not Stop.SHUTDOWN:  # which reports what it leaves behind
-            asyncio.get_running_loop().call_later(AFTER, self._check, attempt)
+            asyncio.get_running_loop().call_later(STUCK_AFTER, self._check, attempt)
 
     def ended(self, attempt: Attempt) -> None:
         if attempt in self.attempts:
@@ -80,8 +80,8 @@ def _stacks(attempt: Attempt) -> str:
     )
 
 
-INTERVAL = 0.25
-THRESHOLD = 0.5
+_LOOK_INTERVAL = 0.25
+_BLOCKED_AFTER = 0.5
 
 
 @contextlib.contextmanager
@@ -99,14 +99,14 @@ def watching() -> Iterator[None]:
 
 
 def _watch(loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) -> None:
-    while not stop.wait(INTERVAL):
+    while not stop.wait(_LOOK_INTERVAL):
         answered = threading.Event()
         try:
             loop.call_soon_threadsafe(answered.set)
         except RuntimeError:
             return  # the loop has been closed
         reported = False
-        while not (answered.wait(THRESHOLD) or stop.is_set() or loop.is_closed()):
+        while not (answered.wait(_BLOCKED_AFTER) or stop.is_set() or loop.is_closed()):
             reported = reported or _report(thread)
 
 

@@ -244,9 +244,9 @@ async def _finish_side_work(attempt: Attempt) -> None:
             await asyncio.wait(side_work.under_way)
 
 
-PATIENCE = 1.0
+HOOK_PATIENCE = 1.0
 """An outcome waits this long for the hooks. After that they go on beside it."""
-TIMEOUT = 30.0
+HOOK_TIMEOUT = 30.0
 """A call of a hook is cancelled after this long."""
 
 
@@ -265,7 +265,7 @@ class ErrorHooks:
         self.under_way.add(task)
         task.add_done_callback(self.under_way.discard)
         with contextlib.suppress(asyncio.CancelledError):  # a handler can cancel its own task
-            await asyncio.wait([task], timeout=PATIENCE)
+            await asyncio.wait([task], timeout=HOOK_PATIENCE)
 
     def close(self) -> None:
         self._closed = True
@@ -281,7 +281,7 @@ class ErrorHooks:
     async def _call(self, hook: Callable[..., Any], row: Row, error: BaseException) -> None:
         try:
             if inspect.isawaitable(reporting := hook(job_of(row), error)):
-                async with asyncio.timeout(TIMEOUT):
+                async with asyncio.timeout(HOOK_TIMEOUT):
                     await reporting
         except (KeyboardInterrupt, GeneratorExit):
             raise

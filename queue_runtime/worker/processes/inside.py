@@ -146,13 +146,14 @@ class Server:
             writer, reads = (Writer(session.store, session.store) for _ in range(2))
             stack.push_async_callback(reads.close)
             stack.push_async_callback(writer.close)
+            installation = await session.store.read(workers.installation())
             self._services = Services(
                 registry=registry,
                 store=session.store,
                 writer=writer,
                 reads=reads,
                 deps=await entered(make_deps, stack),
-                installation=await session.store.read(workers.installation()) or "",
+                installation=installation or "",
                 make_context=Context,
                 notes_changed=self._relay_soon,
                 store_notes=self._store_notes,
