@@ -47,7 +47,7 @@ class _Lately:
         self._total, self._at = float(self) + seconds, time.monotonic()
 
 
-class _Turn(NamedTuple):
+class _Waiter(NamedTuple):
     future: asyncio.Future[Connection]
     since: float
     timeout: float
@@ -63,7 +63,7 @@ class Pool:
         self._taken: dict[Connection, float] = {}
         """Since when, the earliest first."""
         self._needed_until: dict[Connection, float] = {}
-        self._turns: deque[_Turn] = deque()
+        self._waiters: deque[_Waiter] = deque()
         self._waited = _Lately()
         self._overlapped = _Lately()
         """How long callers would have waited with only one connection."""
@@ -84,19 +84,19 @@ class Pool:
         """An idle connection, or else the next that is given back or opened."""
         if connection := self.take_idle():
             return connection
-        turn = _Turn(asyncio.get_running_loop().create_future(), time.monotonic(), timeout)
-        self._turns.append(turn)
+        waiter = _Waiter(asyncio.get_running_loop().create_future(), time.monotonic(), timeout)
+        self._waiters.append(waiter)
         if self._growing is None or self._growing.done():
             self._growing = start_task(self._grow(), context=contextvars.Context())
         try:
-            await asyncio.wait([turn.future])
+            await asyncio.wait([waiter.future])
         except asyncio.CancelledError:
-            if not turn.future.done():
-                self._turns.remove(turn)
-            elif not turn.future.exception():
-                self.give_back(turn.future.result())
+            if not waiter.future.done():
+                self._waiters.remove(waiter)
+            elif not waiter.future.exception():
+                self.give_back(waiter.future.result())
             raise
-        return turn.future.result()
+        return waiter.future.result()
 
     def take_idle(self) -> "Connection | None":
         """The one that was used last, so that those which are not needed grow old."""
@@ -111,10 +111,10 @@ class Pool:
     def give_back(self, connection: Connection) -> None:
         usable = not (self._closed or connection.is_closed() or connection.is_in_transaction())
         is_spare = self.server.is_crowded and self._has_several
-        if usable and self._turns and (not is_spare or self._needs_another(time.monotonic())):
-            turn, now = self._turns.popleft(), time.monotonic()
-            self._waited.add(now - turn.since)
-            turn.future.set_result(connection)
+        if usable and self._waiters and (not is_spare or self._needs_another(time.monotonic())):
+            waiter, now = self._waiters.popleft(), time.monotonic()
+            self._waited.add(now - waiter.since)
+            waiter.future.set_result(connection)
             return
         since = self._taken.pop(connection)
         if not usable or is_spare:
@@ -151,7 +151,7 @@ class Pool:
     async def close(self) -> None:
         self._closed = True
         self.drop_idle()
-        self._refuse(list(self._turns), DatabaseUnavailable(CLOSED))
+        self._refuse(list(self._waiters), DatabaseUnavailable(CLOSED))
         if self._shrinking:
             self._shrinking.cancel()
         if self._growing:
@@ -160,17 +160,17 @@ class Pool:
             await asyncio.wait(ending)  # the event loop may end next
 
     async def _grow(self) -> None:
-        """Opens one at a time. While the server is full, callers take turns with the others."""
+        """Opens one at a time. While the server is full, callers share the open ones."""
         full: DatabaseUnavailable | None = None
         not_before = 0.0
-        while self._turns:
+        while self._waiters:
             now = time.monotonic()
             if self._taken and not (now >= not_before and self._needs_another(now)):
-                late = [turn for turn in self._turns if now > turn.since + turn.timeout]
+                late = [waiter for waiter in self._waiters if now > waiter.since + waiter.timeout]
                 self._refuse(late if full else [], full)
                 await asyncio.sleep(_TICK)
                 continue
-            asking = list(self._turns)
+            asking = list(self._waiters)
             try:
                 connection = await self.server.connect(asking[0].timeout)
             except Exception as error:
@@ -184,17 +184,17 @@ class Pool:
             full, self._waited = None, _Lately()
 
     def _needs_another(self, now: float) -> bool:
-        first = self._turns[0]
+        first = self._waiters[0]
         if self.server.is_crowded or self.server.may_have_filled:
             patience = CROWDED_PATIENCE if self.server.is_crowded else UNCOUNTED_PATIENCE
             return now - first.since > min(patience, first.timeout / 4)
-        return float(self._waited) + sum(now - turn.since for turn in self._turns) > PATIENCE
+        return float(self._waited) + sum(now - waiter.since for waiter in self._waiters) > PATIENCE
 
-    def _refuse(self, turns: list[_Turn], error: Exception | None) -> None:
-        for turn in turns:
-            if error and turn in self._turns:
-                self._turns.remove(turn)
-                turn.future.set_exception(error)
+    def _refuse(self, waiters: list[_Waiter], error: Exception | None) -> None:
+        for waiter in waiters:
+            if error and waiter in self._waiters:
+                self._waiters.remove(waiter)
+                waiter.future.set_exception(error)
 
     def _shrink(self) -> None:
         self._shrinking = None
@@ -233,7 +233,7 @@ class Reserve:
         self.answered_at = 0.0
         self._pool = pool
         self._connection: Connection | None = None
-        self._turn = asyncio.Lock()
+        self._in_use = asyncio.Lock()
         self._needs = 0
 
     @property
@@ -242,7 +242,7 @@ class Reserve:
 
     @property
     def is_taken(self) -> bool:
-        return self._turn.locked()
+        return self._in_use.locked()
 
     @property
     def is_shared(self) -> bool:
@@ -259,12 +259,12 @@ class Reserve:
                 self._connection.terminate()
 
     async def take(self, timeout: float) -> Connection:
-        await self._turn.acquire()
+        await self._in_use.acquire()
         try:
             if self._connection is None or self._connection.is_closed():
                 self._connection = await self._pool.server.connect(timeout)
         except BaseException:
-            self._turn.release()
+            self._in_use.release()
             raise
         return self._connection
 
@@ -272,12 +272,12 @@ class Reserve:
         if not self._needs or connection.is_closed() or connection.is_in_transaction():
             connection.terminate()
         self.answered_at = time.monotonic()
-        self._turn.release()
+        self._in_use.release()
 
     def abandon(self, connection: Connection) -> None:
         self._connection = None
         self._pool.abandon(connection)
-        self._turn.release()
+        self._in_use.release()
 
 
 class Shared:

@@ -123,7 +123,7 @@ async def change(
                     await store.write(partial(control.on_many, [id], where, action, wait=True))
                 )[0]
             changed += done
-            await asyncio.sleep(0.002)  # other writers' turn
+            await asyncio.sleep(0.002)  # so that others can write
     return changed
 
 

@@ -103,7 +103,7 @@ def date_or_time(text: str) -> date:
 @click.argument("name")
 @click.argument("start", type=date_or_time)
 @click.argument("end", type=date_or_time)
-@click.option("--ignore-unique", is_flag=True, help="Run the ticks of a unique call in turn.")
+@click.option("--ignore-unique", is_flag=True, help="Run a unique call's ticks one by one.")
 async def backfill(name: str, start: date, end: date, ignore_unique: bool) -> None:
     """Enqueue a job for each past tick from START to END, which are dates or times."""
     async with opened() as runtime:

@@ -84,7 +84,7 @@ def leading(findings: Sequence[Finding], most: int) -> list[Finding]:
 
 
 def around_ids(text: str) -> list[str]:
-    """Text and the ids of the jobs that it names, in turns."""
+    """Text and the ids of the jobs that it names, alternately."""
     return re.split(r"(?<=\b[Jj]ob )(?<!Deleted job )(\d{1,18})\b", text)
 
 

@@ -78,13 +78,13 @@ class ShardList:
 
     async def _summaries(self) -> list[dict[str, Any]]:
         """Those with problems come first."""
-        turns = asyncio.Semaphore(AT_ONCE)
+        slots = asyncio.Semaphore(AT_ONCE)
 
-        async def in_turn(name: str) -> dict[str, Any]:
-            async with turns:
+        async def named_summary(name: str) -> dict[str, Any]:
+            async with slots:
                 return {"name": name, **await _summary(self._runtimes[name])}
 
-        found = await asyncio.gather(*map(in_turn, self._runtimes))
+        found = await asyncio.gather(*map(named_summary, self._runtimes))
         return sorted(found, key=_trouble, reverse=True)
 
 

@@ -187,7 +187,7 @@ def sharing() -> Iterator[str]:
             raise ConfigurationError("a harness is open already; a test needs only one")
         with contextlib.closing(SharedConnection(connections.alias)) as shared:
             connections.share(shared)
-            runtime._orm.shared = shared.turn
+            runtime._orm.shared = shared.lent_to
             try:
                 yield connections.configured_url()
             finally:

@@ -60,16 +60,16 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
         return row  # it stays retryable until the scheduler has taken its key back
     # Groups, fair share and limits are passed last, so they are decided anew here.
     row = fair_share.without_turn(row)
-    held_up = None if row.waits in (Wait.GROUP, Wait.FAIR_SHARE, Wait.LIMIT) else row.waits
-    if held_up in (None, Wait.UNDO):
-        held_up = Wait.UNDO if row.awaits_undo else None
+    waits = None if row.waits in (Wait.GROUP, Wait.FAIR_SHARE, Wait.LIMIT) else row.waits
+    if waits in (None, Wait.UNDO):
+        waits = Wait.UNDO if row.awaits_undo else None
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
         # A dependant stands aside, since what it waits for may be behind it in the same group.
-        aside = row.paused or row.run_at > now or held_up in (Wait.DEPENDENCIES, Wait.UNDO)
+        aside = row.paused or row.run_at > now or waits in (Wait.DEPENDENCIES, Wait.UNDO)
         standing = None if aside else Standing.WAITING
-    if held_up or row.paused:
-        return replace(row, state=State.PENDING, waits=held_up, standing=standing)
+    if waits or row.paused:
+        return replace(row, state=State.PENDING, waits=waits, standing=standing)
     if row.run_at > now:
         lets_go = later == State.RETRYABLE and later not in unique.rule_of(row).states
         held_key = None if lets_go else row.held_key
@@ -179,7 +179,7 @@ def after_outcome(row: Row, outcome: Outcome, now: int) -> Row:
 
 
 def _suspended(row: Row, how: Suspended, now: int) -> Row:
-    """It keeps its unique key and its group's turn, and holds nothing else."""
+    """It keeps its unique key and its place in its group, and nothing else."""
     attempt = 0 if how.resets_attempts else row.attempt
     row = replace(row, waits=how.waits, wait_until=how.until, attempt=attempt)
     row.slow_calls = how.slow_calls
@@ -189,7 +189,7 @@ def _suspended(row: Row, how: Suspended, now: int) -> Row:
 
 
 def _continued(row: Row, how: Continued, now: int) -> Row:
-    """It keeps its unique key and its group's turn, and goes to the back of its queue."""
+    """It keeps its unique key and its place in its group, and goes to the back of its queue."""
     due = now + how.delay if how.due_at is None else how.due_at
     row = replace(row, **how.columns, generation=(row.generation or 0) + 1, run_at=due, attempt=0)
     row.attempted_by = row.paid = row.slow_calls = None
@@ -230,7 +230,7 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
 
 
 def _let_go(row: Row) -> Row:
-    """A final job gives up its turn, keeps its key only by its rule, and may be pruned."""
+    """A final job leaves its group, keeps its key only by its rule, and may be pruned."""
     row, now = replace(row, standing=None, awaits_undo=None), row.finalized_at or 0
     if row.held_key:
         holds = unique.holds(row) if row.held_key == row.unique_key else {}
@@ -246,7 +246,7 @@ def _let_go(row: Row) -> Row:
 
 
 def being_undone(dead: Row, before: Row) -> Row:
-    """A flow that has just ended takes back what it held, so that nothing overtakes its undos."""
+    """A flow that has just ended takes back its key and its group, so that its undos run first."""
     standing = before.standing if before.standing == Standing.STARTED else None
     row = replace(dead, awaits_undo=dead.id, standing=standing, held_key=before.held_key)
     return replace(row, held_until=None, expires_at=None)

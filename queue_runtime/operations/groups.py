@@ -1,4 +1,4 @@
-"""A job waits for its turn in its group. The turn goes to the member that is first in order."""
+"""A job waits until it is the head of its group, which is the member that is first in order."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -52,7 +52,7 @@ def _batch(groups: Collection[GroupId]) -> Batch:
 
 
 def _heads(groups: Collection[GroupId]) -> Operation[list[tuple[Row, bool]]]:
-    """Each group's first member, and whether that waits for its turn and is now locked."""
+    """Each group's head, and whether that still waits for its group and is now locked."""
     found = yield from query(
         f"""
         SELECT CASE WHEN waits = 'group' THEN (
@@ -65,7 +65,7 @@ def _heads(groups: Collection[GroupId]) -> Operation[list[tuple[Row, bool]]]:
         """,
         groups=_batch(groups),
     )
-    return [(Row(**dict(zip(_HEAD, head, strict=True))), bool(held)) for held, *head in found]
+    return [(Row(**dict(zip(_HEAD, head, strict=True))), bool(locked)) for locked, *head in found]
 
 
 def fronts(groups: Collection[GroupId], length: int) -> Operation[dict[GroupId, list[Member]]]:
@@ -96,9 +96,9 @@ class Group(WaitReason):
             moved = group_of(old) != group_of(new)
             if old.standing is not None and (moved or new.standing is None):
                 yield self._wake_up(group_of(old))
-            lost_turn = old.standing == Standing.OFFERED and new.standing == Standing.WAITING
+            lost_offer = old.standing == Standing.OFFERED and new.standing == Standing.WAITING
             joined = new.standing is not None and (moved or old.standing is None)
-            if joined or lost_turn or new.waits == self.name != old.waits:
+            if joined or lost_offer or new.waits == self.name != old.waits:
                 yield self._wake_up(group_of(new))
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
@@ -106,10 +106,12 @@ class Group(WaitReason):
         yield from gates.lock_groups(names)
         heads = yield from _heads([_split(name) for name in names])
         offered = [group_of(head) for head, _ in heads if head.standing == Standing.OFFERED]
-        missed = (yield from _take_back_turns(offered)) if offered else []
+        missed = (yield from _take_back_offers(offered)) if offered else []
         waiting = [pair for pair in heads if pair[0].waits == self.name]
-        yield from rows.save((head, transitions.offered(head)) for head, held in waiting if held)
-        missed += [group_of(head) for head, held in waiting if not held]
+        yield from rows.save(
+            (head, transitions.offered(head)) for head, locked in waiting if locked
+        )
+        missed += [group_of(head) for head, locked in waiting if not locked]
         yield Effects(*(self._wake_up(group, SOON) for group in missed))
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
@@ -142,8 +144,8 @@ def _split(gate: str) -> GroupId:
     return rest[: int(length)], rest[int(length) :]
 
 
-def _take_back_turns(offered: list[GroupId]) -> Operation[list[GroupId]]:
-    """An earlier job may have joined before the one with the turn has started, and then goes first.
+def _take_back_offers(offered: list[GroupId]) -> Operation[list[GroupId]]:
+    """An earlier job may have joined before the head has started, and then goes first.
 
     Gives the groups that were missed, because one of the two was locked or has changed.
     """

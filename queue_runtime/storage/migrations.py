@@ -235,7 +235,7 @@ def online_script(own: Dialect, after: int, to: int) -> list[str]:
 def migrate(to: int | None = None) -> Operation[SchemaStatus]:
     """Everything in one transaction, indexes too. Gives the status from before."""
     own = yield from dialect()
-    before = yield from _take_turn()
+    before = yield from _lock_out_others()
     if 0 < before.version < target(own, to):
         yield from refuse_live_workers()
     for migration in between(own, before.version, target(own, to)):
@@ -246,7 +246,7 @@ def migrate(to: int | None = None) -> Operation[SchemaStatus]:
 
 def change_tables(migration: Migration) -> Operation[None]:
     """One migration without its slow indexes, unless another process has just applied it."""
-    if (yield from _take_turn()).version < migration.version:
+    if (yield from _lock_out_others()).version < migration.version:
         yield from refuse_live_workers()
         for sql in migration.quick_statements((yield from dialect())):
             yield Statement(sql)
@@ -274,7 +274,7 @@ def refuse_live_workers() -> Operation[None]:
         )
 
 
-def _take_turn() -> Operation[SchemaStatus]:
+def _lock_out_others() -> Operation[SchemaStatus]:
     for sql in (yield from dialect()).before_migrating():
         yield Statement(sql)
     return (yield from status())

@@ -172,7 +172,7 @@ def _waiting_by(ask: Ask, operation: Operation[T]) -> Operation[T]:
             reply = yield ask if step is Ask.SEND or step is Ask.COMMIT else step
 
 
-def in_turn(operations: Sequence[Operation[T]]) -> Operation[list[T]]:
+def one_by_one(operations: Sequence[Operation[T]]) -> Operation[list[T]]:
     """Run operations one after another, in one transaction."""
     results = []
     for operation in operations[:-1]:

@@ -37,7 +37,7 @@ from queue_runtime.storage.operation import (
     Transaction,
     Work,
     execute,
-    in_turn,
+    one_by_one,
     query,
     transaction,
     without_committing,
@@ -310,7 +310,7 @@ class Store:
         shared.is_shared = True
         results, discarded = [], []
         for number, stage in enumerate(stages, 1):
-            operation = in_turn([work() for work in stage])
+            operation = one_by_one([work() for work in stage])
             shared.has_more_stages = number < len(stages)
             if shared.has_more_stages:
                 operation = without_committing(operation)

@@ -20,7 +20,7 @@ from queue_runtime.storage.operation import (
     Operation,
     Work,
     all_together,
-    in_turn,
+    one_by_one,
     together,
     without_committing,
 )
@@ -204,10 +204,10 @@ class Writer:
 
 
 def _all_of(writes: Sequence[Write]) -> Operation[list[Any]]:
-    """Single statements share a round trip. The others read and then write, so they take turns."""
+    """Single statements share a round trip. The others read and then write, so they cannot."""
     single = [write.work() for write in writes if write.access is Access.ONE_WRITE]
     others = [write.work() for write in writes if write.access is not Access.ONE_WRITE]
-    of_single, of_others = yield from together(all_together(single), in_turn(others))
+    of_single, of_others = yield from together(all_together(single), one_by_one(others))
     results = {True: iter(of_single), False: iter(of_others)}
     return [next(results[write.access is Access.ONE_WRITE]) for write in writes]
 

@@ -89,7 +89,7 @@ class Ticker:
 
 
 GAP = 0.005
-"""A pause between batches, in which other writers get their turn and more work gathers."""
+"""A pause between batches, in which others can write and more work gathers."""
 
 _LOCKED = 0.1
 """How soon to look again at something that is due, but that another has in hand."""

@@ -46,8 +46,8 @@ class SharedConnection:
         self.wrapper: Any = self._wrappers[alias]
         self.wrapper.cursor().close()  # this fails if the test may not use the database
         self.listeners: list[Callable[[], object]] = []
-        """Each is called when a handler's turn ends, since it may have enqueued something."""
-        self._turns = threading.Condition()
+        """Each is called when a handler gives the connection back, since it may have enqueued something."""
+        self._given_up = threading.Condition()
         self._taken = False
         self._reserved_for: object = None
         self._depth = 0
@@ -116,7 +116,7 @@ class SharedConnection:
             self._execute("COMMIT")
 
     @contextlib.contextmanager
-    def turn(self, job: object) -> Iterator[None]:
+    def lent_to(self, job: object) -> Iterator[None]:
         """This thread has the connection, except while it waits for the queue."""
         with lent(self._wrappers):
             self._begin(job)
@@ -174,16 +174,16 @@ class SharedConnection:
 
     def _take(self, job: object) -> None:
         """`job` is None for the queue."""
-        with self._turns:
-            self._turns.wait_for(
+        with self._given_up:
+            self._given_up.wait_for(
                 lambda: not self._taken and (job is None or self._reserved_for in (None, job))
             )
             self._taken = True
 
     def _give_up(self) -> None:
-        with self._turns:
+        with self._given_up:
             self._taken = False
-            self._turns.notify_all()
+            self._given_up.notify_all()
 
 
 class _Exposed(list[tuple[str, Sequence[Any]]]):
@@ -196,7 +196,7 @@ class _Exposed(list[tuple[str, Sequence[Any]]]):
 
 
 class _Mark:
-    """Where a handler's turn began, inside the test's transaction."""
+    """Where the test's transaction was when a handler borrowed the connection."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper

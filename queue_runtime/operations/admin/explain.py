@@ -27,7 +27,7 @@ def explain(id: int) -> Operation[Explanation]:
         or (yield from _running(job))
         or _paused(job)
         or _not_due(job, now)
-        or (yield from _held_up(job))
+        or (yield from _waiting(job))
         or (yield from _queue_paused(job))
         or (yield from _not_claimed(job, live))
     )
@@ -101,7 +101,7 @@ def _not_due(job: Row, now: int) -> Explanation | None:
     return say(job, Reason.BACKING_OFF, text, until=until)
 
 
-def _held_up(job: Row) -> Operation[Explanation | None]:
+def _waiting(job: Row) -> Operation[Explanation | None]:
     if job.waits is None:
         return None
     if reason := wake_ups.BY_NAME.get(job.waits):

@@ -104,8 +104,9 @@ _NOT_MOVED_ON = f"""
 def _not_moved_on(names: list[str]) -> Operation[dict[str, int | None]]:
     """By queue, the longest wait of a job that is not available only because no worker has acted.
 
-    That is one whose time or signal has come, that lacks a fair turn, or whose group has given
-    nobody its turn. Only a worker can tell whether a limit has room, so with none its jobs count.
+    That is one whose time or signal has come, that lacks its turn of fair share, or whose group's
+    head has not been woken. Only a worker can tell whether a limit has room, so in a queue with no
+    worker the limited jobs count too.
     """
     served = yield from workers.kinds_by_queue()
     unserved = [name for name in names if name not in served]

@@ -13,7 +13,7 @@ from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, dialect, query
 
 _JOBS_PER_CLAIM = 500
-"""Further batches wait for the next claim, so that the host's event loop gets a turn."""
+"""Further batches wait for the next claim, so that the host's own tasks run in between."""
 
 
 def form(

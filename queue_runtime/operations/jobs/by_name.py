@@ -125,25 +125,25 @@ def confirm(claims: Sequence[Claim]) -> Operation[list[bool]]:
     """Whether each may run as it was claimed. If not, it is to be released."""
     now, locked, _ = yield from rows.lock([claim.job.id for claim in claims], wait=True)
     _, successors, _ = yield from unique.lock_successors(locked.values(), wait=True)
-    held = {
+    ours = {
         job.id: claim
         for claim in claims
         if (job := locked.get(claim.job.id))
         and (job.state, job.token) == (State.RUNNING, claim.job.token)
         and job.id not in successors
     }
-    after = {id: claim.corrected(locked[id]) for id, claim in held.items()}
+    after = {id: claim.corrected(locked[id]) for id, claim in ours.items()}
     doubtful = [
-        j for j in after.values() if j.unique_key and (held[j.id].task.kinds[1:] or not j.held_key)
+        j for j in after.values() if j.unique_key and (ours[j.id].task.kinds[1:] or not j.held_key)
     ]
-    rivals = yield from _rivals(doubtful, held)
+    rivals = yield from _rivals(doubtful, ours)
     changes, newer_calls = [], []
     yield from dependencies.redirect({id: rival.id for id, rival in rivals.items()})
     for id, job in after.items():
         if rival := rivals.get(id):
             changes.append((locked[id], transitions.duplicating(job, rival.id, now)))
             if _replaces(job, rival):
-                newer_calls.append(_sent_again(held[id], job))
+                newer_calls.append(_sent_again(ours[id], job))
         else:
             changes.append((locked[id], transitions.keyed(job)))
     yield from rows.save(changes)
@@ -164,7 +164,7 @@ def _rivals(jobs: list[Row], claims: Mapping[int, Claim]) -> Operation[dict[int,
         job.id: rival
         for job in jobs
         if (rival := found.get(ids.get(job.id, 0)))
-        # Of two that each hold the key under one name, the later gives way when its turn comes.
+        # Of two that each hold the key under one name, the later gives way when it is claimed.
         and not (job.held_key and is_unconfirmed(rival) and rival.id > job.id)
     }
 

@@ -44,7 +44,7 @@ REASONS: tuple[WaitReason, ...] = (
     FairShare(),
     Limit(),
 )
-"""In lock order: first those that lock jobs, then the gates of groups, turns and limits."""
+"""In lock order: first those that lock jobs, then the gates of groups, fair share and limits."""
 
 BY_NAME = {reason.name: reason for reason in REASONS if reason.name}
 

@@ -353,7 +353,7 @@ class Limit(WaitReason):
             if left_worker:
                 for gate in gates.slots_of(old):
                     yield WakeUp(self.subject, gate, (old.queue, old.kind), freed=1)
-            # A job that was woken and does not use its turn must pass it on. So must one that
+            # A job that was woken and does not start must pass the wake on. So must one that
             # was started by a worker whose task no longer has the limit.
             stays = _is_waitlisted(new) and (old.gate, old.queue) == (new.gate, new.queue)
             if old.gate and (

@@ -1,6 +1,6 @@
 """Freeing jobs that are stuck: behind a dead worker, in a circle of waits, or after outside damage.
 
-A group can close a circle, since a job that has the turn keeps it while it waits for others. So
+A group can close a circle, since its head stays there while it waits for others. So
 can two handlers that gather at the same moment, if each one's child runs after the other's job.
 """
 

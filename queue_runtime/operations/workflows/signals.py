@@ -72,7 +72,7 @@ class Signals(WaitReason):
                 yield key_wake_up(old.kind, old.unique_key)
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
-        """The sender and the suspension take turns on the job's lock, so the later sees both."""
+        """The sender and the suspension each take the job's lock, so the later sees both."""
         ids = {int(wake_up.target) for wake_up in wake_ups}
         (now, jobs, busy), awaited = yield from together(
             rows.lock(ids), query(f"{_AWAITED} AND job_id IN :ids", ids=list(ids))

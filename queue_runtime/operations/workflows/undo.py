@@ -2,8 +2,8 @@
 
 The undo jobs are inserted in the transaction that ends the flow, newest step first, and each waits
 until those before it are final. The first also waits until all that is below the flow has stopped
-and been undone. Until the last is final the flow keeps its unique key and its group's turn. A job
-that takes the key meanwhile is stored, and waits. All of these name the flow in `awaits_undo`.
+and been undone. Until the last is final the flow keeps its unique key and its place in its group.
+A job that takes the key meanwhile is stored, and waits. All these name the flow in `awaits_undo`.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -144,7 +144,7 @@ def _children(runs: list[_Stored]) -> Operation[dict[_Stored, int]]:
     return {run: id for run in runs if (id := ids.get((run.flow, run.step)))}
 
 
-# Taking turns
+# Running them in order
 
 
 class Undoing(WaitReason):
