@@ -92,7 +92,7 @@ class SQLiteDriver(Driver):
     def adopt(self, tx: object) -> Adopted:
         return transactions.adopt(tx, self.path)
 
-    def url_for_children(self) -> str:
+    def url_for_child_processes(self) -> str:
         return self.url if self._file else self.url.replace(":memory:", str(self.path), 1)
 
     def bulk(self) -> SQLiteBulk:

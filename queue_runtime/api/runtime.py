@@ -136,25 +136,25 @@ class Runtime(Tasks, Producer, Generic[Deps]):
         return f"Runtime({redact(url)!r})" if url else "Runtime()"
 
     async def __aenter__(self) -> Self:
-        await self._connections.hold()
+        await self._connections.enter_block()
         self._blocks.enter()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._blocks.leave()
-        await self._connections.let_go()
+        await self._connections.leave_block()
 
     @asynccontextmanager
     async def open(
         self, url: str | None = None, *, migrate: bool | None = None
     ) -> AsyncIterator[Self]:
-        """Hold connections for this block, with `url` and `migrate` if given. Blocks may nest."""
-        await self._connections.hold(url, migrate)
+        """Open the runtime for this block, with `url` and `migrate` if given. Blocks may nest."""
+        await self._connections.enter_block(url, migrate)
         try:
             with self._blocks.inside():
                 yield self
         finally:
-            await self._connections.let_go()
+            await self._connections.leave_block()
 
     open_sync = _also_on_this_thread(sync_form(open))
 

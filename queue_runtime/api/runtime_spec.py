@@ -123,7 +123,7 @@ def spec_of(runtime: _Runtime, pool: ProcessPool) -> RuntimeSpec:
         home=_home_of(runtime),
         new_runtime=functools.partial(make, max_payload=registry.max_payload, **options),
         password=importing.dumps_or_refusal(connections.password),
-        url=connections.bind().driver.url_for_children(),
+        url=connections.bind().driver.url_for_child_processes(),
         extension_modules=[one.module for one in registry.extensions if one.module],
         tasks=[_plan_of(task) for task in dict.fromkeys(registry.definitions.values())],
         middleware_names=_middleware_names(registry),

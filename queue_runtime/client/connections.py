@@ -183,8 +183,10 @@ class Connections:
         if not forms.on_callers_thread() or threads_are_greenlets() or rolls_back.get():
             return None
         open_now = list(self._open_sessions().items())
-        held = (session for loop, session in open_now if session.holders and not loop.is_closed())
-        session: Session | None = next(held, None) or background.kept_for(self, self.bind())
+        in_blocks = (
+            session for loop, session in open_now if session.blocks and not loop.is_closed()
+        )
+        session: Session | None = next(in_blocks, None) or background.kept_for(self, self.bind())
         usable = session and session.is_open() and session.store.database.writes_in_caller
         return session if usable else None
 
@@ -238,8 +240,8 @@ class Connections:
                 raise
             await bound.run_in(tx, migrations.migrate())  # the caller's transaction has the lock
 
-    async def hold(self, url: str | None = None, migrate: bool | None = None) -> Session:
-        """Open the runtime until `let_go`, as opposed to for one call."""
+    async def enter_block(self, url: str | None = None, migrate: bool | None = None) -> Session:
+        """Open the runtime until `leave_block`, as opposed to for one call."""
         await forms.to_loop()
         loop = asyncio.get_running_loop()
         session = self._open_sessions().get(loop)
@@ -255,31 +257,31 @@ class Connections:
             session = self._sessions[loop] = self._new_session(self.bind(url), migrate)
         await self._join(session)
         with self._lending:
-            session.holders += 1
+            session.blocks += 1
         return session
 
-    async def let_go(self) -> None:
+    async def leave_block(self) -> None:
         if (session := self._open_sessions().get(asyncio.get_running_loop())) is None:
             return  # it was opened before a fork
         try:
             with self._lending:
-                session.holders -= 1
-                lent = [] if session.holders else [call.ended for call in session.lent]
+                session.blocks -= 1
+                lent = [] if session.blocks else [call.ended for call in session.lent]
             if lent:  # the loop may end with this block, and their threads would wait for ever
                 await asyncio.wait(lent)
-            if not session.holders:
+            if not session.blocks:
                 await background.give_back(self)
         finally:
             await self.release(session)
 
     def _block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Another thread's loop serves it if that holds the runtime open, else the background one.
+        """Another thread's loop serves it if that has the runtime open, else the background one.
 
-        The holder cannot close until the coroutine ends, so it must be brief.
+        That block cannot end until the coroutine ends, so it must be brief.
         """
         for loop, session in list(self._open_sessions().items()):
             with self._lending:
-                if not (session.holders and loop.is_running() and loop is not on_event_loop()):
+                if not (session.blocks and loop.is_running() and loop is not on_event_loop()):
                     continue
                 call = BlockingCall(loop, coroutine)
                 session.lent.add(call)

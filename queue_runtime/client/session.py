@@ -86,7 +86,7 @@ def needs_migrating(status: SchemaStatus, allowed: bool) -> bool:
 
 
 class Session:
-    """`users` counts the blocks and calls that hold it. The last one to leave closes it."""
+    """`users` counts the blocks and calls that are using it. The last one to leave closes it."""
 
     store: Store
     listener: Listener
@@ -109,7 +109,7 @@ class Session:
         self.bound = bound
         self._events = events
         self.users = 0
-        self.holders = 0
+        self.blocks = 0
         """The users that are `async with` blocks."""
         self.lent: set[BlockingCall[Any]] = set()
         """Calls that other threads are running on this loop."""

@@ -11,7 +11,7 @@ from queue_runtime.dashboard.inputs import Part
 MAX_ANCESTORS = 10
 MAX_CHILDREN = 20
 MAX_BRANCHES = 50
-MAX_HOLDERS = 10
+MAX_UNFINISHED = 10
 MAX_UNDOS = 200
 MAX_ITEMS = 500
 MAX_SIGNALS = 200
@@ -43,7 +43,9 @@ async def read(runtime: Runtime[Any], id: int, signals_before: int | None = None
         "job": job,
         "explanation": explanation,
         "obstacle": (await jobs.obstacles("retry", ids=[id])).get(id),
-        "held_by": await _holders(runtime, job) if explanation.reason == Reason.CHILDREN else [],
+        "held_by": await _unfinished_children(runtime, job)
+        if explanation.reason == Reason.CHILDREN
+        else [],
         "steps": await jobs.steps(id),
         "running_steps": await jobs.running_steps(id) if job.state == State.RUNNING else {},
         "waits": (await jobs.waits(ids=[id])).get(id, []),
@@ -76,10 +78,10 @@ async def value(runtime: Runtime[Any], id: int, given: Part) -> dict[str, Any]:
     return {"job": Branch.of(job), "title": title, "value": found[0]}
 
 
-async def _holders(runtime: Runtime[Any], parent: Job) -> list[dict[str, Any]]:
-    """The first of its unfinished children, and why each is."""
+async def _unfinished_children(runtime: Runtime[Any], parent: Job) -> list[dict[str, Any]]:
+    """The first few, and why each is unfinished."""
     jobs, found = runtime.jobs, []
-    for child in await jobs.list(parent_id=parent.id, states=_UNFINISHED, limit=MAX_HOLDERS):
+    for child in await jobs.list(parent_id=parent.id, states=_UNFINISHED, limit=MAX_UNFINISHED):
         with contextlib.suppress(JobNotFound):
             found.append({"job": Branch.of(child), "explanation": await jobs.explain(child.id)})
     return found

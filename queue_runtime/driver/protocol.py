@@ -225,7 +225,7 @@ class Driver(ABC):
     def adopt(self, tx: object) -> Adopted:
         """Wrap the application's `tx=`, or raise `InvalidInput`."""
 
-    def url_for_children(self) -> str:
+    def url_for_child_processes(self) -> str:
         """A URL by which a child process reaches this same database."""
         return self.url
 

@@ -14,7 +14,7 @@ _NAMING = (
     "KeyError:|argument|attribute|column|constraint|expected|field|got|key|missing|module|name"
     "|named|parameter|property|relation|required|table|type"
 )
-_VERDICT = (
+_DIAGNOSING = (
     "(?:(?:decline|error|exit|failure|http|reason|response|return|status)_?)?"
     "(?:code|errno|error|outcome|reason|result|signal|state|status)|HTTP|SQLSTATE"
 )
@@ -26,7 +26,7 @@ _PIECES = re.compile(
     rf"""
       (?P<kept>
           \b[A-Z][A-Za-z0-9]{{0,60}}(?:Error|Exception)\b(?!:\ ')
-        | (?i:['"]?\b(?:{_VERDICT})['"]?(?:\ is|\ was)?)[ :=(]{{1,3}}
+        | (?i:['"]?\b(?:{_DIAGNOSING})['"]?(?:\ is|\ was)?)[ :=(]{{1,3}}
           (?:\d{{1,5}}\b(?![-.]\d) | ['"](?:\d{{3}}|[A-Za-z][A-Za-z_.\ -]{{0,40}})['"])
         | (?i:\bexit(?:ed)?(?:\ with)?)\ -?\d{{1,3}}\b
         | (?i:\b(?:{_ANSWERING})):?\ (?:{_STATUS})\b

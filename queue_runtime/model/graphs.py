@@ -1,4 +1,4 @@
-"""The rules of `after`: which jobs it names, and what their endings mean for the dependant."""
+"""The rules of `after`: which jobs it names, and what their ends mean for the dependant."""
 
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter

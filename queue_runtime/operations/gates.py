@@ -79,7 +79,7 @@ def lock(
     """The time, and limits' gates with their buckets refilled. Missing ones are made.
 
     Without `wait`, those that another transaction has locked are left out. Whatever is done to a
-    gate is stored before the commit. Gates that are already held are brought up to `now`.
+    gate is stored before the commit. Gates that are already locked are brought up to `now`.
     """
     current = yield from transaction()
     read_now: dict[str, Gate] = {}
@@ -100,12 +100,12 @@ def lock(
         now, read_now = _assembled(found, said)
         for gate in read_now.values():
             gate.may_look_ahead = current.has_real_clock
-    held = {name: current.gates[name] for name in names if name in current.gates}
+    had = {name: current.gates[name] for name in names if name in current.gates}
     current.gates_read_at = now = max(now, current.gates_read_at)
-    for gate in held.values():
+    for gate in had.values():
         gate.refill(now)
     current.gates |= read_now
-    return now, held | read_now
+    return now, had | read_now
 
 
 def unmade(name: str) -> tuple[Any, ...]:
@@ -139,12 +139,12 @@ def _assembled(found: Rows, said: Rows) -> tuple[int, dict[str, Gate]]:
     now: int = next(number for tag, *_, number in said if tag == "now")
     terms = {name: terms_of(*rest) for tag, name, *rest in said if tag == "limit"}
     overrides = {name: _allowance(text) for tag, name, _, text, _ in said if tag == "key"}
-    held = {name: until for tag, name, *_, until in said if tag == "hold"}
+    holds = {name: until for tag, name, *_, until in said if tag == "hold"}
     gates = {}
     for name, used, tokens, earned, frozen, refilled_at, wake_at, lines in found:
         limit = split_gate(name)[0]
-        if (own := terms.get(limit)) and (overrides or held):
-            until = max(held.get(name, 0), held.get(limit, 0)) or None
+        if (own := terms.get(limit)) and (overrides or holds):
+            until = max(holds.get(name, 0), holds.get(limit, 0)) or None
             own = replace(own, key_override=overrides.get(name), held_until=until)
         waiting = read(lines, _Waitlists, set())
         gates[name] = Gate(name, used, tokens, earned, frozen, refilled_at, wake_at, waiting, own)

@@ -2,8 +2,8 @@
 
 A field that was never set is still stored, since its default may be a new id or may differ in
 the worker. A tab after its colon says that it was unset. That is white space to every other
-reader, earlier releases included, whereas an added member would upset a model that forbids or
-keeps extra ones. JSON escapes tabs within strings, so the mark cannot be mistaken.
+reader, whereas an added member would upset a model that forbids or keeps extra ones. JSON
+escapes tabs within strings, so the mark cannot be mistaken.
 """
 
 from collections import deque

@@ -194,12 +194,12 @@ class DjangoConnections(Connections):
             possible = loop is None  # Django refuses to block an event loop, as in a notebook
         else:
             assert loop
-            possible = loop not in self._held_on() and background.kept_on(loop) is None
+            possible = loop not in self._open_on() and background.kept_on(loop) is None
         # The runtime may have been opened on another database, as by `--url`.
         return possible and self.bind().driver.url == self.url
 
-    def _held_on(self) -> list[asyncio.AbstractEventLoop]:
-        return [loop for loop, session in list(self._open_sessions().items()) if session.holders]
+    def _open_on(self) -> list[asyncio.AbstractEventLoop]:
+        return [loop for loop, session in list(self._open_sessions().items()) if session.blocks]
 
 
 async def _on_djangos_thread(call: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -46,7 +46,7 @@ class SharedConnection:
         self.wrapper: Any = self._wrappers[alias]
         self.wrapper.cursor().close()  # this fails if the test may not use the database
         self.listeners: list[Callable[[], object]] = []
-        """Each is called when a handler gives the connection back, since it may have enqueued something."""
+        """Each is called when a handler gives the connection back, since it may have enqueued."""
         self._given_up = threading.Condition()
         self._taken = False
         self._reserved_for: object = None

@@ -63,9 +63,9 @@ def examine_tasks() -> Operation[list[Finding]]:
     found = yield from activity.periods(activity.window(now, 10))
     return [
         Finding("tasks", "warning", f"task {kind!r} {text}", kind=kind)
-        for judge in (failing, slowdown)
+        for trouble_in in (failing, slowdown)
         for kind, periods in sorted(found.items())
-        if (text := judge(periods, now))
+        if (text := trouble_in(periods, now))
     ]
 
 

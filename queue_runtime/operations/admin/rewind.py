@@ -33,7 +33,7 @@ def retry_from(
     names = {record.name for record in forgotten}
     timeouts = [r for r in records if r.kind == StepKind.TIMEOUT and r.name not in names]
     forgotten += [timeout for timeout in timeouts if timeout.rests_on in names]
-    job = yield from _with_undos_settled(job, forgotten, step is None, now)
+    job = yield from _undoing_first(job, forgotten, step is None, now)
     yield from steps.forget([(job.id, record.name) for record in forgotten])
     yield from _disown(job, [record.name for record in forgotten if record.kind in ROUNDS])
     yield from retry([job], now)
@@ -41,9 +41,7 @@ def retry_from(
     return [job.id]
 
 
-def _with_undos_settled(
-    job: Row, forgotten: list[Record], is_restart: bool, now: int
-) -> Operation[Row]:
+def _undoing_first(job: Row, forgotten: list[Record], is_restart: bool, now: int) -> Operation[Row]:
     """An unfinished flow's forgotten steps are undone first.
 
     A step that is done again after its undo must not pass for a repeat, so its key changes.

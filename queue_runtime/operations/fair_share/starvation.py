@@ -44,15 +44,15 @@ def find(waiting: Waiting, after: Place) -> Operation[tuple[list[list[int]], Pla
     """The jobs to bring forward at each of some places, and the place to go on from."""
     places = yield from _places(waiting, after)
     kinds_in = (yield from workers.kinds_by_queue()) if places else {}
-    overtaken = []
+    starved = []
     for queue in {place.queue for place in places}:
         kinds = sorted(kinds_in.get(queue, ()))
         here = [(place.name, place.priority) for place in places if place.queue == queue]
         for name, priority, count in (yield from _rivals(waiting, queue, here, kinds)):
             place = Place(name, queue, priority)
             if ids := (yield from _first(waiting, place, kinds, count)):
-                overtaken.append(ids)
-    return overtaken, places[-1] if len(places) == _PLACES_AT_ONCE else START
+                starved.append(ids)
+    return starved, places[-1] if len(places) == _PLACES_AT_ONCE else START
 
 
 def _places(waiting: Waiting, after: Place) -> Operation[list[Place]]:

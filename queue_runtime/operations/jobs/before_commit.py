@@ -22,7 +22,7 @@ _RECONCILERS = (by_key.Keys(), *REASONS)
 """`Keys` enqueues, so it cannot be among the reasons, which an enqueue needs."""
 
 _MAX_ROUNDS = 100
-"""One ending can lead to another. Past this many, the chain goes on in later transactions."""
+"""One end can lead to another. Past this many, the chain goes on in later transactions."""
 _MAX_SHARED_ROUNDS = 4
 """The same, in a commit that other jobs wait for."""
 

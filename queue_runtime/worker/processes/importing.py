@@ -39,7 +39,7 @@ def adopt_main(description: dict[str, str]) -> None:
     _workers_main = description
 
 
-def is_child() -> bool:
+def is_child_process() -> bool:
     return _workers_main is not None
 
 

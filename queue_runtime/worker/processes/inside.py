@@ -141,8 +141,8 @@ class Server:
         if self._now is not None:
             connections.clock = lambda: self._now or 0
         async with AsyncExitStack() as stack:
-            session = await connections.hold(url, migrate=False)
-            stack.push_async_callback(connections.let_go)
+            session = await connections.enter_block(url, migrate=False)
+            stack.push_async_callback(connections.leave_block)
             writer, reads = (Writer(session.store, session.store) for _ in range(2))
             stack.push_async_callback(reads.close)
             stack.push_async_callback(writer.close)

@@ -84,7 +84,7 @@ class Processes:
     async def _start_processes(self, spec: Callable[[ProcessPool], object], deps: object) -> None:
         if sys.platform == "win32":
             raise ConfigurationError("tasks with process=True need Linux or macOS")
-        if importing.is_child():
+        if importing.is_child_process():
             raise ConfigurationError(f"a child process started a worker; {importing.UNGUARDED}")
         self._cwd = os.getcwd()
         self._spec = pickle.dumps(spec(self._options))
