@@ -81,7 +81,10 @@ Getter: TypeAlias = Callable[[Any], Any]
 Bind: TypeAlias = Callable[[Getter], str]
 """Adds an argument, computed from the parameter's value, and returns its placeholder."""
 
-_PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]\w*)")
+# Each of these begins with a literal, and then looks back: a leading `\b` is tried at every letter.
+_PARAMETER = re.compile(r"(?:IN :(?<!\wIN :)|:(?<![:\w]:))([a-z_]\w*)")
+_SUBQUERY = re.compile(r"IN (?<!\wIN )\{([^{}]*)\}")
+_JOIN = re.compile(r"JOIN (?<!\wJOIN )\{(\w+) ON ([^{}]*)\}")
 _LOCKS = {
     "{for_update}": "FOR NO KEY UPDATE",
     "{skip_locked}": "FOR NO KEY UPDATE SKIP LOCKED",
@@ -268,11 +271,11 @@ class Dialect(ABC):
 
         def parameter(match: re.Match[str]) -> str:
             def bind(get: Getter) -> str:
-                getters.append((match[2], get))
+                getters.append((match[1], get))
                 return f"\0{len(getters)}\0"
 
             if match[0] not in rendered:
-                rendered[match[0]] = self._parameter(shape_of[match[2]], bind)
+                rendered[match[0]] = self._parameter(shape_of[match[1]], bind)
             return rendered[match[0]]
 
         sql = sql.replace("{now}", ":now" if "now" in names else now)
@@ -281,8 +284,8 @@ class Dialect(ABC):
             sql = sql.replace(name, clause if self.locks_rows else "")
         sql = re.sub(r"\{(\w+)\}", lambda match: self.table(match[1]), sql)
         sql = re.sub(r"\{([\w.]+) = (\w+)\}", lambda match: self.lookup(*match.groups()), sql)
-        sql = re.sub(r"\bIN \{([^{}]*)\}", lambda match: self.in_subquery(match[1]), sql)
-        sql = re.sub(r"\bJOIN \{(\w+) ON ([^{}]*)\}", lambda m: self.join_each(*m.groups()), sql)
+        sql = _SUBQUERY.sub(lambda match: self.in_subquery(match[1]), sql)
+        sql = _JOIN.sub(lambda match: self.join_each(*match.groups()), sql)
         sql = _PARAMETER.sub(parameter, sql)
         if placeholder is Placeholder.DOLLAR:
             return _SLOT.sub(r"$\1", sql), getters
