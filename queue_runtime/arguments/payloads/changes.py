@@ -12,6 +12,7 @@ import msgspec
 
 from queue_runtime.arguments.payloads.problems import step
 from queue_runtime.arguments.payloads.records import fields_of, is_model
+from queue_runtime.arguments.payloads.type_notes import without_zones
 from queue_runtime.arguments.payloads.unannotated import needed, note_of
 
 _BINARY = (bytes, bytearray, memoryview)
@@ -55,7 +56,7 @@ def _untyped_inputs(sent: Mapping[Any, Any], model: Any, path: str) -> Iterator[
         if _equal(given, getattr(model, name, None)) or not (note := note_of(given)):
             continue
         with suppress(TypeError, NameError):  # msgspec does not know every annotation
-            if needed(note, msgspec.inspect.type_info(field.annotation)):
+            if needed(without_zones(note), msgspec.inspect.type_info(field.annotation)):
                 yield f"`{path}.{name}` would arrive as plain JSON; give that field its type"
 
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect as types
 from msgspec.structs import asdict
 
-from queue_runtime.arguments.payloads import unset
+from queue_runtime.arguments.payloads import unset, zones
 from queue_runtime.arguments.payloads.changes import changes
 from queue_runtime.arguments.payloads.problems import Unmet, decoding_problem
 from queue_runtime.arguments.payloads.records import is_model
@@ -46,7 +46,11 @@ class Codec:
         """The value as JSON that is known to decode to it."""
         prepared = value if self._shape.is_plain else self._shape.prepare(value)
         text = write(prepared, self.what, _whole_encoder)
-        note = self._needed(partial(self._shape.note_of, value)) if self._shape.is_open else None
+        note = None
+        if zones.has_time(text) and zones.has_zone(value):
+            note = self._needed(partial(note_of, value))
+        elif self._shape.is_open:
+            note = self._needed(partial(self._shape.note_of, value))
         if note is not None:
             text = attach(text, note)
         try:
@@ -254,7 +258,7 @@ def with_former_types(edited: str, former: str) -> str:
             if repr(value) == repr(msgspec.json.decode(were[name])):
                 raw, own = were[name], was
             else:
-                with suppress(msgspec.ValidationError):
+                with suppress(msgspec.ValidationError, Unmet):
                     restored(value, needed(was, ANY))
                     own = needed(was, ANY)
         members[name] = raw

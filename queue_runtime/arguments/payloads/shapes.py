@@ -1,7 +1,7 @@
 """How the values of one annotation are read: by msgspec if it can, and otherwise by pydantic."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from itertools import islice
 from typing import Annotated, Any, get_origin
@@ -22,6 +22,7 @@ from queue_runtime.arguments.payloads.records import (
 from queue_runtime.arguments.payloads.text import TEXT_TYPES, Adapted, is_lazy_text
 from queue_runtime.arguments.payloads.type_notes import Note
 from queue_runtime.arguments.payloads.unannotated import ANY, OPAQUE, has_open_places, note_of
+from queue_runtime.arguments.payloads.zones import rezoned
 
 MAX_ITERATED = 1_000_000
 """How many items are taken from an iterator, which may have no end."""
@@ -122,7 +123,7 @@ class _Pydantic(Shape):
 
     def finish(self, decoded: Any, path: str) -> Any:
         try:
-            return validate(self._adapter.validate_json, decoded)
+            return _validate(self._adapter.validate_json, decoded)
         except Exception as error:
             raise Unmet(problem_in(error, path, decoded)) from None
 
@@ -172,15 +173,19 @@ def load(cls: Any, data: Any) -> Any:
     if cls is object:
         return data
     if is_model(cls):
-        return validate(cls.model_validate_json, data)
+        return _validate(cls.model_validate_json, data)
     if (get_origin(cls) or cls) is Iterable:
         return msgspec.convert(data, listed(cls), dec_hook=load, str_keys=True)
     if _is_simple(cls):
         base = next((base for base in _SCALARS if issubclass(cls, base)), str)
         return cls(msgspec.convert(data, base))
     if _can_load(cls):
-        return validate(class_adapter(cls).validate_json, data)
+        return _validate(class_adapter(cls).validate_json, data)
     raise TypeError(f"{cls!r} has no JSON form")
+
+
+def _validate(validate_json: Callable[..., Any], data: Any) -> Any:
+    return rezoned(validate(validate_json, data), data)
 
 
 def _is_simple(cls: Any) -> bool:

@@ -28,6 +28,8 @@ class Node(msgspec.Struct, omit_defaults=True):
     """The name of a class that only an annotation can bring back."""
     number: str | None = None
     """The digits of a number, as somebody typed them."""
+    zone: str | None = None
+    """The name of a time's zone, which no annotation can say."""
     keys: "Node | None" = None
     """An object's keys, taken as an array."""
     each: "Node | str | None" = None
@@ -65,6 +67,16 @@ def plain_json(text: str) -> str:
     if note is None or 'set"' not in text[len(plain) - 1 :]:
         return plain
     return msgspec.json.encode(_with_sorted_sets(msgspec.json.decode(plain), note)).decode()
+
+
+def without_zones(note: Note) -> Note:
+    if not isinstance(note, Node):
+        return note
+    if note.zone:
+        return "datetime"
+    at = {name: without_zones(item) for name, item in note.at.items()}
+    parts = {"keys": without_zones(note.keys), "each": without_zones(note.each), "at": at}
+    return msgspec.structs.replace(note, **parts)
 
 
 def map_members(data: Any, node: Node, change: Callable[[Any, Note], Any]) -> Any:

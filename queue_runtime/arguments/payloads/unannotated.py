@@ -15,9 +15,10 @@ from uuid import UUID
 import msgspec
 from msgspec import inspect as types
 
+from queue_runtime.arguments.payloads import zones
 from queue_runtime.arguments.payloads.constraints import listed
 from queue_runtime.arguments.payloads.problems import Unmet, step
-from queue_runtime.arguments.payloads.records import field_names, fields_of
+from queue_runtime.arguments.payloads.records import field_names, fields_of, is_model
 from queue_runtime.arguments.payloads.text import Number, is_lazy_text, write
 from queue_runtime.arguments.payloads.type_notes import Node, Note, map_members
 
@@ -38,6 +39,7 @@ _TEXTS: dict[str, type] = {
 _KEYS: dict[str, type] = {"int": int, "float": float}
 _ARRAYS: dict[str, type] = {"set": set, "frozenset": frozenset, "tuple": tuple}
 _SCALARS = _TEXTS | _KEYS
+_ZONED = (types.DateTimeType, types.TimeType, types.CustomType)
 _MINUTE = timedelta(minutes=1)
 _PLAIN: tuple[dict[str, Any], ...] = ({}, {"keys": None}, {"type": "list"})
 _JSON = frozenset((str, int, float, bool, type(None)))
@@ -58,6 +60,8 @@ def note_of(value: Any, in_set: bool = False) -> Note:
         return Node(number=value.digits)
     if isinstance(value, datetime | time) and (value.utcoffset() or _MINUTE) % _MINUTE:
         raise Unmet("JSON has no time zone offset with seconds; convert the time to UTC")
+    if zone := zones.zone_of(value):
+        return Node(zone=zone)
     if name := _name_among(_TEXTS, value):
         return name
     if isinstance(value, Mapping):
@@ -66,6 +70,8 @@ def note_of(value: Any, in_set: bool = False) -> Note:
         return None
     if isinstance(value, memoryview):
         return "bytes"
+    if is_model(type(value)) and zones.has_zone(value):
+        return _note_of_model(value)
     config = getattr(value, "__struct_config__", None)
     is_array = isinstance(value, deque) or (config and config.array_like)
     return _node(
@@ -85,6 +91,15 @@ def _note_of_mapping(value: Mapping[Any, Any]) -> Note:
         raise Unmet("two keys of a dict have one form in JSON, so one would be missing on arrival")
     of_keys = {str(i): _name_among(_KEYS, key) or note_of(key) for i, key in enumerate(value)}
     return _node(zip(names, value.values(), strict=True), keys=_joined(of_keys))
+
+
+def _note_of_model(model: Any) -> Node:
+    """A model writes and reads its fields for itself, so only their zones are noted."""
+    fields = fields_of(model) or {}
+    is_root = type(model).__pydantic_root_model__
+    note = needed(note_of(fields["root"] if is_root else fields), OPAQUE)
+    node = note if isinstance(note, Node) else Node()
+    return msgspec.structs.replace(node, cls=type(model).__name__)
 
 
 def _written_members(value: Any) -> Iterable[tuple[object, Any]]:
@@ -133,6 +148,8 @@ def needed(note: Note, info: types.Type, path: str = "$", *, strict: bool = Fals
             f"a {note.cls} would arrive as plain JSON; annotate it as what it is, or convert it"
             f" - at `{path}`"
         )
+    if note.zone:
+        return note if is_open or any(isinstance(one, _ZONED) for one in options) else None
     place = _container(options, note)
     fields, rest = _parts(place)
     at = {name: note.each for name in fields if note.each} or note.at
@@ -227,6 +244,8 @@ def restored(data: Any, note: Note) -> Any:
         return msgspec.convert(data, _SCALARS.get(note, Any), str_keys=True, strict=note in _TEXTS)
     if note.number:
         return Decimal(note.number)
+    if note.zone:
+        return zones.in_zone(data, note.zone)
     data = map_members(data, note, restored)
     if note.keys and isinstance(data, dict):
         return dict(zip(restored(list(data), note.keys), data.values(), strict=True))
