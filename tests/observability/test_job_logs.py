@@ -1,4 +1,5 @@
 import asyncio
+import io
 import logging
 
 import pytest
@@ -191,3 +192,80 @@ async def test_a_running_job_goes_on_keeping_its_lines_when_logging_is_set_up_an
         say(job.job_sync().state, logging.getLogger("shop").disabled)
     """)
     assert await output_of(program) == "completed True\n"
+
+
+@pytest.fixture
+def filtered():
+    """Adds a handler with a filter, and gives what it prints."""
+    added = []
+
+    def filtered(filter, logger=logging.root, level=logging.NOTSET):
+        handler = logging.StreamHandler(io.StringIO())
+        handler.setLevel(level)
+        handler.addFilter(filter)
+        logger.addHandler(handler)
+        added.append((logger, handler))
+        return handler.stream
+
+    yield filtered
+    for logger, handler in added:
+        logger.removeHandler(handler)
+
+
+async def kept(t, *lines, before=lambda: None):
+    @t.runtime.task
+    async def talk() -> None:
+        before()
+        for level, message, *args in lines:
+            log.log(level, message, *args)
+
+    handle = await talk.enqueue()
+    await t.drain()
+    return [line.message for line in await t.runtime.jobs.logs(handle.id)]
+
+
+def redact(record):
+    record.msg, record.args = record.getMessage().replace("hunter2", "***"), ()
+    return "card" not in record.msg
+
+
+@pytest.mark.parametrize("where", ["root", "logger", "only for errors", "added by the job"])
+async def test_what_a_handlers_filter_hides_is_not_kept(t, filtered, where):
+    def add():
+        level = logging.ERROR if where == "only for errors" else logging.NOTSET
+        filtered(redact, log if where == "logger" else logging.root, level)
+
+    said = [("password %s", "hunter2"), ("card %s", 4242), ("plain",)]
+    lines = [(level, *line) for level in (logging.INFO, logging.ERROR) for line in said]
+    if where != "added by the job":
+        add()
+    before = add if where == "added by the job" else lambda: None
+    assert await kept(t, *lines, before=before) == ["password ***", "plain"] * 2
+
+
+@on_sqlite
+async def test_a_filter_that_only_chooses_a_handler_hides_nothing(t, filtered):
+    filtered(lambda record: record.levelno < logging.WARNING)
+    filtered(logging.Filter("audit"))
+    assert await kept(t, (logging.INFO, "a"), (logging.ERROR, "b")) == ["a", "b"]
+
+
+@on_sqlite
+async def test_a_filter_is_asked_about_a_record_once(t, filtered):
+    seen = set()
+
+    def once(record):
+        is_new = record.msg not in seen
+        seen.add(record.msg)
+        record.msg = f"> {record.msg}"
+        return is_new
+
+    printed = filtered(once)
+    assert await kept(t, *[(logging.ERROR, text) for text in "aab"]) == ["> a", "> b"]
+    assert printed.getvalue() == "> a\n> b\n"
+
+
+@on_sqlite
+async def test_a_filter_may_give_another_record_where_python_allows_it(t, filtered):
+    printed = filtered(lambda record: logging.makeLogRecord(vars(record) | {"msg": "***"}))
+    assert await kept(t, (logging.ERROR, "hunter2")) == printed.getvalue().split()

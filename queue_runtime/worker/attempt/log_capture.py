@@ -1,15 +1,19 @@
 """Hearing what handlers log with standard `logging`, while the application prints as before.
 
-The root logger drops INFO by default. When we lower its level, the application's handlers are given
-a filter, so that they take no more than they did. The application may undo all of this at any time,
-as `dictConfig` does, and it is then done again.
+The root logger drops INFO by default. When we lower its level, the filtering of the application's
+handlers is wrapped, so that they take no more than they did. That also tells us what their own
+filters made of each record, since those may hide a secret. The application may undo all of this at
+any time, as `dictConfig` does, and it is then done again.
 """
 
 import contextlib
+import copy
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from queue_runtime.worker.attempt.attempt import current_attempt
@@ -47,6 +51,55 @@ _MUTED: Any = _Ours(False)
 """As a logger's `disabled`: its records are made and kept, but no other handler takes them."""
 
 
+class _Filtering(threading.local):
+    """What the application's handlers have made of this thread's latest record.
+
+    A filter may count records or add to them, so none is asked about a record twice.
+    """
+
+    def __init__(self) -> None:
+        self._record: weakref.ref[logging.LogRecord] | None = None
+        self._answers: dict[logging.Handler, Any] = {}
+
+    def ask(self, handler: logging.Handler, record: logging.LogRecord) -> Any:
+        answer = _filter(handler, record)
+        if handler.filters:
+            self._answers_for(record)[handler] = True if answer is record else answer
+        return answer
+
+    def outcome(self, record: logging.LogRecord) -> logging.LogRecord | None:
+        """The record as the filters of all of its handlers leave it, or None if one hides it."""
+        answers, line = self._answers_for(record), record
+        handlers = [handler for handler in _handlers_for(record.name) if handler.filters]
+        for handler in sorted(handlers, key=lambda handler: handler not in answers):
+            try:
+                if handler in answers and line is record:
+                    answer = answers[handler]
+                else:
+                    answer = _filter(handler, line := copy.copy(line))
+                if not answer and _takes_level(handler, record.levelno):
+                    return None
+            except Exception:  # to report it would print the record
+                return None
+            line = answer if isinstance(answer, logging.LogRecord) else line
+        return line
+
+    def _answers_for(self, record: logging.LogRecord) -> dict[logging.Handler, Any]:
+        if not self._record or self._record() is not record:
+            self._record, self._answers = weakref.ref(record), {}
+        return self._answers
+
+
+def _filter(handler: logging.Handler, record: logging.LogRecord) -> Any:
+    """From Python 3.12, the answer may be a record to use instead."""
+    return type(handler).filter(handler, record)
+
+
+def _takes_level(handler: logging.Handler, level: int) -> bool:
+    """If it refuses even a blank record, its filters only choose where records go."""
+    return bool(_filter(handler, logging.LogRecord("root", level, "", 0, "", (), None)))
+
+
 class _Capture(UnlockedHandler):
     """One serves all of the workers in this process."""
 
@@ -60,6 +113,7 @@ class _Capture(UnlockedHandler):
         self._tripwire = Tripwire()
         self._disabled: set[logging.Logger] = set()
         self._recheck_at = 0.0
+        self._filtering = _Filtering()
 
     @contextlib.contextmanager
     def at(self, level: int) -> Iterator[None]:
@@ -78,7 +132,7 @@ class _Capture(UnlockedHandler):
     def check(self) -> None:
         """Called before each attempt, so it is quick when nothing has changed."""
         root = logging.root
-        is_undone = self._tripwire.is_tripped or self not in root.handlers
+        is_undone = self._tripwire.is_tripped or root.handlers[-1:] != [self]
         is_too_high = root.level > min(self._levels, default=root.level)
         if is_undone or is_too_high or time.monotonic() > self._recheck_at:
             self._apply()
@@ -88,7 +142,8 @@ class _Capture(UnlockedHandler):
         is_ours = record.name.partition(".")[0] == "queue_runtime"
         if attempt and attempt.services.keep_log and not is_ours:
             try:
-                attempt.services.keep_log(attempt, record)
+                if line := self._filtering.outcome(record):
+                    attempt.services.keep_log(attempt, line)
             except Exception:
                 self.handleError(record)
         # With no handler, Python prints warnings. This one must not put an end to that.
@@ -97,12 +152,12 @@ class _Capture(UnlockedHandler):
             fallback.handle(record)
 
     def _is_for_the_fallback(self, record: logging.LogRecord) -> bool:
-        for ancestor in _lineage(record.name):
-            if any(handler is not self for handler in ancestor.handlers):
-                return False
-            if _is_last(ancestor):
-                break
-        return self._is_wanted(record)
+        is_alone = all(handler is self for handler in _handlers_for(record.name))
+        return is_alone and self._is_wanted(record)
+
+    def _filter_for(self, handler: logging.Handler, record: logging.LogRecord) -> Any:
+        answer = self._filtering.ask(handler, record)
+        return answer if self._is_wanted(record) else False
 
     def _is_wanted(self, record: logging.LogRecord) -> bool:
         """Whether the record would have been made without us."""
@@ -125,9 +180,13 @@ class _Capture(UnlockedHandler):
             is_on, root = bool(self._levels), logging.root
             for logger in (everyone := loggers()):
                 for handler in logger.handlers:
-                    if handler is not self:
-                        (handler.addFilter if is_on else handler.removeFilter)(self._is_wanted)
+                    if is_on and handler is not self:
+                        vars(handler)["filter"] = partial(self._filter_for, handler)
+                    else:
+                        vars(handler).pop("filter", None)
                 (logger.addHandler if is_on and _is_last(logger) else logger.removeHandler)(self)
+                if self in logger.handlers[:-1]:  # a new list, as a thread may be reading the old
+                    logger.handlers = sorted(logger.handlers, key=lambda handler: handler is self)
                 if not is_on and logger.disabled is _MUTED:
                     logger.disabled = True
                 elif is_on and old.is_tripped and logger.disabled and logger not in self._disabled:
@@ -153,6 +212,13 @@ def _lineage(name: str) -> Iterator[logging.Logger]:
     while logger:
         yield logger
         logger = logger.parent
+
+
+def _handlers_for(name: str) -> Iterator[logging.Handler]:
+    for logger in _lineage(name):
+        yield from logger.handlers
+        if _is_last(logger):
+            return
 
 
 def _is_last(logger: logging.Logger) -> bool:
