@@ -7,14 +7,20 @@ keep their own results in whatever order a replay starts them: "support 1/call_x
 import asyncio
 import contextlib
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 from pydantic_ai import RunContext, ToolDenied, UserPromptPart
 
+from queue_runtime.arguments.payloads.records import fields_of
+from queue_runtime.model.job import Job
 from queue_runtime.model.workflows.history import fingerprint
 from queue_runtime.values import MAX_NAME_LENGTH, storable
 from queue_runtime.worker.attempt.attempt import Attempt, current_attempt
@@ -23,6 +29,8 @@ from queue_runtime.worker.workflows.branches import TaskTeam, current_team
 from queue_runtime.worker.workflows.steps import enclosing_step
 
 _PACKAGES = ("pydantic_ai", "pydantic_graph")
+_NOT_IDENTITY = re.compile("^_|token|secret|password|api_?key", re.IGNORECASE)
+_MAX_DEPTH = 6
 
 
 @dataclass(eq=False)
@@ -101,14 +109,43 @@ class Runs:
 
 
 def _inputs(ctx: RunContext[Any]) -> str:
-    """As with a step's arguments, only plain values count, since objects change harmlessly."""
+    """As with a step's arguments, only plain values count, since the rest change harmlessly."""
     prompt = ctx.prompt
     if prompt is None and ctx.messages:
         asked = (part for part in ctx.messages[-1].parts if isinstance(part, UserPromptPart))
         prompt = next((part.content for part in asked), None)
     contents = [prompt] if isinstance(prompt, str) else prompt or ()
     plain = [getattr(content, "identifier", content) for content in contents]
-    return fingerprint("", enumerate([ctx.deps, *plain]))
+    attempt = current_attempt.get()
+    assert attempt
+    supplied = {id(value) for value in (*attempt.provided, attempt.services.deps)}
+    return fingerprint("", [*enumerate(plain), *_values_in(ctx.deps, (), supplied)])
+
+
+def _values_in(value: Any, path: tuple[str, ...], skip: set[int]) -> Iterator[tuple[str, object]]:
+    """What a run's `deps` say of whom it is for. Runs may differ in nothing else.
+
+    A client, a session or an ORM's row within them counts only by its `id`. What the worker or a
+    provider supplied does not count, and neither do credentials, which rotate.
+    """
+    place = ".".join(("deps", *path))
+    if isinstance(value, str | int | Enum | UUID | Decimal):
+        yield place, value
+        return
+    if id(value) in skip or isinstance(value, Job) or len(path) > _MAX_DEPTH:
+        return
+    parts: Mapping[Any, Any] | None = value if isinstance(value, dict) else fields_of(value)
+    if isinstance(value, list | tuple):
+        parts = dict(enumerate(value))
+    elif isinstance(value, set | frozenset):
+        yield from ((place, item) for item in value)
+    elif parts is None:
+        own = getattr(value, "__dict__", {})
+        parts = {"id": own.get("id")} if path else own
+    skip = skip | {id(value)}
+    for name, part in (parts or {}).items():
+        if isinstance(name, str | int) and not _NOT_IDENTITY.search(str(name)):
+            yield from _values_in(part, (*path, str(name)), skip)
 
 
 def digest(text: str) -> str:

@@ -3,6 +3,9 @@
 import asyncio
 import json
 from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 from pydantic_ai import Agent, ModelRetry, UsageLimits, UserError
@@ -11,7 +14,7 @@ from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolReturnPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
-from queue_runtime import Constant, Context, InvalidInput, State
+from queue_runtime import Constant, Context, Depends, InvalidInput, State
 from queue_runtime.pydantic_ai import Approval, ApprovalRequest, Durability, resolve
 from tests.streams.reading import LiveReader, shown, values_of
 from tests.support.waiting import soon
@@ -251,11 +254,21 @@ async def test_an_answer_that_a_validator_rejects_leaves_the_stream(t):
     assert await values_of(handle) == ["polite"]
 
 
+@dataclass
+class Deps:
+    user: object
+    client: object = None
+    token: str = ""
+
+
 @pytest.mark.parametrize(
     "inputs",
     [
         lambda who: {"user_prompt": ["Greet", who]},
         lambda who: {"user_prompt": "Greet", "deps": who},
+        lambda who: {"user_prompt": "Greet", "deps": {"users": [Deps(who)]}},
+        lambda who: {"user_prompt": "Greet", "deps": SimpleNamespace(user=who)},
+        lambda who: {"user_prompt": "Greet", "deps": Deps(SimpleNamespace(id=who))},
         lambda who: {"message_history": [ModelRequest.user_text_prompt(who)]},
     ],
 )
@@ -274,6 +287,27 @@ async def test_runs_that_a_replay_starts_in_another_order_never_swap_answers(t, 
     await t.advance(1)
     await soon(t.drain(raise_errors=False))
     assert (await t.runtime.jobs.explain(handle.id)).reason == "diverged"
+
+
+async def test_clients_credentials_and_providers_values_in_deps_may_change(t):
+    agent = Agent(saying("hi"), name="host", capabilities=[Durability()])
+
+    def settings():
+        return {"nonce": uuid4()}
+
+    @t.runtime.task(context=True)
+    async def greet(ctx: Context, provided: dict = Depends(settings)) -> str:
+        client = SimpleNamespace(connection=uuid4())
+        deps = Deps("Ann", [client, provided, ctx.job, ctx], token=str(uuid4()))
+        answer = await agent.run("Greet", deps=deps)
+        await ctx.sleep("rest", 1)
+        return answer.output
+
+    handle = await greet.enqueue()
+    await soon(t.drain())
+    await t.advance(1)
+    await soon(t.drain())
+    assert await handle.result(0) == "hi"
 
 
 async def test_other_code_is_given_a_diverged_agent_whose_task_has_no_context(db, t):
