@@ -26,7 +26,8 @@ from queue_runtime.arguments.payloads.records import is_model
 _PARSED = {cls.__name__: cls for cls in (Decimal, datetime, date, time, timedelta, uuid.UUID)}
 """The types that have several spellings of one value."""
 _MAX_DEPTH = 8
-_PLAIN_WORD = re.compile(r"[A-Z]?[a-z_/ -]{0,15}|[A-Z_]{1,8}")
+_GUESSABLE_LENGTH = 3
+"""So few characters or significant digits could be worked out from any key made from them."""
 _SECRET_NAME = re.compile("auth|cred|key|pass|pin|pw|salt|secret|sign|token", re.IGNORECASE)
 WITHHELD = '"(the default)"'
 
@@ -38,6 +39,8 @@ class Outline(Struct, frozen=True, omit_defaults=True):
     items: "Outline | None" = None
     """Of a list or a set, or the values of a mapping."""
     is_set: bool = False
+    is_choice: bool = False
+    """Whether the annotation lists its values, as a `Literal` or an `Enum` does."""
     fields: "dict[str, Field] | None" = None
 
     @property
@@ -76,6 +79,8 @@ def _outline(info: types.Type, depth: int) -> Outline:
             return _outline(inner, depth)
         case types.UnionType(types=(one, types.NoneType()) | (types.NoneType(), one)):
             return _outline(one, depth)
+        case types.LiteralType() | types.EnumType():
+            return Outline(is_choice=True)
         case types.SetType() | types.FrozenSetType():
             return Outline(items=within(info.item_type), is_set=True)
         case types.ListType() | types.VarTupleType():
@@ -101,7 +106,7 @@ def _record(info: Any, outline: Callable[[types.Type], Outline]) -> dict[str, Fi
         for field in info.fields
     }
     if tag_field := getattr(info, "tag_field", None):
-        fields[tag_field] = Field(default=keys.canonical(info.tag))
+        fields[tag_field] = Field(Outline(is_choice=True), keys.canonical(info.tag))
     return fields
 
 
@@ -114,32 +119,38 @@ def _model(cls: Any, depth: int) -> dict[str, Field]:
     return fields
 
 
-def discreet(outline: Outline) -> Outline:
-    """With a stand-in for each default that could be a secret, such as one from the environment."""
+def discreet(outline: Outline, public: str | None = None) -> Outline:
+    """With a stand-in for each default that could be a secret, such as one from the environment.
+
+    `public` is the path of a value that jobs store in the clear anyway.
+    """
+    first, _, rest = (public or "").partition(".")
 
     def field_without_secret(name: str, field: Field) -> Field:
         value = json.loads(field.default or "null")
-        is_quantity = field.outline.parsed not in (None, "UUID")
-        is_harmless = _is_harmless(name, 0 if is_quantity and value else value)
-        return Field(
-            discreet(field.outline), field.default if is_harmless else WITHHELD, field.alias
-        )
+        is_shown = name == public or _is_harmless(name, value, field.outline)
+        within = discreet(field.outline, rest if name == first else None)
+        return Field(within, field.default if is_shown else WITHHELD, field.alias)
 
     fields = outline.fields and {n: field_without_secret(n, f) for n, f in outline.fields.items()}
     items = outline.items and discreet(outline.items)
     return msgspec.structs.replace(outline, items=items, fields=fields)
 
 
-def _is_harmless(name: str, value: Any) -> bool:
+def _is_harmless(name: str, value: Any, outline: Outline) -> bool:
+    """Any text may be a secret, whatever it is called, unless its annotation lists it."""
     if not value or value is True:
         return True
     if _SECRET_NAME.search(name):
         return False
-    if isinstance(value, dict):
-        return all(_is_harmless("", key) and _is_harmless(key, item) for key, item in value.items())
     if isinstance(value, list):
-        return all(_is_harmless(name, item) for item in value)
-    return not isinstance(value, str) or bool(_PLAIN_WORD.fullmatch(value))
+        return all(_is_harmless(name, item, outline.items or Outline()) for item in value)
+    if isinstance(value, dict):
+        fields = outline.fields or {}
+        return all(k in fields and _is_harmless(k, v, fields[k].outline) for k, v in value.items())
+    if outline.is_choice or outline.parsed not in (None, "UUID"):
+        return True
+    return len(value if isinstance(value, str) else str(value).strip("-0.")) <= _GUESSABLE_LENGTH
 
 
 def typed(value: Any, outline: Outline) -> Any:

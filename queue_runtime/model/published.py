@@ -57,7 +57,9 @@ class Published(Struct, frozen=True, omit_defaults=True):
             row = replace(row, unique_rule=rule._stored_rule, unique_key=fixed)
             paths += () if fixed else task.signature.names if rule.by is None else rule.by
         names = task.signature.names if task.batch_size else {p.partition(".")[0] for p in paths}
-        arguments = outlines.discreet(task.signature.outline(names)) if paths else None
+        arguments = (
+            outlines.discreet(task.signature.outline(names), task.fair_by) if paths else None
+        )
         reach = Reach(task.kinds[1:], scope, keep_given="keep" in task.given)
         return cls(row, reach, task.fair_by, arguments, bool(task.batch_size))
 

@@ -139,17 +139,26 @@ async def test_a_calls_own_unique_counts_the_tasks_defaults(runtime, stranger):
 
 
 async def test_a_default_that_could_be_a_secret_is_not_stored(db, runtime, stranger):
+    more, person = {"opensesame": True}, Person(email="hunter")
+
     @runtime.task(unique=Unique())
     async def pull(
-        feed: int, password: str = "swordfish", via: str = "sk-4f9Qx", to: tuple = ("ftp://a:b@c",)
+        feed: int,
+        word: str = "swordfish",
+        via: str = "sk-4f9Qx",
+        to: tuple = ("ftp://a:b@c",),
+        code: int = 48213,
+        more: dict = more,
+        person: Person = person,
     ) -> None: ...
 
     @runtime.task(unique=Unique())
-    async def push(feed: int, mode: str = "full") -> None: ...
+    async def push(feed: int, mode: Literal["full", "quick"] = "full", size: int = 500) -> None: ...
 
     await runtime.work(until_idle=True)
     stored = str(db.sql("SELECT * FROM queue_runtime_tasks"))
-    assert [text for text in ("swordfish", "4f9Qx", "a:b@c", "full") if text in stored] == ["full"]
+    defaults = ("swordfish", "4f9Qx", "a:b@c", "48213", "opensesame", "hunter", "full")
+    assert [text for text in defaults if text in stored] == ["full"]
     assert (await push.enqueue(1)).id == (await stranger.enqueue(Call("push", {"feed": 1}))).id
     await pull.enqueue(1)
     await stranger.enqueue(Call("pull", {"feed": 1}))
