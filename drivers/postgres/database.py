@@ -137,8 +137,8 @@ class PostgresDatabase(PipeliningDatabase):
             return []
         commits = commits or access is not Access.TRANSACTION
         if len(queries) == 1 and is_open != commits and not self._needs_pipeline(access):
-            if not (is_open or server.is_limited(connection, timeout)):
-                await server.limit(connection, timeout)
+            if not (is_open or server.has_timeouts(connection, timeout)):
+                await server.set_timeouts(connection, timeout)
             rows: Any = await connection.fetch(queries[0].sql, *queries[0].args, timeout=timeout)
             return [rows]
         begin = [] if is_open else self._beginning(connection)
@@ -162,8 +162,8 @@ class PostgresDatabase(PipeliningDatabase):
 
     def _beginning(self, connection: Connection) -> list[Query]:
         server, settings = self._server, []
-        if not server.is_limited(connection, self._timeout):
-            settings += server.limits(self._timeout, "LOCAL")
+        if not server.has_timeouts(connection, self._timeout):
+            settings += server.timeout_settings(self._timeout, "LOCAL")
         if server.is_citus:
             settings.append(_PASS_SETTINGS_ON)
         if server.behind_pooler and server.address.role:

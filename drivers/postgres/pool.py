@@ -166,8 +166,8 @@ class Pool:
         while self._waiters:
             now = time.monotonic()
             if self._taken and not (now >= not_before and self._needs_another(now)):
-                late = [waiter for waiter in self._waiters if now > waiter.since + waiter.timeout]
-                self._refuse(late if full else [], full)
+                if full:
+                    self._refuse([w for w in self._waiters if now > w.since + w.timeout], full)
                 await asyncio.sleep(_TICK)
                 continue
             asking = list(self._waiters)
@@ -190,9 +190,9 @@ class Pool:
             return now - first.since > min(patience, first.timeout / 4)
         return float(self._waited) + sum(now - waiter.since for waiter in self._waiters) > PATIENCE
 
-    def _refuse(self, waiters: list[_Waiter], error: Exception | None) -> None:
+    def _refuse(self, waiters: list[_Waiter], error: Exception) -> None:
         for waiter in waiters:
-            if error and waiter in self._waiters:
+            if waiter in self._waiters:
                 self._waiters.remove(waiter)
                 waiter.future.set_exception(error)
 

@@ -142,7 +142,9 @@ class Server:
                     connection.terminate()
                     connection = await self._connect(timeout)
                 if connection.get_server_version().major < OLDEST_VERSION:
-                    raise Misconfigured(f"{self.address.shown} is older than Postgres 14")
+                    raise Misconfigured(
+                        f"{self.address.shown} is older than Postgres {OLDEST_VERSION}"
+                    )
                 self._has_transaction_timeout = connection.get_server_version().major >= 17
                 if self.address.role and not self.behind_pooler:
                     await connection.execute(self.assume_role("SESSION"))
@@ -150,7 +152,8 @@ class Server:
                     await self._learn_facts(connection)
                 if not self.behind_pooler:  # there, settings would leak to other clients
                     planning = _CITUS_SETTINGS if self.is_citus else PLANNER_SETTINGS
-                    await connection.execute("; ".join([planning, _PROBES, *self.limits(timeout)]))
+                    settings = [planning, _PROBES, *self.timeout_settings(timeout)]
+                    await connection.execute("; ".join(settings))
                     self._timeouts[connection] = timeout
             except BaseException:
                 connection.terminate()
@@ -189,19 +192,19 @@ class Server:
         """A pooler's clients cost the server nothing."""
         self.is_crowded, self.counted_at = crowded and not self.behind_pooler, time.monotonic()
 
-    def is_limited(self, connection: Connection, timeout: float) -> bool:
-        """Whether the session has the `limits` for this timeout. Behind a pooler none has any."""
+    def has_timeouts(self, connection: Connection, timeout: float) -> bool:
+        """Whether the session has these `timeout_settings`. Behind a pooler none has any."""
         return self._timeouts.get(connection) == timeout
 
-    async def limit(self, connection: Connection, timeout: float) -> None:
+    async def set_timeouts(self, connection: Connection, timeout: float) -> None:
         if not self.behind_pooler:
-            await connection.execute("; ".join(self.limits(timeout)), timeout=timeout)
+            await connection.execute("; ".join(self.timeout_settings(timeout)), timeout=timeout)
             self._timeouts[connection] = timeout
 
-    def limits(self, timeout: float, scope: str = "SESSION") -> list[str]:
+    def timeout_settings(self, timeout: float, scope: str = "SESSION") -> list[str]:
         """SQL by which the server ends a statement whose caller has gone and could not cancel it.
 
-        The server's own stricter limits stay, except for work as long as a migration.
+        The server's own stricter timeouts stay, except for work as long as a migration.
         """
         seconds = timeout + 1
         if self._statement_timeout and timeout <= LONG_WORK:

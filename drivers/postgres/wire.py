@@ -24,6 +24,7 @@ _DECODERS: dict[int, _Decoder] = {
 }
 """By the id of a type: booleans, integers, floats and numerics. Any other is left as text."""
 _NOTHING: _Decoder = dict[bytes, None]().get
+"""Decodes a NULL: it gives None, and is faster than a function written in Python."""
 
 
 def values_of(args: Sequence[Any]) -> bytes:

@@ -60,8 +60,8 @@ class SQLiteDatabase(Database):
                 f"{where} stayed locked for {self._settings.timeout:g} s; if the caller itself has"
                 " a write transaction open, it is waiting on that: pass it as tx="
             )
-        passing = isinstance(error, sqlite3.OperationalError)
-        return (DatabaseUnavailable if passing else DatabaseError)(f"{where}: {error}")
+        is_transient = isinstance(error, sqlite3.OperationalError)
+        return (DatabaseUnavailable if is_transient else DatabaseError)(f"{where}: {error}")
 
 
 class _Link:
