@@ -7,7 +7,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from datetime import datetime
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -179,17 +180,40 @@ class Results(KeyValueStoreBackend):
         state: str,
         traceback: str | None = None,
         request: Any = None,
-        **options: Any,
+        is_returned: bool = False,
+        **_: Any,
     ) -> None:
         """As in Celery's own stores a success is never overwritten, but here that needs no read."""
-        meta = self._get_result_meta(result, state, traceback, request)
+        if is_returned and not self._is_extended:
+            meta = self._meta_of_success(result, request)
+        else:
+            meta = self._get_result_meta(result, state, traceback, request)
         meta["task_id"] = str(task_id)
         key, payload, box = self.get_key_for_task(task_id), self.encode(meta), outbox.get()
-        if box and box.takes_result and options.get("is_returned") and len(payload) < _SMALL_RESULT:
-            put = partial(self._entries.put, key, _text(payload), keep=self.expires or None)
-            box.store_result = partial(put, final=True)
+        if box and box.takes_result and is_returned and len(payload) < _SMALL_RESULT:
+            text, keep = _text(payload), self.expires or None
+            box.store_result = partial(self._entries.put, key, text, keep=keep, final=True)
         else:
             self.set(key, payload, final=state == states.SUCCESS)
+
+    @cached_property
+    def _is_extended(self) -> bool:
+        return bool(self.app.conf.result_extended)
+
+    def _meta_of_success(self, result: Any, request: Any) -> dict[str, Any]:
+        """Celery's general form searches its settings each time, which costs more than storing."""
+        meta = {
+            "status": states.SUCCESS,
+            "result": result,
+            "traceback": None,
+            "children": self.current_task_children(request),
+            "date_done": datetime.now(self.app.timezone).isoformat(),
+        }
+        if request.group:
+            meta["group_id"] = request.group
+        if request.parent_id:
+            meta["parent_id"] = request.parent_id
+        return meta
 
     def wait_for_pending(
         self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
