@@ -123,7 +123,9 @@ class Schedules:
 
     def _plan(self, declaration: Declaration, hooks: Sequence[Any] = ()) -> Plan:
         registry = self._registry
-        builder = JobBuilder(registry.definitions, registry.max_payload, hooks, registry.scope)
+        builder = JobBuilder(
+            registry.definitions, registry.max_payload, hooks, registry.scope, for_schedule=True
+        )
         new_job = builder.build(declaration.call)
         if new_job.row.by_name:  # a tick has no caller to refuse
             new_job.row.by_name = ByName.stored(declaration.call._options.columns, None)

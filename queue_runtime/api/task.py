@@ -113,11 +113,11 @@ class Task(Generic[P, R]):
 
     @overload
     def on_cancel(
-        self, fn: "Callable[[Job], object] | Task[[Job], Any]", /, *, backfill: bool = False
+        self, fn: "Callable[[Job], object] | Task[[Job], Any]", /
     ) -> "Task[[Job], Any]": ...
     @overload
     def on_cancel(
-        self, /, *, context: bool = False, backfill: bool = False, **options: Unpack[TaskOptions]
+        self, /, *, context: bool = False, **options: Unpack[TaskOptions]
     ) -> "Callable[[Callable[..., object]], Task[[Job], Any]]": ...
     def on_cancel(
         self,
@@ -125,18 +125,12 @@ class Task(Generic[P, R]):
         /,
         *,
         context: bool = False,
-        backfill: bool = False,
         **options: Unpack[TaskOptions],
     ) -> Any:
-        """As `on_discard`, for each of this task's jobs that is cancelled or expires.
+        """As `on_discard`, for each of this task's jobs that is cancelled or expires."""
+        return self._hook(State.CANCELLED, fn, context, options)
 
-        With `backfill`, that includes those that were cancelled before any worker had the hook.
-        """
-        return self._hook(State.CANCELLED, fn, context, options, backfill)
-
-    def _hook(
-        self, ending: State, fn: Any, context: bool, options: TaskOptions, backfill: bool = False
-    ) -> Any:
+    def _hook(self, ending: State, fn: Any, context: bool, options: TaskOptions) -> Any:
         def register(fn: Callable[..., object] | Task[[Job], Any]) -> Task[[Job], Any]:
             if ending in self._definition.hooks:
                 raise ConfigurationError(f"task {self.name!r} already has an {HOOK_NAMES[ending]}")
@@ -147,7 +141,7 @@ class Task(Generic[P, R]):
             else:
                 hook = self._definition.hook(ending, fn, context, options)
             self._owner._add(hook)
-            self._definition.attach(ending, hook, backfill)
+            self._definition.attach(ending, hook)
             return Task(self._owner, hook, hook.options)
 
         return register if fn is None else register(fn)

@@ -6,6 +6,6 @@ code: the broker, the result backend, the worker and beat.
 
 from queue_runtime.celery.adoption import adopt
 from queue_runtime.celery.broker import transaction
-from queue_runtime.celery.messages import call
+from queue_runtime.celery.calls import call
 
 __all__ = ["adopt", "call", "transaction"]

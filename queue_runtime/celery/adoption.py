@@ -25,8 +25,8 @@ from queue_runtime import (
 )
 from queue_runtime.celery import beat, results
 from queue_runtime.celery.broker import Broker
-from queue_runtime.celery.control import DatabaseControl
-from queue_runtime.celery.messages import queues_of, route_of
+from queue_runtime.celery.control import DatabaseControl, is_adopted
+from queue_runtime.celery.messages import REPORT_END, queues_of, route_of
 from queue_runtime.celery.running import TaskRunner, has_time_limit
 from queue_runtime.celery.worker import Worker
 
@@ -49,7 +49,7 @@ def adopt(app: Celery, runtime: Runtime[Any], **task_options: Unpack[Options]) -
     """
     if not isinstance(app, Celery) or not isinstance(runtime, Runtime):
         raise InvalidInput("adopt takes a Celery application, and then a Runtime")
-    if isinstance(vars(app).get("control"), DatabaseControl):
+    if is_adopted(app):
         raise ConfigurationError(f"{app!r} has already been adopted")
     options = _checked(task_options, "adopt")
     broker = Broker(app, runtime, {k: v for k, v in options.items() if k == "max_attempts"})
@@ -117,8 +117,8 @@ class _Adoption(Extension):
         if self._report:
             native.on_discard(self._report)
         else:
-            self._report = native.on_discard(name="celery.report_end", keep=0)(self._report_end)
-        native.on_cancel(self._report, backfill=True)
+            self._report = native.on_discard(name=REPORT_END, keep=0)(self._report_end)
+        native.on_cancel(self._report)
         self._runners[task.name] = runner
 
     def _usual_queue(self, task: Task) -> str:
@@ -131,7 +131,11 @@ class _Adoption(Extension):
             return str(self._app.conf.task_default_queue)
 
     def _report_end(self, job: Job) -> None:
-        self._runners[job.kind].report_end(job)
+        if (runner := self._runners.get(job.kind)) is None:  # such as a task that was removed
+            stand_in = type("Unknown", (self._app.Task,), {"name": job.kind})()
+            stand_in.bind(self._app)
+            runner = TaskRunner(stand_in, self._broker, self._worker)
+        runner.report_end(job)
 
     def around_process(self, *, is_child: bool) -> AbstractContextManager[object]:
         assert self._worker

@@ -5,13 +5,13 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from celery import Celery, Task, signals
+from celery import Celery
 from celery.beat import BeatLazyFunc
 from celery.schedules import crontab, maybe_schedule, schedule
 
 from queue_runtime import ConfigurationError, Context, InvalidInput, Runtime
-from queue_runtime.celery.broker import at_most_once
-from queue_runtime.celery.messages import call
+from queue_runtime.celery.broker import at_most_once, has_sending_code
+from queue_runtime.celery.calls import plain_call
 
 _DEFAULT_SCHEDULER = "celery.beat:PersistentScheduler"
 _LEAVE_TO_BEAT = (
@@ -42,7 +42,7 @@ def declare(app: Celery, runtime: Runtime[Any]) -> None:
         return
     # Every entry is checked before any is declared, so that a second try is refused alike.
     schedules = list(_schedules(app))
-    customised = {name: signature for name, signature, *_ in schedules if _is_customised(signature)}
+    customised = {name: sig for name, sig, *_ in schedules if has_sending_code(app, sig.task)}
 
     def send_entry(ctx: Context[Any], name: str) -> None:
         app.set_current()
@@ -59,13 +59,6 @@ def declare(app: Celery, runtime: Runtime[Any]) -> None:
         runtime.schedule(name, scheduled, **timetable)
 
 
-def _is_customised(signature: Any) -> bool:
-    """Whether the application has code that runs at each send, such as a lock in a base class."""
-    task = signature.app.tasks.get(signature.task)
-    has_receivers = signals.before_task_publish.receivers or signals.after_task_publish.receivers
-    return bool(has_receivers or (task and task.__class__.apply_async is not Task.apply_async))
-
-
 def _schedules(app: Celery) -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
     entries = dict(app.conf.beat_schedule)
     if app.conf.result_expires and not app.backend.supports_autoexpire:
@@ -73,7 +66,7 @@ def _schedules(app: Celery) -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
     for name, entry in entries.items():
         try:
             signature = _signature(app, entry)
-            yield _short(name), signature, call(signature), _timetable(app, entry)
+            yield _short(name), signature, plain_call(signature), _timetable(app, entry)
         except (InvalidInput, TypeError) as error:
             raise ConfigurationError(f"{name!r} in beat_schedule: {error}") from None
 

@@ -13,7 +13,7 @@ from itertools import count, islice
 from typing import Any, TypeVar
 
 from amqp.protocol import queue_declare_ok_t
-from celery import Celery
+from celery import Celery, signals
 from kombu.connection import Connection
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
@@ -43,6 +43,9 @@ _GROUP_COMMIT_INTERVAL = 0.05
 
 given_tx: ContextVar[object] = ContextVar("queue_runtime_celery_tx", default=None)
 _keys: ContextVar[Iterator[str] | None] = ContextVar("queue_runtime_celery_keys", default=None)
+_Caught = list[tuple[Message, Callable[[Message], None]]]
+"""Messages that were not stored, each with the function that would publish it."""
+_caught: ContextVar[_Caught | None] = ContextVar("queue_runtime_celery_caught", default=None)
 
 
 @contextlib.contextmanager
@@ -64,6 +67,28 @@ def at_most_once(key: str) -> contextlib.AbstractContextManager[None]:
     return setting(_keys, (f"{key}:{number}" for number in count()))
 
 
+@contextlib.contextmanager
+def catching_sends() -> Iterator[_Caught]:
+    caught: _Caught = []
+    with setting(_caught, caught):
+        yield caught
+
+
+def has_sending_code(app: Celery, name: str) -> bool:
+    """Whether the application has code that runs at each send, such as a lock in a base class."""
+    return bool(signals.before_task_publish.receivers) or _has_code_after_send(app, name)
+
+
+def _has_code_after_send(app: Celery, name: str) -> bool:
+    if signals.after_task_publish.receivers or signals.task_sent.receivers:
+        return True
+    # A subclass overrides these, and a monitoring library wraps them in place.
+    task = app.tasks.get(name)
+    methods = (app.send_task, task.apply_async) if task else (app.send_task,)
+    modules = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
+    return not modules <= {"celery.app.base", "celery.app.task"}
+
+
 class Outbox:
     """What a running task has written that waits until it has ended.
 
@@ -79,8 +104,8 @@ class Outbox:
         self.takes_result = False
         self.chord_size: str | None = None
         """The entry that holds the size of the task's chord, as it was when the task started."""
+        self.start_soft_limit: Callable[[], object] | None = None
         self.store_result: Callable[[], Awaitable[None]] | None = None
-        self.once_stored: Callable[[], None] | None = None
 
     def is_retry(self, message: Message) -> bool:
         new, old = message.headers, self.running.headers
@@ -149,11 +174,11 @@ class _Batch:
             if not self._depth or self._blocks > number:
                 self._flush()
 
-    def add(self, sends: _Sends, *, is_of_group: bool) -> None:
+    def add(self, sends: _Sends, *, may_wait: bool) -> None:
         """A group's generator may be slow, and then each task is stored as it comes."""
         self._held += sends
         is_due = time.monotonic() - self._stored_at > _GROUP_COMMIT_INTERVAL
-        if is_due or not (is_of_group and self._depth > 1):
+        if is_due or not (may_wait and self._depth > 1):
             self._flush()
 
     def _flush(self) -> None:
@@ -224,11 +249,16 @@ class Broker:
             self._refuse(message)
         elif "tx" in message.properties:
             raise InvalidInput("send the task inside `with queue_runtime.celery.transaction(tx):`")
+        elif (caught := _caught.get()) is not None:
+            caught.append((message, self.publish))
         elif (box := outbox.get()) and box.is_retry(message):
             message.calls(self.app)  # a route that leads nowhere is refused to the sender
             box.retry = message
         else:
-            self._batch.add(self._sends(message), is_of_group=bool(message.headers.get("group")))
+            # Code that hears of a send may look for its job, or tell someone who does.
+            group, name = message.headers.get("group"), message.headers["task"]
+            may_wait = bool(group) and not _has_code_after_send(self.app, name)
+            self._batch.add(self._sends(message), may_wait=may_wait)
 
     def sender(self, message: Message) -> Callable[[], None]:
         """Checks the message, and gives a function that enqueues it."""

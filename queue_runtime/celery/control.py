@@ -47,6 +47,10 @@ def applies_to(job: Job, revocation: str, revived_at: datetime | None) -> bool:
     return not is_overruled and job.created_at < at + timedelta(seconds=REVOKE_EXPIRES)
 
 
+def is_adopted(app: Celery) -> bool:
+    return isinstance(vars(app).get("control"), DatabaseControl)
+
+
 class DatabaseControl(Control):
     def __init__(self, app: Celery, runtime: Runtime[Any]) -> None:
         self.app = app

@@ -12,8 +12,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NoReturn
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -27,14 +28,17 @@ class Stopped(BaseException):
     """The job was cancelled or timed out, or its worker is leaving."""
 
 
-def interruptible(ctx: Context[Any], soft_limit: float | None) -> AbstractContextManager[None]:
+def interruptible(
+    ctx: Context[Any], soft_limit: float | None
+) -> AbstractContextManager[Callable[[], object]]:
+    """The block is given a function that starts the soft limit's time."""
     if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         return _Watched(ctx, soft_limit)
-    return _alarm(soft_limit) if soft_limit else contextlib.nullcontext()
+    return _alarm(soft_limit) if soft_limit else contextlib.nullcontext(lambda: None)
 
 
 @contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
+def _alarm(seconds: float) -> Iterator[Callable[[], object]]:
     if sys.platform == "win32":
         raise NotImplementedError("Windows has no alarm")
 
@@ -42,9 +46,8 @@ def _alarm(seconds: float) -> Iterator[None]:
         raise SoftTimeLimitExceeded
 
     before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
-        yield
+        yield partial(signal.setitimer, signal.ITIMER_REAL, seconds)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
@@ -55,12 +58,17 @@ class _Watched:
 
     def __init__(self, ctx: Context[Any], soft_limit: float | None) -> None:
         self._ctx = ctx
-        self._soft_deadline = time.monotonic() + (soft_limit or math.inf)
+        self._soft_limit = soft_limit or math.inf
+        self._soft_deadline = math.inf
         self._thread: int | None = threading.get_ident()
         self._lock = threading.Lock()
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Callable[[], None]:
         _watcher.add(self)
+        return self._start_soft_limit
+
+    def _start_soft_limit(self) -> None:
+        self._soft_deadline = time.monotonic() + self._soft_limit
 
     def __exit__(self, *exc_info: object) -> None:
         with self._lock:

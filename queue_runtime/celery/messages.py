@@ -14,29 +14,46 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from celery import Celery, Signature
-from celery.utils.functional import maybe_list
+from celery import Celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.common import Broadcast
 from kombu.message import Message as KombuMessage
-from kombu.serialization import dumps
 from kombu.transport.virtual.exchange import TopicExchange
 from kombu.utils import json as kombu_json
 
 from queue_runtime import Call, InvalidInput, Job
 
 JSON = "application/json"
+REPORT_END = "celery.report_end"
+"""The task that tells Celery of a job that has ended without its knowledge."""
 _NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
-_USUAL_HEADERS: dict[str, Any] = {
-    **dict.fromkeys(["shadow", "eta", "expires", "group", "group_index", "parent_id"]),
-    "stamped_headers": None,
-    "lang": "py",
-    "retries": 0,
-    "replaced_task_nesting": 0,
-}
-"""An envelope leaves these out, so that it shows what is special about its message."""
+_USUAL_FIELDS = {"content_type": JSON, "content_encoding": "utf-8", "exchange": ""}
 _LOWEST_FIRST = ("redis", "rediss", "sentinel")
 """On these brokers priority 0 is the most urgent. On the others it is the least."""
+
+
+def _usual_headers(kind: str) -> dict[str, Any]:
+    """An envelope leaves these out, so that it shows what is special about its message."""
+    return {
+        "lang": "py",
+        "task": kind,
+        "shadow": None,
+        "eta": None,
+        "expires": None,
+        "group": None,
+        "group_index": None,
+        "retries": 0,
+        "timelimit": [None, None],
+        "parent_id": None,
+        "kwargsrepr": "{}",
+        "replaced_task_nesting": 0,
+        "stamped_headers": None,
+        "stamps": {},
+    }
+
+
+def _unusual(given: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key not in usual or value != usual[key]}
 
 
 @dataclass
@@ -64,20 +81,20 @@ class Message:
             envelope = kombu_json.loads(stored)
             body = base64.b64decode(envelope.pop("body"))
         elif stored:
-            body = msgspec.json.encode([*given, stored["canvas"]])
-            text = msgspec.json.encode({**stored, "canvas": None})
-            has_types = b'"__type__"' in text  # kombu's mark for a UUID, a time and the like
-            envelope = kombu_json.loads(text) if has_types else msgspec.json.decode(text)
-            del envelope["canvas"]
+            envelope = dict(stored)
+            body = msgspec.json.encode([*given, envelope.pop("canvas", _NO_CANVAS)])
+            # This is kombu's mark for a UUID, a time and the like.
+            if b'"__type__"' in (text := msgspec.json.encode(envelope)):
+                envelope = kombu_json.loads(text)
         else:
             envelope, body = {}, kombu_json.dumps([*given, _NO_CANVAS])
-        envelope["headers"] = {**_USUAL_HEADERS, **envelope.get("headers", {}), "task": job.kind}
+        envelope["headers"] = _usual_headers(job.kind) | envelope.get("headers", {})
         message = cls(body, **{"routing_key": job.queue, **envelope})
         if not message.headers.get("id"):
             made = uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created_at.timestamp()}")
             id = _tagged_id(job) or str(made)  # new arguments may have replaced the envelope
             message.headers.update(id=id, root_id=id)
-            message.properties["correlation_id"] = id
+            message.properties = {**message.properties, "correlation_id": id}
         return message
 
     @property
@@ -120,6 +137,7 @@ class Message:
 
     def calls(self, app: Celery, **options: Any) -> list[Call[Any]]:
         """One for each queue that the message is routed to."""
+        options["on_incomplete"] = REPORT_END
         options["priority"] = _priority(app, self.properties.get("priority"))
         if eta := self.eta(app):
             options["run_at"] = eta
@@ -131,12 +149,8 @@ class Message:
         return [self._call({**options, "queue": queue}) for queue in queues]
 
     def _call(self, options: Mapping[str, Any]) -> Call[Any]:
-        kind, envelope = self.headers["task"], dict(vars(self))
-        envelope["headers"] = {
-            name: value
-            for name, value in self.headers.items()
-            if name not in _USUAL_HEADERS or value != _USUAL_HEADERS[name]
-        }
+        kind, envelope = self.headers["task"], _unusual(vars(self), _USUAL_FIELDS)
+        envelope["headers"] = _unusual(self.headers, _usual_headers(kind))
         body = envelope.pop("body")
         # An application gives its own `argsrepr` to keep the real arguments from people's eyes.
         # The body has those of the tasks that follow this one.
@@ -145,7 +159,9 @@ class Message:
         if self.content_type == JSON and "compression" not in self.headers and not is_secret:
             try:
                 args, kwargs, canvas = msgspec.json.decode(body)
-                readable = {**msgspec.json.decode(kombu_json.dumps(envelope)), "canvas": canvas}
+                readable = msgspec.json.decode(kombu_json.dumps(envelope))
+                if canvas != _NO_CANVAS:
+                    readable["canvas"] = canvas
                 return Call(kind, {"args": args, "kwargs": kwargs, "celery": readable}, **options)
             except (msgspec.DecodeError, InvalidInput):
                 pass  # Celery's JSON also has NaN, lone surrogates, and nesting of any depth
@@ -212,44 +228,3 @@ def route_of(app: Celery, options: Mapping[str, Any]) -> tuple[str, str]:
     if queue.exchange and queue.exchange.type != "direct":
         return queue.exchange.name, key or queue.routing_key
     return "", queue.name
-
-
-def call(signature: Signature) -> Call[Any]:
-    """One Celery task as a `Call`, for `ctx.run`, `ctx.gather`, `after=` or a schedule.
-
-    Its job's result is what the task returns, after any retries and replacements.
-    """
-    if not isinstance(signature, Signature) or signature.subtask_type:
-        raise InvalidInput(
-            f"call() takes the signature of one task, such as add.s(1, 2), and not {signature!r};"
-            " for several, give each to ctx.run or ctx.gather"
-        )
-    app, name = signature.app, signature.task
-    args, kwargs = signature.args, signature.kwargs
-    task = app.tasks.get(name)
-    defaults = task._get_exec_options() if task else {}
-    options = {k: v for k, v in {**defaults, **signature.options}.items() if v is not None}
-    options = app.amqp.router.route(options, name, args, kwargs, task)
-    if task and task.typing and hasattr(task, "__header__"):
-        task.__header__(*args, **kwargs)
-
-    # The job's own options count from when it is enqueued, which may be long after this.
-    native = {"delay": options.pop("countdown", None), "expires": options.pop("expires", None)}
-    headers, properties, body, _ = app.amqp.as_task_v2(
-        options.pop("task_id", None),
-        name,
-        args,
-        kwargs,
-        callbacks=maybe_list(options.pop("link", None)),
-        errbacks=maybe_list(options.pop("link_error", None)),
-        **{"origin": "queue-runtime", "ignore_result": task and task.ignore_result, **options},
-    )
-    headers.update(options.get("headers") or {})
-    for kept in ("priority", "argsrepr", "kwargsrepr"):
-        properties[kept] = options.get(kept)
-    content_type, encoding, data = dumps(body, options.get("serializer", app.conf.task_serializer))
-    message = Message(data, headers, properties, content_type, encoding, *route_of(app, options))
-    first, *more = message.calls(app, **{k: v for k, v in native.items() if v})
-    if more:
-        raise InvalidInput(f"{name} is routed to {len(more) + 1} queues, and a Call is one job")
-    return first.using(tags=None)

@@ -5,6 +5,7 @@ part of Celery's worker: revokes, expiry, time limits, and what becomes of the m
 """
 
 import contextlib
+import copy
 import logging
 import os
 import threading
@@ -18,7 +19,7 @@ import msgspec
 from billiard.einfo import ExceptionInfo
 from celery import Task, signals, states
 from celery.app import trace
-from celery.exceptions import Reject, WorkerLostError
+from celery.exceptions import Reject, TaskRevokedError, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from celery.worker.state import task_ready
@@ -64,6 +65,19 @@ class Retry(queue_runtime.Retry):
         return self.reason
 
 
+class _Loader:
+    """The tracer calls its loader just before the task, which can then catch its soft limit."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.on_process_cleanup = loader.on_process_cleanup
+
+    def on_task_init(self, task_id: str, task: Task) -> None:
+        self._loader.on_task_init(task_id, task)
+        if (box := outbox.get()) and box.start_soft_limit:
+            box.start_soft_limit()
+
+
 class TaskRunner:
     """Runs the jobs of one task. `worker` is the sender of the worker's signals."""
 
@@ -107,8 +121,6 @@ class TaskRunner:
         finally:
             if box.store_result:
                 await patiently_awaited(box.store_result)
-            if box.once_stored:
-                box.once_stored()
 
     def _run(self, ctx: Context[Any], box: Outbox, is_revoked: bool) -> Any:
         job, message = ctx.job, box.running
@@ -122,8 +134,9 @@ class TaskRunner:
         with setting(outbox, box), self._worker.around_task():
             request = self._receive(ctx, message, is_revoked)
             request.on_accepted(os.getpid(), time.monotonic())
+            soft_limit = message.time_limits[1] or self._task.soft_time_limit
             try:
-                with interruptible(ctx, message.time_limits[1] or self._task.soft_time_limit):
+                with interruptible(ctx, soft_limit) as box.start_soft_limit:
                     traced = self._trace(request)
             except Reject as reject:  # from a hook, such as `on_success`
                 request.on_failure(ExceptionInfo(), return_ok=True)
@@ -131,10 +144,7 @@ class TaskRunner:
             except BaseException:
                 task_ready(request)
                 raise
-            if box.store_result and not traced.info:
-                box.once_stored = partial(_tell_request, request, traced)
-            else:
-                _tell_request(request, traced)
+            _tell_request(request, traced)
             return self._finish(ctx, request, box, traced)
 
     def _request(self, job: Job, message: Message) -> Request:
@@ -160,7 +170,7 @@ class TaskRunner:
         is_expired = bool(request.expires and request.expires < datetime.now(UTC))
         if is_expired or is_revoked:
             reason = "expired" if is_expired else "revoked"
-            request._announce_revoked(reason, False, None, is_expired)
+            _announce_revoked(request, reason)
             ctx.update_metadata({_REPORTED: _run_of(job)})
             raise Cancel(reason)
         signals.task_received.send(sender=self._worker, request=request)
@@ -168,8 +178,9 @@ class TaskRunner:
 
     def _trace(self, request: Request) -> Any:
         if self._tracer is None:  # as late as this, since monitoring libraries replace it
+            task, app, hostname = self._task, self._app, self._worker.hostname
             self._tracer = trace.build_tracer(
-                self._task.name, self._task, hostname=self._worker.hostname, app=self._app
+                task.name, task, loader=_Loader(app.loader), hostname=hostname, app=app
             )
         _, _, canvas = request.message.payload
         details = {**request.request_dict, "is_eager": False, **(canvas or {})}
@@ -229,7 +240,7 @@ class TaskRunner:
 
         Otherwise its result would be pending for ever, and its chord would never end.
         """
-        if job.metadata.get(_REPORTED) == _run_of(job):
+        if job.finalized_at and job.metadata.get(_REPORTED) == _run_of(job):
             return
         with contextlib.suppress(JobNotFound):
             if self._runtime.jobs.get_sync(job.id).finalized_at != job.finalized_at:
@@ -245,9 +256,10 @@ class TaskRunner:
             self._task.backend.mark_as_failure(message.id, error)
             return
         if job.state == State.CANCELLED:
-            has_run, is_expired = job.cancel_requested, cause.startswith("expired")
-            reason = "terminated" if has_run else "expired" if is_expired else "revoked"
-            request._announce_revoked(reason, has_run, None, is_expired)
+            reason = "expired" if cause.startswith("expired") else "revoked"
+            _announce_revoked(request, "terminated" if job.cancel_requested else reason)
+        elif job.state != State.DISCARDED:
+            _announce_revoked(request, "deleted")
         elif cause.startswith("TimeoutError"):
             request.on_timeout(False, message.time_limits[0] or self._task.time_limit)
         else:
@@ -272,17 +284,31 @@ class TaskRunner:
         )
 
 
+def _announce_revoked(request: Request, reason: str) -> None:
+    """Celery fails the rest of a failed task's chain, but would leave a revoked one's pending."""
+    if request._context.chain:
+        chain_alone = copy.copy(request._context)
+        chain_alone.chord = None
+        request.task.backend.mark_as_failure(
+            request.id,
+            TaskRevokedError(reason),
+            request=chain_alone,
+            store_result=request.store_errors,
+            call_errbacks=False,
+            state=states.REVOKED,
+        )
+    request._announce_revoked(reason, reason == "terminated", None, reason == "expired")
+
+
 def _tell_request(request: Request, traced: Any) -> None:
-    """Celery's own class only adds a success to a cache, which is not worth queueing for."""
+    """Celery's own class would only add a success to a cache, which saves a duplicate one read."""
     if traced.info:
         request.on_success((True, traced.retval, traced.runtime))
-    elif _noting_success.acquire(blocking=type(request) is not Request):
-        try:
-            request.on_success((False, traced.retstr, traced.runtime))
-        finally:
-            _noting_success.release()
-    else:
+    elif type(request) is Request:
         task_ready(request)
+    else:
+        with _noting_success:
+            request.on_success((False, traced.retstr, traced.runtime))
 
 
 def _end_rejected(ctx: Context[Any], reject: Reject) -> NoReturn:

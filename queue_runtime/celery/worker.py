@@ -23,6 +23,7 @@ from queue_runtime.celery.results import keeps_its_backend
 logger = logging.getLogger("queue_runtime")
 
 _NO_EVENTS = "there are no events; use the dashboard or runtime.events()"
+_DEAD_LETTER = "a task that fails is a dead letter"
 _INSTEAD = {
     "worker_concurrency": "use --concurrency, and --pool-size for child processes",
     "worker_pool": "tasks run in threads, or in child processes with adopt(process=True)",
@@ -38,7 +39,9 @@ _INSTEAD = {
     "worker_task_log_format": "use --log-format, or configure logging in `setup_logging`",
     "worker_send_task_events": _NO_EVENTS,
     "task_send_sent_event": _NO_EVENTS,
-    "task_acks_on_failure_or_timeout": "a task that fails is a dead letter",
+    "task_acks_on_failure_or_timeout": _DEAD_LETTER,
+    "task_acks_on_failure": _DEAD_LETTER,
+    "task_acks_on_timeout": _DEAD_LETTER,
     "broker_transport_options": "there is no broker",
 }
 _HONOURED = ("worker_disable_rate_limits", "worker_deduplicate_successful_tasks")
@@ -117,6 +120,8 @@ class Worker:
                 yield f"broadcast queue {name!r} is not served, and sending to it is refused"
         if has_own_scheduler(app):
             yield "beat_schedule is left to its own scheduler, so keep `celery beat` running"
+        elif conf.beat_cron_starting_deadline is not None:
+            yield "setting beat_cron_starting_deadline has no effect: a missed tick fires once"
         if any(app.steps.values()):
             yield "bootsteps do not run; use the signals worker_ready and worker_shutdown"
         for name in _NEVER_SENT:

@@ -79,6 +79,14 @@ class Call(BaseCall, Generic[R]):
             changed._children += calls_in(given if isinstance(given, Iterable) else [given])
         return changed
 
+    def prepared(self, *, is_scheduled: bool) -> "Call[Any]":
+        """What is stored for this call. A library's subclass may put work off until then.
+
+        It is not asked when a flow replays a child that has started. A schedule stores one call for
+        all of its ticks.
+        """
+        return self
+
     def __repr__(self) -> str:
         return f"Call({self.kind!r}, queue={self.queue!r})"
 

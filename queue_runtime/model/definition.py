@@ -153,13 +153,13 @@ class Definition:
         hook.follows_queue = "queue" not in options
         return hook
 
-    def attach(self, ending: State, hook: "Definition", backfill: bool) -> None:
+    def attach(self, ending: State, hook: "Definition") -> None:
         if hook.follows_queue is None or hook is self:
             raise ConfigurationError(
                 f"{hook.name!r} is not the on_discard or on_cancel of another task"
             )
         row, parameter = hook.options.row, hook.signature.names[0]
-        self.hooks[ending] = Hook(row, parameter, hook.follows_queue, backfill)
+        self.hooks[ending] = Hook(row, parameter, hook.follows_queue)
 
     def timeout_for(self, rows: Sequence[Row]) -> float | None:
         """A call's own timeout replaces the task's. A batch is given the longest among its jobs."""

@@ -29,7 +29,10 @@ class JobBuilder:
         max_payload: int,
         hooks: Sequence[Callable[[Call[Any]], Call[Any]]] = (),
         scope: Scope | None = None,
+        *,
+        for_schedule: bool = False,
     ) -> None:
+        self._for_schedule = for_schedule
         self._scope = scope or Scope()
         self._definitions = definitions
         self._max_payload = max_payload
@@ -154,6 +157,8 @@ class JobBuilder:
 
     def completed(self, call: Call[Any]) -> Call[Any]:
         """A call that was made without its task, checked against that task if it is known."""
+        if not call._definition:
+            call = call.prepared(is_scheduled=self._for_schedule)
         if call._definition or not (definition := self._definitions.get(call.kind)):
             return call
         args = definition.signature.arguments.accept(call._args)

@@ -56,6 +56,7 @@ class CallOptions(TypedDict, total=False):
     expires: Duration | datetime | None
     deadline: Duration | datetime | None
     timeout: Duration | None
+    on_incomplete: str | None
 
 
 def _optional(check: Callable[[Any], Any], otherwise: Any = None) -> Callable[[Any], Any]:
@@ -122,6 +123,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "expires": ("expires", _optional(partial(_duration_or_time, "expires"), (None, None))),
     "deadline": ("deadline", _optional(partial(_duration_or_time, "deadline"), (None, None))),
     "timeout": ("timeout", _optional(partial(values.seconds, what="timeout", positive=True), 0)),
+    "on_incomplete": ("on_incomplete", _optional(partial(values.check_name, what="on_incomplete"))),
 }
 
 
@@ -162,7 +164,8 @@ class Options:
         expires, stored["start_by"] = stored.pop("expires", (None, None))
         timeout = stored.pop("timeout", None)
         allowed, stored["deadline"] = stored.pop("deadline", (None, None))
-        policy = Policy(after_failure if self.after else None, timeout, expires, allowed)
+        hook = stored.pop("on_incomplete", None)
+        policy = Policy(after_failure if self.after else None, timeout, expires, allowed, hook)
         stored["policy"] = policy.stored
         if self.after:
             stored["waits"] = Wait.DEPENDENCIES

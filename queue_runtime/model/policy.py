@@ -105,8 +105,6 @@ class Hook(Struct, frozen=True):
     parameter: str
     follows_queue: bool
     """Whether it goes to that job's queue, having been given none of its own."""
-    backfills: bool = False
-    """Whether, when it is first stored, it also follows the jobs that have already ended so."""
 
 
 ErrorClasses: TypeAlias = type[BaseException] | Iterable[type[BaseException]]

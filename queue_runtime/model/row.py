@@ -193,6 +193,8 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     """How long after its due time the job may still start."""
     deadline: int | None = None
     """How long after its first start the job may still be unfinished."""
+    on_incomplete: str | None = None
+    """The kind of the hook that follows its discard, its cancel or its early deletion."""
     recalls: str | None = None
     """The `ctx.run` whose undo this job is to become, once a replay has given that."""
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 from celery import chain, chord, group, signals
-from celery.exceptions import ChordError, TimeoutError
+from celery.exceptions import ChordError, TaskRevokedError, TimeoutError
 from kombu.exceptions import EncodeError
 
 from queue_runtime import InvalidInput
@@ -119,12 +119,59 @@ def test_waiting_for_a_chord_raises_the_error_of_its_part(add, fail, echo, drain
         result.get(PATIENCE, on_interval=lambda *_: drain())
 
 
-def test_a_part_that_an_operator_cancels_ends_its_chord(runtime, add, echo, drain):
-    result = chord([add.s(1, 1).set(countdown=3600), add.s(2, 2)], echo.s())()
+@pytest.mark.parametrize("has_had_a_worker", [False, True])
+def test_a_job_that_an_operator_ends_is_reported_once_and_leaves_nothing_pending(
+    app, runtime, add, echo, drain, connect, has_had_a_worker
+):
+    heard, cases, jobs = [], [], runtime.jobs
+    connect(signals.task_revoked, lambda request, **_: heard.append(request.id))
+    if has_had_a_worker:
+        drain()
+    endings = {
+        "purge": lambda id: app.control.purge(),
+        "cancel": jobs.cancel_sync,
+        "delete": jobs.delete_sync,
+        "cancel and delete": lambda id: (jobs.cancel_sync(id), jobs.delete_sync(id)),
+        "delete many": lambda id: jobs.delete_many_sync(ids=[id]),
+    }
+    shapes = {
+        "alone": lambda first: first,
+        "chain": lambda first: first | add.s(1) | add.s(1),
+        "chord": lambda first: chord([first, add.s(2, 2)], echo.s()),
+        "chain in a chord": lambda first: chord([first | add.s(1), add.s(2, 2)], echo.s()),
+    }
+    for ending, end in endings.items():
+        for shape, around in shapes.items():
+            id = f"{ending}: {shape}"
+            cases.append((id, around(add.s(1, 1).set(task_id=id, countdown=3600)).delay()))
+            end(*jobs.ids_sync(tags_any=[f"celery:{id}"]))
     drain()
-    runtime.jobs.cancel_sync(runtime.jobs.ids_sync()[0])
+    assert sorted(id for id in heard if ":" in id) == sorted(id for id, _ in cases)
+    for id, result in cases:
+        assert app.AsyncResult(id).state == "REVOKED", id
+        assert result.state == ("FAILURE" if "chord" in id else "REVOKED"), id
+        assert "TaskRevokedError" in repr(result.result), id
+
+
+def test_deleting_the_job_of_a_task_that_no_worker_has_is_reported(app, runtime, drain):
+    result = app.send_task("removed")
+    assert runtime.jobs.reap_sync("removed", lambda jobs: [False]) == 1
     drain()
-    assert "TaskRevokedError" in str(result.result)
+    assert isinstance(result.result, TaskRevokedError)
+
+
+def test_a_success_is_stored_in_celerys_own_form(app, drain):
+    app.conf.timezone, requests = "Asia/Tokyo", []
+    note = app.task(lambda self: requests.append(self.request), name="note", bind=True)
+    chain(note.si(), group(note.si(), note.si()))()
+    drain()
+    assert len(requests) == 3
+    for request in requests:
+        stored = app.backend.decode(app.backend.get(app.backend.get_key_for_task(request.id)))
+        own = app.backend._get_result_meta(None, "SUCCESS", None, request)
+        own = app.backend.decode(app.backend.encode({**own, "task_id": request.id}))
+        assert stored.pop("date_done")[-6:] == own.pop("date_done")[-6:]
+        assert stored == own
 
 
 def test_an_application_keeps_its_own_backend(db, app, add, echo, working, tmp_path):
@@ -165,19 +212,6 @@ def test_a_result_that_cannot_be_stored_fails_only_if_results_were_asked_for(
     assert job.state == ("discarded" if has_backend else "completed")
     with pytest.raises(EncodeError if value == "object" else InvalidInput):
         result.get(PATIENCE)
-
-
-def test_a_job_that_is_cancelled_before_any_worker_starts_is_reported_once(
-    runtime, add, echo, drain, connect
-):
-    heard = []
-    connect(signals.task_revoked, lambda request, **_: heard.append(request.id))
-    result = chord([add.s(1, 1), add.s(2, 2)], echo.s())()
-    runtime.jobs.cancel_sync(runtime.jobs.ids_sync()[0])
-    drain()
-    drain()
-    part = result.parent.results[0]
-    assert (part.state, result.state, heard) == ("REVOKED", "FAILURE", [part.id])
 
 
 def test_a_cancel_that_is_undone_at_once_leaves_no_trace(runtime, add, echo, drain, connect):

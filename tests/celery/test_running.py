@@ -2,6 +2,7 @@ import logging
 import threading
 import time
 from contextlib import closing
+from contextvars import ContextVar
 
 import pytest
 from celery import Task, chain, signals
@@ -15,7 +16,7 @@ from celery.exceptions import (
 )
 from celery.worker.request import Request
 
-from queue_runtime import Call, Context, InvalidInput, JobFailed
+from queue_runtime import Call, ConfigurationError, Context, InvalidInput, JobFailed
 from queue_runtime.celery import call, transaction
 from tests.support.waiting import PATIENCE
 
@@ -249,6 +250,79 @@ def test_a_flow_runs_celery_tasks_as_children(app, runtime, add, fail, working):
         call(add.s(1, 1) | add.s(1))
 
 
+@pytest.mark.parametrize("how", ["base class", "signal"])
+def test_a_call_passes_through_the_applications_sending_code_once(
+    app, runtime, drain, connect, how
+):
+    tenant, sent = ContextVar("tenant"), []
+
+    def stamp(headers, **_):
+        sent.append(tenant.get())
+        headers["tenant"] = tenant.get()
+        return headers
+
+    class Stamped(Task):
+        def apply_async(self, *args, **options):
+            return super().apply_async(*args, **options, headers=stamp({}))
+
+    base = Stamped if how == "base class" else Task
+    whose = app.task(lambda self: self.request.tenant, name="whose", bind=True, base=base)
+    if how == "signal":
+        connect(signals.before_task_publish, stamp)
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context) -> list:
+        calls = []
+        for name in ("acme", "globex"):
+            tenant.set(name)
+            calls.append(call(whose.s().set(priority=3)).using(tags=[name]))
+        return [await ctx.run("first", calls[0]), await ctx.run("second", calls[1])]
+
+    handle = flow.enqueue_sync()
+    drain()
+    assert handle.result_sync(0) == sent == ["acme", "globex"]
+    jobs = runtime.jobs.list_sync(kinds=["whose"])
+    assert [(job.priority, job.tags) for job in jobs] == [(-3, ["acme"]), (-3, ["globex"])]
+    with pytest.raises(ConfigurationError, match="put it in beat_schedule"):
+        runtime.schedules.put_sync("hourly", call(whose.s()), every=3600)
+
+
+def test_a_call_is_what_apply_async_returns_and_is_refused_if_that_sends_nothing(app, runtime, add):
+    class Picky(Task):
+        def apply_async(self, args, kwargs, **options):
+            if args:
+                add.delay(1, 1)
+                return super().apply_async(args, kwargs, **options, queue="chosen")
+            return self.AsyncResult("an earlier one")
+
+    picky = app.task(lambda *args: None, name="picky", base=Picky)
+    first = call(picky.s(1))
+    handles = runtime.enqueue_many_sync([first, call(add.s(2, 2)).using(after=iter([first]))])
+    with pytest.raises(InvalidInput, match="sent nothing"):
+        runtime.enqueue_sync(call(picky.s()))
+    jobs = runtime.jobs.list_sync()
+    assert [(job.kind, job.queue, job.state) for job in jobs] == [
+        ("add", "celery", "available"),
+        ("picky", "chosen", "available"),
+        ("add", "celery", "pending"),
+    ]
+    assert [handle.id for handle in handles] == [job.id for job in jobs[1:]]
+
+
+def test_a_soft_limit_counts_from_when_the_task_itself_begins(app, drain, connect):
+    @app.task(name="careful", soft_time_limit=0.01)
+    def careful():
+        try:
+            spin()
+        except SoftTimeLimitExceeded:
+            return "caught"
+
+    connect(signals.task_prerun, lambda **_: time.sleep(0.15))
+    result = careful.delay()
+    drain()
+    assert result.result == "caught"
+
+
 def test_a_setting_that_has_no_effect_is_named(app, add, drain, caplog):
     app.conf.update(worker_max_tasks_per_child=10, worker_lost_wait=1, task_send_sent_event=True)
     app.steps["worker"].add(object)
@@ -263,7 +337,8 @@ def test_a_setting_that_has_no_effect_is_named(app, add, drain, caplog):
         "task_send_sent_event",
         "bootsteps",
     ]
-    assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
+    lines = [line for line in caplog.messages if line.startswith("Celery's")]
+    assert all(word in line for word, line in zip(words, lines, strict=True))
 
 
 @pytest.mark.parametrize("ending", ["revoke", "terminate", "failure"])

@@ -6,7 +6,7 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
-from celery import Celery, chord, group
+from celery import Celery, Task, chord, group, signals
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 from kombu.exceptions import ContentDisallowed, OperationalError
@@ -87,10 +87,11 @@ def test_countdown_and_eta_are_when_the_job_is_due(app, runtime, add):
     app.conf.timezone = "Asia/Tokyo"
     eta = datetime.now(UTC) + timedelta(days=3)
     add.apply_async([1, 1], eta=eta)
+    before = datetime.now(UTC)
     add.apply_async([1, 1], countdown=3600)
     first, second = runtime.jobs.list_sync(states=["scheduled"])
     assert first.run_at == eta
-    assert timedelta(minutes=59) < second.run_at - second.created_at <= timedelta(hours=1)
+    assert before <= second.run_at - timedelta(hours=1) <= datetime.now(UTC)
 
 
 @pytest.mark.parametrize(("broker", "order"), [("amqp://", [9, 5, 0]), ("redis://", [0, 5, 9])])
@@ -150,16 +151,37 @@ def test_purging_spares_native_jobs(app, runtime, add):
         assert connection.default_channel.queue_declare("celery", passive=True).message_count == 2
         assert connection.default_channel.queue_purge("elsewhere") == 0
     assert app.control.purge() == 1
-    assert [job.kind for job in runtime.jobs.list_sync()] == ["native"]
+    assert [job.kind for job in runtime.jobs.list_sync()] == ["native", "celery.report_end"]
 
 
 def test_a_groups_tasks_share_commits_and_keep_their_order(runtime, add):
     parts = group(add.s(n, 0) if n % 25 else add.s(n, 0) | add.s(0) for n in range(100))
+    started = time.monotonic()
     with add.app.producer_or_acquire() as producer:
         parts.apply_async(producer=producer)
         jobs = runtime.jobs.list_sync(limit=200)
     assert [job.args["args"][0] for job in jobs] == list(range(100))
-    assert len({job.created_at for job in jobs}) < 50
+    # A chain ends a commit, and so does each 50 ms.
+    assert len({job.created_at for job in jobs}) <= 12 + (time.monotonic() - started) / 0.05
+
+
+@pytest.mark.parametrize("how", ["base class", "signal"])
+def test_code_that_hears_of_a_send_in_a_group_finds_its_job(app, runtime, connect, how):
+    found = []
+
+    def look(id):
+        found.append(runtime.jobs.count_sync(tags_any=[f"celery:{id}"]))
+
+    class Recorded(Task):
+        def apply_async(self, *args, **options):
+            look((result := super().apply_async(*args, **options)).id)
+            return result
+
+    if how == "signal":
+        connect(signals.after_task_publish, lambda headers, **_: look(headers["id"]))
+    note = app.task(lambda: None, name="note", base=Recorded if how == "base class" else Task)
+    group(note.s() for _ in range(5))()
+    assert found == [1] * 5
 
 
 def test_a_groups_slow_generator_does_not_hold_back_its_tasks(runtime, add):

@@ -43,6 +43,30 @@ async def test_it_hears_once_of_every_kind_of_cancel_and_of_nothing_else(t, send
     assert sorted(heard) == [(handle.id, "cancelled") for handle in cancelled]
 
 
+async def test_a_call_carries_a_hook_for_every_end_but_completion(t, send, heard):
+    told = []
+    t.runtime.task(lambda job: told.append((job["id"], job["state"])), name="audit")
+    audited = send.using(on_incomplete="audit")
+    early, deleted = [await audited.using(delay=60).enqueue() for _ in range(2)]
+    parent = await t.runtime.enqueue(send.call().with_children(audited.call()))
+    (child,) = await t.runtime.jobs.ids(parent_id=parent.id)
+    await early.cancel()  # before any worker has stored the task's own hook
+    await t.runtime.jobs.delete_many(ids=[early.id, deleted.id, parent.id])
+    cancelled, discarded, completed = [await audited.enqueue(h) for h in ("cancel", "no", "well")]
+    shared = await send.using(on_incomplete=send.tell.name).enqueue("cancel")
+    await t.drain()
+    await t.runtime.jobs.delete_many(ids=[discarded.id, completed.id])
+    await t.drain()
+    assert sorted(told) == [
+        (early.id, "cancelled"),
+        (deleted.id, "scheduled"),
+        (child, "available"),
+        (cancelled.id, "cancelled"),
+        (discarded.id, "discarded"),
+    ]
+    assert sorted(heard) == [(cancelled.id, "cancelled"), (shared.id, "cancelled")]
+
+
 async def test_a_process_without_the_task_enqueues_it(t, db, send, heard):
     handle = await send.using(delay=60).enqueue()
     await t.drain()

@@ -19,7 +19,7 @@ from queue_runtime.model.unique import DuplicateReason, key_with, rule_of, with_
 from queue_runtime.operations import published, unique
 from queue_runtime.operations.admin import obstacles, scan
 from queue_runtime.operations.admin.filters import Where
-from queue_runtime.operations.jobs import enqueue
+from queue_runtime.operations.jobs import end_hooks, enqueue
 from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
@@ -113,9 +113,11 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
     """A job goes with its descendants. If one is running, all are spared, or `strict` raises."""
     doomed = []
     for job in jobs:
-        spared = job.state == State.RUNNING or (
-            job.is_parent and not (yield from trees.remove_descendants(job, unless=[State.RUNNING]))
-        )
+        spared = job.state == State.RUNNING
+        if job.is_parent and not spared:
+            if below := (yield from trees.lock_descendants(job, unless=[State.RUNNING])):
+                yield from _remove(*below)
+            spared = not below
         if not spared:
             doomed.append(job)
         elif strict:
@@ -123,9 +125,15 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
                 "is running" if job.state == State.RUNNING else "has a descendant that is running"
             )
             raise JobStateError(f"job {job.id} {what}; cancel it, then delete it", job_of(job))
-    yield from rows.remove([job.id for job in doomed])
-    yield Effects(changes=((job, NO_JOB) for job in doomed))
+    yield from _remove([job.id for job in doomed], doomed)
     return [job.id for job in doomed]
+
+
+def _remove(ids: list[int], jobs: list[Row]) -> Operation[None]:
+    """`jobs` has at least those of them that are unfinished."""
+    yield from end_hooks.enqueue_before_deleting(jobs)
+    yield from rows.remove(ids)
+    yield Effects(changes=((job, NO_JOB) for job in jobs))
 
 
 def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:

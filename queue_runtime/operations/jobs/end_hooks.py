@@ -1,4 +1,4 @@
-"""The jobs that `on_discard` and `on_cancel` ask for.
+"""The jobs that `on_discard`, `on_cancel` and a call's `on_incomplete` ask for.
 
 A worker stores the hooks of its tasks before it claims anything. So any process can enqueue one
 in the transaction that ends a job, whether or not it has the task, or the job's producer had.
@@ -39,27 +39,15 @@ def declare(worker: str, hooks: Hooks) -> Operation[None]:
     for state, table in _TABLES.items():
         own = {kind: hook for (ending, kind), hook in hooks.items() if ending == state}
         if stored := sorted((k, json_text(hook)) for k, hook in own.items()):
-            insert = f"""
+            yield from execute(
+                f"""
                 INSERT INTO {table} (kind, hook, worker)
-                SELECT kind, hook, :worker FROM :hooks AS declared WHERE true ON CONFLICT (kind) DO
-            """
-            given = Batch.of_rows((("kind", str), ("hook", str)), stored)
-            if any(hook.backfills for hook in own.values()):
-                new = yield from query(
-                    f"{insert} NOTHING RETURNING kind", hooks=given, worker=worker
-                )
-                yield from _backfill(state, {k: own[k] for (k,) in new if own[k].backfills})
-            update = "UPDATE SET hook = excluded.hook, worker = excluded.worker"
-            yield from execute(f"{insert} {update}", hooks=given, worker=worker)
-
-
-def _backfill(state: str, hooks: Mapping[str, Hook]) -> Operation[None]:
-    if hooks:
-        ended = yield from query(
-            f"SELECT id, kind FROM {{jobs}} WHERE state = '{state}' AND kind IN :kinds",
-            kinds=list(hooks),
-        )
-        yield from _enqueue({id: hooks[kind] for id, kind in ended})
+                SELECT kind, hook, :worker FROM :hooks AS declared WHERE true
+                ON CONFLICT (kind) DO UPDATE SET hook = excluded.hook, worker = excluded.worker
+                """,
+                hooks=Batch.of_rows((("kind", str), ("hook", str)), stored),
+                worker=worker,
+            )
 
 
 def missing(hooks: Hooks) -> Operation[Hooks]:
@@ -74,17 +62,28 @@ def enqueue_for(dead: Sequence[Row]) -> Operation[None]:
         kinds=list({job.kind for job in dead}),
     )
     declared = {(ending, kind): _hook(text) for ending, kind, text in found}
-    hooks = {job.id: hook for job in dead if (hook := declared.get((job.state, job.kind)))}
-    yield from _enqueue(hooks)
+    yield from _enqueue({job.id: _hooks(job, declared.get((job.state, job.kind))) for job in dead})
 
 
-def _enqueue(hooks: Mapping[int, Hook]) -> Operation[None]:
+def enqueue_before_deleting(jobs: Sequence[Row]) -> Operation[None]:
+    return _enqueue({job.id: _hooks(job) for job in jobs if not job.is_final})
+
+
+def _hooks(job: Row, of_task: Hook | None = None) -> list[Hook]:
+    """A call may name the hook that its task has anyway, which then runs once."""
+    hooks, own = [of_task] if of_task else [], policy_of(job).on_incomplete
+    if own and not (of_task and of_task.row.kind == own):
+        hooks.append(Hook(Row(kind=own), "job", follows_queue=True))
+    return hooks
+
+
+def _enqueue(hooks: Mapping[int, Sequence[Hook]]) -> Operation[None]:
     """They are given by the id of the job that has ended."""
-    for ids in chunks(sorted(hooks), rows.JOBS_PER_READ):
+    for ids in chunks(sorted(id for id in hooks if hooks[id]), rows.JOBS_PER_READ):
         found = yield from rows.fetch(ids)
         # A job that recalls a flow only borrows that flow's kind.
         if jobs := [job for job in found if not policy_of(job).recalls]:
-            yield from enqueue.enqueue([_job_for(job, hooks[job.id]) for job in jobs])
+            yield from enqueue.enqueue([_job_for(j, hook) for j in jobs for hook in hooks[j.id]])
 
 
 def _job_for(dead: Row, hook: Hook) -> NewJob:

@@ -150,21 +150,24 @@ def _detach(column: str, ids: list[int]) -> Operation[None]:
         )
 
 
-def remove_descendants(root: Row, *, unless: Collection[str]) -> Operation[bool]:
-    """Delete all that is below a locked job, or nothing if any is locked or in those states."""
+def lock_descendants(
+    root: Row, *, unless: Collection[str]
+) -> Operation[tuple[list[int], list[Row]] | None]:
+    """The ids of all below a locked job, and the rows of those that are unfinished.
+
+    None if any is locked by another, or is in one of those states.
+    """
     ids = [child.id for child in (yield from descendants([root.id]))]
     locked = yield from query("SELECT state FROM {jobs} WHERE id IN :ids {skip_locked}", ids=ids)
     if len(locked) < len(ids) or any(state in unless for (state,) in locked):
-        return False
+        return None
     if len((yield from descendants([root.id]))) > len(ids):  # one gathered before we locked it
-        return False
+        return None
     unfinished = yield from query(
         f"SELECT {rows.WITHOUT_ARGS} FROM {{jobs}} WHERE id IN :ids AND {IS_BUSY}",
         ids=ids,
     )
-    yield Effects(changes=((row, NO_JOB) for row in starmap(Row, unfinished)))
-    yield from rows.remove(ids)
-    return True
+    return ids, list(starmap(Row, unfinished))
 
 
 class Children(WaitReason):
