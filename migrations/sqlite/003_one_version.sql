@@ -122,6 +122,11 @@ CREATE INDEX queue_runtime_jobs_diverged ON {jobs} (diverged_in) WHERE diverged_
 ALTER TABLE {nudges} ADD COLUMN cursor text;
 ALTER TABLE {nudges} ADD COLUMN tries integer;
 
+-- No member of a group is before `first_place`, unless the group has a stored wake-up.
+ALTER TABLE {gates} ADD COLUMN first_place integer;
+
+CREATE INDEX queue_runtime_nudges_group ON {nudges} (target) WHERE subject = 'group';
+
 -- Each task's attempts in the period of length `span` from `start`. `run_times` is a histogram.
 CREATE TABLE {task_activity} (
     span integer NOT NULL,

@@ -41,9 +41,10 @@ class Query(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """`announce` is sent to listeners on commit. With `only_locks`, it is only about row locks.
+    """`announce` is sent to listeners on commit, if `sql` is empty or gives a row.
 
-    Where a writer locks the whole database, such a statement is not run, and gives no rows.
+    With `only_locks`, it is only about row locks. Where a writer locks the whole database, such a
+    statement is not run, and gives no rows.
     """
 
     sql: str

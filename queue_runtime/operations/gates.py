@@ -20,8 +20,22 @@ WAITLISTED = "gate IS NOT NULL AND (state = 'available' OR waits = 'limit')"
 """Jobs that wait at a limit, or were woken and are not yet claimed."""
 
 COLUMNS = "name, used, tokens, earned, frozen, refilled_at, wake_at, lines"
+_STORED = (
+    ("new_name", str),
+    ("new_used", int),
+    ("new_tokens", float),
+    ("new_earned", float),
+    ("new_frozen", float),
+    ("new_refilled_at", int),
+    ("new_wake_at", int),
+    ("new_lines", str),
+    ("new_revision", int),
+    ("new_is_full", int),
+    ("new_idle_at", int),
+)
+"""The `COLUMNS`, and then those that only SQL reads."""
 
-_Waitlists = set[tuple[str, str]]
+_Waitlists = frozenset[tuple[str, str]]
 _allowance = lru_cache(1024)(msgspec.json.Decoder(Allowance).decode)
 
 
@@ -30,8 +44,25 @@ def encode_slots(names: list[str] | None) -> str | None:
     return None if names is None else msgspec.json.encode(names).decode()
 
 
-def slots_of(row: Row) -> list[str]:
-    return read(row.slots, list[str], []) if row.slots else []
+def slots_of(row: Row) -> Sequence[str]:
+    return _names(row.slots) if row.slots else ()
+
+
+@lru_cache(1024)
+def _names(text: str) -> tuple[str, ...]:
+    names: tuple[str, ...] = read(text, tuple[str, ...], ())
+    return names
+
+
+@lru_cache(1024)
+def _waitlists(text: str | None) -> _Waitlists:
+    waitlists: _Waitlists = read(text, _Waitlists, frozenset())
+    return waitlists
+
+
+@lru_cache(1024)
+def _waitlists_text(waitlists: _Waitlists) -> str:
+    return msgspec.json.encode(sorted(waitlists)).decode()
 
 
 def of_limit(column: str) -> str:
@@ -69,7 +100,7 @@ def _lock_or_make(names: Collection[str], *, only_locks: bool) -> Queued:
 
 
 def lock_groups(names: Collection[str]) -> Operation[None]:
-    """A group's row holds nothing: the order is in its jobs."""
+    """A group's order is in its jobs. Its row has at most a mark of where they start."""
     yield _lock_or_make(names, only_locks=True)
 
 
@@ -95,9 +126,13 @@ def lock(
                 """,
                 names=_in_lock_order(new),
             )
-        sql = f"SELECT {COLUMNS} FROM {{gates}} WHERE name IN :names {{skip_locked}}"
+        sql = f"""
+            SELECT {COLUMNS}, revision, is_full, idle_at FROM {{gates}}
+            WHERE name IN :names {{skip_locked}}
+        """
         found, said = yield from together(query(sql, names=new), _said_of(new))
         now, read_now = _assembled(found, said)
+        current.gates_as_read.update({values[0]: tuple(values) for values in found})
         for gate in read_now.values():
             gate.may_look_ahead = current.has_real_clock
     had = {name: current.gates[name] for name in names if name in current.gates}
@@ -141,14 +176,15 @@ def _assembled(found: Rows, said: Rows) -> tuple[int, dict[str, Gate]]:
     overrides = {name: _allowance(text) for tag, name, _, text, _ in said if tag == "key"}
     holds = {name: until for tag, name, *_, until in said if tag == "hold"}
     gates = {}
-    for name, used, tokens, earned, frozen, refilled_at, wake_at, lines in found:
+    for name, used, tokens, earned, frozen, refilled_at, wake_at, lines, *_ in found:
         limit = split_gate(name)[0]
         if (own := terms.get(limit)) and (overrides or holds):
             until = max(holds.get(name, 0), holds.get(limit, 0)) or None
             own = replace(own, key_override=overrides.get(name), held_until=until)
-        waiting = read(lines, _Waitlists, set())
-        gates[name] = Gate(name, used, tokens, earned, frozen, refilled_at, wake_at, waiting, own)
-        gates[name].refill(now)
+        waiting = set(_waitlists(lines))
+        gate = Gate(name, used, tokens, earned, frozen, refilled_at, wake_at, waiting, own)
+        gate.refill(now)
+        gates[name] = gate
     return now, gates
 
 
@@ -160,7 +196,7 @@ def terms_of(
 
 
 def store() -> Operation[None]:
-    """Write the gates that the transaction has locked."""
+    """Write the gates that the transaction has changed. Busy slots often end as they began."""
     current = yield from transaction()
     gates, current.gates = current.gates.values(), {}
     values = [
@@ -171,15 +207,15 @@ def store() -> Operation[None]:
             gate.earned,
             gate.frozen,
             gate.refilled_at,
-            gate.terms.revision if gate.terms else 0,
             gate.wake_at,
-            msgspec.json.encode(sorted(gate.waitlists)).decode() if gate.waitlists else None,
+            _waitlists_text(frozenset(gate.waitlists)) if gate.waitlists else None,
+            gate.terms.revision if gate.terms else 0,
             1 if gate.room < 1 else None,
             gate.idle_at(current.gates_read_at),
         )
         for gate in gates
     ]
-    if values:
+    if changed := [new for new in values if new != current.gates_as_read.pop(new[0])]:
         yield from execute(
             """
             UPDATE {gates} SET used = new_used, tokens = new_tokens, earned = new_earned,
@@ -188,20 +224,5 @@ def store() -> Operation[None]:
                 idle_at = new_idle_at
             FROM :gates AS changed WHERE name = new_name
             """,
-            gates=Batch.of_rows(_STORED, values),
+            gates=Batch.of_rows(_STORED, changed),
         )
-
-
-_STORED = (
-    ("new_name", str),
-    ("new_used", int),
-    ("new_tokens", float),
-    ("new_earned", float),
-    ("new_frozen", float),
-    ("new_refilled_at", int),
-    ("new_revision", int),
-    ("new_wake_at", int),
-    ("new_lines", str),
-    ("new_is_full", int),
-    ("new_idle_at", int),
-)

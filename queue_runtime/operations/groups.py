@@ -1,17 +1,19 @@
 """A job waits until it is the head of its group, which is the member that is first in order."""
 
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from queue_runtime.driver import Batch
+from queue_runtime.driver import Batch, Statement
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say
-from queue_runtime.model.row import Row, Standing, Wait
+from queue_runtime.model.row import Row, Standing, State, Wait
 from queue_runtime.operations import gates
 from queue_runtime.operations.wait_reason import Locks, Repair, WaitReason, waking
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import SOON, Change, Effects, WakeUp
-from queue_runtime.storage.operation import Operation, query
+from queue_runtime.storage.effects import SOON, Change, Effects, Topic, WakeUp, queue_topic
+from queue_runtime.storage.operation import Operation, Queued, execute, query
+from queue_runtime.values import MAX_INT
 
 GroupId: TypeAlias = tuple[str, str]
 """A queue and a key."""
@@ -45,6 +47,13 @@ _HEAD = (
     "fair_key",
 )
 """All that `transitions.offered` and its effects read of a job that waits for its group."""
+_HELD = """(
+    SELECT id FROM {jobs} WHERE id = head.id AND waits = 'group' AND place = head.place
+        AND coalesce(standing, -1) = head.standing AND queue || '' = head.queue
+        AND coalesce(gate, '') = coalesce(head.gate, '')
+        AND (fair_key IS NULL) = (head.fair_key IS NULL) {skip_locked}
+)"""
+"""Locks the job `head`, unless it is locked or has changed since the statement began."""
 
 
 def _batch(groups: Collection[GroupId]) -> Batch:
@@ -55,12 +64,7 @@ def _heads(groups: Collection[GroupId]) -> Operation[list[tuple[Row, bool]]]:
     """Each group's head, and whether that still waits for its group and is now locked."""
     found = yield from query(
         f"""
-        SELECT CASE WHEN waits = 'group' THEN (
-            SELECT 1 FROM {{jobs}} WHERE id = head.id AND waits = 'group' AND place = head.place
-                AND coalesce(standing, -1) = head.standing
-                AND coalesce(gate, '') = coalesce(head.gate, '')
-                AND (fair_key IS NULL) = (head.fair_key IS NULL) {{skip_locked}}
-        ) END, {", ".join(_HEAD)}
+        SELECT CASE WHEN waits = 'group' THEN {_HELD} END, {", ".join(_HEAD)}
         FROM :groups AS wanted CROSS JOIN {{jobs}} AS head WHERE id IN {{{_IN_ORDER} LIMIT 1}}
         """,
         groups=_batch(groups),
@@ -95,15 +99,26 @@ class Group(WaitReason):
                 continue
             moved = group_of(old) != group_of(new)
             if old.standing is not None and (moved or new.standing is None):
-                yield self._wake_up(group_of(old))
+                is_plain = old.state == State.RUNNING and not (old.gate or old.fair_key)
+                yield _wake_up(group_of(old), ended=old.id if is_plain else None)
             lost_offer = old.standing == Standing.OFFERED and new.standing == Standing.WAITING
-            joined = new.standing is not None and (moved or old.standing is None)
+            is_new = moved or old.standing is None or old.place != new.place
+            joined = new.standing is not None and is_new
             if joined or lost_offer or new.waits == self.name != old.waits:
-                yield self._wake_up(group_of(new))
+                yield _wake_up(group_of(new))
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
-        names = {wake_up.target for wake_up in wake_ups}
-        yield from gates.lock_groups(names)
+        yield from gates.lock_groups({wake_up.target for wake_up in wake_ups})
+        if names := {wake_up.target for wake_up in wake_ups if not wake_up.ended}:
+            yield from self._offer_turns(names)
+        if ended := {w.target: w.ended for w in wake_ups if w.ended and w.target not in names}:
+            yield from _pass_turns_on(ended)
+            if zlib.crc32(b"%d" % min(ended.values())) % _MARK_EVERY == 0:
+                yield from mark_first_places(ended)
+
+    def _offer_turns(self, names: set[str]) -> Operation[None]:
+        sql = "UPDATE {gates} SET first_place = NULL WHERE name IN :names AND first_place > 0"
+        yield from execute(sql, names=list(names))
         heads = yield from _heads([_split(name) for name in names])
         offered = [group_of(head) for head, _ in heads if head.standing == Standing.OFFERED]
         missed = (yield from _take_back_offers(offered)) if offered else []
@@ -112,7 +127,7 @@ class Group(WaitReason):
             (head, transitions.offered(head)) for head, locked in waiting if locked
         )
         missed += [group_of(head) for head, locked in waiting if not locked]
-        yield Effects(*(self._wake_up(group, SOON) for group in missed))
+        yield Effects(*(_wake_up(group, SOON) for group in missed))
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
         for _, first in (yield from self.blockers([job])):
@@ -131,12 +146,17 @@ class Group(WaitReason):
             SELECT DISTINCT queue, group_key FROM {jobs} WHERE state = 'pending' AND waits = 'group'
             """
         )
-        return waking([self._wake_up((queue, key)) for queue, key in found])
+        return waking([_wake_up((queue, key)) for queue, key in found])
 
-    def _wake_up(self, group: GroupId, delay: int | None = None) -> WakeUp:
-        """No limit's gate starts with a line break, so groups share their table."""
-        queue, key = group
-        return WakeUp(self.subject, f"\n{len(queue)}:{queue}{key}", delay=delay)
+
+def _wake_up(group: GroupId, delay: int | None = None, ended: int | None = None) -> WakeUp:
+    return WakeUp(Group.subject, gate_of(group), delay=delay, ended=ended)
+
+
+def gate_of(group: GroupId) -> str:
+    """No limit's gate starts with a line break, so groups share their table."""
+    queue, key = group
+    return f"\n{len(queue)}:{queue}{key}"
 
 
 def _split(gate: str) -> GroupId:
@@ -168,3 +188,76 @@ def _take_back_offers(offered: list[GroupId]) -> Operation[list[GroupId]]:
             changes.append((earlier, transitions.offered(earlier)))
     yield from rows.save(changes)
     return missed
+
+
+_MARK_EVERY = 16
+_NAMED = (("wanted_gate", str), ("wanted_queue", str), ("wanted_key", str))
+_BOUNDED = f"""(
+    SELECT wanted_gate, wanted_queue, wanted_key, coalesce((
+        SELECT first_place FROM {{gates}} WHERE name = wanted_gate AND first_place > 0 AND (
+            SELECT 1 FROM {{nudges}} WHERE subject = 'group' AND target = wanted_gate LIMIT 1
+        ) IS NULL
+    ), 0) AS lowest FROM :groups AS wanted LIMIT {MAX_INT} OFFSET 0
+) AS bounded"""
+
+
+def _first_of_each_standing(column: str) -> list[str]:
+    return [
+        f"""(
+            SELECT {column} FROM {{jobs}} WHERE queue = wanted_queue AND group_key = wanted_key
+                AND standing = {standing:d} AND place >= lowest ORDER BY standing, place, id LIMIT 1
+        )"""
+        for standing in Standing
+    ]
+
+
+_FIRST_MEMBERS = f"""(
+    SELECT wanted_gate, coalesce({", ".join(_first_of_each_standing("id"))}) AS first_id
+    FROM {_BOUNDED} LIMIT {MAX_INT} OFFSET 0
+) AS firsts CROSS JOIN {{jobs}} AS head WHERE {{id = first_id}}"""
+_PASS_ON = f"""
+    UPDATE {{jobs}} SET state = 'available', waits = NULL, standing = CASE standing
+        WHEN {Standing.STARTED:d} THEN standing ELSE {Standing.OFFERED:d} END
+    WHERE id IN {{
+        SELECT CASE WHEN waits = 'group' AND gate IS NULL AND fair_key IS NULL THEN {_HELD} END
+        FROM {_FIRST_MEMBERS}
+    }} RETURNING id
+"""
+_LEAVE_THE_REST = f"""
+    INSERT INTO {{nudges}} (due_at, subject, target, freed, tokens, reset)
+    SELECT {{now}}, 'group', wanted_gate, 0, 0, 0 FROM {_FIRST_MEMBERS}
+        AND {{in_sequence}} AND waits = 'group' RETURNING id
+"""
+
+
+def _named(names: Collection[str]) -> Batch:
+    return Batch.of_rows(_NAMED, [(name, *_split(name)) for name in names])
+
+
+def _pass_turns_on(names: Collection[str]) -> Operation[None]:
+    """`transitions.offered` in SQL, so that it travels with the commit. The gates are locked.
+
+    A first member that is locked, or has a limit or a fair key, is left to a later transaction.
+    """
+    params = {"groups": _named(names)}
+    topics = {queue_topic(_split(name)[0]) for name in names}
+    yield (passed := Queued(Statement(_PASS_ON, params, topics)))
+    if len(passed.rows) < len(names):  # as it always is while the statement is only queued
+        yield Queued(Statement(_LEAVE_THE_REST, params, [Topic.WAKE_UP]))
+
+
+def mark_first_places(names: Collection[str]) -> Operation[None]:
+    """Note in locked gates where their groups start, so that a turn is passed on from there.
+
+    While an old transaction is open, Postgres keeps the index entries of every member that has
+    left. A job that joins in front of the mark has a wake-up: the mark does not count while that
+    is stored, and reconciling it clears the mark.
+    """
+    places = " UNION ALL ".join(f"SELECT {p} AS place" for p in _first_of_each_standing("place"))
+    return execute(
+        f"""
+        UPDATE {{gates}} SET first_place = (SELECT min(place) FROM ({places}) AS places)
+        FROM {_BOUNDED} WHERE name = wanted_gate
+        """,
+        groups=_named(names),
+    )

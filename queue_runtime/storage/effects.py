@@ -70,6 +70,8 @@ class WakeUp(Struct, frozen=True, gc=False):
     """How often reconciling it has found a job locked."""
     delay: int | None = None
     """With a delay, even of 0, it is for a later transaction."""
+    ended: int | None = None
+    """In a group: the job whose end is the cause, if it had no limit or fair key. Not stored."""
 
 
 class Effects:

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from queue_runtime.driver import Dialect, Rows, Statement
 from queue_runtime.model.limits import Gate
-from queue_runtime.storage.effects import Effects
+from queue_runtime.storage.effects import Effects, WakeUp
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,7 +55,17 @@ class Transaction:
     has_more_stages: bool = False
     gates: dict[str, Gate] = field(default_factory=dict)
     """The limits' gates that it has locked. They are written once, before the commit."""
+    gates_as_read: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     gates_read_at: int = 0
+    freed: list[WakeUp] | None = None
+    """If it is a list, the slots that are freed gather here for the claim of the last stage.
+
+    That claim then picks its jobs without waiting for the gates, and locks all of them at once.
+    """
+
+    def take_freed(self) -> list[WakeUp]:
+        freed, self.freed = self.freed, None
+        return freed or []
 
     @property
     def excludes_others(self) -> bool:

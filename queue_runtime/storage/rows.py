@@ -6,14 +6,15 @@ and `save` the changes.
 
 import typing
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from enum import IntEnum
 from functools import lru_cache
-from itertools import compress, repeat, starmap
-from operator import ne
+from itertools import compress, islice, repeat, starmap
+from operator import itemgetter, ne
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import astuple
 
-from queue_runtime.driver import Batch, Statement
+from queue_runtime.driver import Batch, Rows, Statement
 from queue_runtime.errors import JobNotFound
 from queue_runtime.model.row import Row, policy_of
 from queue_runtime.storage.effects import Change, Effects
@@ -25,10 +26,9 @@ _TYPES = {n: (typing.get_args(t) or [t])[0] for n, t in typing.get_type_hints(Ro
 COLUMNS = ", ".join(_NAMES)
 WITHOUT_ARGS = COLUMNS.replace(" args,", " '',")
 """Arguments can be large, and the state machine never reads them."""
-_OPTIONAL = _NAMES.index("finalized_at")
-BARE = ", ".join(_NAMES[:_OPTIONAL])
-"""All that most jobs have until they end. Reading only these makes a claim much cheaper."""
-HAS_MORE = f"({' OR '.join(f'{name} IS NOT NULL' for name in _NAMES[_OPTIONAL:])})"
+_BARE = _NAMES[: _NAMES.index("finalized_at")]
+_KEYS = ("unique_key", "unique_rule", "held_key")
+_USUAL = (*_BARE, "headers", *_KEYS, "group_key", "place", "standing", "gate", "parent_id", "round")
 
 CLAIM_BYTES = 16 * 1024 * 1024
 """A claim takes no further job once it has this many bytes of arguments."""
@@ -47,6 +47,38 @@ class Locked(NamedTuple):
     now: int
     rows: dict[int, Row]
     busy: set[int]
+
+
+class Width(IntEnum):
+    """How many columns a job needs. Reading no more than those makes a claim much cheaper."""
+
+    BARE = 0
+    USUAL = 1
+    WHOLE = 2
+
+    @property
+    def columns(self) -> str:
+        """After them comes the width that each job really needs."""
+        return _COLUMNS_OF[self]
+
+    def rows(self, found: Rows) -> list[Row]:
+        """Each of `found` starts with the `columns`."""
+        if self is Width.USUAL:
+            return [Row(*_spread((*values, None))) for values in found]
+        count = len(_NAMES if self is Width.WHOLE else _BARE)
+        return [Row(*values[:count]) for values in found]
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return " OR ".join(f"{name} IS NOT NULL" for name in names)
+
+
+_NEEDED = f"""
+    CASE WHEN {_any_of(name for name in _NAMES if name not in _USUAL)} THEN {Width.WHOLE:d}
+    WHEN {_any_of(_USUAL[len(_BARE) :])} THEN {Width.USUAL:d} ELSE {Width.BARE:d} END
+"""
+_COLUMNS_OF = [", ".join([*names, _NEEDED]) for names in (_BARE, _USUAL, _NAMES)]
+_spread = itemgetter(*[_USUAL.index(name) if name in _USUAL else -1 for name in _NAMES])
 
 
 def within_claim_bytes(sized: str) -> str:
@@ -169,8 +201,14 @@ def insert_under_last_id(row: Row, announce: Collection[str], where: str) -> Ope
 
 def _given(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
     """The columns that any of the rows has a value for."""
-    unset, columns = (None,) * len(rows), list(zip(*map(astuple, rows), strict=True))
-    values = dict(compress(zip(_NAMES, columns, strict=True), map(ne, columns, repeat(unset))))
+    whole, count = list(map(astuple, rows)), len(_BARE)
+    rest = (None,) * (len(_NAMES) - count)
+    if all(values[count:] == rest for values in whole):
+        columns = list(islice(zip(*whole, strict=True), count))
+    else:
+        columns = list(zip(*whole, strict=True))
+    are_given = map(ne, columns, repeat((None,) * len(rows)))
+    values = dict(compress(zip(_NAMES, columns, strict=False), are_given))
     if not any(values["id"]):
         del values["id"]
     return values

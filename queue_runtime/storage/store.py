@@ -108,10 +108,12 @@ class BoundDriver:
                 reply = transaction if step is Ask.TRANSACTION else None
                 continue
             statement = step.statement if isinstance(step, Queued) else step
-            query, notice = self._rendered(statement, announced, sender, placeholder)
+            query, notice = self._rendered(statement, sender, placeholder)
             reply = (yield query) if query else []
-            if notice:
-                yield notice
+            if reply or not query:
+                announced.update(statement.announce)
+                if notice:
+                    yield notice
             if isinstance(step, Queued):
                 step.rows = reply
 
@@ -141,16 +143,18 @@ class BoundDriver:
             reply = transaction if step is Ask.TRANSACTION else None
             queued = Queued(step) if isinstance(step, Statement) else step
             if isinstance(queued, Queued):
-                query, notice = self._rendered(queued.statement, announced, sender, None)
+                query, notice = self._rendered(queued.statement, sender, None)
                 if query:
                     answers[len(queries)] = queued
+                else:
+                    announced.update(queued.statement.announce)
                 queries += filter(None, (query, notice))
             if not (isinstance(step, Statement) or step is Ask.SEND or step is Ask.COMMIT):
                 continue
             commits = step is Ask.COMMIT
             if len(queries) > (0 if has_begun else len(opening)):
                 has_begun = not commits or any(q.guess is not None for q in answers.values())
-                _answer(answers, (yield Pipeline(queries, commits=not has_begun)))
+                _answer(answers, (yield Pipeline(queries, commits=not has_begun)), announced)
                 queries, answers = [] if has_begun else list(opening), {}
             if commits and has_begun:
                 yield Pipeline([], commits=True)
@@ -161,17 +165,12 @@ class BoundDriver:
         return result
 
     def _rendered(
-        self,
-        statement: Statement,
-        announced: set[str],
-        sender: str,
-        placeholder: Placeholder | None,
+        self, statement: Statement, sender: str, placeholder: Placeholder | None
     ) -> tuple[Query | None, Query | None]:
         """The statement if this database needs it, and its announcement if that is apart."""
         dialect, (sql, params, topics, only_locks) = self.driver.dialect, statement
         if self.clock:
             params = {**params, "now": self.clock()}
-        announced.update(topics)
         notice = {"message": message_of(sender, topics)} if topics and self.notify else None
         if notice and sql and (both := dialect.announcing(sql)):
             sql, params, notice = both, {**params, **notice}, None
@@ -232,9 +231,11 @@ class BoundDriver:
                 await tx.execute(sql, ())
 
 
-def _answer(queued: dict[int, Queued], results: Sequence[Rows]) -> None:
+def _answer(queued: dict[int, Queued], results: Sequence[Rows], announced: set[str]) -> None:
     for index, one in queued.items():
         one.rows = results[index]
+        if one.rows:
+            announced.update(one.statement.announce)
         if one.guess is not None and set(one.guess) != set(map(tuple, one.rows)):
             raise _WrongGuess
 
@@ -294,20 +295,26 @@ class Store:
         return await self._write(work, access, reconcile)
 
     async def write_together(
-        self, stages: Sequence[Sequence[Work[Any]]], access: Access, *, reconcile: bool = True
+        self,
+        stages: Sequence[Sequence[Work[Any]]],
+        access: Access,
+        *,
+        reconcile: bool = True,
+        keep_freed: bool = False,
     ) -> list[Any]:
         """One commit, and each work's result. A stage's effects come before the next stage.
 
-        It raises `Contended` rather than wait long for a lock.
+        It raises `Contended` rather than wait long for a lock. See also `Transaction.freed`.
         """
         brief = self.bound.driver.dialect.brief_waits if access is Access.TRANSACTION else None
-        return await self._commit(partial(self._in_stages, stages, reconcile), access, brief)
+        work = partial(self._in_stages, stages, reconcile, keep_freed)
+        return await self._commit(work, access, brief)
 
     def _in_stages(
-        self, stages: Sequence[Sequence[Work[Any]]], reconcile: bool
+        self, stages: Sequence[Sequence[Work[Any]]], reconcile: bool, keep_freed: bool
     ) -> Operation[tuple[list[Any], list[Row]]]:
         shared = yield from transaction()
-        shared.is_shared = True
+        shared.is_shared, shared.freed = True, [] if keep_freed else None
         results, discarded = [], []
         for number, stage in enumerate(stages, 1):
             operation = one_by_one([work() for work in stage])

@@ -45,6 +45,10 @@ class Write(NamedTuple):
     is_wanted: Callable[[], bool] = lambda: True
     alone: bool = False
     """Whether it must have a transaction of its own, which follows the shared one."""
+    is_independent: bool = False
+    """Whether it wakes no job, and is large enough to be worth a commit of its own."""
+    takes_slots_back: bool = False
+    """Whether this claim is to be left the slots that the commit frees. See `Transaction.freed`."""
 
 
 class WriteSource(ABC):
@@ -166,7 +170,7 @@ class Writer:
             shared, apart = [], writes
         elif not self._store.bound.has_one_writer:
             # Single statements wake no job for a claim, and the server runs them side by side.
-            if all(source.claims or write.access is Access.ONE_WRITE for source, write in writes):
+            if all(s.claims or w.is_independent or w.access is Access.ONE_WRITE for s, w in writes):
                 shared, apart = [], writes
             else:
                 shared = [(source, write) for source, write in writes if not write.alone]
@@ -188,8 +192,11 @@ class Writer:
             stages = [[lambda: without_committing(_all_of(first))]] if first else []
             stages += [[partial(_all_of, claims)]] if claims else []
             access = Access.TRANSACTION
+        keep_freed = any(write.takes_slots_back for _, write in writes)
         try:
-            results = await self._store.write_together(stages, access, reconcile=self._reconcile)
+            results = await self._store.write_together(
+                stages, access, reconcile=self._reconcile, keep_freed=keep_freed
+            )
         except Exception as error:
             for source, write in writes:
                 if len(writes) == 1 or isinstance(error, OUTAGES):

@@ -14,6 +14,7 @@ from queue_runtime.model.row import Row
 from queue_runtime.operations.jobs import claim
 from queue_runtime.operations.jobs.claim import Bookmark, Claimed, Request
 from queue_runtime.operations.limits import waitlists
+from queue_runtime.storage.rows import Width
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import Write, Writer, WriteSource
 from queue_runtime.worker.processes.pool import IdleProcesses
@@ -87,7 +88,8 @@ class Claimer(WriteSource):
             frozenset(),
         )
         self._admitting = self._gates_were_busy = False
-        self._expect_bare = self._expect_most_kinds = False
+        self._width = Width.WHOLE
+        self._expect_room = self._expect_most_kinds = False
         self._found_only_processes = False
         self._limited = [kind for kind, task in tasks.items() if task.limits]
         self._pass_over_due = time.monotonic()
@@ -151,7 +153,8 @@ class Claimer(WriteSource):
             after=self._position.after(),
             in_process=self._idle_processes.kinds,
             processes=processes,
-            expect_bare=self._expect_bare,
+            width=self._width,
+            expect_room=admits and self._expect_room,
             expect_most_kinds=self._expect_most_kinds,
         )
         sent = _Sent(reservation, time.monotonic(), request, kinds, admits)
@@ -160,7 +163,8 @@ class Claimer(WriteSource):
         else:
             work, access = partial(claim.claim, request, kinds.special), Access.ONE_WRITE
         done, failed = partial(self._claimed, sent), partial(self._failed, sent)
-        return Write(work, access, done, failed, alone=self._gates_were_busy)
+        alone, takes_back = self._gates_were_busy, request.expect_room
+        return Write(work, access, done, failed, alone=alone, takes_slots_back=takes_back)
 
     def _claimed(self, sent: "_Sent", claimed: Claimed) -> None:
         request, special = sent.request, sent.kinds.special
@@ -170,7 +174,8 @@ class Claimer(WriteSource):
         self._most = min(2 * len(claimed.runs) + 1, MAX_CLAIM) if claimed.was_heavy else MAX_CLAIM
         self._position.moved(request, claimed, time.monotonic() - sent.at)
         if claimed.runs:
-            self._expect_bare = claimed.were_bare
+            self._width = claimed.width
+        self._expect_room = claimed.had_room
         more = claimed.more or request.after is not None  # or else the front has not been seen
         found = {run[0].kind for run in claimed.runs}
         self._expect_most_kinds = claimed.more and 4 * len(found) >= len(request.definitions)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from functools import partial
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ RETRY_INTERVAL = 0.1
 """How soon an outcome is tried again when its row was locked."""
 MAX_REFUSALS = 50
 """An outcome that the database refuses this often is given up for a failed attempt."""
+WORTH_A_COMMIT = 10
+"""So many jobs with `keep=0` are deleted beside the next claim, and not ahead of it."""
 
 _EVENTS: dict[object, EventType] = {
     State.COMPLETED: EventType.JOB_COMPLETED,
@@ -63,7 +65,7 @@ _EVENTS: dict[object, EventType] = {
 class _Written(NamedTuple):
     """`others` is None if only the shortcut was tried. `own` jobs were stored before this write."""
 
-    completed: set[tuple[int, int]]
+    completed: Container[tuple[int, int]]
     others: complete.Stored | None
     own: dict[int, Row]
 
@@ -115,11 +117,16 @@ class Completer(WriteSource):
         plain = [item for item in batch if complete.is_plain(item)]
         if self._passed_over:
             plain = [item for item in plain if item not in self._passed_over]
-        access = (
-            complete.access_for_successes(plain) if len(plain) == len(batch) else Access.TRANSACTION
-        )
-        work = partial(_write, batch, plain, self._in_doubt(batch), access, self._announcement())
-        return Write(work, access, partial(self._written, batch), partial(self._set_aside, batch))
+        are_plain, announce = len(plain) == len(batch), self._announcement()
+        access = complete.access_for_successes(plain) if are_plain else Access.TRANSACTION
+        work = partial(_write, batch, plain, self._in_doubt(batch), access, announce)
+        write = Write(work, access, partial(self._written, batch), partial(self._set_aside, batch))
+        if are_plain and access is Access.TRANSACTION:
+            if complete.are_tied_by_groups_alone(plain):
+                return write._replace(work=partial(_send, plain, announce))
+            if len(plain) >= WORTH_A_COMMIT and all(item.row.is_plain for item in plain):
+                return write._replace(is_independent=True)
+        return write
 
     def _in_doubt(self, batch: list[PendingOutcome]) -> set[PendingOutcome]:
         """A write that failed may have committed, and only lost its reply."""
@@ -178,7 +185,7 @@ class Completer(WriteSource):
             self._on_catching_up()
 
     def _note_completed(
-        self, batch: list[PendingOutcome], completed: set[tuple[int, int]]
+        self, batch: list[PendingOutcome], completed: Container[tuple[int, int]]
     ) -> list[PendingOutcome]:
         """Gives the others."""
         count_completed, listening = self._reporter.count_completed, self._events.listeners
@@ -229,6 +236,10 @@ class Completer(WriteSource):
             return []
         self._announced_at = time.monotonic()
         return [Topic.FINISHED]
+
+
+def _send(plain: list[PendingOutcome], announce: Collection[str]) -> Operation[_Written]:
+    return _Written((yield from complete.send_successes(plain, announce)), None, {})
 
 
 def _write(

@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from queue_runtime import ConcurrencyLimit, Discard, Runtime, Unique
+from queue_runtime import ConcurrencyLimit, Discard, RateLimit, Runtime, Unique
 from tests.support.proxy import Proxy
 from tests.support.waiting import soon
 
 pytestmark = pytest.mark.direct
 
 ONE = [ConcurrencyLimit("one", 1)]
+ROOMY = [RateLimit("fast", 1_000_000), ConcurrencyLimit("many", 100, by="n")]
 
 
 @pytest.fixture
@@ -84,7 +85,8 @@ async def test_a_signal_takes_one_and_an_enqueue_with_a_dependency_two(link):
 @pytest.mark.parametrize(
     ("declared", "ties", "budget"),
     [
-        ({}, "group", 2),
+        ({}, "group", 1),
+        ({"limits": ROOMY}, "one slot", 3),
         ({"limits": ONE}, "", 3),
         ({}, "chain", 3),
         ({"limits": ONE, "fair_by": "n"}, "group", 6),

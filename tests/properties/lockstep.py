@@ -99,8 +99,12 @@ def snapshot_midway():
     snapshot = yield from _snapshot()
     stored = dict(map(tuple, (yield from query("SELECT name, used FROM {gates}"))))
     slots = Counter(snapshot.slots)
-    for name, gate in (yield from transaction()).gates.items():
+    current = yield from transaction()
+    for name, gate in current.gates.items():
         slots[name] += gate.used - stored[name]
+    for wake_up in current.freed or ():
+        slots[wake_up.target] -= wake_up.freed
+        snapshot.wake_ups.add((wake_up.subject, wake_up.target, 0))
     return snapshot._replace(slots={name: count for name, count in slots.items() if count})
 
 

@@ -14,6 +14,7 @@ from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import PendingOutcome
 from queue_runtime.model.row import Failure, Wait
 from queue_runtime.model.workflows.records import Record
+from queue_runtime.operations import gates, groups
 from queue_runtime.operations.jobs import claim, complete, enqueue, wake_ups
 from queue_runtime.operations.maintenance import prune, repair, timers
 from queue_runtime.operations.workers import crashes
@@ -21,6 +22,7 @@ from queue_runtime.operations.workers import registry as workers
 from queue_runtime.operations.workflows import dependencies, signals
 from queue_runtime.storage.effects import Effects
 from queue_runtime.storage.operation import query
+from queue_runtime.storage.rows import Width
 from queue_runtime.values import SECOND
 from tests.properties import graphs, promises, workload
 from tests.properties.ledger import LEASE, Ledger, check_outcome
@@ -107,11 +109,12 @@ class System:
     def claim(self, worker, queue, kinds, slots):
         """As a worker does it: one statement if that will do, or else a transaction."""
         served = {kind: self.db.definitions[kind] for kind in kinds}
-        request = claim.Request(worker, LEASE, queue, served, slots)
+        guesses = {"width": Width(slots % 3), "expect_room": slots % 2 == 0}
+        request = claim.Request(worker, LEASE, queue, served, slots, **guesses)
         special = [kind for kind in served if served[kind].needs_admission]
         runs = []
         if plain := {kind: served[kind] for kind in served if kind not in special}:
-            simple = request._replace(definitions=plain, expect_bare=slots % 2 == 0)
+            simple = request._replace(definitions=plain)
             runs = self.db.write(claim.claim, simple, special, access=Access.ONE_WRITE).runs
         if special and not runs:
             runs = self.db.write(claim.claim_and_admit, request).runs
@@ -150,12 +153,7 @@ class System:
             for _, row, o in reports
         ]
         quick = [s for s in pending if complete.is_plain(s)]
-        access = complete.access_for_successes(quick)
-        done = (
-            self.db.write(complete.store_successes, quick, (), access=access, reconcile=reconcile)
-            if quick
-            else ()
-        )
+        done = self.db.each(partial(_store_successes, quick, reconcile)) if quick else ()
         rest = [s for s in pending if (s.row.id, s.row.token) not in done]
         stored, busy = (
             self.db.write(complete.store_outcomes, rest, reconcile=reconcile)
@@ -168,23 +166,31 @@ class System:
         before = self._ended(accepted)
         assert accepted or self.state == before, "a stale worker changed something"
 
-    def succeed_and_claim(self, run, worker, slots):
+    def succeed_and_claim(self, run, worker, slots, expect_room):
         """In one commit, so that the claim goes on from gates that the outcomes have changed."""
         rows = list(run.held.values())
         pending = [PendingOutcome(row, OUTCOMES["succeed"], self._keep(row)) for row in rows]
         request = claim.Request(worker, LEASE, rows[0].queue, self.db.definitions, slots)
+        request = request._replace(expect_room=expect_room)
         stages = [
             [partial(_succeed, pending)],
             [snapshot_midway, partial(claim.claim_and_admit, request)],
         ]
         done, midway, claimed = self.db.each(
-            lambda side: side.store.write_together(stages, Access.TRANSACTION)
+            lambda side: side.store.write_together(
+                stages, Access.TRANSACTION, keep_freed=expect_room
+            )
         )
         assert self.locked or len(done) == len(rows)
         self._ended([(run, row, "succeed") for row in rows if row.id in done], midway)
-        assert not claimed.gates_were_busy
+        assert expect_room or not claimed.gates_were_busy
         self.ledger.claimed(request, claimed.runs, self.state, self.db.now)
         self.check()
+
+    def mark_first_places(self):
+        """A worker does so only now and then."""
+        if names := {groups.gate_of(groups.group_of(j)) for j in self.jobs.values() if j.group_key}:
+            self.db.write(_mark_first_places, names)
 
     def _keep(self, row):
         return self.db.definitions[row.kind].keep
@@ -384,6 +390,19 @@ class System:
         self.db.call(lambda runtime, _: runtime.limits.add_tokens(workload.RATE.name, tokens))
         self.ledger.add_tokens(tokens, self.db.now)
         self.check()
+
+
+async def _store_successes(quick, reconcile, side):
+    access = complete.access_for_successes(quick)
+    may_send = access is Access.TRANSACTION and complete.are_tied_by_groups_alone(quick)
+    work = partial(complete.send_successes if may_send else complete.store_successes, quick, ())
+    done = await side.store.write(work, access, reconcile=reconcile)
+    return {claim for each in quick if (claim := (each.row.id, each.row.token)) in done}
+
+
+def _mark_first_places(names):
+    yield from gates.lock_groups(names)
+    yield from groups.mark_first_places(names)
 
 
 def _succeed(pending):

@@ -65,6 +65,7 @@ class History(RuleBasedStateMachine):
     @rule(worker=workers, slots=st.integers(1, 4))
     def work(self, worker, slots):
         self.system.work(worker, slots)
+        self.system.mark_first_places()
 
     @precondition(lambda self: self.system.ledger.live)
     @rule(runs=st.dictionaries(picks, outcomes, min_size=1, max_size=3), in_transaction=rarely)
@@ -82,9 +83,10 @@ class History(RuleBasedStateMachine):
         self._report_late([run])
 
     @precondition(lambda self: self.system.ledger.live)
-    @rule(run=picks, worker=workers, slots=st.integers(1, 4))
-    def succeed_and_claim(self, run, worker, slots):
-        self.system.succeed_and_claim(_pick(self.system.ledger.live, run), worker, slots)
+    @rule(run=picks, worker=workers, slots=st.integers(1, 4), expect_room=st.booleans())
+    def succeed_and_claim(self, run, worker, slots, expect_room):
+        run = _pick(self.system.ledger.live, run)
+        self.system.succeed_and_claim(run, worker, slots, expect_room)
 
     @precondition(lambda self: self.system.ledger.live)
     @rule(alive=workers)

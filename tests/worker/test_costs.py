@@ -1,6 +1,7 @@
 """One job holds up no other for long, and what it costs follows the work that there is to do."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 
@@ -100,6 +101,56 @@ async def test_a_claim_stops_at_a_number_of_bytes_and_keeps_the_order(db, how, t
     assert [letter for run in seen for letter in run] == list("abc")
     claims = [rows for t in transactions for sql, rows in t if "state = 'running', token" in sql]
     assert [rows for rows in claims if rows] == [2, 1]
+
+
+@pytest.mark.direct
+@pytest.mark.one_server
+async def test_under_an_old_snapshot_a_group_does_not_pass_all_its_former_members(postgres):
+    runtime, jobs = postgres.runtime(), 300
+
+    @runtime.task
+    async def work(): ...
+
+    def entries_read():
+        """A backend reports them as it ends. Each job is updated three times."""
+        return postgres.sql(
+            "SELECT idx_tup_read FROM pg_stat_user_indexes JOIN pg_stat_user_tables USING (relid)"
+            " WHERE indexrelid = to_regclass('queue_runtime_jobs_group')"
+            f" AND n_tup_upd >= {3 * jobs}"
+        )
+
+    await runtime.enqueue_many([work.using(group="g").call()] * jobs)
+    with closing(postgres.connect()) as old:
+        old.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        old.execute("SELECT count(*) FROM queue_runtime_jobs")
+        await runtime.work(until_idle=True, poll_interval=600)
+    await eventually(entries_read)
+    ((entries,),) = entries_read()
+    assert 3 * jobs < entries < 200 * jobs  # from the front, it would be 750 for each job
+
+
+@pytest.mark.parametrize("how", ["reconciled", "still stored"])
+async def test_a_job_that_joins_at_the_front_of_a_long_group_goes_next(db, runtime, how):
+    order, has_joined = [], asyncio.Event()
+
+    @runtime.task
+    async def work(n: int):
+        order.append(n)
+        if n == 60:
+            await has_joined.wait()
+
+    grouped = work.using(group="g")
+    early = await grouped.using(paused=True).enqueue(-1)
+    await runtime.enqueue_many(map(grouped.call, range(63)))
+    async with runtime.worker(poll_interval=600):
+        await eventually(lambda: 60 in order)
+        with closing(db.connect()) as tx:
+            await runtime.jobs.resume(early.id, tx=tx if how == "still stored" else None)
+            tx.execute("UPDATE queue_runtime_nudges SET due_at = due_at + 3600000000")
+            tx.commit()
+        has_joined.set()
+        await eventually(lambda: 62 in order)
+    assert order[60:] == [60, -1, 61, 62]
 
 
 async def test_fair_keys_take_turns_behind_many_jobs_that_no_worker_serves(runtime):

@@ -69,6 +69,8 @@ class BeforeCommit:
     def finish(self) -> Operation[None]:
         """Reconcile, store the gates and the wake-ups that are left, and announce."""
         current = yield from transaction()
+        if current.freed is not None and not current.has_more_stages:
+            self.effects.add(current.take_freed())
         if self.effects.wake_ups:
             everything = self._reconciles_everything
             repeatable = (Locks.OWN, Locks.JOBS) if everything else (Locks.OWN,)

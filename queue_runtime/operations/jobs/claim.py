@@ -18,6 +18,7 @@ from queue_runtime.operations.workers import crashes
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Effects
 from queue_runtime.storage.operation import Operation, committing, dialect, query
+from queue_runtime.storage.rows import Width
 from queue_runtime.values import MAX_INT
 
 # From the back, since Postgres keeps the entries of claimed jobs at the front.
@@ -97,8 +98,10 @@ class Request(NamedTuple):
     in_process: frozenset[str] = frozenset()
     processes: int = 0
     suspect: int | None = None
-    expect_bare: bool = False
-    """A guess that the jobs have only `rows.BARE`. If it is wrong, the rest costs a second read."""
+    width: Width = Width.WHOLE
+    """A guess. If it is too small, the rest costs a second read."""
+    expect_room: bool = False
+    """A guess that the queue has a backlog, and that none of its limits is reached."""
     expect_most_kinds: bool = False
     """A guess that most kinds have jobs, so that asking which do would save nothing."""
     scope: Scope = Scope()
@@ -110,13 +113,15 @@ class Claimed(NamedTuple):
     runs: list[list[Row]]
     more: bool
     bookmark: Bookmark | None
-    were_bare: bool = False
+    width: Width = Width.WHOLE
     was_heavy: bool = False
     """Whether the size of the jobs' arguments may have cut it short."""
     not_before: Mapping[int, float] = {}
     """On the monotonic clock, when each job may start whose tokens are still to come."""
     gates_were_busy: bool = False
     """Nothing was claimed, since only a claim with a transaction of its own may wait for a gate."""
+    had_room: bool = False
+    """Whether it filled its slots, and left room at each of their limits."""
 
 
 def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
@@ -131,17 +136,17 @@ def claim(request: Request, unless: list[str]) -> Operation[Claimed]:
             SELECT 1 FROM {{jobs}} WHERE state = 'available' AND queue = :queue AND kind IN :unless
                 AND {crashes.UNSUSPECTED}
         )"""
-    columns = f"{rows.BARE if request.expect_bare else rows.COLUMNS}, {rows.HAS_MORE}"
+    columns = request.width.columns
     sql = f"UPDATE {{jobs}} SET {_START}, attempted_at = {{now}} WHERE {where} RETURNING {columns}"
     found = yield from committing(query(sql, **params))
-    started = sorted([Row(*values[:-1]) for values in found], key=claim_order)
-    others = [values[0] for values in found if values[-1]]
-    if others and request.expect_bare:
-        started = yield from _whole(started, others)
+    started = sorted(request.width.rows(found), key=claim_order)
+    width = Width(max([values[-1] for values in found], default=0))
+    if width > request.width:
+        started = yield from _whole(started, [v[0] for v in found if v[-1] > request.width])
     bookmark = claim_order(started[-1]) if started else None
     heavy = _is_heavy(started)
     more = heavy or len(found) == request.slots
-    return Claimed([[row] for row in started], more, bookmark, not others, heavy)
+    return Claimed([[row] for row in started], more, bookmark, width, heavy)
 
 
 def _is_heavy(jobs: list[Row]) -> bool:
@@ -160,31 +165,37 @@ def _whole(started: list[Row], partial: list[int]) -> Operation[list[Row]]:
 def claim_and_admit(request: Request) -> Operation[Claimed]:
     """One transaction: pick jobs, form batches, and start those that pass their limits."""
     where, params = yield from _next_jobs(request)
-    found = yield Statement(f"SELECT {{now}}, {rows.COLUMNS} FROM {{jobs}} WHERE {where}", params)
+    sql = f"SELECT {request.width.columns}, {{now}} FROM {{jobs}} WHERE {where}"
+    found = yield Statement(sql, params)
     if not found:
         return Claimed([], False, None)
-    picked = sorted([Row(*values[1:]) for values in found], key=claim_order)
+    picked, now = request.width.rows(found), found[0][-1]
+    width = Width(max([values[-2] for values in found]))
+    if width > request.width:
+        picked = yield from rows.fetch([row.id for row in picked])
+    picked.sort(key=claim_order)
     runs = yield from batches.form(picked, request.definitions, request.scope)
     wanted = _with_processes(runs, request)
     heavy = _is_heavy(picked)
     more = heavy or len(picked) == request.slots or len(wanted) < len(runs)
-    admitted = yield from admission.admit(wanted, request.definitions, found[0][0])
+    admitted = yield from admission.admit(wanted, request.definitions, now, request.expect_room)
     if admitted is None or not admitted.runs:
         return Claimed([], more or admitted is None, None, gates_were_busy=admitted is None)
     started = yield from committing(_start(request, admitted))
     bookmark = claim_order(picked[-1]) if picked[-1].id in started else None
     runs = [[started[row.id] for row in run] for run in admitted.runs]
-    return Claimed(runs, more, bookmark, was_heavy=heavy, not_before=admitted.not_before)
+    had_room = more and admitted.left_room
+    return Claimed(runs, more, bookmark, width, heavy, admitted.not_before, had_room=had_room)
 
 
 def _start(request: Request, admitted: Admitted) -> Operation[dict[int, Row]]:
     jobs = {row.id: row for run in admitted.runs for row in run}
-    _, slots, paid, waits, _ = admitted
+    slots, paid, waits = admitted.slots, admitted.paid, admitted.waits
     taken = [
         (id, encode_slots(slots.get(id)), encode_slots(paid.get(id)) or row.paid, waits.get(id, 0))
         for id, row in jobs.items()
     ]
-    yield Effects(*waitlists.left_by(jobs.values()))
+    yield Effects(*waitlists.left_by(jobs.values(), admitted.in_order))
     found = yield from query(
         f"""
         UPDATE {{jobs}} SET {_START}, attempted_at = {{now}} + wait, slots = taken, paid = spent

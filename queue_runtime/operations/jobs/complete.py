@@ -6,7 +6,7 @@ holds the two together. A job that `store_successes` passes over is left for `st
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ from queue_runtime.operations.limits import control as limit_holds
 from queue_runtime.operations.workflows import dependencies, generations, steps, streams
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Change, Effects
-from queue_runtime.storage.operation import Operation, expecting, query, together
+from queue_runtime.storage.operation import Operation, Queued, expecting, query, together
 
 
 class Stored(NamedTuple):
@@ -173,6 +173,37 @@ def _frees_its_key(unique_rule: str | None) -> bool:
 def access_for_successes(plain: Sequence[PendingOutcome]) -> Access:
     alone = not [p for p in plain if p.keep == 0 or not p.row.is_plain]
     return Access.ONE_WRITE if alone else Access.TRANSACTION
+
+
+class Completed:
+    """The ids and tokens of the jobs that have completed. They are known after the commit."""
+
+    def __init__(self, statement: Queued) -> None:
+        self._statement = statement
+
+    @cached_property
+    def _claims(self) -> set[tuple[Any, ...]]:
+        return set(map(tuple, self._statement.rows))
+
+    def __contains__(self, claim: object) -> bool:
+        return claim in self._claims
+
+
+def are_tied_by_groups_alone(plain: Sequence[PendingOutcome]) -> bool:
+    return all(p.keep != 0 and replace(p.row, group_key=None).is_plain for p in plain)
+
+
+def send_successes(
+    plain: Sequence[PendingOutcome], announce: Collection[str]
+) -> Operation[Completed]:
+    """`store_successes` with no wait, for jobs that `are_tied_by_groups_alone`.
+
+    It does no harm to wake the group of a job that turns out not to have completed.
+    """
+    done = Batch.of_rows(_DONE, list(map(_done, plain)))
+    yield (queued := Queued(Statement(_COMPLETE, {"done": done}, announce)))
+    yield Effects(changes=[(p.row, NO_JOB) for p in plain if p.row.group_key])
+    return Completed(queued)
 
 
 def store_successes(

@@ -1,7 +1,7 @@
 """Deciding, under the gates' locks, which of the picked jobs may start."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from queue_runtime.model import policy, transitions
@@ -13,7 +13,7 @@ from queue_runtime.operations.limits import waitlists
 from queue_runtime.operations.limits.waitlists import Waiter
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Change
-from queue_runtime.storage.operation import Operation, together, transaction
+from queue_runtime.storage.operation import Operation, nothing, together, transaction
 from queue_runtime.values import SECOND, storable
 
 
@@ -27,6 +27,10 @@ class Admitted(NamedTuple):
     """For a job whose tokens are still to come, how long after `at` it may start."""
     at: float
     """On the monotonic clock: a moment after the database gave the time."""
+    in_order: Collection[str] = ()
+    """The gates at which the start of these jobs leaves none to wake."""
+    left_room: bool = False
+    """Whether no job was refused, and no limit is now reached."""
 
     @property
     def not_before(self) -> dict[int, float]:
@@ -34,29 +38,37 @@ class Admitted(NamedTuple):
 
 
 def admit(
-    runs: list[list[Row]], definitions: Mapping[str, Definition], now: int
+    runs: list[list[Row]], definitions: Mapping[str, Definition], now: int, expect_room: bool
 ) -> Operation[Admitted | None]:
     """A job passes all of its gates or takes nothing, and is parked at the one that refused it.
 
     The keys come from the worker's own tasks, since the producer may not have known them.
     To wait for a gate while holding others would break the lock order, so then it gives None.
+    It also does if a slot that the commit has freed may be for a job that was not there to pick.
     """
     needs: dict[int, list[str]] = {}
     keyless: list[Change] = []
-    for row in (row for run in runs for row in run):
+    picked = [row for run in runs for row in run]
+    for row in picked:
         try:
             needs[row.id] = definitions[row.kind].gates(row.args)
         except Exception as error:
             failure = Failure(storable(str(error), 2000))
             keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))
     names = {name for own in needs.values() for name in own}
-    now, locked = yield from gates.lock(names, wait=not (yield from transaction()).gates, now=now)
-    if len(locked) < len(names):
+    current = yield from transaction()
+    freed = current.take_freed()  # there are none if it holds a gate
+    names.update([wake_up.target for wake_up in freed])
+    (now, locked), awake = yield from together(
+        gates.lock(names, wait=not current.gates, now=now),
+        waitlists.awake_without(picked) if expect_room else nothing(set[tuple[str, ...]]()),
+    )
+    if len(locked) < len(names) or (yield from waitlists.take_back(freed, locked, now)):
         return None
     admitted = Admitted([], {}, {}, {}, time.monotonic())
 
     # A bucket's own wakes keep its order, but not among jobs that come by way of another gate.
-    entered = {n for run in runs for row in run for n in needs.get(row.id, ()) if n != row.gate}
+    entered = {n for row in picked for n in needs.get(row.id, ()) if n != row.gate}
     fronts = yield from waitlists.next_to_wake([locked[n] for n in entered if locked[n].bucket])
 
     refused: list[Change] = []
@@ -94,7 +106,8 @@ def admit(
         if start and start > now:
             admitted.waits.update(dict.fromkeys([row.id for row in passed], start - now))
     yield from rows.save([*keyless, *refused])
-    return admitted
+    left_room = not refused and all(gate.room >= 1 for gate in locked.values())
+    return admitted._replace(in_order=waitlists.in_order(locked, awake), left_room=left_room)
 
 
 def recheck(

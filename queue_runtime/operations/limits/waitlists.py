@@ -28,6 +28,7 @@ from queue_runtime.storage.operation import (
     in_advance,
     query,
     together,
+    transaction,
 )
 from queue_runtime.values import MAX_INT
 
@@ -119,10 +120,45 @@ def _make_available(queues: Mapping[int, str]) -> Operation[None]:
         yield Effects(topics=set(map(queue_topic, set(queues.values()))))
 
 
-def left_by(started: Iterable[Row]) -> list[WakeUp]:
-    """Jobs that have been claimed leave their waitlists, whose next jobs may now fit."""
+def left_by(started: Iterable[Row], in_order: Collection[str]) -> list[WakeUp]:
+    """Jobs that have been claimed leave their waitlists, whose next jobs may now fit.
+
+    The gates that are `in_order` have none to wake.
+    """
     left = {row.gate or "" for row in started if _is_waitlisted(row)}
-    return [WakeUp(gates.SUBJECT, gate) for gate in left]
+    return [WakeUp(gates.SUBJECT, gate) for gate in left.difference(in_order)]
+
+
+def awake_without(leaving: Sequence[Row]) -> Operation[set[tuple[str, ...]]]:
+    """The waitlists of these jobs whose parked jobs will still be behind one that is awake."""
+    if not (waitlists := {(row.gate, row.queue, row.kind) for row in leaving if row.gate}):
+        return set()
+    found = yield from query(
+        f"""
+        SELECT list_gate, list_queue, list_kind FROM :waitlists AS waitlist
+        WHERE NOT (SELECT {_comes_first("NOT id IN :leaving")} FROM {_FIRST_PARKED})
+        """,
+        waitlists=Batch.of_rows(_WAITLIST, waitlists),
+        leaving=[row.id for row in leaving],
+    )
+    return set(map(tuple, found))
+
+
+def in_order(locked: Mapping[str, Gate], awake: set[tuple[str, ...]]) -> set[str]:
+    """The gates that have no timer, and no waitlist but those that are `awake`."""
+    quiet = [gate for name, *_ in awake if (gate := locked.get(name)) and gate.wake_at is None]
+    asleep = {waitlist[0] for waitlist in _waitlists_at(quiet) if waitlist not in awake}
+    return {gate.name for gate in quiet} - asleep
+
+
+def take_back(freed: list[WakeUp], locked: Mapping[str, Gate], now: int) -> Operation[bool]:
+    """Give slots back to their locked gates. Gives whether that may have woken a job."""
+    if any(locked[wake_up.target].room < 1 for wake_up in freed):
+        yield from _reconcile(freed)
+        return True
+    for wake_up in freed:
+        _apply(wake_up, locked[wake_up.target], now)
+    return False
 
 
 def awake(queue: str, kinds: list[str]) -> Operation[list[tuple[int, str, str]]]:
@@ -242,10 +278,16 @@ def _fitting(
     return fronts
 
 
-_COMES_FIRST = f"""coalesce((
-    SELECT (priority, run_at) > (parked.priority, parked.run_at) {_FRONT} AND waits IS NULL
-    ORDER BY waits DESC, priority DESC, run_at DESC, id DESC LIMIT 1
-), true)"""
+_FIRST_PARKED = f"(SELECT priority, run_at {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1) AS parked"
+
+
+def _comes_first(counts: str = "true") -> str:
+    """Whether the job `parked` is ahead of the last awake job that `counts`, or there is none."""
+    return f"""coalesce((
+        SELECT (priority, run_at) > (parked.priority, parked.run_at) {_FRONT} AND waits IS NULL
+            AND {counts}
+        ORDER BY waits DESC, priority DESC, run_at DESC, id DESC LIMIT 1
+    ), true)"""
 
 
 def _fronts(
@@ -263,9 +305,7 @@ def _fronts(
         f"""
         SELECT is_asleep, priority, run_at, id, cost, list_gate, list_queue, list_kind FROM (
             SELECT list_gate, list_queue, list_kind, (
-                SELECT {"true" if even_if_awake else _COMES_FIRST} FROM (
-                    SELECT priority, run_at {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1
-                ) AS parked
+                SELECT {"true" if even_if_awake else _comes_first()} FROM {_FIRST_PARKED}
             ) AS is_asleep FROM :waitlists AS waitlist
             {"WHERE (SELECT is_full FROM {gates} WHERE name = list_gate) = 1" if if_full else ""}
             LIMIT {MAX_INT} OFFSET 0
@@ -366,6 +406,10 @@ class Limit(WaitReason):
                     yield WakeUp(self.subject, new.gate)
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
+        current = yield from transaction()
+        if current.freed is not None and not current.gates and all(w.freed for w in wake_ups):
+            current.freed += wake_ups
+            return
         of_gates = [wake_up for wake_up in wake_ups if "\n" in wake_up.target]
         for whole in [wake_up for wake_up in wake_ups if "\n" not in wake_up.target]:
             of_gates += yield from wake_next_keys(whole)

@@ -15,7 +15,7 @@ from queue_runtime.model.outcomes import Cancelled, Discarded, Outcome, Released
 from queue_runtime.model.policy import is_overdue, was_claimed_too_late
 from queue_runtime.model.row import Row, policy_of
 from queue_runtime.model.transitions import missed_deadline
-from queue_runtime.model.unique import confirmed
+from queue_runtime.model.unique import confirmed, is_unconfirmed
 from queue_runtime.operations.jobs import by_name
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.sync.threads import on_event_loop
@@ -131,8 +131,8 @@ class Executor:
 
 
 def _may_be_in_doubt(attempt: Attempt) -> bool:
-    for row in attempt.rows:  # noqa: SIM110 - a generator would cost every job four times as much
-        if row.by_name or row.unique_rule:
+    for row in attempt.rows:  # a generator would cost every job four times as much
+        if row.by_name or (row.unique_rule and (row.headers or is_unconfirmed(row))):
             return True
     return False
 
