@@ -95,7 +95,7 @@ class Limits:
         """
         amount = check_amount(tokens, "tokens")
         work = partial(limits.add_tokens, _checked(name), _key(key, all_keys), amount, all_keys)
-        await self._run(work, tx)
+        await self._run(_with_its_tenant(name, key, work), tx)
 
     add_tokens_sync = sync_form(add_tokens)
 
@@ -104,7 +104,8 @@ class Limits:
     ) -> None:
         """Take back added tokens. It is refused if fewer than that are left."""
         amount = check_amount(tokens, "tokens")
-        await self._run(partial(limits.remove_tokens, _checked(name), _key(key), amount), tx)
+        work = partial(limits.remove_tokens, _checked(name), _key(key), amount)
+        await self._run(_with_its_tenant(name, key, work), tx)
 
     remove_tokens_sync = sync_form(remove_tokens)
 
@@ -179,4 +180,17 @@ def _not_by_accident(name: str, key: object, work: Work[T]) -> Work[T]:
             )
         return (yield from work())
 
-    return checked if key is None else work
+    return checked if key is None else _with_its_tenant(name, key, work)
+
+
+def _with_its_tenant(name: str, key: object, work: Work[T]) -> Work[T]:
+    """No job has a key that lacks the tenant, so tokens that were added to one would be lost."""
+
+    def checked() -> Operation[T]:
+        terms = (yield from limits.all_terms()).get(name)
+        form = (terms and terms.declared.by) or ""
+        if limit_key(key).count("/") < form.count("/"):
+            raise InvalidInput(f"the keys of limit {name!r} have the form {form!r}, unlike {key!r}")
+        return (yield from work())
+
+    return work if key is None or key is ... else checked

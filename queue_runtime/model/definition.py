@@ -21,6 +21,7 @@ from queue_runtime.model.limits import (
     RateLimit,
     allowance_of,
     gate_for,
+    key_form,
 )
 from queue_runtime.model.options import Options, check_known, columns_of
 from queue_runtime.model.policy import (
@@ -179,15 +180,15 @@ class Definition:
         """The parameters' defaults, in canonical form."""
         return self.signature.outline(self.signature.names).defaults
 
-    def gates(self, args: str) -> list[str]:
+    def gates(self, job: Row) -> list[str]:
         keyed = any(limit.by for limit in self.limits)
-        arguments = self.key_values(args) if keyed else {}
-        return [gate_for(limit, arguments) for limit in self.limits]
+        arguments = self.key_values(job.args) if keyed else {}
+        return [gate_for(limit, arguments, job) for limit in self.limits]
 
-    def gate_of(self, limit: Limit, args: str) -> str:
+    def gate_of(self, limit: Limit, job: Row) -> str:
         """If the task lists a limit of that name, its own `by` gives the key."""
         own = next((own for own in self.limits if own.name == limit.name), limit)
-        return gate_for(own, self.key_values(args) if own.by else {})
+        return gate_for(own, self.key_values(job.args) if own.by else {}, job)
 
     def fair_key(self, args: str) -> str | None:
         return self.fair_by and fair_share.key_of(keys.pick(self.key_values(args), self.fair_by))
@@ -215,12 +216,15 @@ def allowances_of(definitions: Iterable[Definition]) -> dict[str, Allowance]:
     """The tasks' limits by name. Tasks that share a name must agree on what it allows."""
     allowances: dict[str, Allowance] = {}
     by: dict[str, str] = {}
+    scopes: dict[str, tuple[str, ...]] = {}
     for limit in (limit for definition in definitions for limit in definition.limits):
         own = allowance_of(limit)
         if (first := allowances.setdefault(limit.name, own)) != own:
             raise ConfigurationError(f"limit {limit.name!r} is declared as both {first} and {own}")
-        if limit.by:
-            by[limit.name] = min(limit.by, by.get(limit.name, limit.by))
+        if scopes.setdefault(limit.name, scope := tuple(limit.scope or ())) != scope:
+            raise ConfigurationError(f"limit {limit.name!r} is declared with two scopes")
+        if form := key_form(limit):
+            by[limit.name] = min(form, by.get(limit.name, form))
     return {name: replace(allowance, by=by.get(name)) for name, allowance in allowances.items()}
 
 

@@ -7,12 +7,15 @@ calls. A new generation starts with none.
 from collections.abc import Collection
 from typing import Any
 
+from msgspec.structs import replace
+
 from queue_runtime.errors import InvalidInput
 from queue_runtime.model.call import Call
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import Continued
 from queue_runtime.model.row import Row
+from queue_runtime.model.scope import group_name, headers_of
 from queue_runtime.model.workflows.records import Record
 from queue_runtime.values import refuse
 
@@ -61,8 +64,9 @@ def next_generation(job: Row, task: Definition, call: Call[Any], max_payload: in
     given = {k: v for k, v in call._options.columns.items() if k not in own or own[k] != v}
     given.pop("kind", None)
     given.pop("unique", None)  # the job keeps its key, whatever the arguments
+    as_called = replace(job, group_key=group_name(job))
     for name, value in given.items():
-        if name not in (*_CHANGEABLE, *_TIMES) and value != getattr(job, name, ()):
+        if name not in (*_CHANGEABLE, *_TIMES) and value != getattr(as_called, name, ()):
             raise InvalidInput(
                 f"a job keeps its {name.removesuffix('_key')}. Its call may only set delay, run_at,"
                 f" {', '.join(_CHANGEABLE)}"
@@ -70,7 +74,8 @@ def next_generation(job: Row, task: Definition, call: Call[Any], max_payload: in
     columns = {name: given[name] for name in _CHANGEABLE if name in given}
     builder = JobBuilder(dict.fromkeys(task.kinds, task), max_payload)
     cost = columns.get("cost", job.cost)
-    new = builder.build(call.using(unique=None, **({} if cost is None else {"cost": cost}))).row
+    call = call.using(unique=None, headers=headers_of(job))  # a limit's key may have its tenant
+    new = builder.build(call if cost is None else call.using(cost=cost)).row
     columns |= {"args": new.args, "gate": new.gate}
     if task.fair_by and job.fair_key == task.fair_key(job.args) and new.fair_key is not None:
         columns["fair_key"] = new.fair_key

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from queue_runtime.arguments.payloads import Codec, decode, read
 from queue_runtime.errors import JobCancelled, JobFailed, JobStateError
 from queue_runtime.model.row import HISTORY, Failure, Row, State, deadline_of
+from queue_runtime.model.scope import group_name
 from queue_runtime.values import moment
 
 
@@ -96,7 +97,7 @@ def job_of(row: Row) -> Job:
         metadata=read(row.metadata, dict, {}),
         headers=read(row.headers, dict, {}),
         tags=read(row.tags, list, []),
-        group=row.group_key,
+        group=group_name(row),
         parent_id=row.parent_id,
         progress=read(row.progress, Progress, None),
         paused=bool(row.paused),

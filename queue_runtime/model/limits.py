@@ -1,7 +1,7 @@
 """Concurrency and rate limits: what tasks declare, and the arithmetic of each key."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
@@ -9,7 +9,9 @@ from msgspec import Struct
 
 from queue_runtime.arguments import keys
 from queue_runtime.arguments.payloads import read
+from queue_runtime.errors import ConfigurationError
 from queue_runtime.model.row import Row
+from queue_runtime.model.scope import check_scope, headers_of
 from queue_runtime.values import (
     SECOND,
     Duration,
@@ -29,7 +31,7 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     per: int | None = None
     burst: float = 0.0
     by: str | None = None
-    """In a declaration, the argument that gives some task's jobs their key."""
+    """In a declaration, what some task's keys are made of. See `key_form`."""
 
     @classmethod
     def of_slots(cls, limit: object) -> "Allowance":
@@ -77,13 +79,15 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
 class ConcurrencyLimit:
     """At most `limit` jobs run at once per key, over all tasks, queues and workers.
 
-    `by` names the argument whose value is the key. Without it there is one key.
+    `by` names the argument whose value is the key. Without it there is one key. With `scope`,
+    such as `("tenant",)`, each tenant has keys of its own; with `()` all share them.
     """
 
     name: str
     limit: int
     _: KW_ONLY
     by: str | None = None
+    scope: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         _check(self)
@@ -94,7 +98,7 @@ class RateLimit:
     """A bucket per key that gains `rate` tokens each `per` and holds `burst` (default: `rate`).
 
     A job spends its `cost` each time that it starts, but pays with added tokens only once.
-    `by` names the argument whose value is the key.
+    `by` names the argument whose value is the key. `scope` is as for a `ConcurrencyLimit`.
     """
 
     name: str
@@ -103,6 +107,7 @@ class RateLimit:
     _: KW_ONLY
     burst: float | None = None
     by: str | None = None
+    scope: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         _check(self)
@@ -118,7 +123,24 @@ def _check(limit: Limit) -> None:
         raise refuse("a limit's name", "on one line", limit.name)
     if limit.by is not None:
         check_key(limit.by, "by")
+    check_scope(limit.scope, "a limit's scope")
     allowance_of(limit)
+
+
+def check_tenancy(limit: Limit, headers: Collection[str]) -> None:
+    """`headers` are the middleware's scope.
+
+    Only the application knows whether two tenants mean the same by a key: a host, or user 1.
+    """
+    if unknown := set(limit.scope or ()).difference(headers):
+        raise ConfigurationError(
+            f"limit {limit.name!r} has {min(unknown)!r} in its scope, but no middleware has"
+        )
+    if headers and limit.by and limit.scope is None and limit.by.split(".")[-1] not in headers:
+        raise ConfigurationError(
+            f"it is unclear whether tenants share the keys of limit {limit.name!r}. Give it"
+            f" scope={tuple(headers)!r} if each tenant has its own {limit.by!r}, or else scope=()"
+        )
 
 
 def allowance_of(limit: Limit) -> Allowance:
@@ -145,9 +167,18 @@ def limit_key(value: object) -> str:
     return keys.stored_key(value, "the key of a limit")
 
 
-def gate_for(limit: Limit, values: Mapping[str, Any]) -> str:
-    """The gate that a job with these arguments must pass."""
+def key_form(limit: Limit) -> str:
+    """What its keys are made of, such as "tenant/user" for keys like "acme/ada"."""
+    return "/".join(filter(None, (*(limit.scope or ()), limit.by)))
+
+
+def gate_for(limit: Limit, values: Mapping[str, Any], job: Row) -> str:
+    """The gate that a job must pass. `values` are its arguments."""
     key = "" if limit.by is None else limit_key(keys.pick(values, limit.by))
+    if limit.scope:
+        headers = headers_of(job)
+        tenant = [headers.get(h, "").replace("%", "%25").replace("/", "%2F") for h in limit.scope]
+        key = limit_key("/".join([*tenant, key] if limit.by else tenant))
     return gate_name(limit.name, key)
 
 

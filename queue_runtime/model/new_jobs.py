@@ -16,7 +16,7 @@ from queue_runtime.model.options import After, Options
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.published import ByName
 from queue_runtime.model.row import Row
-from queue_runtime.model.scope import Scope
+from queue_runtime.model.scope import Scope, group_name, in_tenants_group, may_share_a_group
 from queue_runtime.model.unique import Reach
 
 MAX_TREE_DEPTH = 100
@@ -67,6 +67,8 @@ class JobBuilder:
         options, definition = call._options, call._definition
         row = replace(options.row, args=call._args)
         self.check_sizes(row)
+        if row.group_key and row.headers:
+            row = in_tenants_group(row, self._scope.names)
         if definition and definition.limits:
             row = transitions.route(replace(row, gate=_first_gate(definition, row)), 0)
         row = _with_share(row, call, ancestors[-1] if ancestors else None)
@@ -196,7 +198,7 @@ def _first_gate(definition: Definition, row: Row) -> str:
     for limit in definition.limits:
         if not allowance_of(limit).can_ever_fit(cost):
             raise InvalidInput(never_fits(cost, limit.name, allowance_of(limit).burst))
-    return definition.gates(row.args)[0]
+    return definition.gates(row)[0]
 
 
 def never_fits(cost: float, limit: str, burst: float) -> str:
@@ -211,9 +213,8 @@ def _check_member(row: Row, ancestors: tuple[Row, ...]) -> None:
             f"{row.kind!r} is unique, so it cannot be part of a tree: a duplicate would belong to"
             " two of them. Enqueue it with using(unique=None)"
         )
-    group = (row.queue, row.group_key)
-    if row.group_key and any(group == (above.queue, above.group_key) for above in ancestors):
+    if any(may_share_a_group(row, above) for above in ancestors):
         raise InvalidInput(
-            f"{row.kind!r} is in group {row.group_key!r}, as is one of its ancestors: each would"
+            f"{row.kind!r} is in group {group_name(row)!r}, as is one of its ancestors: each would"
             " wait for the other for ever"
         )

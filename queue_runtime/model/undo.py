@@ -18,6 +18,7 @@ from queue_runtime.model.call import Call
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.row import Policy, Row, Wait, policy_of
+from queue_runtime.model.scope import may_share_a_group
 from queue_runtime.values import refuse
 
 Undo: TypeAlias = Callable[[Any], Call[Any]]
@@ -51,7 +52,7 @@ def job_for(call: Call[Any], lineage: Sequence[Row], builder: JobBuilder) -> New
     options, own = call._options, call._options.row
     if options.unique or options.columns.get("expires") or not call._definition:
         call = call.using(unique=None, expires=None)
-    if own.group_key and (own.queue, own.group_key) in [(j.queue, j.group_key) for j in lineage]:
+    if any(may_share_a_group(own, job) for job in lineage):
         call = call.using(group=None)
     return builder.build(call, (lineage[-1],))
 

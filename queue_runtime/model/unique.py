@@ -156,8 +156,8 @@ def reaching(row: Row, reach: Reach, *, is_predicted: bool = False) -> Row:
         reach = replace(reach, keep_given=False)  # it would make no difference
     if reach == rule.reach == Reach() and not is_unconfirmed:
         return row
-    if owner := scope.chosen(row, reach.scope):
-        key = f"in:{keys.digest(keys.canonical(owner))[:32]}:{key}"
+    if tenant := scope.tenant_of(row, reach.scope):
+        key = f"in:{tenant}:{key}"
     row = replace(row, unique_key=key, held_key=key)
     return _ruled(row, replace(rule, reach=reach, is_unconfirmed=is_unconfirmed))
 

@@ -1,13 +1,14 @@
 """A job waits until it is the head of its group, which is the member that is first in order."""
 
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from queue_runtime.driver import Batch, Statement
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.row import Row, Standing, State, Wait
+from queue_runtime.model.scope import group_name, may_share_a_tenant
 from queue_runtime.operations import gates
 from queue_runtime.operations.wait_reason import Locks, Repair, WaitReason, waking
 from queue_runtime.storage import rows
@@ -88,6 +89,38 @@ def fronts(groups: Collection[GroupId], length: int) -> Operation[dict[GroupId, 
     return members
 
 
+_MEMBERS_READ = 200
+
+
+def not_yet_apart(new: Iterable[Row]) -> Operation[set[GroupId]]:
+    """The tenants' groups whose new jobs must queue under the plain name, so as to pass no job.
+
+    A producer that has no `scope` enqueues there, and a worker moves each such job to its tenant's
+    group when it claims it. Those that follow it go the same way, and so stay in order.
+    """
+    jobs = {group_of(j): j for j in new if j.group_key and j.group_key != group_name(j)}
+    if not jobs:
+        return set()
+    plain = {group: (job.queue, group_name(job) or "") for group, job in jobs.items()}
+    found = yield from query(
+        f"""
+        SELECT queue, group_key, headers
+        FROM :groups AS wanted CROSS JOIN {{jobs}} WHERE id IN {{{_IN_ORDER} LIMIT :length}}
+        """,
+        groups=_batch(set(plain.values())),
+        length=_MEMBERS_READ,
+    )
+    members: dict[GroupId, list[Row]] = {}
+    for queue, key, headers in found:
+        members.setdefault((queue, key), []).append(Row(headers=headers))
+    return {
+        group
+        for group, job in jobs.items()
+        if len(earlier := members.get(plain[group], [])) == _MEMBERS_READ
+        or any(may_share_a_tenant(job, member) for member in earlier)
+    }
+
+
 class Group(WaitReason):
     name = Wait.GROUP
     subject = "group"
@@ -131,7 +164,7 @@ class Group(WaitReason):
 
     def explain(self, job: Row) -> Operation[Explanation | None]:
         for _, first in (yield from self.blockers([job])):
-            text = f"waits behind job {first} in group {job.group_key!r}"
+            text = f"waits behind job {first} in group {group_name(job)!r}"
             return say(job, Reason.GROUP, text, blocked_by=first)
         return None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
+from queue_runtime.model.scope import check_scope
 from queue_runtime.values import refuse
 from queue_runtime.worker.context import Context
 
@@ -16,7 +17,7 @@ class Middleware:
     scope: tuple[str, ...] | None = None
     """The headers that say whose job it is, or `()` if none does.
 
-    Jobs that differ in one share neither a batch nor a unique key. With None, any header may.
+    Jobs that differ in one share no batch, unique key or group. With None, any header may.
     """
 
     def on_enqueue(self, call: Call[Any]) -> Call[Any]:
@@ -49,10 +50,7 @@ def hooks_of(middleware: Iterable[Middleware]) -> dict[str, list[Any]]:
     for one in given:
         if not isinstance(one, Middleware):
             raise refuse("middleware", "instances of Middleware subclasses", one)
-        if one.scope is not None and not (
-            isinstance(one.scope, tuple | list) and all(isinstance(n, str) for n in one.scope)
-        ):
-            raise refuse("a middleware's scope", 'a tuple of headers, as ("tenant",)', one.scope)
+        check_scope(one.scope, "a middleware's scope")
     hooks = {
         name: [getattr(m, name) for m in given if getattr(type(m), name) is not default]
         for name in ("on_enqueue", "around", "in_thread", "in_step", "on_error")

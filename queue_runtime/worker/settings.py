@@ -13,7 +13,7 @@ from queue_runtime import values
 from queue_runtime.arguments import keys
 from queue_runtime.cores import usable_cores
 from queue_runtime.model.definition import Definition, allowances_of
-from queue_runtime.model.limits import Allowance
+from queue_runtime.model.limits import Allowance, check_tenancy
 from queue_runtime.model.options import check_known
 from queue_runtime.model.process_pool import MAX_SIZE, ProcessPool
 from queue_runtime.model.published import Published
@@ -61,6 +61,8 @@ class Settings:
         self.plans = plans
         self.shard = shard
         self.scope = scope or Scope()
+        for limit in (limit for task in definitions.values() for limit in task.limits):
+            check_tenancy(limit, self.scope.names)
         self.hooks: Hooks = {
             (ending, kind): hook
             for kind, task in definitions.items()

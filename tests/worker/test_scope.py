@@ -2,16 +2,20 @@
 
 import asyncio
 import itertools
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, nullcontext
 from contextvars import ContextVar
 
 import pytest
 
 from queue_runtime import (
     Call,
+    ConcurrencyLimit,
     ConfigurationError,
+    Context,
+    Continue,
     InvalidInput,
     Middleware,
+    RateLimit,
     Runtime,
     Tasks,
     Unique,
@@ -56,6 +60,14 @@ async def report() -> str:
     return tenant.get()
 
 
+@tasks.task(context=True)
+async def visit(ctx: Context, rounds: int = 1) -> str | None:
+    await ctx.wait("leave")
+    if rounds > 1:
+        raise Continue(visit.using(group=ctx.job.group).call(rounds - 1))
+    return ctx.job.group
+
+
 @pytest.fixture
 def serving(db):
     @asynccontextmanager
@@ -84,11 +96,8 @@ async def test_a_batch_has_the_items_of_one_tenant(serving, middleware):
         grouped = [await enqueue(who, index.using(group="g"), 0) for who in "aabba"]
         await t.drain()
         assert [await job.result() for job in loose] == [(w, 3 - (w == "b")) for w in "ababa"]
-        assert [await job.result() for job in grouped] == [
-            *[("a", 2)] * 2,
-            *[("b", 2)] * 2,
-            ("a", 1),
-        ]
+        sizes = [2, 2, 2, 2, 1] if middleware[0].scope is None else [3, 3, 2, 2, 3]
+        assert [await job.result() for job in grouped] == list(zip("aabba", sizes, strict=True))
 
 
 async def test_more_tenants_than_slots_all_get_their_batches(serving):
@@ -211,3 +220,94 @@ async def test_a_key_never_reaches_another_tenants_flow(db, middleware):
         await cart.by_key(user=7).signal("add", "ours")
         await t.drain()
         assert await ours.result(0) == ["acme", "ours"]
+
+
+async def inside(t):
+    """The visits that have had their turn, and wait to leave."""
+    await t.drain()
+    return await t.runtime.jobs.ids(waiting_for="leave")
+
+
+async def test_each_tenant_has_groups_of_its_own(serving):
+    async with serving(Tenancy(), RequestIds()) as t:
+        grouped = visit.using(group="customer-1")
+        a1, b1, a2, b2 = [await enqueue(who, grouped, 2) for who in "abab"]
+        await enqueue("a", visit.using(group="customer-10", paused=True))
+        assert await inside(t) == [a1.id, b1.id]
+        why = await t.runtime.jobs.explain(b2.id)
+        assert str(why) == f"Job {b2.id} waits behind job {b1.id} in group 'customer-1'."
+        assert await t.runtime.jobs.count(group="customer-1") == 4
+        for _ in range(2):
+            await a1.signal("leave")
+        assert await inside(t) == [b1.id, a2.id]
+        assert await a1.result(0) == "customer-1"
+        with pytest.raises(InvalidInput, match="group 'customer-1', as is one of its ancestors"):
+            await t.runtime.enqueue(grouped.call().with_children(grouped.call()))
+
+
+@pytest.mark.parametrize("producers", ["ons", "nso"])
+async def test_a_group_keeps_its_order_while_some_producers_lack_the_scope(db, serving, producers):
+    """A producer is old or new, or the workers start."""
+    async with serving(Tenancy()) as t, db.runtime() as old:
+        await t.advance(86400)  # the old producer has the real clock, which must not be ahead
+        jobs = {"a": [], "b": []}
+        for producer, who in itertools.product(producers * 2, jobs):
+            if producer == "s":
+                await t.drain()
+            elif producer == "o":
+                jobs[who].append(
+                    await old.enqueue(Call("visit", group="g", headers={"tenant": who}))
+                )
+            else:
+                jobs[who].append(await enqueue(who, visit.using(group="g")))
+        for pair in zip(*jobs.values(), strict=True):
+            assert await inside(t) == [job.id for job in pair]
+            for job in pair:
+                await job.signal("leave")
+
+
+async def test_a_limit_with_a_scope_has_keys_for_each_tenant_and_any_other_is_shared(db):
+    runtime = db.runtime(middleware=[Tenancy()])
+    credits = RateLimit("credits", 0, by="user", scope=("tenant",))
+    plan = RateLimit("plan", 1, per=3600, scope=("tenant",))
+    hosts = RateLimit("hosts", 1, per=3600, by="host", scope=())
+
+    @runtime.task(limits=[credits])
+    async def render(user: str, again: bool = False) -> None:
+        if again:
+            raise Continue(render.call(user))
+
+    export = runtime.task(lambda: None, name="export", limits=[plan])
+    fetch = runtime.task(lambda host: None, name="fetch", limits=[hosts])
+    bill = runtime.task(lambda: None, name="bill", limits=[RateLimit("api", 1, per=3600)])
+
+    async def ran(*jobs):
+        await t.drain()
+        return [(await job.job()).state == "completed" for job in jobs]
+
+    async with harness(runtime, db.url) as t:
+        with pytest.raises(InvalidInput, match="the form 'tenant/user', unlike 'ada'"):
+            await runtime.limits.add_tokens("credits", 5, key="ada")
+        await runtime.limits.add_tokens("credits", 5, key="a/b/ada")
+        calls = [("b", "b/ada"), ("a/b", "ada"), ("a", "b/ada", True)]
+        renders = [await enqueue(who, render, *args) for who, *args in calls]
+        assert await ran(*renders) == [False, False, True]
+        assert await ran(*[await enqueue(who, export) for who in "aab"]) == [True, False, True]
+        assert await ran(*[await enqueue(who, fetch, "x") for who in "ab"]) == [True, False]
+        assert await ran(*[await enqueue(who, bill) for who in "ab"]) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"by": "user"}, r"unclear whether tenants share.*scope=\('tenant',\).*scope=\(\)"),
+        ({"scope": ("tennant",)}, "'tennant' in its scope, but no middleware has"),
+        ({"by": "tenant"}, None),
+    ],
+)
+async def test_a_limit_with_keys_must_say_whether_tenants_share_them(sqlite, options, error):
+    runtime = sqlite.runtime(middleware=[Tenancy()])
+    limits = [ConcurrencyLimit("slots", 1, **options)]
+    runtime.task(lambda tenant, user: None, name="export", limits=limits)
+    with pytest.raises(ConfigurationError, match=error) if error else nullcontext():
+        await runtime.work(until_idle=True)

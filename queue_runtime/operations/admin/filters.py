@@ -15,6 +15,7 @@ from queue_runtime.model import causes, fair_share, matching
 from queue_runtime.model.explanation import Reason
 from queue_runtime.model.options import check_known
 from queue_runtime.model.row import FINAL, State
+from queue_runtime.model.scope import TENANT_MARK
 from queue_runtime.operations.admin.waits import MAY_LISTEN, REASONS
 from queue_runtime.operations.maintenance.timers import IS_DELAYED
 from queue_runtime.operations.workflows.signals import OPEN_WAITS
@@ -68,7 +69,6 @@ _LISTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 _SINGLES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "fair_key": ("fair_key", fair_share.key_of),
-    "group": ("group_key", partial(values.check_key, what="group")),
     "parent_id": ("parent_id", values.check_id),
     "undo_of": ("undo_of", values.check_id),
     "error": ("error", lambda text: values.storable(values.text_of(text, "error"))),
@@ -188,6 +188,10 @@ class Where:
         if name in _SINGLES:
             column, check = _SINGLES[name]
             return f"{column} = {self._bind(check(value))}"
+        if name == "group":  # each tenant's group of that name
+            group = values.check_key(value, "group")
+            first, last = (self._bind(f"{group}{TENANT_MARK}{digit * 32}") for digit in "0f")
+            return f"(group_key = {self._bind(group)} OR group_key BETWEEN {first} AND {last})"
         if name == "states":
             return _state_term(_items(name, value))
         if name == "waits":

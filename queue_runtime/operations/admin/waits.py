@@ -8,6 +8,7 @@ from datetime import datetime
 from queue_runtime.model.explanation import Reason
 from queue_runtime.model.limits import split_gate
 from queue_runtime.model.row import SUSPENDED, Row, State, Wait
+from queue_runtime.model.scope import group_name
 from queue_runtime.operations.workflows.signals import OPEN_WAITS
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, query
@@ -60,7 +61,7 @@ def _of_row(job: Row) -> list[Waiting]:
     found = [Waiting(Reason.JOB_PAUSED)] if job.paused else []
     names: dict[str, str | None] = {
         Wait.LIMIT: job.gate and split_gate(job.gate)[0],
-        Wait.GROUP: job.group_key,
+        Wait.GROUP: group_name(job),
         Wait.DEPENDENCIES: str(job.waits_for) if job.waits_for else None,
     }
     if job.waits in REASONS and job.waits not in (Wait.SIGNAL, Wait.SLEEP):

@@ -5,8 +5,8 @@ starts. Of those that turn out to be duplicates, the one that an enqueue would h
 and the others are cancelled.
 
 What is still in doubt when a job is claimed is confirmed before its handler is called: a key that
-was predicted without the task or lacks its tenant, a duplicate under another of the task's names,
-and the options of a job that was not there to be seen when the worker started.
+was predicted without the task, a key or a group that lacks its tenant, a duplicate under another of
+the task's names, and the options of a job that was not there to be seen when the worker started.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from queue_runtime.model import policy, transitions
 from queue_runtime.model.definition import Definition
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.published import Published
-from queue_runtime.model.row import Row, State
-from queue_runtime.model.scope import chosen
+from queue_runtime.model.row import Row, Standing, State
+from queue_runtime.model.scope import chosen, group_name, in_tenants_group
 from queue_runtime.model.unique import (
     confirmed,
     is_unconfirmed,
@@ -101,8 +101,14 @@ class Claim(NamedTuple):
         return self.job.token == 1 and is_unscoped and bool(chosen(self.job, self.scope))
 
     @property
+    def lacks_tenants_group(self) -> bool:
+        is_unscoped = bool(self.job.group_key) and self.job.group_key == group_name(self.job)
+        return is_unscoped and bool(chosen(self.job, self.scope))
+
+    @property
     def is_in_doubt(self) -> bool:
-        return is_unconfirmed(self.job) or self.lacks_options or self.lacks_tenant
+        lacks = self.lacks_options or self.lacks_tenant or self.lacks_tenants_group
+        return lacks or is_unconfirmed(self.job)
 
     def corrected(self, locked: Row) -> Row:
         """It stays in the queue from which it was claimed. A new key is not yet held."""
@@ -118,6 +124,8 @@ class Claim(NamedTuple):
             new = reaching(job, replace(rule_of(job).reach, scope=self.scope))
             job = replace(job, unique_rule=new.unique_rule)
             job = transitions.rekeyed(job, new.unique_key or "")
+        if self.lacks_tenants_group:  # it keeps its place, and waits for its turn there
+            job = replace(in_tenants_group(job, self.scope), standing=Standing.WAITING)
         return confirmed(job)
 
 

@@ -9,8 +9,9 @@ from queue_runtime.model import graphs, policy, transitions
 from queue_runtime.model.addresses import Address
 from queue_runtime.model.outcomes import NewJob, members
 from queue_runtime.model.row import Row, Wait
+from queue_runtime.model.scope import group_name
 from queue_runtime.model.unique import rule_of
-from queue_runtime.operations import published, unique
+from queue_runtime.operations import groups, published, unique
 from queue_runtime.operations.jobs.wake_ups import effects_of
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.workflows import dependencies, kept
@@ -69,6 +70,7 @@ def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receip
     """`enqueue` as a whole transaction, in which one job takes one round trip."""
     first = new_jobs[0]
     must_read = first.row.by_name or first.former_keys or rule_of(first.row).reach.looks_further
+    must_read = must_read or first.row.group_key != group_name(first.row)
     if len(new_jobs) > 1 or must_read or not (yield from transaction()).pipelines:
         return (yield from enqueue(new_jobs))
     if _is_simple(first):
@@ -157,7 +159,10 @@ def _born(
     new_jobs: Sequence[NewJob], origins: Sequence[tuple[Row, str]] = ()
 ) -> Operation[tuple[list[int], list[Row]]]:
     """The ids of the new jobs, and the rows of their trees. A child has a parent and a round."""
-    fresh, now = yield from together(rows.next_ids(sum(1 for _ in members(new_jobs))), clock())
+    given = [new_job.row for new_job in members(new_jobs)]
+    fresh, now, shared = yield from together(
+        rows.next_ids(len(given)), clock(), groups.not_yet_apart(given)
+    )
     ids, roots, new = iter(fresh), [], []
     for index, new_job in enumerate(new_jobs):
         parent, round = origins[index] if origins else (None, None)
@@ -165,6 +170,9 @@ def _born(
         tree[0].round = round
         roots.append(tree[0].id)
         new += tree
+    for row in new if shared else ():
+        if groups.group_of(row) in shared:
+            row.group_key = group_name(row)
     return roots, new
 
 

@@ -51,7 +51,7 @@ def admit(
     picked = [row for run in runs for row in run]
     for row in picked:
         try:
-            needs[row.id] = definitions[row.kind].gates(row.args)
+            needs[row.id] = definitions[row.kind].gates(row)
         except Exception as error:
             failure = Failure(storable(str(error), 2000))
             keyless.append((row, transitions.finished(row, State.DISCARDED, now, failure)))

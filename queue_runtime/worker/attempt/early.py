@@ -57,7 +57,7 @@ class EarlyStarts:
 
 
 async def _recheck(attempt: Attempt) -> list[tuple[Gate, float]] | None:
-    wanted = [(row, attempt.definition.gates(row.args)) for row in attempt.rows]
+    wanted = [(row, attempt.definition.gates(row)) for row in attempt.rows]
     try:
         return await attempt.services.reads.submit(_RECHECK, wanted)
     except DatabaseError:

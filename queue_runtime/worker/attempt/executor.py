@@ -134,6 +134,8 @@ def _may_be_in_doubt(attempt: Attempt) -> bool:
     for row in attempt.rows:  # a generator would cost every job four times as much
         if row.by_name or (row.unique_rule and (row.headers or is_unconfirmed(row))):
             return True
+        if row.group_key and row.headers:
+            return True
     return False
 
 

@@ -215,7 +215,7 @@ def _asked_delay(request: BaseException) -> int | None:
 def _asked_hold(request: Any, row: Row, task: Definition) -> str | None:
     """A hold that cannot be placed is no reason to lose the snooze or the retry."""
     try:
-        return None if request.hold is None else task.gate_of(request.hold, row.args)
+        return None if request.hold is None else task.gate_of(request.hold, row)
     except Exception as error:
         logger.error("job %d (%r) cannot hold its limit: %r", row.id, row.kind, _text(error))
         return None
