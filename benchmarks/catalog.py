@@ -119,7 +119,8 @@ def everyday():
     yield drain("slots-10", 5_000, slots=10)
     enqueue = partial(enqueueing.enqueue, seconds=0.6)
     yield Case("everyday:enqueue-unique", enqueue, {"workload": "unique"}, rounds=3)
-    yield Case("everyday:enqueue-sync", partial(enqueueing.from_sync_code, seconds=0.6), rounds=3)
+    from_sync_code = partial(enqueueing.from_sync_code, seconds=1.5)
+    yield Case("everyday:enqueue-sync", from_sync_code, contenders=(OURS, "huey"), rounds=3)
 
 
 def order_and_limits():

@@ -73,6 +73,10 @@ class Contender:
     async def enqueue_many(self, numbers):
         raise NotImplementedError
 
+    def sync_enqueuer(self):
+        """A function that enqueues a number, for code that cannot await."""
+        raise NotImplementedError
+
     def working(self):
         """An async context manager that runs a worker."""
         raise NotImplementedError

@@ -35,6 +35,9 @@ class Entry(Contender):
     async def enqueue(self, number):
         self.noop(number)
 
+    def sync_enqueuer(self):
+        return self.noop
+
     async def enqueue_many(self, numbers):
         for number in numbers:  # It has no bulk insert: `map` is this loop.
             self.noop(number)

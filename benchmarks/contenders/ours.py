@@ -36,6 +36,10 @@ class Entry(Contender):
             return await asyncio.to_thread(lambda: [self.task.delay(n) for n in numbers])
         return await self.runtime.enqueue_many([self.call(number) for number in numbers])
 
+    def sync_enqueuer(self):
+        """On a runtime that nobody has opened."""
+        return Runtime(self.url).task(workloads.noop).enqueue_sync
+
     async def enqueue_foreign(self, number):
         await self.runtime.enqueue(Call("known_to_no_worker", {"number": number}))
 

@@ -133,6 +133,8 @@ def against_peers(database):
     yield delay("median", "median_ms", fastest("latency", "median_ms", min), target)
     yield delay("p99", "p99_ms", fastest("latency", "p99_ms", min))
     if not on_postgres:
+        case, target = "everyday:enqueue-sync", ("at least", 0.6)
+        yield rate("`enqueue_sync`, beside Huey", case, "lone", fastest(case, "lone"), target)
         eager = fastest("latency:fast-poll", "median_ms", min)
         yield delay("median, beside a peer that polls every 10 ms", "median_ms", eager)
 

@@ -4,11 +4,10 @@ import asyncio
 import itertools
 import time
 
-from benchmarks.contenders.workloads import noop
-from queue_runtime import Runtime
-
 BULK_SIZE = 5_000
 MOST_CALLS = 100_000
+WARM_UP = 1_000
+"""SQLite's commits are slower until its log has reached its full size, and is written over."""
 
 
 async def rate_of(call, *, callers, seconds):
@@ -56,18 +55,19 @@ async def enqueue(trial, seconds):
 
 
 async def from_sync_code(trial, seconds):
-    """As a view calls it: on a runtime that nobody has opened."""
-    runtime = Runtime(trial.spec["url"])
-    task = runtime.task(noop)
+    """As a view calls it, on a thread that has no event loop."""
+    enqueue_sync = trial.contender.sync_enqueuer()
+    warm_up = trial.scaled(WARM_UP) if trial.database.name == "sqlite" else 1
 
     def view():
-        task.enqueue_sync(0)
+        for number in range(warm_up):
+            enqueue_sync(number)
         start, made = time.monotonic(), 0
         while time.monotonic() - start < seconds * trial.spec["scale"]:
-            task.enqueue_sync(made := made + 1)
+            enqueue_sync(made := made + 1)
         return made, time.monotonic() - start
 
     made, took = await asyncio.to_thread(view)
-    if await trial.database.value(trial.contender.count_waiting) != made + 1:
+    if await trial.database.value(trial.contender.count_waiting) != made + warm_up:
         raise RuntimeError("not every job was stored")
     return {"lone": made / took}
