@@ -66,6 +66,15 @@ class Results:
             if not self._waiters[id]:
                 del self._waiters[id]
 
+    def awaits(self, id: int) -> bool:
+        return id in self._waiters
+
+    def answer(self, id: int, row: Row | None) -> None:
+        """The job has ended, or does not exist. A worker on this loop says so without a read."""
+        for waiter in self._waiters.get(id, ()):
+            if not waiter.done():
+                waiter.set_result(row) if row else waiter.set_exception(JobNotFound(id))
+
     async def _why(self, id: int) -> Explanation | str:
         """Once at a time, since thousands of waiters may give up together."""
         if self._explaining:
@@ -89,15 +98,14 @@ class Results:
         """Answer the waiters of those that have ended. Gives whether any has not."""
         ended = await self._store.read(rows.ended(ids))
         for id, row in ended.items():
-            for waiter in self._waiters.get(id, ()):
-                with contextlib.suppress(asyncio.InvalidStateError):
-                    waiter.set_result(row) if row else waiter.set_exception(JobNotFound(id))
+            self.answer(id, row)
         return len(ended) < len(ids)
 
     async def _step(self) -> float | None:
         started = time.monotonic()
         unfinished = False
-        for ids in chunks(list(self._waiters), _IDS_PER_POLL):
+        unanswered = [id for id, own in self._waiters.items() if not all(w.done() for w in own)]
+        for ids in chunks(unanswered, _IDS_PER_POLL):
             unfinished |= await self._ask(ids)
         if not unfinished:
             return None

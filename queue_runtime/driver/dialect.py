@@ -67,11 +67,15 @@ class Batch:
     def __init__(self, columns: Columns, values: Sequence[Sequence[Any]]) -> None:
         """`values` has a sequence for each column."""
         count = len(values[0])
+        self.constants = [column[0] for column in values]
+        self.varying: list[Sequence[Any]] = []
+        if count == 1:
+            self.shape = (columns, (False,) * len(values))
+            return
         varies = [column.count(column[0]) < count for column in values]
-        varies[0] = varies[0] or (count > 1 and not any(varies))
+        varies[0] = varies[0] or not any(varies)
         self.shape = (columns, tuple(varies))
         self.varying = [column for column, v in zip(values, varies, strict=True) if v]
-        self.constants = [column[0] for column in values]
 
     @classmethod
     def of_rows(cls, columns: Columns, rows: Collection[Sequence[Any]]) -> "Batch":

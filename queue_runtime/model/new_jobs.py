@@ -60,10 +60,10 @@ class JobBuilder:
     def _build(
         self, call: Call[Any], ancestors: tuple[Row, ...], after: dict[int, After]
     ) -> NewJob:
-        call = self.completed(call)
+        call = call if call._definition else self.completed(call)
         if ancestors and (inherited := ancestors[-1].headers):  # so that a tree is one trace
             call = call.using(headers=payloads.read(inherited, dict, {}) | call.headers)
-        call, may_differ = self._through_middleware(call)
+        call, may_differ = self._through_middleware(call) if self._hooks else (call, None)
         options, definition = call._options, call._definition
         row = replace(options.row, args=call._args)
         self.check_sizes(row)
@@ -71,7 +71,13 @@ class JobBuilder:
             row = in_tenants_group(row, self._scope.names)
         if definition and definition.limits:
             row = transitions.route(replace(row, gate=_first_gate(definition, row)), 0)
-        row = _with_share(row, call, ancestors[-1] if ancestors else None)
+        if (
+            ancestors
+            or row.fair_key is not None
+            or row.weight
+            or (definition and definition.fair_by)
+        ):
+            row = _with_share(row, call, ancestors[-1] if ancestors else None)
         former_keys: tuple[str, ...] = ()
         if options.unique:
             values = definition.key_values(row.args) if definition else call.args
@@ -100,8 +106,6 @@ class JobBuilder:
 
     def _through_middleware(self, call: Call[Any]) -> tuple[Call[Any], tuple[str, ...] | None]:
         """With it, `Reach.may_differ`: the headers that were set by middleware that has a scope."""
-        if not self._hooks:
-            return call, None
         silent = [hook for hook in self._hooks if scope_of(hook) is None]
         accounted: set[str] = set()
         for hook in self._hooks:

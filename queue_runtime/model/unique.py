@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -222,7 +222,12 @@ def is_kept_for_its_key(row: Row) -> bool:
 
 
 def rule_of(row: Row) -> Rule:
-    rule: Rule = read(row.unique_rule, Rule, Rule())
+    return _decoded(row.unique_rule)
+
+
+@lru_cache(1024)
+def _decoded(text: str | None) -> Rule:
+    rule: Rule = read(text, Rule, Rule())
     return rule
 
 

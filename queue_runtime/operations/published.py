@@ -76,7 +76,8 @@ def other_names(kinds: Collection[str]) -> Operation[dict[str, tuple[str, ...]]]
 
 def completed(new_jobs: Sequence[NewJob], *, are_roots: bool) -> Operation[Sequence[NewJob]]:
     """The same jobs, of which those that were sent by name now have their tasks' options."""
-    kinds = {job.row.kind for job in members(new_jobs) if job.row.by_name}
+    may_lack = [job for job in new_jobs if job.row.by_name or job.children]
+    kinds = {job.row.kind for job in members(may_lack) if job.row.by_name}
     if not (kinds and (tasks := (yield from find(kinds)))):
         return new_jobs
 

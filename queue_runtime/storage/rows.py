@@ -27,6 +27,7 @@ COLUMNS = ", ".join(_NAMES)
 WITHOUT_ARGS = COLUMNS.replace(" args,", " '',")
 """Arguments can be large, and the state machine never reads them."""
 _BARE = _NAMES[: _NAMES.index("finalized_at")]
+_NOTHING_MORE = (None,) * (len(_NAMES) - len(_BARE))
 _KEYS = ("unique_key", "unique_rule", "held_key")
 _USUAL = (*_BARE, "headers", *_KEYS, "group_key", "place", "standing", "gate", "parent_id", "round")
 
@@ -202,8 +203,7 @@ def insert_under_last_id(row: Row, announce: Collection[str], where: str) -> Ope
 def _given(rows: Sequence[Row]) -> dict[str, tuple[Any, ...]]:
     """The columns that any of the rows has a value for."""
     whole, count = list(map(astuple, rows)), len(_BARE)
-    rest = (None,) * (len(_NAMES) - count)
-    if all(values[count:] == rest for values in whole):
+    if all(values[count:] == _NOTHING_MORE for values in whole):
         columns = list(islice(zip(*whole, strict=True), count))
     else:
         columns = list(zip(*whole, strict=True))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from queue_runtime.arguments.payloads import read
 from queue_runtime.client.events import Events, EventType, logger
 from queue_runtime.client.loops import Loop
+from queue_runtime.client.results import Results
 from queue_runtime.driver import Access
 from queue_runtime.errors import Contended
 from queue_runtime.model import transitions
@@ -79,6 +80,7 @@ class Completer(WriteSource):
         store: Store,
         writer: Writer,
         events: Events,
+        results: Results,
         reporter: Reporter,
         on_catching_up: Callable[[], None],
     ) -> None:
@@ -88,6 +90,7 @@ class Completer(WriteSource):
         self._store = store
         self._writer = writer
         self._events = events
+        self._results = results
         self._reporter = reporter
         self._on_catching_up = on_catching_up
         self._waiting: list[PendingOutcome] = []
@@ -189,12 +192,12 @@ class Completer(WriteSource):
     ) -> list[PendingOutcome]:
         """Gives the others."""
         count_completed, listening = self._reporter.count_completed, self._events.listeners
-        left = []
+        is_awaited, left = self._results.awaits, []
         for item in batch:
             row = item.row
             if (row.id, row.token) not in completed:
                 left.append(item)
-            elif listening:
+            elif listening or is_awaited(row.id):
                 ended = (row.attempted_at or 0) + round(item.duration * SECOND)
                 noted = transitions.noted(row, item.notes)
                 self._note(item, transitions.after_outcome(noted, item.outcome, ended))
@@ -223,6 +226,8 @@ class Completer(WriteSource):
         event = _EVENTS[stored.state if stored.is_final else type(item.outcome)]
         if event is EventType.JOB_COMPLETED:
             self._reporter.count_completed(stored, item.duration)
+            if item.keep != 0:
+                self._results.answer(stored.id, stored)
         elif event in (EventType.JOB_FAILED, EventType.JOB_DISCARDED):
             self._reporter.count_failed(stored, item.duration)
         elif event is EventType.JOB_SUSPENDED:

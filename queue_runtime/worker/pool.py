@@ -15,6 +15,7 @@ from queue_runtime import values
 from queue_runtime.client.events import logger, report_discards
 from queue_runtime.client.loops import Listener, Loop
 from queue_runtime.client.registry import Registry
+from queue_runtime.client.results import Results
 from queue_runtime.client.session import Session
 from queue_runtime.errors import DatabaseError, InvalidInput
 from queue_runtime.event_loop import default_task_factory, start_task
@@ -84,6 +85,7 @@ class Worker:
         deps: object,
         installation: str,
         listener: Listener,
+        results: Results,
         shared: Store,
         own: Store,
         vital: Store,
@@ -123,7 +125,13 @@ class Worker:
         self._removed_calls = RemovedCalls(settings, own, services)
         executor = Executor(self._hooks, ProcessExecutor(processes) if processes.is_used else None)
         self._completer: Completer = Completer(
-            settings.id, own, writer, events, self._reporter, lambda: self._slots.offer_room()
+            settings.id,
+            own,
+            writer,
+            events,
+            results,
+            self._reporter,
+            lambda: self._slots.offer_room(),
         )
         self._slots: Slots = Slots(
             settings, services, processes.idle, executor, self._completer, self._reporter
@@ -416,6 +424,7 @@ async def running(
             deps,
             name,
             session.listener,
+            session.results,
             shared,
             own,
             vital,

@@ -153,6 +153,29 @@ async def test_a_job_that_joins_at_the_front_of_a_long_group_goes_next(db, runti
     assert order[60:] == [60, -1, 61, 62]
 
 
+async def test_a_worker_on_the_same_loop_hands_results_over_with_no_read(runtime, transactions):
+    may_end = asyncio.Semaphore(0)
+
+    @runtime.task
+    async def work(n: int) -> tuple[int, str]:
+        await may_end.acquire()
+        return n, "done"
+
+    def reads():
+        return [
+            rows for t in transactions for sql, rows in t if sql.startswith("SELECT wanted, id")
+        ]
+
+    async with runtime.worker():
+        for n in range(8):
+            before, waiting = len(reads()), asyncio.create_task((await work.enqueue(n)).result())
+            await eventually(lambda before=before: len(reads()) > before)
+            may_end.release()
+            assert await soon(waiting) == (n, "done")
+            assert await runtime.jobs.count(states=["completed"]) == n + 1
+    assert sum(reads()) < 8  # a poll may come first now and then
+
+
 async def test_fair_keys_take_turns_behind_many_jobs_that_no_worker_serves(runtime):
     order, may_go = [], asyncio.Event()
 

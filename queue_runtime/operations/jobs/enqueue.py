@@ -8,7 +8,7 @@ from queue_runtime.errors import UnknownDependency
 from queue_runtime.model import graphs, policy, transitions
 from queue_runtime.model.addresses import Address
 from queue_runtime.model.outcomes import NewJob, members
-from queue_runtime.model.row import Row, Wait
+from queue_runtime.model.row import Row, State, Wait
 from queue_runtime.model.scope import group_name
 from queue_runtime.model.unique import rule_of
 from queue_runtime.operations import groups, published, unique
@@ -16,7 +16,7 @@ from queue_runtime.operations.jobs.wake_ups import effects_of
 from queue_runtime.operations.unique import Receipt
 from queue_runtime.operations.workflows import dependencies, kept
 from queue_runtime.storage import rows
-from queue_runtime.storage.effects import NO_JOB, Effects
+from queue_runtime.storage.effects import NO_JOB, Effects, queue_topic
 from queue_runtime.storage.operation import (
     Operation,
     clock,
@@ -48,6 +48,8 @@ def enqueue(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receipt]]:
     new_jobs = yield from published.completed(new_jobs, are_roots=True)
     if all(map(_is_simple, new_jobs)):
         new = [new_job.row for new_job in new_jobs]
+        if {row.state for row in new} == {State.AVAILABLE}:  # so they wait for nothing
+            return (yield from rows.insert(new, [*map(queue_topic, {row.queue for row in new})]))
         one_of_each = {(row.queue, row.kind, row.state, row.waits, row.gate): row for row in new}
         effects = effects_of([(NO_JOB, row) for row in one_of_each.values()])
         if effects.wake_ups:

@@ -130,15 +130,24 @@ def left_by(started: Iterable[Row], in_order: Collection[str]) -> list[WakeUp]:
 
 
 def awake_without(leaving: Sequence[Row]) -> Operation[set[tuple[str, ...]]]:
-    """The waitlists of these jobs whose parked jobs will still be behind one that is awake."""
-    if not (waitlists := {(row.gate, row.queue, row.kind) for row in leaving if row.gate}):
+    """The waitlists of these jobs whose parked jobs will still be behind one that is awake.
+
+    A job that parks ahead of one that is awake has a wake-up of its own. So each list is read from
+    the first job that leaves, and not past the dead entries that an old snapshot keeps before it.
+    """
+    latest_first = sorted(leaving, key=claim_order, reverse=True)
+    if not (firsts := {(row.gate, row.queue, row.kind): row for row in latest_first if row.gate}):
         return set()
+    parked = _first_parked("(priority, run_at) >= (first_priority, first_run_at)")
     found = yield from query(
         f"""
         SELECT list_gate, list_queue, list_kind FROM :waitlists AS waitlist
-        WHERE NOT (SELECT {_comes_first("NOT id IN :leaving")} FROM {_FIRST_PARKED})
+        WHERE NOT (SELECT {_comes_first("NOT id IN :leaving")} FROM {parked})
         """,
-        waitlists=Batch.of_rows(_WAITLIST, waitlists),
+        waitlists=Batch.of_rows(
+            (*_WAITLIST, ("first_priority", int), ("first_run_at", int)),
+            [(*waitlist, row.priority, row.run_at) for waitlist, row in firsts.items()],
+        ),
         leaving=[row.id for row in leaving],
     )
     return set(map(tuple, found))
@@ -278,7 +287,9 @@ def _fitting(
     return fronts
 
 
-_FIRST_PARKED = f"(SELECT priority, run_at {_FRONT} AND waits = 'limit' {_ORDER} LIMIT 1) AS parked"
+def _first_parked(counts: str = "true") -> str:
+    first = f"SELECT priority, run_at {_FRONT} AND waits = 'limit' AND {counts} {_ORDER} LIMIT 1"
+    return f"({first}) AS parked"
 
 
 def _comes_first(counts: str = "true") -> str:
@@ -305,7 +316,7 @@ def _fronts(
         f"""
         SELECT is_asleep, priority, run_at, id, cost, list_gate, list_queue, list_kind FROM (
             SELECT list_gate, list_queue, list_kind, (
-                SELECT {"true" if even_if_awake else _comes_first()} FROM {_FIRST_PARKED}
+                SELECT {"true" if even_if_awake else _comes_first()} FROM {_first_parked()}
             ) AS is_asleep FROM :waitlists AS waitlist
             {"WHERE (SELECT is_full FROM {gates} WHERE name = list_gate) = 1" if if_full else ""}
             LIMIT {MAX_INT} OFFSET 0
