@@ -269,3 +269,13 @@ async def test_a_filter_is_asked_about_a_record_once(t, filtered):
 async def test_a_filter_may_give_another_record_where_python_allows_it(t, filtered):
     printed = filtered(lambda record: logging.makeLogRecord(vars(record) | {"msg": "***"}))
     assert await kept(t, (logging.ERROR, "hunter2")) == printed.getvalue().split()
+
+
+@on_sqlite
+async def test_a_handler_may_be_its_own_filter(t, monkeypatch):
+    class Redacting(logging.StreamHandler):
+        def filter(self, record):
+            return redact(record)
+
+    monkeypatch.setattr(log, "handlers", [Redacting(io.StringIO())])
+    assert await kept(t, (logging.INFO, "card 4242"), (logging.INFO, "hunter2")) == ["***"]

@@ -63,14 +63,14 @@ class _Filtering(threading.local):
 
     def ask(self, handler: logging.Handler, record: logging.LogRecord) -> Any:
         answer = _filter(handler, record)
-        if handler.filters:
+        if _has_filters(handler):
             self._answers_for(record)[handler] = True if answer is record else answer
         return answer
 
     def outcome(self, record: logging.LogRecord) -> logging.LogRecord | None:
         """The record as the filters of all of its handlers leave it, or None if one hides it."""
         answers, line = self._answers_for(record), record
-        handlers = [handler for handler in _handlers_for(record.name) if handler.filters]
+        handlers = filter(_has_filters, _handlers_for(record.name))
         for handler in sorted(handlers, key=lambda handler: handler not in answers):
             try:
                 if handler in answers and line is record:
@@ -88,6 +88,10 @@ class _Filtering(threading.local):
         if not self._record or self._record() is not record:
             self._record, self._answers = weakref.ref(record), {}
         return self._answers
+
+
+def _has_filters(handler: logging.Handler) -> bool:
+    return bool(handler.filters) or type(handler).filter is not logging.Handler.filter
 
 
 def _filter(handler: logging.Handler, record: logging.LogRecord) -> Any:
