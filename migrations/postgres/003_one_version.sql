@@ -135,7 +135,7 @@ CREATE TABLE {entry_members} (
 ALTER TABLE {jobs} ADD COLUMN paid text;
 
 -- A flow's history: the order of its calls, and what a replay is checked against.
-ALTER TABLE {steps} ADD COLUMN turn bigint;
+ALTER TABLE {steps} ADD COLUMN sequence bigint;
 ALTER TABLE {steps} ADD COLUMN code text;
 ALTER TABLE {steps} ADD COLUMN fingerprint text;
 ALTER TABLE {steps} ADD COLUMN required smallint;

@@ -106,7 +106,7 @@ CREATE TABLE {entry_members} (
 ALTER TABLE {jobs} ADD COLUMN paid text;
 
 -- A flow's history: the order of its calls, and what a replay is checked against.
-ALTER TABLE {steps} ADD COLUMN turn integer;
+ALTER TABLE {steps} ADD COLUMN sequence integer;
 ALTER TABLE {steps} ADD COLUMN code text;
 ALTER TABLE {steps} ADD COLUMN fingerprint text;
 ALTER TABLE {steps} ADD COLUMN required integer;

@@ -52,6 +52,9 @@ class StepPolicy(Struct, frozen=True):
         return wanted and attempts < (self.max_attempts or default_attempts)
 
 
+PLAIN = StepPolicy()
+
+
 def _checked(name: str, value: Any) -> Any:
     if name not in StepPolicy.__struct_fields__:
         known = ", ".join(StepPolicy.__struct_fields__)

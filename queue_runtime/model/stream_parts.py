@@ -6,12 +6,11 @@ was given, so it does not depend on how fast the handler's other branches are.
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import Struct
 
-from queue_runtime.model.workflows.records import Record, StepKind, StepState
+from queue_runtime.model.workflows.records import Record, StepState
 
 
 class Part(Struct, gc=False):
@@ -33,16 +32,16 @@ class Part(Struct, gc=False):
     """Whether the job has suspended since, so that each branch had emitted all that it could."""
 
 
-class Moment(NamedTuple):
+class Moment(Struct, frozen=True, order=True, gc=False):
     """A call's place in history."""
 
-    turn: int = 0
+    sequence: int = 0
     position: int = 0
     name: str = ""
 
 
 def moment_of(record: Record) -> Moment:
-    return Moment(record.turn or 0, 0 if record.turn else record.position, record.name)
+    return Moment(record.sequence or 0, 0 if record.sequence else record.position, record.name)
 
 
 def step_label(name: str, generation: int) -> str:
@@ -63,7 +62,7 @@ class Past:
 
     def __init__(self, records: Collection[Record]) -> None:
         self._records = {record.name: record for record in records}
-        history = [r for r in records if r.is_history and r.kind != StepKind.TIMEOUT]
+        history = [r for r in records if r.is_history and not r.is_hidden]
         self._given = {"", *(record.name for record in history)}
         self._waits = any(record.state == StepState.WAITING for record in records)
         self.end = max(map(moment_of, history), default=Moment())

@@ -16,7 +16,7 @@ from queue_runtime.model import undo
 from queue_runtime.model.call import Call
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import Notes, PendingOutcome
-from queue_runtime.model.step_policy import StepOptions, StepPolicy
+from queue_runtime.model.step_policy import PLAIN, StepOptions, StepPolicy
 from queue_runtime.model.streams import DEFAULT_STREAM
 from queue_runtime.operations.jobs import complete
 from queue_runtime.operations.workflows import steps, streams
@@ -33,8 +33,6 @@ from queue_runtime.worker.workflows.steps import Function
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_PLAIN = StepPolicy()
 
 
 class _Awaitable:
@@ -105,7 +103,7 @@ class Context(Steps, Generic[Deps]):
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._policy = _PLAIN
+        self._policy = PLAIN
         self._loop = asyncio.get_running_loop()
         self._started = self._loop.time()
         self._noting = threading.Lock()

@@ -49,7 +49,7 @@ class Sagas(RuleBasedStateMachine):
         super().__init__()
         db.reset()
         self.db, self.jobs, self.held = db, {}, []
-        self.turn = 0
+        self.sequence = 0
         self.undoable = set()
         """The steps whose undos are stored."""
         self.owed = set()
@@ -107,16 +107,19 @@ class Sagas(RuleBasedStateMachine):
     def step(self, flow, count):
         row = _pick([row for row in self.held if not row.undo_of], flow)
         for _ in range(count):
-            self.turn += 1
+            self.sequence += 1
             job = undo.job_for(
-                Call("plain", {"key": f"{row.id} {self.turn}"}), [row], self.db.builder
+                Call("plain", {"key": f"{row.id} {self.sequence}"}), [row], self.db.builder
             )
             record = Record(
-                f"s{self.turn}", result="0", turn=self.turn, undo=undo.encode(job).decode()
+                f"s{self.sequence}",
+                result="0",
+                sequence=self.sequence,
+                undo=undo.encode(job).decode(),
             )
             writes = [steps.StepWrite(row.id, row.token, [record])]
             assert self.db.write(steps.store_together, writes) == [True]
-            self.undoable.add((row.id, self.turn))
+            self.undoable.add((row.id, self.sequence))
 
     @precondition(lambda self: self.held)
     @rule(job=picks, end=st.sampled_from(["wait", "gather", "succeed", "fail at once", "discard"]))

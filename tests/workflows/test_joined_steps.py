@@ -57,7 +57,7 @@ class Books:
         pass
 
 
-@pytest.mark.parametrize("how", ["argument", "method", "closure", "dict", "beside another"])
+@pytest.mark.parametrize("how", ["argument", "method", "closure", "dict", "list", "beside another"])
 async def test_the_writes_to_a_connection_in_a_wrapper_happen_once(db, t, ledger, how):
     @t.runtime.task(context=True, backoff=Constant(0))
     async def pay(ctx: Context):
@@ -71,12 +71,45 @@ async def test_the_writes_to_a_connection_in_a_wrapper_happen_once(db, t, ledger
                     "method": (books.enter,),
                     "closure": (lambda: books.enter(),),
                     "dict": (lambda given: given["books"].enter(), {"books": books}),
+                    "list": (lambda given: given[0].enter(), [books]),
                 }
                 await ctx.step("pay", *call[how])
             await (app.rollback() if ctx.job.attempt == 1 else app.commit())
         assert ctx.job.attempt == 3
 
     handle = await pay.enqueue()
+    await soon(t.drain(raise_errors=False))
+    assert ((await handle.job()).state, ledger()) == ("completed", ["2"])
+
+
+@pytest.mark.parametrize(
+    ("db", "kind"),
+    [
+        ("sqlite", "sqlite3"),
+        ("sqlite", "sqlalchemy-aiosqlite-session"),
+        ("postgres", "psycopg_async"),
+        ("postgres", "sqlalchemy-asyncpg-connection"),
+    ],
+    indirect=["db"],
+)
+async def test_the_writes_in_a_block_happen_once_however_the_step_gets_there(db, t, ledger, kind):
+    async def enter(entry):
+        await entering(db, shared["app"], entry)()
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def pay(ctx: Context):
+        async with application(db, kind) as shared["app"], contextlib.AsyncExitStack() as stack:
+            tx = shared["app"].tx
+            if kind == "sqlite3":
+                stack.enter_context(tx)
+            else:
+                await stack.enter_async_context(
+                    tx.begin() if "sqlalchemy" in kind else tx.transaction()
+                )
+            await ctx.step("pay", enter, ctx.job.attempt)
+            assert ctx.job.attempt > 1
+
+    shared, handle = {}, await pay.enqueue()
     await soon(t.drain(raise_errors=False))
     assert ((await handle.job()).state, ledger()) == ("completed", ["2"])
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 
@@ -21,6 +21,8 @@ class StepKind(StrEnum):
     PATCH = "patch"
     TIMEOUT = "timeout"
     """No call, and never listed: one of the handler's own timeouts has fired."""
+    CHOICE = "choice"
+    """No call, and never listed: the handler came to a call that a timeout may have led it to."""
 
 
 class StepState(StrEnum):
@@ -50,8 +52,10 @@ class Required(IntEnum):
 
 
 ROUNDS = (StepKind.GATHER, StepKind.RUN)
+_HIDDEN = (StepKind.TIMEOUT, StepKind.CHOICE)
 REPLIES = (StepKind.REPLY, StepKind.REJECT)
 OPEN = (StepState.WAITING, StepState.ABANDONED, StepState.BEGUN)
+_STEP, _COMPLETED = StepKind.STEP, StepState.COMPLETED  # an enum's members are slow to look up
 
 UNKNOWN = "null"
 """The undo of a call that has begun, until there is a result to make it from."""
@@ -69,7 +73,7 @@ class Record(Struct, gc=False):
     signal: str | None = None
     started_at: int | None = None
     due_at: int | None = None
-    turn: int | None = None
+    sequence: int | None = None
     """Its place in the job's history, as of its last change. A stored record may have none."""
     code: str | None = None
     """A digest of the application's code at that time."""
@@ -107,9 +111,32 @@ class Record(Struct, gc=False):
         return self.state not in OPEN
 
     @property
+    def is_hidden(self) -> bool:
+        """Whether it is no call's own, but tells of what the handler did around one."""
+        return self.kind in _HIDDEN
+
+    @property
+    def call(self) -> str:
+        """The name of the call that it is about."""
+        if self.kind == StepKind.CHOICE:
+            return json.decode(self.result or '""', type=str)
+        return (self.kind == StepKind.TIMEOUT and self.rests_on) or self.name
+
+    @property
+    def has_effect(self) -> bool:
+        return self.kind == StepKind.STEP or self.kind in ROUNDS
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the result or the mark of a step that has never failed or waited."""
+        has_more = self.error or self.started_at or self.due_at or self.rests_on or self.inside
+        has_begun = self.state == _COMPLETED or (self.state == StepState.BEGUN and self.undo)
+        return bool(has_begun and self.kind == _STEP and not has_more)
+
+    @property
     def is_history(self) -> bool:
         """Whether replays give it in its place."""
-        has_ended = self.is_result or (self.state == StepState.ABANDONED and bool(self.turn))
+        has_ended = self.is_result or (self.state == StepState.ABANDONED and bool(self.sequence))
         return has_ended and self.has_a_place
 
     @property
@@ -139,10 +166,28 @@ class Record(Struct, gc=False):
     def is_reply(self) -> bool:
         return self.kind in REPLIES and self.is_result
 
+    def as_made_by(self, call: "Record") -> "Record":
+        """A stored record, with what a deploy may have changed about its call."""
+        now = call.fingerprint, call.inside, self.undo or call.undo
+        if now == (self.fingerprint, self.inside, self.undo):
+            return self
+        return replace(self, fingerprint=now[0], inside=now[1], undo=now[2])
+
     def abandoned(self) -> "Record":
         """A step keeps any result, since it has had its effect."""
         result = self.result if self.kind == StepKind.STEP else None
         return replace(self, state=StepState.ABANDONED, result=result)
+
+
+def timeout(call: str, depth: int) -> Record:
+    """One that fired around that call, with `depth` others between the two."""
+    return Record("", StepKind.TIMEOUT, StepState.TIMED_OUT, str(depth), rests_on=call)
+
+
+def choice(call: str, timed_code: str | None, required: Required, rests_on: str | None) -> Record:
+    """Its fingerprint is that of the functions which made the call."""
+    made = Record("", StepKind.CHOICE, result=json.encode(call).decode(), fingerprint=timed_code)
+    return replace(made, required=int(required), rests_on=rests_on)
 
 
 class Unread(NamedTuple):

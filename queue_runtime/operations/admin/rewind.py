@@ -6,7 +6,7 @@ from queue_runtime.errors import InvalidInput, JobStateError
 from queue_runtime.model import transitions
 from queue_runtime.model.job import job_of
 from queue_runtime.model.row import Row, State
-from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind
+from queue_runtime.model.workflows.records import ROUNDS, Record
 from queue_runtime.operations.admin import control, obstacles
 from queue_runtime.operations.workflows import signals, steps, trees, undo
 from queue_runtime.storage import rows
@@ -31,8 +31,7 @@ def retry_from(
     records = list((yield from steps.load(job.id)).values())
     forgotten = records[0 if step is None else _index(job, step, records) :]
     names = {record.name for record in forgotten}
-    timeouts = [r for r in records if r.kind == StepKind.TIMEOUT and r.name not in names]
-    forgotten += [timeout for timeout in timeouts if timeout.rests_on in names]
+    forgotten += [r for r in records if r.is_hidden and r.call in names and r.name not in names]
     job = yield from _undoing_first(job, forgotten, step is None, now)
     yield from steps.forget([(job.id, record.name) for record in forgotten])
     yield from _disown(job, [record.name for record in forgotten if record.kind in ROUNDS])

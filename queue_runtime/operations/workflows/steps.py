@@ -1,17 +1,18 @@
 """Reading and writing a job's steps, sleeps, waits and gathers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from queue_runtime.arguments.payloads import read
 from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.row import Row
-from queue_runtime.model.workflows.records import UNKNOWN, Record, StepKind, StepState
+from queue_runtime.model.workflows.records import UNKNOWN, Record, StepState
 from queue_runtime.model.workflows.views import Step, step_of
 from queue_runtime.operations.workflows import requests, undo
 from queue_runtime.storage import rows
@@ -28,7 +29,7 @@ _STORED = {
     "signal": str,
     "started_at": int,
     "due_at": int,
-    "turn": int,
+    "sequence": int,
     "code": str,
     "fingerprint": str,
     "required": int,
@@ -42,37 +43,76 @@ _STORED = {
 }
 """The first fields of `Record`, in their order."""
 _NAMES = ", ".join(_STORED)
-_COLUMNS = (("job", int), ("claim", int), *_STORED.items(), ("took", int))
-_values = attrgetter(*_STORED, "took")
+_PLAIN = (
+    "name",
+    "state",
+    "result",
+    "attempts",
+    "sequence",
+    "code",
+    "fingerprint",
+    "required",
+    "undo",
+)
+"""All that a record has if it `is_plain`, besides its kind."""
 _REPLACED = (*list(_STORED)[1:], "token", "finished_at")
 _KEPT = {
     "undo": "coalesce(excluded.undo, earlier.undo)",
     "result": "coalesce(excluded.result, CASE earlier.kind WHEN 'step' THEN earlier.result END)",
 }
 """A step that was given up may end after the write that says so has been prepared."""
-# A record's later form replaces its earlier one, so writes may be repeated or overtake each other.
-# Only a step's result is never replaced, since another attempt's transaction may have committed it.
-_INSERT = f"""
-    INSERT INTO {{steps}} AS earlier (job_id, token, {_NAMES}, finished_at)
-    SELECT job, claim, {_NAMES.replace("started_at", "coalesce(started_at, moment - took)")}, moment
-    FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :records AS new WHERE true
-    ON CONFLICT (job_id, name) DO UPDATE SET
-        {", ".join(f"{c} = {_KEPT.get(c, f'excluded.{c}')}" for c in _REPLACED)}
-"""
 _IF_LATER = """
-    WHERE coalesce(earlier.turn, 0) <= coalesce(excluded.turn, 0) AND (
+    WHERE coalesce(earlier.sequence, 0) <= coalesce(excluded.sequence, 0) AND (
         earlier.state <> 'completed' OR earlier.kind <> 'step' OR earlier.result = excluded.result
     )
 """
 _IS_HELD = "{id = job} AND token = claim AND state = 'running'"
 _HELD = f"SELECT id, token FROM :claims AS claims CROSS JOIN {{jobs}} WHERE {_IS_HELD} "
-# With the lock in a join instead, Citus would run this in parts, and fail.
-_INSERT_IF_HELD = _INSERT.replace(
-    "WHERE true", f"WHERE EXISTS (SELECT 1 FROM {{jobs}} WHERE {_IS_HELD} {{skip_locked}})"
-)
+# With the lock in a join instead, Citus would run the statement in parts, and fail.
+_IF_HELD = f"EXISTS (SELECT 1 FROM {{jobs}} WHERE {_IS_HELD} {{skip_locked}})"
 
 
-class StepWrite(NamedTuple):
+class _Upsert:
+    """A record's later form replaces its earlier one, so writes may repeat or overtake each other.
+
+    Only a step's result stays, since another attempt's transaction may have committed it.
+    """
+
+    def __init__(self, sent: Collection[str], **computed: str) -> None:
+        self._columns = (
+            ("job", int),
+            ("claim", int),
+            *((c, _STORED[c]) for c in sent),
+            ("took", int),
+        )
+        self._values = attrgetter(*sent, "took")
+        selected = {column: column for column in sent} | computed
+        self.sql = f"""
+            INSERT INTO {{steps}} AS earlier (job_id, token, {", ".join(selected)}, finished_at)
+            SELECT job, claim, {", ".join(selected.values())}, moment
+            FROM (SELECT {{now}} AS moment) AS clock CROSS JOIN :records AS new WHERE true
+            ON CONFLICT (job_id, name) DO UPDATE SET
+                {", ".join(f"{c} = {_KEPT.get(c, f'excluded.{c}')}" for c in _REPLACED)}
+        """
+        if_held = self.sql.replace("WHERE true", f"WHERE {_IF_HELD}")
+        self._if_held = f"{if_held} {_IF_LATER} RETURNING job_id, token"
+
+    def batch(self, records: Iterable[tuple["StepWrite", Record]]) -> Batch:
+        values = self._values
+        return Batch.of_rows(self._columns, [(w.job, w.token, *values(r)) for w, r in records])
+
+    def if_held(
+        self, writes: Sequence["StepWrite"], records: Iterable[tuple["StepWrite", Record]]
+    ) -> Operation[list[bool]]:
+        written = set(map(tuple, (yield from query(self._if_held, records=self.batch(records)))))
+        return [(write.job, write.token) in written for write in writes]
+
+
+_ANY_RECORD = _Upsert(_STORED, started_at="coalesce(started_at, moment - took)")
+_PLAIN_RECORD = _Upsert(_PLAIN, kind="'step'", started_at="moment - took")
+
+
+class StepWrite(Struct, gc=False):
     """What the holder of one claim stores at once: usually, one completed step."""
 
     job: int
@@ -101,7 +141,7 @@ def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
     """
     found = [(job, Record(*values)) for job, *values in (yield from query(sql, ids=list(ids)))]
     by_job: dict[int, dict[str, Record]] = {id: {} for id in ids}
-    for job, record in sorted(found, key=lambda pair: (pair[1].turn or 0, pair[1].position)):
+    for job, record in sorted(found, key=lambda pair: (pair[1].sequence or 0, pair[1].position)):
         by_job[job][record.name] = record
     return [dict(by_job[id]) for id in ids]
 
@@ -109,7 +149,7 @@ def load_together(ids: Sequence[int]) -> Operation[list[dict[str, Record]]]:
 def of_job(job_id: int) -> Operation[list[Step]]:
     yield from rows.get(job_id)
     records = (yield from load(job_id)).values()
-    calls = (r for r in records if r.kind != StepKind.TIMEOUT and r.state != StepState.BEGUN)
+    calls = (r for r in records if not r.is_hidden and r.state != StepState.BEGUN)
     return list(map(step_of, calls))
 
 
@@ -154,11 +194,12 @@ def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
     if access_for(writes) is Access.TRANSACTION:
         held = yield from store(writes, wait=False)
         return [(write.job, write.token) in held for write in writes]
-    added = yield from query(
-        f"{_INSERT_IF_HELD} {_IF_LATER} RETURNING job_id, token", records=_batch(_latest(writes))
-    )
-    written = set(map(tuple, added))
-    return [(write.job, write.token) in written for write in writes]
+    return (yield from _ANY_RECORD.if_held(writes, _latest(writes)))
+
+
+def store_plain(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
+    """`store_together` with fewer columns, for writes that are each one plain record."""
+    return _PLAIN_RECORD.if_held(writes, [(write, write.records[0]) for write in writes])
 
 
 def store(writes: Sequence[StepWrite], *, wait: bool) -> Operation[set[tuple[int, int]]]:
@@ -181,9 +222,9 @@ def store_in_transaction(write: StepWrite) -> Operation[bool]:
     if not (yield from _held([write], "{pin}")):
         raise lost(write.job)
     *earlier, step = write.records
-    yield from insert([write._replace(records=earlier)])
-    sql = f"{_INSERT} WHERE earlier.state <> 'completed' RETURNING 1"
-    is_first = bool((yield from query(sql, records=_batch([(write, step)]))))
+    yield from insert([StepWrite(write.job, write.token, earlier)])
+    sql = f"{_ANY_RECORD.sql} WHERE earlier.state <> 'completed' RETURNING 1"
+    is_first = bool((yield from query(sql, records=_ANY_RECORD.batch([(write, step)]))))
     if step.is_left_to_undo:
         yield from undo.enqueue_left_behind([(write.job, step.name)])
     elif step.undo and not (yield from transaction()).excludes_others:
@@ -224,7 +265,7 @@ def _held(writes: Sequence[StepWrite], lock: str) -> Operation[set[tuple[int, in
 def insert(writes: Sequence[StepWrite]) -> Operation[None]:
     yield from _unmark([(w.job, r.name) for w in writes for r in w.records if r.unmarks])
     if records := _latest(writes):
-        yield from execute(_INSERT + _IF_LATER, records=_batch(records))
+        yield from execute(_ANY_RECORD.sql + _IF_LATER, records=_ANY_RECORD.batch(records))
     yield from undo.enqueue_left_behind({(w.job, r.name) for w, r in records if r.is_left_to_undo})
     if taken := [(r.signal_id, r.name if r.is_result else None) for _, r in records if r.signal_id]:
         yield from execute(
@@ -251,10 +292,6 @@ def _latest(writes: Sequence[StepWrite]) -> list[tuple[StepWrite, Record]]:
     for write in writes:
         for record in (record for record in write.records if not record.unmarks):
             key = write.job, write.token, record.name
-            if key not in latest or (latest[key][1].turn or 0) <= (record.turn or 0):
+            if key not in latest or (latest[key][1].sequence or 0) <= (record.sequence or 0):
                 latest[key] = write, record
     return list(latest.values())
-
-
-def _batch(records: Sequence[tuple[StepWrite, Record]]) -> Batch:
-    return Batch.of_rows(_COLUMNS, [(w.job, w.token, *_values(record)) for w, record in records])

@@ -62,7 +62,7 @@ def _above_undos(parents: set[int]) -> Operation[set[int]]:
 
 
 class _Stored(NamedTuple):
-    turn: int
+    sequence: int
     flow: int
     step: str
     undo: str
@@ -86,7 +86,7 @@ def enqueue(
     which = "AND state = 'abandoned'" if left_behind else ""
     found = yield from query(
         f"""
-        SELECT coalesce(turn, 0), job_id, name, undo, kind = 'step' AND result IS NULL
+        SELECT coalesce(sequence, 0), job_id, name, undo, kind = 'step' AND result IS NULL
         FROM {{steps}}
         WHERE job_id IN :ids AND undo IS NOT NULL AND undone_by IS NULL {which} {{for_update}}
         """,
@@ -312,7 +312,7 @@ def first_undone(flows: Collection[int]) -> Operation[Mapping[int, str]]:
         return {}
     found = yield from query(
         """
-        SELECT coalesce(turn, 0), job_id, name FROM {steps}
+        SELECT coalesce(sequence, 0), job_id, name FROM {steps}
         WHERE job_id IN :ids AND undone_by IS NOT NULL AND state <> 'abandoned'
         """,
         ids=list(flows),

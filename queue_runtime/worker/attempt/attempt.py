@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from queue_runtime.arguments.payloads import check_size
 from queue_runtime.client.registry import Registry
@@ -133,15 +135,15 @@ class SideWork:
         work.add_done_callback(end)
         return ended
 
-    @contextmanager
-    def step_in(self, task: asyncio.Task[Any]) -> Iterator[None]:
+    def add_step(self, task: asyncio.Task[Any]) -> asyncio.Future[None]:
+        """Gives what `end_step` takes."""
         ended: asyncio.Future[None] = task.get_loop().create_future()
         self._steps[ended] = task
-        try:
-            yield
-        finally:
-            del self._steps[ended]
-            ended.set_result(None)
+        return ended
+
+    def end_step(self, ended: asyncio.Future[None]) -> None:
+        del self._steps[ended]
+        ended.set_result(None)
 
     def cancel_steps(self) -> None:
         for task in self._steps.values():
@@ -160,6 +162,21 @@ class SideWork:
 NO_RESULT = Succeeded()
 
 current_attempt: ContextVar["Attempt | None"] = ContextVar("queue_runtime_attempt", default=None)
+
+
+class StepTry(Struct, eq=False):
+    """One call of a step's function."""
+
+    attempt: "Attempt"
+    step: str
+    started: float
+    has_transaction: bool
+    is_running: bool = True
+    is_replaced: bool = False
+    """Whether a later try has begun."""
+
+
+current_try: ContextVar[StepTry | None] = ContextVar("queue_runtime_try", default=None)
 
 
 def current_job() -> Job | None:
@@ -402,12 +419,6 @@ class Attempt:
         self.phase.enter(Stage.ABANDONED)
         if waits_for_others:
             self.phase.task.cancel()
-
-    def stepping(self) -> AbstractContextManager[None]:
-        """A step in a task of its own can outlive the handler, as when one beside it raises."""
-        task = asyncio.current_task()
-        is_own = task is None or task is self.phase.task
-        return nullcontext() if is_own else self.side_work.step_in(task)  # type: ignore[arg-type]
 
     def start_thread(self, fn: Callable[[], Any]) -> asyncio.Future[ThreadResult]:
         """Every piece of the application's sync code runs by way of this."""

@@ -7,37 +7,39 @@ a name that goes missing makes a job keep its slot for longer, and changes no re
 
 import asyncio
 import contextlib
-import dis
 import gc
-import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import CellType, CodeType, CoroutineType, FrameType, GeneratorType, MethodType
-from typing import Any, TypeAlias
+from types import BuiltinMethodType, CellType, CoroutineType, FrameType, GeneratorType, MethodType
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
 import anyio
 
+from queue_runtime.worker.workflows.call_sites import OUTERMOST
+
 Future: TypeAlias = asyncio.Future[Any]
 
-_OURS = __name__.rpartition(".")[0]
+_CALLS = __name__.replace("branches", "replay")
+"""The module in which every call begins."""
 _LIBRARIES = ("asyncio", "anyio", "contextlib", "queue_runtime")
 _WRAPPERS = (CellType, GeneratorType, enumerate, contextlib.AbstractContextManager)
 _ASYNC_MANAGER = contextlib._AsyncGeneratorContextManager
 _MAX_WRAPPERS = 4
 _RESOLUTION = 0.001
 """How early an event loop may run a timer."""
-_WITH = dis.opmap["WITH_EXCEPT_START"]
 _HOLDERS = (asyncio.Future, list, tuple, set, dict)
 _SCOPES = (asyncio.Timeout, anyio.CancelScope)
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
 
-_moved: WeakKeyDictionary[Future, float] = WeakKeyDictionary()
-"""The deadlines of calls of `asyncio.wait` that have been moved, by the future that they await."""
+_moved: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+"""The deadlines of calls of `asyncio.wait` or `as_completed` that have been moved, by source."""
 _done: WeakKeyDictionary[Future, WeakSet[Future] | None] = WeakKeyDictionary()
-"""What those calls have returned as done."""
+"""What calls of `asyncio.wait` have returned as done."""
+_cut_off: WeakSet[Any] = WeakSet()
+"""The calls of `as_completed` that have timed out."""
 
 
 @dataclass(eq=False)
@@ -87,22 +89,12 @@ class TaskTeam:
 current_team: ContextVar[TaskTeam | None] = ContextVar("queue_runtime_team", default=None)
 
 
-def is_in_a_block(skip: int, outermost: CodeType) -> bool:
-    """Whether a function on this stack has a `with`, and so perhaps a timeout. It is quick."""
-    frame: FrameType | None = sys._getframe(skip + 1)
-    while frame and (code := frame.f_code) is not outermost:
-        if _WITH in code.co_code[::2]:
-            return True
-        frame = frame.f_back
-    return False
-
-
 class Branches:
     """A look at a handler whose `blocked` futures only the scheduler can end.
 
     `callers` are the tasks that have made calls, and `threads` counts the calls of threads.
-    The frames outside `outermost` are those of middleware. `teams` has the tasks whose calls are
-    blocked, for each team that has any. The tasks in `calling` count as blocked at their calls.
+    `teams` has the tasks whose calls are blocked, for each team that has any. The tasks in
+    `calling` count as blocked at their calls.
     """
 
     def __init__(
@@ -111,7 +103,6 @@ class Branches:
         callers: Iterable[Future],
         blocked: Container[Future],
         threads: int,
-        outermost: CodeType,
         teams: Mapping[TaskTeam, list[Future]],
         calling: Container[Future] | None = None,
     ) -> None:
@@ -123,7 +114,6 @@ class Branches:
         }
         self._blocked = blocked
         self._threads = threads
-        self._outermost = outermost
         self._seen: dict[Future, bool] = {}
         self._held: list[Future] = []
         self._entered: list[object] = []
@@ -138,8 +128,13 @@ class Branches:
         self.busy_at = "an unknown line"
         """A place where the handler may have work in progress."""
 
-        roots = [handler, *callers] if handler else []
-        stalled = [self._is_stalled(task, ()) for task in roots if not task.done()]
+        stalled = []
+        for task in [handler, *callers] if handler else []:
+            if not task.done():
+                # The handler may not be waiting for these, but their timeouts count all the same.
+                for awaiter in _awaiters(task, self._seen) if task is not handler else ():
+                    self._is_stalled(awaiter, ())
+                stalled.append(self._is_stalled(task, ()))
         others = []
         while self._held:
             if not (task := self._held.pop()).done():
@@ -153,6 +148,16 @@ class Branches:
         self.are_idle = self.are_stalled and all(others) and not self._has_callback
         """Whether the tasks that it has only started are too."""
         self.wait_for_locks = bool(self._acquiring)
+
+    @property
+    def are_unwinding(self) -> bool:
+        """Whether one has an error in hand, and is busy with something other than a call."""
+        for task in self.tasks:
+            if not self._seen[task]:
+                frames, is_in_a_call = _frames(task, to_call=True)
+                if not is_in_a_call and any(_has_an_error(link) for link, _ in frames):
+                    return True
+        return False
 
     def _is_stalled(self, future: Future, timers: tuple[Timer, ...]) -> bool:
         if future in self._blocked:
@@ -182,11 +187,9 @@ class Branches:
         unfinished: list[Future] = []
         place, lock, is_in_thread = self.busy_at, None, False
         packages, active = self._teams.get(task, ((), []))
-        for coroutine, frame in self._frames(task):
+        is_calling = task in (self._calling or ())
+        for coroutine, frame in _frames(task, to_call=is_calling or waiter in self._blocked)[0]:
             module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-            if function == "_call" and task in (self._calling or ()) and module.startswith(_OURS):
-                self.timers[task] = (*timers, *self._found(own))
-                return True
             package = module.partition(".")[0]
             if self._teams and not packages:
                 packages, active = self._team_read_in(frame, package)
@@ -211,7 +214,12 @@ class Branches:
             elif function in ("__aexit__", "_aexit") and _is_group(frame.f_locals.get("self")):
                 awaited = frame.f_locals["self"]._tasks
             is_in_thread |= module in ("asyncio.threads", "asgiref.sync", "anyio.to_thread")
-        own = self._found(own)
+        else:
+            if is_calling:
+                if timers or own:
+                    self.timers[task] = (*timers, *self._found(own))
+                return True
+        own = own and self._found(own)
         if lock is not None:
             self._acquiring.append((lock, place))
             return True
@@ -239,20 +247,6 @@ class Branches:
                     return self._teams[value]
         return (), []
 
-    def _frames(self, task: asyncio.Task[Any]) -> list[tuple[object, FrameType]]:
-        found: list[tuple[object, FrameType]] = []
-        link: object = task.get_coro()
-        while link is not None and (type(link) is CoroutineType or not asyncio.isfuture(link)):
-            for frame_name, next_name in _LINKS:
-                if frame := getattr(link, frame_name, None):
-                    found = [] if frame.f_code is self._outermost else [*found, (link, frame)]
-                    link = getattr(link, next_name)
-                    break
-            else:  # such as what an async generator's `__anext__` gives
-                inner = gc.get_referents(link)
-                link = next((i for i in inner if any(hasattr(i, n) for n, _ in _LINKS)), None)
-        return found
-
     def _notice(self, values: list[Any], as_completed: list[Future], depth: int) -> Iterator[Timer]:
         """Among a frame's variables and open `with` blocks: its timers, tasks and locks."""
         for value in values:
@@ -279,20 +273,99 @@ class Branches:
                 yield from self._notice(gc.get_referents(value.gen), [], depth - 1)
                 del self._held[held:]  # but its background work is its own
                 self._has_callback = has_callback
+            elif parts := _as_completed(value):
+                as_completed += parts.todo
+                yield from _timer_of_as_completed(parts)
             elif depth and issubclass(kind, _WRAPPERS):
-                if kind is GeneratorType and value.__name__ == "as_completed" and value.gi_frame:
-                    as_completed += value.gi_frame.f_locals.get("todo", ())
                 yield from self._notice(_inside(value), as_completed, depth - 1)
 
 
 _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
 
 
+def _frames(task: asyncio.Task[Any], *, to_call: bool) -> tuple[list[tuple[Any, FrameType]], bool]:
+    """A task's coroutines, outermost first, and whether they end at a call that it has made."""
+    found: list[tuple[Any, FrameType]] = []
+    link: object = task.get_coro()
+    while link is not None and (type(link) is CoroutineType or not asyncio.isfuture(link)):
+        for frame_name, next_name in _LINKS:
+            if frame := getattr(link, frame_name, None):
+                if frame.f_code is OUTERMOST:
+                    found = []
+                elif to_call and frame.f_globals.get("__name__") == _CALLS:
+                    return found, True
+                else:
+                    found.append((link, frame))
+                link = getattr(link, next_name)
+                break
+        else:  # such as what an async generator's `__anext__` gives
+            inner = gc.get_referents(link)
+            link = next((i for i in inner if any(hasattr(i, n) for n, _ in _LINKS)), None)
+    return found, False
+
+
+def _awaiters(future: Future, seen: Container[Future]) -> list[Future]:
+    """The tasks that wait for it, through one another: the outermost first, and none `seen`."""
+    chain = [future]
+    while future not in seen and (up := [f for f in _woken_by(future) if f not in chain]):
+        chain.append(future := up[0])
+    return [one for one in chain[:0:-1] if isinstance(one, asyncio.Task)]
+
+
+def _woken_by(future: Future) -> Iterator[Future]:
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        near = [getattr(callback, "__self__", None)]
+        module = getattr(getattr(callback, "func", callback), "__module__", None)
+        if str(module).startswith(("asyncio", "anyio")):
+            near += getattr(callback, "args", ())
+            near += gc.get_referents(*getattr(callback, "__closure__", None) or ())
+        for value in near:
+            if _is_group(value):
+                scope = getattr(value, "cancel_scope", None)
+                value = getattr(value, "_parent_task", None) or getattr(scope, "_host_task", None)
+            if isinstance(value, asyncio.Future) and not value.done():
+                yield value
+
+
+def _has_an_error(coroutine: object) -> bool:
+    """Whether it is handling one, which is the last thing it refers to, or its task group is."""
+    *values, last = gc.get_referents(coroutine)
+    owners = (value.__self__ if type(value) is MethodType else value for value in values)
+    return issubclass(type(last), Exception) or any(
+        getattr(group, "_errors", None) or getattr(group, "_exceptions", None)
+        for group in filter(_is_group, owners)
+    )
+
+
+async def open_blocks(task: asyncio.Task[Any]) -> list[object]:
+    """The context managers that a task is inside. They show only while it is suspended."""
+    found: asyncio.Future[list[object]] = task.get_loop().create_future()
+
+    def look() -> None:
+        if not found.done():
+            frames = _frames(task, to_call=True)[0]
+            found.set_result([m for link, _ in frames for m in _managers(link, _MAX_WRAPPERS)])
+
+    task.get_loop().call_soon(look)
+    return await found
+
+
+def _managers(holder: Any, depth: int) -> Iterator[object]:
+    """Those of a coroutine's open blocks, and those that they have entered in their place."""
+    exits = getattr(holder, "_exit_callbacks", None)  # of an `ExitStack`
+    for value in gc.get_referents(holder) if exits is None else [exit for _, exit in exits]:
+        is_method = type(value) in (MethodType, BuiltinMethodType)
+        if is_method and getattr(value, "__name__", None) in ("__exit__", "__aexit__"):
+            yield (manager := value.__self__)
+            if depth and type(manager).__module__ == "contextlib":
+                yield from _managers(getattr(manager, "gen", manager), depth - 1)
+
+
 @lru_cache(4096)
 def _is_notable(kind: type) -> bool:
     """Few of a frame's values are, and sorting them is most of the cost of a look."""
     notable = (MethodType, asyncio.TimerHandle, _ASYNC_MANAGER, *_HOLDERS, *_SCOPES, *_WRAPPERS)
-    return issubclass(kind, notable) or kind.__name__ == "TaskGroup"
+    return issubclass(kind, notable) or kind.__name__ in ("TaskGroup", "_AsCompletedIterator")
 
 
 def _inside(wrapper: Any) -> list[Any]:
@@ -421,3 +494,62 @@ def _timer_of_future(
     if hasattr(handle, "when"):
         due = _moved.get(waiter) or handle.when()
         yield Timer(waiter, due, move_to, is_firing, has_fired, cancels)
+
+
+class _AsCompleted(NamedTuple):
+    """The state of one call of `asyncio.as_completed`."""
+
+    queue: Any
+    todo: Collection[Future]
+    handle: asyncio.TimerHandle | None
+    time_out: Any
+
+
+def _as_completed(value: Any) -> _AsCompleted | None:
+    if type(value) is GeneratorType and value.__name__ == "as_completed" and value.gi_frame:
+        get, names = value.gi_frame.f_locals.get, "done todo timeout_handle _on_timeout"
+    elif type(value).__name__ == "_AsCompletedIterator":  # from Python 3.13
+        get, names = partial(getattr, value), "_done _todo _timeout_handle _handle_timeout"
+    else:
+        return None
+    queue, todo, handle, time_out = (get(name, None) for name in names.split())
+    return _AsCompleted(queue, todo or (), handle, time_out)
+
+
+def is_taken_as_completed(task: Future) -> bool:
+    callbacks = getattr(task, "_callbacks", None) or ()
+    names = (getattr(callback, "__qualname__", "") for callback, _ in callbacks)
+    return any(name.startswith(("as_completed.", "_AsCompletedIterator.")) for name in names)
+
+
+def _timer_of_as_completed(parts: _AsCompleted) -> Iterator[Timer]:
+    """Its timer is replaced, so that it cannot overtake a task that is already done."""
+    queue, todo, handle, time_out = parts
+    if not (queue and todo and handle and time_out):
+        return
+    loop = asyncio.get_running_loop()
+
+    def move_to(when: float) -> None:
+        _moved[queue] = when
+        if when <= loop.time():
+            fire(when)
+        else:
+            loop.call_at(when, fire, when)
+
+    def fire(when: float) -> None:
+        if _moved.get(queue) != when or not todo:
+            return
+        if any(task.done() for task in todo):
+            loop.call_soon(fire, when)
+        else:
+            _cut_off.add(queue)
+            time_out()
+
+    def has_fired() -> bool:
+        return queue in _cut_off
+
+    if queue not in _moved:
+        handle.cancel()
+        _moved[queue] = when = handle.when()
+        loop.call_at(when, fire, when)
+    yield Timer(queue, _moved[queue], move_to, has_fired, has_fired, cancels=False)

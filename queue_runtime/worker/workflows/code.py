@@ -51,7 +51,8 @@ def _application(package: str) -> bytes:
 
 
 def _is_library(path: str) -> bool:
-    return "-packages" in path or path.startswith(_standard_library())
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    return is_installed or path.startswith(_standard_library())
 
 
 @cache

@@ -35,10 +35,11 @@ from queue_runtime.worker.attempt.attempt import (
 )
 from queue_runtime.worker.attempt.executor import call_handler
 from queue_runtime.worker.attempt.outcomes import cause_of, describe
+from queue_runtime.worker.workflows.calls import OpenCall
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay, Work
 from queue_runtime.worker.workflows.steps import Function
-from queue_runtime.worker.workflows.waits import OpenCall, Parked
+from queue_runtime.worker.workflows.waits import Parked
 
 T = TypeVar("T")
 
@@ -104,32 +105,28 @@ class DryRun(Replay):
         try:
             result = await call
         except Exception as error:
-            if any(error is failure for failure, _ in self._failures):
+            if any(error is failure for failure, _ in self._calls.failures):
                 self._stop_if_through()
             raise
         self._stop_if_through()
         return result
 
     def _stop_if_through(self) -> None:
-        history = self._scheduler.history
+        history = self._calls.history
         if history.next is None and not history.still_ahead:
-            raise self._scheduler.end(Released())
+            raise self._calls.end(Released())
 
     async def _call(self, wanted: Record, work: Work) -> Record:
         return await super()._call(wanted, self._hold)
 
     async def _hold(self, call: OpenCall) -> None:
-        if not (call.record.position or self.late) and (
-            ahead := self._scheduler.history.still_ahead
-        ):
+        if not (call.record.position or self.late) and (ahead := self._calls.history.still_ahead):
             self.late = call.record, ahead[-1]
         self._stop_if_through()
-        await self._scheduler.park(Parked(call, must_suspend=True))
+        await self._schedule().park(Parked(call, must_suspend=True))
 
     async def close(self, *, has_failed: bool) -> None:
-        self._failures.clear()
-        self._scheduler.close(has_returned=False)
-        await self._scheduler.closed()
+        await self._stop_calls()
 
     def verdict(self, error: BaseException | None) -> Verdict:
         attempt = self._attempt
@@ -143,7 +140,7 @@ class DryRun(Replay):
         )
         if isinstance(ending, BaseException) and not is_chosen:
             return Verdict(ReplayProblem.FAILS, f"would fail: {describe(cause_of(ending))}")
-        ahead = self._scheduler.history.still_ahead
+        ahead = self._calls.history.still_ahead
         gone = next((r for r in ahead if r.state == StepState.WAITING), None)
         if self.late:
             new, furthest = self.late

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from contextvars import ContextVar, Token
-from dataclasses import dataclass, field
+from contextvars import ContextVar
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from queue_runtime.arguments import payloads
 from queue_runtime.errors import Contended, DatabaseUnavailable, InvalidInput
@@ -29,33 +30,18 @@ from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.operations.workflows.streams import StreamWrite
 from queue_runtime.sync.calls import waiting_call
 from queue_runtime.values import check_name
-from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.attempt.attempt import Attempt, StepTry, current_try
 from queue_runtime.worker.workflows.code import digest_of
 from queue_runtime.worker.workflows.outbox import Outbox
 from queue_runtime.worker.workflows.transactions import Watch
 
 MAX_UNSTORED = 200_000
 """With this many bytes of its items still to be stored, a handler waits."""
-_LONGEST_TURN = 0.002
+_YIELD_EVERY = 0.002
 """A handler that awaits nothing else lets the event loop run this often."""
 
 
-@dataclass(slots=True, eq=False)
-class _Try:
-    emitter: "Emitter"
-    step: str
-    has_transaction: bool
-    _token: "Token[_Try | None]" = field(init=False)
-
-    # Not `contextmanager`, which sets an error's traceback and so fails on a frozen one.
-    def __enter__(self) -> None:
-        self._token = _try.set(self)
-
-    def __exit__(self, *exc_info: object) -> None:
-        _try.reset(self._token)
-
-
-class _Given(NamedTuple):
+class _Given(Struct, gc=False):
     """The last call that a task was given. The tasks that it starts begin from there."""
 
     run: object
@@ -68,15 +54,14 @@ class _Place(NamedTuple):
     call: str
 
 
-_try: ContextVar[_Try | None] = ContextVar("queue_runtime_try", default=None)
 _given: ContextVar[_Given | None] = ContextVar("queue_runtime_given", default=None)
 
 
 class Emitter:
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._run = object()
         self._heads: dict[str, Head] = {}
         self._has_emitted_to: set[str] = set()
@@ -84,7 +69,6 @@ class Emitter:
         self._yield_at = 0.0
         self.outbox = Outbox(attempt)
 
-        self._tries: dict[str, _Try] = {}
         self._of_steps: dict[str, dict[str, Part]] = {}
         """By step and stream."""
         self._nested: dict[str, list[Part]] = {}
@@ -123,17 +107,21 @@ class Emitter:
             self._unfinished[place] = Unfinished(parts, await read(streams.digests_in(parts)))
         self._settled = {place: Settled(parts) for place, parts in settled.items()}
         code = digest_of(self._attempt.definition)
-        self._end, self._is_other_code = past.end, any(r.code != code for r in records if r.turn)
+        self._end, self._is_other_code = (
+            past.end,
+            any(r.code != code for r in records if r.sequence),
+        )
         self._heads = {head.name: head for head in heads}
         self._size = sum(head.size for head in heads)
         for part in void:
             self._drop(part)
 
-    def given(self, record: Record) -> None:
-        """The handler has learned how this call ended."""
+    def given(self, record: Record, task: object) -> None:
+        """That task has learned how this call ended."""
         if not record.inside:
-            self._now = max(self._now, moment_of(record))
-            _given.set(_Given(self._run, record.name, id(asyncio.current_task())))
+            if (moment := moment_of(record)) > self._now:
+                self._now = moment
+            _given.set(_Given(self._run, record.name, id(task)))
 
     def go_on(self) -> None:
         """This run has got past a failed one, so what it has not repeated of that is void."""
@@ -191,15 +179,11 @@ class Emitter:
 
     # Emitting
 
-    def trying(self, step: str, *, has_transaction: bool) -> _Try:
-        """Around one try of a step. What earlier tries emitted is dropped."""
-        self.drop(step)
-        self._tries[step] = this = _Try(self, step, has_transaction)
-        return this
-
     def drop(self, step: str) -> None:
-        for part in self._of_steps.get(step, {}).values():
-            self._drop(part)
+        """What a step's earlier tries have emitted."""
+        if step in self._of_steps:
+            for part in self._of_steps[step].values():
+                self._drop(part)
 
     async def emit(self, value: object, stream: str) -> None:
         limit, what = self._attempt.services.registry.max_payload, "the emitted value"
@@ -209,8 +193,8 @@ class Emitter:
         if self.outbox.is_closed:
             raise steps.lost(self._row.id)
         head, size = self._heads[stream], len(text.encode()) + rules.ROW_BYTES
-        this = _try.get()
-        if this is None or this.emitter is not self:
+        this = current_try.get()
+        if this is None or this.attempt is not self._attempt:
             this, (call, is_shared) = None, self._place()
             place = _Place(stream, call)
             if await self._is_repeat(place, text, is_shared=is_shared):
@@ -219,12 +203,12 @@ class Emitter:
             await self._check_room(size, this)
         if this is None:
             self._emit_outside_steps(place, text)
-        elif self._tries[this.step] is this:  # and not from a task that an earlier try has left
+        elif not this.is_replaced:  # as it is for a task that an earlier try has left
             self._emit_in(this.step, head, text)
         if self.outbox.size > MAX_UNSTORED:
             await self._wait_for_database(this)
         elif self._loop.time() > self._yield_at:
-            self._yield_at = self._loop.time() + _LONGEST_TURN
+            self._yield_at = self._loop.time() + _YIELD_EVERY
             await asyncio.sleep(0)
 
     def _open(self, stream: str) -> str:
@@ -287,7 +271,7 @@ class Emitter:
 
     # Waiting for the database
 
-    async def _check_room(self, size: int, this: _Try | None) -> None:
+    async def _check_room(self, size: int, this: StepTry | None) -> None:
         """Sizes only grow as items are emitted, so what is really stored is counted first."""
         await self._wait_for_database(this)
         counted = {name: head.size for name, head in self._heads.items()}
@@ -304,7 +288,7 @@ class Emitter:
                 " its task keep_items= to keep only the latest, or a higher max_stream_bytes="
             )
 
-    async def _wait_for_database(self, this: _Try | None) -> None:
+    async def _wait_for_database(self, this: StepTry | None) -> None:
         """On SQLite the handler may hold the write lock itself, and would then wait for ever."""
         if not self._attempt.services.store.bound.has_one_writer:
             return await self._flush_patiently()
@@ -333,6 +317,9 @@ class Emitter:
     async def close(self, *, has_returned: bool) -> None:
         """A job's outcome follows its items, so that a reader who sees it end has them all."""
         suspends = isinstance(self._attempt.decided, Suspended)
+        if not self._heads:
+            self.outbox.is_closed = True
+            return
         if has_returned or suspends:
             self.go_on()
         for part in self._outside.values() if suspends else ():
@@ -346,4 +333,3 @@ class Emitter:
             self._attempt.decide(error)
         finally:
             self.outbox.is_closed = True
-            self._tries.clear()  # they refer back to this

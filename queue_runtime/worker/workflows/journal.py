@@ -1,7 +1,7 @@
 """One job's records: those that earlier runs stored, and those that this run has yet to."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property, partial
 
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.workflows.code import digest_of
 from queue_runtime.worker.workflows.emitter import Emitter
-from queue_runtime.worker.workflows.transactions import Transaction
+from queue_runtime.worker.workflows.transactions import JoinedSteps, Transaction
 
 
 def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[Head]]]]:
@@ -29,6 +29,7 @@ def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[He
 
 _OUTAGE_PAUSE = 0.25
 _LOADS = BatchedOperation(_load, lambda _: Access.READ)
+_PLAIN_STEPS = BatchedOperation(steps.store_plain, lambda _: Access.ONE_WRITE)
 _STEPS = BatchedOperation(steps.store_together, steps.access_for)
 
 
@@ -48,11 +49,12 @@ class Journal:
     an error removes it. So a mark that is left is that of a step which was cut short.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._store = attempt.services.store
-        self.emitter = Emitter(attempt)
+        self.emitter = Emitter(attempt, loop)
+        self.joined = JoinedSteps()
         self.code = digest_of(attempt.definition)
         self.records: dict[str, Record] = {}
         """The latest of each name, stored or noted."""
@@ -63,7 +65,7 @@ class Journal:
         self.cut_short: dict[str, Record] = {}
         """The steps whose marks an earlier run or try has left, and that are not under way."""
         self._unmarked: dict[str, Record] = {}
-        self._turn = 0
+        self._sequence = 0
         self._attempts_used = self._row.attempt - 1
         self.has_one_writer = self._store.bound.has_one_writer
         self._may_block_itself = self.has_one_writer and bool(
@@ -72,7 +74,7 @@ class Journal:
 
     @cached_property
     def shared_transaction(self) -> asyncio.Lock:
-        """Steps take turns in an open transaction, so that each one's writes can be told apart."""
+        """Steps in an open transaction run one at a time, so that their writes are told apart."""
         return asyncio.Lock()
 
     async def read(self) -> tuple[dict[str, Record], list[Head]]:
@@ -82,12 +84,12 @@ class Journal:
     def start_from(self, records: dict[str, Record]) -> None:
         self.records = {n: r for n, r in records.items() if r.state != StepState.BEGUN}
         self.cut_short = {name: record for name, record in records.items() if record.is_cut_short}
-        self._turn = max((record.turn or 0 for record in records.values()), default=0)
+        self._sequence = max((record.sequence or 0 for record in records.values()), default=0)
 
-    def stamped(self, record: Record, required: int | None = None) -> Record:
+    def stamped(self, record: Record) -> Record:
         """The record with the next place in history."""
-        self._turn += 1
-        return replace(record, turn=self._turn, code=self.code, required=required)
+        self._sequence += 1
+        return replace(record, sequence=self._sequence, code=self.code)
 
     def note(self, record: Record) -> None:
         self.tentative.pop(record.name, None)
@@ -107,7 +109,7 @@ class Journal:
             mark = self.stamped(step)
             mark.state = StepState.BEGUN
         mark.undo = UNKNOWN
-        await self._write(self.unstored(mark))
+        await self._write(mark)
 
     def unmark(self, name: str) -> None:
         """It goes with the next write. A result that has been stored is not touched."""
@@ -116,6 +118,12 @@ class Journal:
     @property
     def has_unmarked(self) -> bool:
         return bool(self._unmarked)
+
+    def abandon_waits(self, but: Container[str]) -> None:
+        """So that no signal or child wakes the job for a wait that its handler has left."""
+        for record in list(self.records.values()):
+            if record.state == StepState.WAITING and record.name not in but:
+                self.note(self.stamped(replace(record.abandoned(), fingerprint=None)))
 
     def leave_cut_short(self, *, has_returned: bool) -> None:
         """Those that the handler has gone on without are undone, whatever becomes of the flow."""
@@ -136,14 +144,14 @@ class Journal:
 
     async def flush(self) -> None:
         if self.has_unstored:
-            await self._write(self.unstored())
+            await self._write()
 
     async def store(self, record: Record) -> None:
         """What the record tells of has happened, so if this is cancelled it goes with the next."""
         self.records[record.name] = record
         self._noted.pop(record.name, None)
         try:
-            await self._write(self.unstored(record))
+            await self._write(record)
         except asyncio.CancelledError:
             self._noted.setdefault(record.name, self.records[record.name])
             raise
@@ -163,29 +171,35 @@ class Journal:
 
     def unstored(self, *more: Record) -> StepWrite:
         records = more
-        if self.has_unstored:
+        if self._noted or self._in_doubt or self._unmarked:
             records = (*self._unmarked.values(), *(self._in_doubt | self._noted).values(), *more)
         resets = self._attempts_used > 0 and any(record.ends_a_wait for record in records)
         return StepWrite(self._row.id, self._row.token, records, resets)
 
     def _written(self, write: StepWrite) -> None:
         for unstored in (self._noted, self._in_doubt, self._unmarked):
-            for record in write.records if unstored else ():
-                if unstored.get(record.name) is record:
-                    del unstored[record.name]
+            if unstored:
+                for record in write.records:
+                    if unstored.get(record.name) is record:
+                        del unstored[record.name]
         if write.resets_attempts:
             self._attempts_used = 0
             self._attempt.count_afresh()
 
-    async def _write(self, write: StepWrite) -> None:
-        """With the worker's next commit, or alone if it must wait for a lock."""
-        writer = self._attempt.services.writer
+    async def _write(self, *more: Record) -> None:
+        """With all that is unstored: in the worker's next commit, or alone if it must wait."""
+        writer, outbox, write = (
+            self._attempt.services.writer,
+            self.emitter.outbox,
+            self.unstored(*more),
+        )
+        batched = _PLAIN_STEPS if len(write.records) == 1 and write.records[0].is_plain else _STEPS
         while not self._attempt.phase.is_over:
             try:
-                if self.emitter.outbox.has_unstored:
-                    await self.emitter.outbox.flush()
+                if outbox.has_unstored:
+                    await outbox.flush()
                 is_held = (
-                    not self._may_block_itself and await writer.submit(_STEPS, write)
+                    not self._may_block_itself and await writer.submit(batched, write)
                 ) or len(await self._store.write(partial(steps.store, [write], wait=True))) > 0
             except DatabaseUnavailable as error:
                 if self._may_block_itself:

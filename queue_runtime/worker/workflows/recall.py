@@ -19,17 +19,14 @@ from queue_runtime.model.workflows.records import UNKNOWN, Record
 from queue_runtime.operations.workflows import steps
 from queue_runtime.storage import rows
 from queue_runtime.storage.store import rolls_back
-from queue_runtime.sync.calls import waiting_call
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.workflows import children
+from queue_runtime.worker.workflows.calls import Calls
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.dry_run import DryRun, play
-from queue_runtime.worker.workflows.journal import Journal
 from queue_runtime.worker.workflows.replay import Work
+from queue_runtime.worker.workflows.scheduler import PASSES
 from queue_runtime.worker.workflows.steps import Function, Step, undo_job
-from queue_runtime.worker.workflows.waits import OpenCall
-
-_TICKS = 8
 
 
 async def recall_undo(attempt: Attempt) -> None:
@@ -53,7 +50,7 @@ def _not_given(what: str, replay: DryRun, error: BaseException | None) -> QueueE
 class _Recall(DryRun):
     async def _call(self, wanted: Record, work: Work) -> Record:
         """A race's loser must get to its call before the winner's stored result cancels it."""
-        for _ in range(_TICKS):
+        for _ in range(PASSES):
             await asyncio.sleep(0)
         return await super()._call(wanted, work)
 
@@ -69,7 +66,7 @@ class _ToChild(_Recall):
     async def run(self, name: str, call: Call[Any], policy: StepPolicy) -> Any:
         if name == self.name and policy.undo:
             self.undo = await undo_job(self._attempt, policy.undo, self.child.value)
-            raise self._scheduler.end(Released())
+            raise self._calls.end(Released())
         return await super().run(name, call, policy)
 
 
@@ -97,10 +94,7 @@ class _Unstored(Step):
     has_uncommitted_writes = False
 
     async def try_once(self, name: str) -> None:
-        task = asyncio.current_task()
-        assert task
-        self.name = name
-        self._call = OpenCall(Record(name), task, True, waiting_call() is not None, 0)
+        self.name, self._call = name, self._calls.enter(Record(name))
         dry = rolls_back.set(False)
         try:
             await self._try_to_its_end()
@@ -128,11 +122,11 @@ class _ToStep(_Recall):
         is_wanted = name == self.mark.name and policy.undo is not None
         if policy.tx is not None or not (is_wanted or name == self.mark.inside):
             return await super().step(name, function, policy)
-        step = _Unstored(self._attempt, Journal(self._attempt), self._scheduler, function, policy)
+        step = _Unstored(Calls(self._attempt), self._schedule, function, policy)
         if is_wanted:
             self.tried = step
         await step.try_once(name)
-        raise self._scheduler.end(Released())
+        raise self._calls.end(Released())
 
     async def patched(self, name: str) -> bool:
         """The run that began the step had stored each answer that it was given."""

@@ -10,14 +10,15 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 import anyio
 from msgspec.structs import replace
 
+from queue_runtime.arguments.functions import is_async
 from queue_runtime.arguments.payloads import Codec, check_size
-from queue_runtime.arguments.signature import is_async, step_codec
+from queue_runtime.arguments.signature import step_codec
 from queue_runtime.client.events import logger
 from queue_runtime.errors import DatabaseUnavailable, InvalidInput
 from queue_runtime.event_loop import start_task
@@ -26,7 +27,7 @@ from queue_runtime.model.control_flow import Discard, Retry
 from queue_runtime.model.job import Job
 from queue_runtime.model.outcomes import NewJob
 from queue_runtime.model.policy import DEFAULT_BACKOFF
-from queue_runtime.model.step_policy import StepPolicy
+from queue_runtime.model.step_policy import PLAIN, StepPolicy
 from queue_runtime.model.workflows import stored_errors
 from queue_runtime.model.workflows.history import fingerprint
 from queue_runtime.model.workflows.records import Record, StepState
@@ -34,29 +35,34 @@ from queue_runtime.operations.workflows import trees
 from queue_runtime.sync.calls import BlockingCall, unattended, waiting_call
 from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.values import SECOND, micros, refuse, storable
-from queue_runtime.worker.attempt.attempt import Attempt
+from queue_runtime.worker.attempt.attempt import Attempt, StepTry, current_try
 from queue_runtime.worker.attempt.handler import contained
-from queue_runtime.worker.workflows.journal import Journal
+from queue_runtime.worker.workflows.branches import open_blocks
+from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.scheduler import Scheduler
-from queue_runtime.worker.workflows.transactions import Transaction, Watch, is_connection
-from queue_runtime.worker.workflows.waits import OpenCall, Parked
-from queue_runtime.worker.workflows.wrappers import wrapped_connections
+from queue_runtime.worker.workflows.transactions import Transaction, Watch
+from queue_runtime.worker.workflows.waits import Parked
+from queue_runtime.worker.workflows.wrappers import connections_of, wrapped_connections
 
 _SCALARS = frozenset({int, str, float, bool, type(None)})
-_inside: contextvars.ContextVar["Step | None"] = contextvars.ContextVar(
-    "queue_runtime_step", default=None
-)
 
 
 def enclosing_step(attempt: Attempt) -> str | None:
     """The name of the step whose function this code runs in."""
-    step = _inside.get()
-    return step.name if step and step.attempt is attempt and step.is_running else None
+    one = current_try.get()
+    return one.step if one and one.attempt is attempt and one.is_running else None
 
 
 @lru_cache(1024)
-def _nature(fn: Callable[..., Any]) -> tuple[Codec, bool]:
-    return step_codec(fn), is_async(fn)
+def _nature(fn: Callable[..., Any]) -> tuple[Codec, bool, str]:
+    """The codec of its result, whether it is async, and its name in a fingerprint."""
+    inner = partial(fn).func
+    name = getattr(inner, "__qualname__", None)
+    if not isinstance(name, str):
+        name = type(inner).__qualname__
+    elif name.endswith("<lambda>"):
+        name = " ".join(getattr(getattr(inner, "__code__", None), "co_names", ()))
+    return step_codec(fn), is_async(fn), name
 
 
 class Function:
@@ -67,16 +73,15 @@ class Function:
     ) -> None:
         if not callable(fn):
             raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
-        is_lasting = type(fn) is FunctionType and fn.__closure__ is None
-        self.codec, self.is_async = (_nature if is_lasting else _nature.__wrapped__)(fn)
+        plain = fn.__func__ if type(fn) is MethodType else fn
+        is_lasting = type(plain) is FunctionType and plain.__closure__ is None
+        nature = _nature(plain) if is_lasting else _nature.__wrapped__(fn)
+        self.codec, self.is_async, self._name = nature
         self.call = partial(fn, *args, **kwargs)  # which takes in a `partial` that it is given
-
-    @property
-    def may_reach_a_connection(self) -> bool:
-        """Most steps are plain functions of numbers and text, and this is quick to say so."""
-        call = self.call
-        has_objects = call.keywords or not _SCALARS.issuperset(map(type, call.args))
-        return bool(has_objects or type(call.func) is not FunctionType or call.func.__closure__)
+        self.is_self_contained = (
+            is_lasting and plain is fn and not kwargs and _SCALARS.issuperset(map(type, args))
+        )
+        """Most steps are plain functions of numbers and text, which can reach no connection."""
 
     @property
     def values(self) -> list[object]:
@@ -84,18 +89,12 @@ class Function:
         return [*call.args, *call.keywords.values(), getattr(call.func, "__self__", None)]
 
     def fingerprint(self, provided: Sequence[object]) -> str:
-        fn = self.call.func
-        name = getattr(fn, "__qualname__", None)
-        if not isinstance(name, str):
-            name = type(fn).__qualname__
-        elif name.endswith("<lambda>"):
-            name = " ".join(getattr(getattr(fn, "__code__", None), "co_names", ()))
         arguments: Iterable[tuple[int | str, object]] = enumerate(self.call.args)
         if self.call.keywords:
             arguments = chain(arguments, self.call.keywords.items())
         if provided:
             arguments = [a for a in arguments if all(a[1] is not value for value in provided)]
-        return fingerprint(name, arguments)
+        return fingerprint(self._name, arguments)
 
     def refers_to(self, value: object) -> bool:
         """Whether it is an argument, a variable from around the function, or a field of either."""
@@ -111,7 +110,6 @@ class Step:
     """Afterwards `call.record` says how it ended, and `error` is a plain failure as raised."""
 
     error: Exception | None = None
-    is_running = False
     joined: object = None
     """The connection or session whose transaction has its record."""
     _tx: Transaction | None = None
@@ -126,39 +124,40 @@ class Step:
 
     def __init__(
         self,
-        attempt: Attempt,
-        journal: Journal,
-        scheduler: Scheduler,
+        calls: Calls,
+        scheduler: Callable[[], Scheduler],
         function: Function,
         policy: StepPolicy,
     ) -> None:
-        self.attempt = attempt
-        self._journal = journal
+        self._calls, self.attempt, self._journal = calls, calls.attempt, calls.journal
         self._scheduler = scheduler
         self._function = function
         self._policy = policy
 
     async def run(self, call: OpenCall) -> None:
         self._call, self.name = call, call.record.name
-        scheduler, policy = self._scheduler, self._policy
+        calls, policy = self._calls, self._policy
         if call.record.result is not None:  # it went on after an earlier run had given it up
-            done = scheduler.finish(call, replace(call.record, state=StepState.COMPLETED))
+            done = calls.finish(call, replace(call.record, state=StepState.COMPLETED))
             return await self._journal.store(done)
         if call.record.due_at is not None:
             await self._back_off(Parked(call))
         try_once: Callable[[], Awaitable[Exception | None]]
-        try_once = self._try_to_its_end if policy.undo else self._try
-        if self._needs_nothing:
+        if policy.undo:
+            try_once = self._try_to_its_end
+        elif policy is PLAIN and self._reaches_nothing and not self._journal.has_unstored:
             try_once = self._try_now
+        else:
+            try_once = self._try
         while (error := await try_once()) is not None:
             attempts, default = call.record.attempts or 0, self.attempt.rows[0].max_attempts
             if not policy.covers(error):
                 self.error = error
-                scheduler.finish(call, replace(call.record, state=StepState.CAUGHT))
+                calls.finish(call, replace(call.record, state=StepState.CAUGHT))
                 break
             self._log(error)
             if not policy.retries(error, attempts, default):
-                scheduler.finish(call, replace(call.record, state=StepState.FAILED))
+                calls.finish(call, replace(call.record, state=StepState.FAILED))
                 break
             # What the try wrote must be rolled back before the next, which suspending does.
             has_written = bool(self._tx or (self._watch and await self._watch.has_writes()))
@@ -167,18 +166,14 @@ class Step:
         return None
 
     @property
-    def _needs_nothing(self) -> bool:
-        """Whether it has one try, nothing to watch, and nothing to store before it begins."""
-        policy = self._policy
-        if policy.undo or policy.has_retries or policy.tx is not None or self._journal.has_unstored:
-            return False
-        has_others = self.attempt.provided or self._call.is_in_thread
-        return not (has_others or self._function.may_reach_a_connection)
+    def _reaches_nothing(self) -> bool:
+        """Whether there is certainly no connection to watch."""
+        has_others = self.attempt.provided or self._call.is_in_thread or self._call.is_in_a_block
+        return self._function.is_self_contained and not has_others
 
     async def _back_off(self, parked: Parked) -> None:
-        parked.holds_lock = await Watch.holds_lock(self.attempt)
-        await self._scheduler.park(parked)
-        await self._scheduler.begin(self._call)
+        await self._scheduler().park(parked)
+        await self._scheduler().begin(self._call)
 
     async def _try_to_its_end(self) -> Exception | None:
         """A step that has an undo goes on when its call is cancelled, so that it can be undone."""
@@ -228,7 +223,7 @@ class Step:
 
     @property
     def _is_unwanted(self) -> bool:
-        return self._call.is_given_up or self._call.task.cancelling() > self._call.cancels_before
+        return self._call.is_given_up or self._call.is_being_cancelled
 
     async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
@@ -243,16 +238,19 @@ class Step:
             await self._mark()
         if is_protected and self._is_unwanted:
             raise asyncio.CancelledError  # it has yet to have any effect
+        attempt, call, name = self.attempt, self._call, self.name
+        if call.latest_try:
+            call.latest_try.is_replaced = True
         self.started, self._may_have_effect, self._is_in_doubt = time.monotonic(), True, False
-        inside, self.is_running = _inside.set(self), True
-        self.attempt.note_step(self.name, begins=True)
+        has_transaction = bool(self._policy.tx or self._watch)
+        this = call.latest_try = StepTry(attempt, name, self.started, has_transaction)
+        outer = current_try.set(this)
+        attempt.note_step(name, begins=True)
         try:
-            has_transaction = bool(self._policy.tx or self._watch)
-            with self._journal.emitter.trying(self.name, has_transaction=has_transaction):
-                hooks = self.attempt.services.registry.in_step
-                await (self._call_within(hooks) if hooks else self._call_function())
+            self._journal.emitter.drop(name)
+            hooks = attempt.services.registry.in_step
+            await (self._call_within(hooks) if hooks else self._call_function())
         except Exception as error:
-            attempt = self.attempt
             is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
             self._may_have_effect = is_cut_short or self._is_in_doubt
             if self._has_returned or attempt.decided is not None or is_cut_short:
@@ -260,9 +258,9 @@ class Step:
             self._call.record = self._tried(StepState.WAITING, None, stored_errors.encode(error))
             return error
         finally:
-            self.is_running = False
-            self.attempt.note_step(self.name, begins=False)
-            _inside.reset(inside)
+            this.is_running = False
+            attempt.note_step(name, begins=False)
+            current_try.reset(outer)
         return None
 
     async def _prepare(self) -> None:
@@ -271,13 +269,9 @@ class Step:
         if journal.has_unstored and not journal.has_one_writer:
             await journal.flush()
         if tx is None:
-            provided = attempt.provided
-            if provided and not self._scheduler.has_one_call:  # another step may be using them
-                provided = list(filter(self._function.refers_to, provided))
-            values = self._function.values
-            wrapped = wrapped_connections(attempt, self._function.call.func, values)
-            if provided or wrapped or self._call.is_in_thread or any(map(is_connection, values)):
-                self._watch = await Watch.on(attempt, [*values, *provided, *wrapped])
+            self._watch = (
+                None if self._reaches_nothing else await Watch.on(attempt, await self._near())
+            )
         elif not _is_atomic_block(tx):
             self._tx = await Transaction.of(attempt, tx)
             if self._tx.adopted.autocommit:
@@ -290,6 +284,17 @@ class Step:
         is_due = journal.has_one_writer and journal.has_unstored and not self._tx
         if is_due and not await Watch.holds_lock(attempt, self._watch):
             await journal.flush()
+
+    async def _near(self) -> list[object]:
+        """What may be a connection that the step writes on."""
+        attempt, call, function = self.attempt, self._call, self._function
+        provided, values = attempt.provided, function.values
+        is_alone = len(self._calls.open) == 1  # or else another step may be using them
+        near = [*values, *(provided if is_alone else filter(function.refers_to, provided))]
+        near += wrapped_connections(attempt, function.call.func, values)
+        if is_alone and call.is_own and call.is_in_a_block:
+            near += connections_of(await open_blocks(call.task))
+        return near
 
     def _tried(self, state: str, result: str | None, error: str | None) -> Record:
         record, took = self._call.record, round((time.monotonic() - self.started) * SECOND)
@@ -406,10 +411,10 @@ class Step:
         if not call.is_given_up:
             if tx:
                 call.is_repeatable, call.rests_on = True, None
-            record = self._scheduler.finish(call, record)
+            record = self._calls.finish(call, record)
         elif self.name in journal.tentative:
             journal.tentative[self.name] = record.abandoned()
-        elif (final := journal.records.get(self.name)) and final.turn == record.turn:
+        elif (final := journal.records.get(self.name)) and final.sequence == record.sequence:
             record = record.abandoned()
         if not tx:
             return await journal.store(record)

@@ -1,17 +1,31 @@
-"""The handler's own timeouts, from asyncio or anyio. That one has fired is history.
+"""The handler's own timeouts, from asyncio or anyio: watching them, and repeating what they did.
 
-A timeout has no name. It is known by a call that it was around, and by how many others lay between
-the two. If it is the only one around a call that it cancels, that call's record says enough.
+That one has fired is history. A timeout has no name, so it is known by a call that it was around,
+and by how many others lay between the two. If it is the only one around a call that it cancels,
+that call's record says enough. A replay fires those again, and holds off the rest.
+
+A timeout around anything else cannot be seen. So if code that uses timeouts awaits something that
+is not a call, the step or child that it then comes to is stored as its *choice* before it begins.
+A replay that chooses otherwise diverges, even if that step was never stored.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from queue_runtime.model.workflows.history import History
-from queue_runtime.model.workflows.records import Record, StepKind, StepState
-from queue_runtime.worker.workflows.branches import Branches, Timer
-from queue_runtime.worker.workflows.waits import OpenCall
+from queue_runtime.model.workflows import records
+from queue_runtime.model.workflows.records import Record, Required, StepKind
+from queue_runtime.worker.workflows.branches import Branches, Timer, is_taken_as_completed
+from queue_runtime.worker.workflows.calls import Calls, OpenCall
+
+GLANCE = 0.005
+POLL = 0.25
+"""How soon, and at last how often, to look again while other work keeps the job running."""
+_HEADROOM = 1.0
+"""How far off a timer is kept while the calls under it only wait for their place in history."""
+_FEW = 10
+"""With more calls open than this, their timeouts are looked for less often than at each change."""
 
 
 class _Watched(NamedTuple):
@@ -29,55 +43,188 @@ def _cancelling(call: OpenCall, around: Iterable[Timer]) -> set[object]:
 
 
 class Timeouts:
-    def __init__(self) -> None:
-        self.watched: dict[object, _Watched] = {}
+    def __init__(self, calls: Calls) -> None:
+        self._calls, self._loop = calls, calls.loop
+        self._watched: dict[object, _Watched] = {}
         """Those that have yet to fire, by their source."""
         self._around: dict[str, tuple[Timer, ...]] = {}
         """By the name of a call, innermost first."""
         self._fired: set[object] = set()
+        self._just_given: set[asyncio.Task[Any]] = set()
+        """The tasks that have awaited nothing since their last call."""
+        self._next_watch: asyncio.Handle | None = None
+        self._next_watch_at = self._watch_at = self._guard_at = 0.0
+        self._will_guard = False
 
-    def notice(self, calls: Iterable[OpenCall], branches: Branches, now: float) -> None:
-        self.watched = {
+    def enter(self, call: OpenCall) -> None:
+        history, name = self._calls.history, call.record.name
+        is_known = name in history and name not in history.timed
+        if not is_known and not call.is_in_thread and (call.is_in_a_block or not call.is_own):
+            is_urgent = call.is_first_of_its_task and is_taken_as_completed(call.task)
+            if is_urgent and len(self._calls.open) <= _FEW:  # its timer may be due in this pass
+                self.watch()
+            self._watch_soon()
+        if call.timed_code and call.task not in self._just_given:
+            self._choose(call)
+
+    def leave(self, call: OpenCall) -> None:
+        if call.timed_code and call.task not in self._just_given:
+            self._just_given.add(call.task)
+            self._loop.call_soon(self._just_given.discard, call.task)
+        if self._calls.open and not self._calls.history.next:
+            self._watch_soon()
+
+    def close(self) -> None:
+        self._calls.note_timeouts = None
+        if self._next_watch:
+            self._next_watch.cancel()
+
+    def _choose(self, call: OpenCall) -> None:
+        calls, record = self._calls, call.record
+        is_stored = record.name in calls.journal.records or calls.history.has_chosen(record.name)
+        is_handlers = call.is_repeatable and not (call.team or record.inside or calls.are_stopped)
+        if record.has_effect and is_handlers and not is_stored:
+            self._note_fired()
+            required = Required.YES if call.is_own else Required.UNLESS_CANCELLED
+            choice = records.choice(record.name, call.timed_code, required, call.rests_on)
+            call.choice = calls.interpose(choice)
+
+    # Watching
+
+    def _watch_soon(self) -> None:
+        """A task's timeouts can be seen only while it is suspended, as it is by the next pass."""
+        is_too_soon = len(self._calls.open) > _FEW and self._watch_at > self._loop.time()
+        when = self._watch_at if is_too_soon else 0.0
+        if self._next_watch:
+            if self._next_watch_at <= when:
+                return
+            self._next_watch.cancel()
+        self._watch_from(when, GLANCE)
+
+    def _watch_from(self, when: float, pause: float) -> None:
+        self._next_watch_at = when
+        if when:
+            self._next_watch = self._loop.call_at(when, self._keep_watch, pause)
+        else:
+            self._next_watch = self._loop.call_soon(self._keep_watch, pause)
+
+    def _keep_watch(self, pause: float) -> None:
+        """Code between calls may begin an `asyncio.wait` for a call that is already open."""
+        self._next_watch = None
+        if self._calls.is_closed or not self._calls.open or self._calls.are_stopped:
+            return
+        started = time.thread_time()
+        branches = self.watch()
+        now, cost = self._loop.time(), 10 * (time.thread_time() - started)
+        self._watch_at = now + cost
+        may_wait_again = not all(timer.cancels for timer in branches.pending.values())
+        if self._calls.callers and (may_wait_again or not branches.are_idle):
+            self._watch_from(now + max(pause, cost), min(2 * pause, POLL))
+
+    def watch(self) -> Branches:
+        self._note_fired()
+        branches, now = self._calls.look_around(), self._loop.time()
+        self._watched = {
             source: watched
-            for source, watched in self.watched.items()
+            for source, watched in self._watched.items()
             if source in branches.pending or watched.timer.when <= now
         }
-        for call in calls:
+        for call in self._calls.open if branches.timers else ():
             name = call.record.name
             if not call.record.inside and (around := branches.timers.get(call.task)):
                 self._around[name] = around[::-1]
                 for depth, timer in enumerate(self._around[name]):
                     if timer.source not in self._fired:
-                        self.watched[timer.source] = _Watched(timer, name, depth)
+                        self._watched[timer.source] = _Watched(timer, name, depth)
+        self._calls.note_timeouts = self._note_fired if self._watched else None
+        return branches
 
-    def fired(self, history: History, given_up: OpenCall | None = None) -> Iterator[Record]:
-        """Records for those that have fired since the last time, unless history has them."""
+    def _note_fired(self, given_up: OpenCall | None = None) -> None:
+        """Like a call that was given up, one that has fired is final once the handler goes on."""
+        calls = self._calls
+        if not self._watched or calls.are_stopped:
+            return
         around = self._around.get(given_up.record.name, ()) if given_up else ()
         cancelling = _cancelling(given_up, around) if given_up else set()
         # Of those that cancel a call together, the outermost decides where the handler goes on.
-        outermost_first = sorted(self.watched.items(), key=lambda item: -item[1].depth)
+        outermost_first = sorted(self._watched.items(), key=lambda item: -item[1].depth)
         for source, (timer, call, depth) in outermost_first:
             if source not in cancelling and not timer.has_fired():
                 continue
             self._forget(source)
-            if stored := next((r for r in history.timeouts if self._source(r) is source), None):
-                history.remove(stored.name)
+            if stored := next((r for r in calls.history.timeouts if self._of(r) is source), None):
+                calls.history.remove(stored.name)
             elif source not in cancelling or len(around) > 1:
-                yield Record("", StepKind.TIMEOUT, StepState.TIMED_OUT, str(depth), rests_on=call)
+                record = calls.interpose(records.timeout(call, depth))
+                calls.journal.tentative[record.name] = record
 
-    def fire_again(self, record: Record, branches: Branches, now: float) -> bool:
-        """Gives whether the handler is under that timeout."""
-        source = self._source(record)
-        if source in self._fired or not (timer := branches.pending.get(source)):
-            return False
-        self._forget(source)
-        timer.move_to(now)
-        return True
-
-    def _source(self, record: Record) -> object:
-        around, depth = self._around.get(record.rests_on or "", ()), int(record.result or 0)
+    def _of(self, record: Record) -> object:
+        """The source of a stored timeout, if this run has seen it."""
+        around, depth = self._around.get(record.call, ()), int(record.result or 0)
         return around[depth].source if depth < len(around) else None
 
     def _forget(self, source: object) -> None:
-        self.watched.pop(source, None)
+        self._watched.pop(source, None)
         self._fired.add(source)
+
+    # Replaying
+
+    @property
+    def one_is_next(self) -> bool:
+        calls = self._calls
+        is_next = (record := calls.history.next) is not None and record.kind == StepKind.TIMEOUT
+        return is_next and not (calls.is_closed or calls.are_stopped)
+
+    def fire_again(self, record: Record) -> bool:
+        """Gives whether the handler is under that timeout."""
+        pending, source = self.watch().pending, self._of(record)
+        if source in self._fired or source not in pending:
+            return False
+        self._forget(source)
+        pending[source].move_to(self._loop.time())
+        self._calls.history.remove(record.name)
+        return True
+
+    def guard_soon(self, arriving: OpenCall | None = None) -> None:
+        """The guard runs ahead of the timers that are due in the same pass of the event loop."""
+        pause = self._guard_at - self._loop.time() if len(self._calls.open) > _FEW else 0
+        if arriving and arriving.is_first_of_its_task and pause <= 0:
+            self._guard(arriving)  # that of a `wait_for` may be due in this very pass
+        if not self._will_guard:
+            self._will_guard = True
+            if pause > 0:
+                self._loop.call_later(pause, self._guard)
+            else:
+                self._loop.call_soon(self._guard)
+
+    def _guard(self, arriving: OpenCall | None = None) -> None:
+        self._will_guard &= arriving is not None
+        if self._calls.replaying and not self._calls.is_closed:
+            started = time.thread_time()
+            self.hold_off(self._calls.look(arriving), arriving)
+            self._guard_at = self._loop.time() + 5 * (time.thread_time() - started)
+
+    def hold_off(self, branches: Branches, arriving: OpenCall | None = None) -> set[Timer]:
+        """Waiting for its place in history must not time a call out.
+
+        Gives the timers that may fire: those around the next record, if it was given up.
+        """
+        history = self._calls.history
+        first = history.next
+        due: set[Timer] = set()
+        in_time: set[Timer] = set()
+        others: set[Timer] = set()
+        for future, around in branches.timers.items():
+            if (call := self._calls.blocked.get(future, arriving)) is None:
+                continue
+            if call.record.name not in history:
+                others.update(timer for timer in around if not timer.has_work)
+            elif call.record.is_result:
+                in_time.update(around)
+            else:
+                (due if first and first.name == call.record.name else others).update(around)
+        earliest = self._loop.time() + _HEADROOM
+        for timer in in_time | (others - due):
+            if timer.when < earliest:
+                timer.move_to(earliest)
+        return due - in_time

@@ -1,14 +1,15 @@
 """The application's transactions that a step may write in, so that its record can join them.
 
-A step is watched on Django's connections, its providers' values, its own arguments and those that
-these wrap. Each is asked before and after the step what it has written and not committed. One that
-has no transaction open is not sent any statement.
+A step is watched on Django's connections, its providers' values, its own arguments and the others
+that `wrappers` finds. Each is asked before and after the step what it has written and not
+committed. One that has no transaction open is not sent any statement.
 """
 
+import asyncio
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -153,11 +154,47 @@ class Watch:
         return list(written.values())
 
 
+class JoinedSteps:
+    """The steps of one run whose records are in the application's transactions."""
+
+    last: str | None = None
+    are_in_several_branches = False
+    marked: Sequence[str] = ()
+    """Those that had been marked as begun."""
+    uncommitted: Sequence[str] = ()
+    """Those that had yet to commit when the handler last waited."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, tuple[object, object]] = {}
+        """With the connection or session of each, and its branch."""
+
+    def add(self, name: str, source: object, *, is_marked: bool) -> None:
+        branch = _branch()
+        if self.last and self.names[self.last][1] is not branch:
+            self.are_in_several_branches = True
+        self.last, self.names[name] = name, (source, branch)
+        if is_marked:
+            self.marked = [*self.marked, name]
+
+    async def find_uncommitted(self) -> None:
+        """Only the caller's own branch is asked, since others may be using their connections."""
+        branch = _branch()
+        own = {name: source for name, (source, task) in self.names.items() if task is branch}
+        sources = {id(source): source for source in own.values()}
+        open_ = {key for key, source in sources.items() if await _is_uncommitted(source)}
+        self.uncommitted = [name for name, source in own.items() if id(source) in open_]
+
+
+def _branch() -> object:
+    """Each call of a thread has a task of its own."""
+    return None if waiting_call() else asyncio.current_task()
+
+
 def is_connection(value: object) -> bool:
     return type(value) not in _COMMON and _kind(value) is not None
 
 
-async def is_uncommitted(source: object) -> bool:
+async def _is_uncommitted(source: object) -> bool:
     for connection in _connections(source):
         if await _uncommitted(connection):
             return True

@@ -1,10 +1,7 @@
 """The calls of one handler that cannot go on yet: ending them, or suspending the job for them."""
 
-import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,51 +10,15 @@ from queue_runtime.model import generations
 from queue_runtime.model.outcomes import NewJob, Suspended
 from queue_runtime.model.row import Wait
 from queue_runtime.model.workflows import records
-from queue_runtime.model.workflows.records import ROUNDS, Record, StepKind, StepState
+from queue_runtime.model.workflows.records import ROUNDS, Record, Required, StepKind, StepState
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage.writer import BatchedOperation
-from queue_runtime.worker.attempt.attempt import Attempt
-from queue_runtime.worker.workflows.branches import TaskTeam
-from queue_runtime.worker.workflows.journal import Journal
+from queue_runtime.worker.workflows.calls import Calls, OpenCall
 
 _STATUSES = BatchedOperation(signals.wait_statuses, lambda _: Access.READ)
 
 
 @dataclass(eq=False, slots=True)
-class OpenCall:
-    """A call that the handler has made, and has yet to be given the outcome of."""
-
-    record: Record
-    """As far as it has come."""
-    task: asyncio.Task[Any]
-    is_own: bool
-    """Whether the handler made it itself, and not in a task of its own."""
-    is_in_thread: bool
-    cancels_before: int
-    is_new: bool = True
-    """Whether it has yet to begin, in this run or any other."""
-    is_repeatable: bool = True
-    """False if a replay may have to do something else first."""
-    rests_on: str | None = None
-    """A step that a replay will have to run first, if its transaction is rolled back."""
-    is_joined: bool = False
-    """Whether its record is in the application's transaction."""
-    is_given_up: bool = False
-    is_first_of_its_task: bool = False
-    team: TaskTeam | None = None
-    future: asyncio.Future[None] | None = None
-    """What it awaits while it is blocked."""
-
-    @property
-    def is_blocked(self) -> bool:
-        return self.future is not None and not self.future.done()
-
-    def wake(self) -> None:
-        if self.future and not self.future.done():
-            self.future.set_result(None)
-
-
-@dataclass(eq=False)
 class Parked:
     """A call that waits for a time, a signal or children."""
 
@@ -73,14 +34,9 @@ class Parked:
     """Whether the handler has SQLite's write lock, so that nothing can be stored meanwhile."""
 
 
-Finish = Callable[[OpenCall, Record], Record]
-"""Gives an outcome its place in history."""
-
-
 class Waits:
-    def __init__(self, attempt: Attempt, journal: Journal) -> None:
-        self._attempt = attempt
-        self._journal = journal
+    def __init__(self, calls: Calls) -> None:
+        self._calls, self._attempt, self._journal = calls, calls.attempt, calls.journal
         self._parked: dict[OpenCall, Parked] = {}
         self._ready: list[tuple[int, Record, Parked]] = []
         """What the last look found, latest first. A sleep or a round needs no second look."""
@@ -88,26 +44,27 @@ class Waits:
     def __bool__(self) -> bool:
         return bool(self._parked)
 
-    @contextlib.contextmanager
-    def holding(self, parked: Parked) -> Iterator[None]:
-        parked.call.record = replace(parked.call.record, state=StepState.WAITING)
-        self._parked[parked.call] = parked
-        try:
-            yield
-        finally:
-            del self._parked[parked.call]
+    def add(self, parked: Parked) -> None:
+        call = parked.call
+        is_sure = call.is_own and call.is_repeatable and not call.rests_on
+        required = int(Required.YES) if is_sure and call.record.kind in ROUNDS else None
+        call.record = replace(call.record, state=StepState.WAITING, required=required)
+        self._parked[call] = parked
+
+    def remove(self, parked: Parked) -> None:
+        del self._parked[parked.call]
 
     def _pending(self) -> list[Parked]:
         return [parked for parked in self._parked.values() if parked.call.is_blocked]
 
-    async def end_one(self, finish: Finish) -> bool:
+    async def end_one(self) -> bool:
         """Let the call go on that could have done so first. Gives whether anything changed."""
         if not self._ready or self._ready[-1][1].kind not in (StepKind.SLEEP, *ROUNDS):
             self._ready = await self._look()
         if not self._ready:
             return False
         _, record, parked = self._ready.pop()
-        await self._end(parked, record, finish)
+        await self._end(parked, record)
         return True
 
     async def _look(self) -> list[tuple[int, Record, Parked]]:
@@ -130,13 +87,13 @@ class Waits:
         signal = parked.call.record.signal
         return not (parked.must_suspend or self._journal.has_unstored_signal(signal))
 
-    async def _end(self, parked: Parked, ended: Record, finish: Finish) -> None:
+    async def _end(self, parked: Parked, ended: Record) -> None:
         call = parked.call
         record = await parked.accept(ended) if parked.accept else ended
         if record is None or not call.is_blocked:
             return
         if record.kind != StepKind.STEP:
-            finish(call, record)
+            self._calls.finish(call, record)
             if parked.holds_lock:
                 self._journal.note(call.record)
             else:
@@ -172,7 +129,7 @@ class Waits:
         rounds = self._unstarted(pending)
         journal.go_on(to_suspend=True)
         waiting = {parked.call.record.name: parked.call.record for parked in pending}
-        self.abandon_all(but=waiting)
+        journal.abandon_waits(but=waiting)
         journal.leave_cut_short(has_returned=False)
         deadlines = [record.due_at for record in waiting.values() if record.due_at is not None]
         # These are not noted, since no round may be stored without its children.
@@ -186,13 +143,6 @@ class Waits:
             resets_attempts=write.resets_attempts,
             slow_calls=generations.slow_calls(journal.records.values()),
         )
-
-    def abandon_all(self, but: dict[str, Record]) -> None:
-        """So that no signal or child wakes the job for a wait that its handler has left."""
-        for record in list(self._journal.records.values()):
-            if record.state == StepState.WAITING and record.name not in but:
-                unreached = replace(record.abandoned(), fingerprint=None)
-                self._journal.note(self._journal.stamped(unreached))
 
 
 def _reason(waiting: list[Record]) -> Wait:

@@ -2,11 +2,13 @@
 
 Only fields are followed, and none of the application's code is run. Collections and pools are not
 entered, and nor is what all jobs share, since a transaction in there may be another job's.
+That is no concern if the handler has itself begun it, in a `with` block around the step.
 """
 
 import functools
 import gc
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
@@ -21,13 +23,15 @@ _STANDARD = frozenset({"function", "method", "partial", "SimpleNamespace", "Curs
 
 
 def wrapped_connections(
-    attempt: Attempt, fn: Callable[..., Any], values: Sequence[object]
+    attempt: Attempt, fn: Callable[..., Any], values: Sequence[Any]
 ) -> list[object]:
-    """`values` are the arguments of `fn`. A small dict among them counts as a wrapper."""
+    """`values` are the arguments of `fn`. A small collection among them counts as a wrapper."""
     wrappers: list[object] = [fn] if getattr(fn, "__closure__", None) else []
     for value in values:
         if type(value) is dict and len(value) <= _MAX_FIELDS:
             wrappers += value.values()
+        elif type(value) in (list, tuple) and len(value) <= _MAX_FIELDS:
+            wrappers += value
         elif _may_wrap(value):
             wrappers.append(value)
     if not wrappers or next(_connections_in(wrappers, set()), None) is None:
@@ -38,6 +42,15 @@ def wrapped_connections(
         shared += [value for value in names.values() if type(value) is not FunctionType]
     others = set(map(id, _connections_in(shared, set())))
     return list(_connections_in(wrappers, others))
+
+
+def connections_of(managers: Iterable[object]) -> Iterator[object]:
+    """Those that are among these context managers, or whose transactions are."""
+    for manager in managers:
+        if is_connection(manager):
+            yield manager
+        elif type(manager).__name__.endswith(("Transaction", "SessionContextManager")):
+            yield from itertools.islice(filter(is_connection, _fields(manager)), 1)
 
 
 def _connections_in(values: Iterable[object], seen: set[int]) -> Iterator[object]:
