@@ -1,10 +1,11 @@
 """A worker for generated flows, which are ordinary asyncio, anyio and blocking code.
 
-    python -m tests.workflows.generated FOLDER SEED DSN BOOKS_TABLE [BROKEN_RULE]
+    python -m tests.workflows.generated FOLDER SEED DSN BOOKS_TABLE SECONDS [BROKEN_RULE]
 
 After each decision a flow runs a step that writes down the side that it took. Some steps stop the
-worker, and some kill it. What must outlast that is in files of the folder. Each life of the
-worker is a fork of this process, which spares it the imports.
+worker, and some kill it, up to SECONDS later, so that several share one restart. What must outlast
+that is in files of the folder. Each life of the worker is a fork of this process, which spares it
+the imports.
 """
 
 import asyncio
@@ -38,7 +39,7 @@ from queue_runtime import (
 )
 
 NAMED = ["step", "step", "sleep", "wait", "deadline", "try", "retries", "run", "undo"]
-TIMED = ["timeout", "wait_for", "move_on", "left running", "nested"]
+TIMED = ["timeout", "wait_for", "move_on", "left running", "as completed", "nested"]
 JOINED = ["race", "race", "anyio race", "gather", "group", "anyio group"]
 PASSING = ["io", "io", "patch", "error", "snooze"]
 KILL_EVERY = 60
@@ -84,21 +85,27 @@ class Declined(Exception):
 
 
 class World:
-    def __init__(self, folder, dsn, books):
-        self.folder, self.dsn, self.books = folder, dsn, books
+    def __init__(self, folder, dsn, books, delay):
+        self.folder, self.dsn, self.books, self.delay = folder, dsn, books, delay
+        self.limit = 0.02
+        """Of timeouts. It follows the machine's speed, so that about half of them fire."""
+        self._idle_connections = []
+        self._dying = {}
         self.must_stop = asyncio.Event()
         self._sides = os.open(folder / "sides", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def has_happened(self, flow, name):
-        return (self.folder / f"{flow} {name}").exists()
+        return os.access(f"{self.folder}/{flow} {name}", os.F_OK)
 
     def is_first(self, flow, name):
-        is_first = not self.has_happened(flow, name)
-        (self.folder / f"{flow} {name}").touch()
+        if is_first := not self.has_happened(flow, name):
+            (self.folder / f"{flow} {name}").touch()
         return is_first
 
     def took(self, flow, kind, name, side):
         os.write(self._sides, f"{flow},{kind},{name},{side}\n".encode())
+        if kind in TIMED:
+            self.limit = min(self.limit * (0.9 if side == "in time" else 1.1), 0.4)
 
     async def took_async(self, *side):
         self.took(*side)
@@ -116,12 +123,28 @@ class World:
 
     async def stop_once(self, flow, name):
         if self.is_first(flow, name):
-            self.must_stop.set()
-            await asyncio.Event().wait()
+            await self._hang_until(self.delay / 2, self.must_stop.set)
 
     async def kill_once(self, flow, name):
-        if self.is_first(flow, name):
-            os.kill(os.getpid(), signal.SIGKILL)
+        if not self.has_happened(flow, name):
+            self._dying[flow] = name
+            try:
+                await self._hang_until(self.delay, self._kill)
+            finally:
+                del self._dying[flow]
+
+    def _kill(self):
+        for flow, name in self._dying.items():
+            self.is_first(flow, name)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async def _hang_until(self, delay, end):
+        timer = asyncio.get_running_loop().call_later(delay, end)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            if end != self._kill:  # which comes all the same
+                timer.cancel()
 
     async def book(self, connection, flow, name):
         await connection.execute(f"INSERT INTO {self.books} VALUES ('{flow} {name}')")
@@ -129,11 +152,19 @@ class World:
     @contextlib.asynccontextmanager
     async def transaction(self):
         if self.dsn.startswith("postgres"):
-            connection = await asyncpg.connect(self.dsn, statement_cache_size=0)
-            async with contextlib.AsyncExitStack() as stack:
-                stack.push_async_callback(connection.close)
-                await stack.enter_async_context(connection.transaction())
-                yield connection
+            idle = self._idle_connections
+            connection = (
+                idle.pop() if idle else await asyncpg.connect(self.dsn, statement_cache_size=0)
+            )
+            try:
+                async with connection.transaction():
+                    yield connection
+            except BaseException as error:
+                if not isinstance(error, ConnectionError):
+                    connection.terminate()
+                raise
+            finally:
+                idle += [] if connection.is_closed() else [connection]
         else:
             async with aiosqlite.connect(self.dsn, timeout=30) as connection:
                 yield connection
@@ -201,7 +232,7 @@ async def run(ctx, flow, nodes):
     for kind, name, branches in nodes:
         if branches:
             side = await join(kind, [lambda b=b: run(ctx, flow, b) for b in branches])
-        elif kind == "left running":
+        elif kind in ("left running", "as completed"):
             side = await left_running(ctx, flow, kind, name)
         elif kind == "nested":
             side = await under_two_timeouts(ctx, name)
@@ -264,22 +295,32 @@ async def uncut(ctx, flow, name):
 async def under_timeout(kind, call):
     try:
         if kind == "wait_for":
-            await asyncio.wait_for(call(), 0.02)
+            await asyncio.wait_for(call(), world.limit)
         elif kind == "timeout":
-            async with asyncio.timeout(0.02):
+            async with asyncio.timeout(world.limit):
                 await call()
         else:
-            with anyio.fail_after(0.02):
+            with anyio.fail_after(world.limit):
                 await call()
     except TimeoutError:
         return "late"
     return "in time"
 
 
+async def is_in_time(kind, task):
+    if kind == "left running":
+        return (await asyncio.wait([task], timeout=world.limit))[0]
+    with contextlib.suppress(TimeoutError):
+        for first in asyncio.as_completed([task], timeout=world.limit):
+            await first
+        return True
+    return False
+
+
 async def left_running(ctx, flow, kind, name):
     task = asyncio.create_task(ctx.step(name, world.work))
     try:
-        side = "in time" if (await asyncio.wait([task], timeout=0.02))[0] else "late"
+        side = "in time" if await is_in_time(kind, task) else "late"
         await ctx.step(f"{name} {side}", world.took_async, flow, kind, name, side)
         await task
     finally:
@@ -287,7 +328,7 @@ async def left_running(ctx, flow, kind, name):
 
 
 async def under_two_timeouts(ctx, name):
-    with anyio.move_on_after(0.04):
+    with anyio.move_on_after(2 * world.limit):
         await ctx.step(f"{name} first", world.work)
         return await under_timeout("timeout", lambda: ctx.step(name, world.work))
     return "late for the outer one"
@@ -329,16 +370,18 @@ async def join(kind, branches):
 def break_rule(rule):
     from queue_runtime.model.workflows.history import History
     from queue_runtime.worker.attempt.attempt import Attempt
+    from queue_runtime.worker.workflows.calls import Calls
     from queue_runtime.worker.workflows.journal import Journal
     from queue_runtime.worker.workflows.scheduler import Scheduler
+    from queue_runtime.worker.workflows.timeouts import Timeouts
     from queue_runtime.worker.workflows.transactions import Watch
 
     async def at_once(scheduler, call):
-        scheduler._let_start(call)
+        scheduler._calls.start(call)
 
     async def suspend_regardless(scheduler, as_written=Scheduler._suspend_if_idle):
-        if all(call.is_blocked for call in scheduler._calls):
-            scheduler._stop(scheduler.waits.suspension())
+        if all(call.is_blocked for call in scheduler._calls.open):
+            scheduler._calls.stop(scheduler._waits.suspension())
         else:
             await as_written(scheduler)
 
@@ -346,25 +389,25 @@ def break_rule(rule):
         return None
 
     owner, name, broken = {
-        1: (Scheduler, "give_up", lambda *_: None),
+        1: (Calls, "give_up", lambda *_: None),
         2: (Scheduler, "begin", at_once),
         3: (Journal, "go_on", lambda *_, **__: None),
         4: (Attempt, "is_being_cancelled", property(lambda self: self.phase.interrupted)),
         5: (Watch, "on", nothing),
         6: (Scheduler, "_suspend_if_idle", suspend_regardless),
-        7: (History, "mismatch_of_new", lambda *_: None),
+        7: (History, "mismatch_of_new", lambda *_, **__: None),
     }[rule]
     assert hasattr(owner, name)
     setattr(owner, name, broken)
     if rule == 1:  # or a timeout's own record would stand in for that of its call
-        Scheduler._note_timeouts = broken
+        Timeouts._note_fired = Timeouts._choose = broken
 
 
 async def serve():
     """Until its input is closed, as it is even if the test is killed."""
     asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 0)
     while True:
-        async with runtime.worker(lease=1, poll_interval=0.1, grace=0):
+        async with runtime.worker(lease=1, poll_interval=0.25, grace=0, concurrency=200):
             await world.must_stop.wait()
         world.must_stop.clear()
 
@@ -378,6 +421,7 @@ async def warm_up():
 def serve_in_forks():
     asyncio.run(warm_up())
     gc.freeze()
+    gc.set_threshold(20_000)
     while child := os.fork():
         if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             sys.exit(code)
@@ -385,9 +429,9 @@ def serve_in_forks():
 
 
 if __name__ == "__main__":
-    folder, seed, dsn, books, *rule = sys.argv[1:]
+    folder, seed, dsn, books, delay, *rule = sys.argv[1:]
     logging.disable(logging.CRITICAL)
-    world, runtime = World(Path(folder), dsn, books), Runtime()
+    world, runtime = World(Path(folder), dsn, books, float(delay)), Runtime()
     options = {"context": True, "backoff": Constant(0), "max_attempts": 100}
 
     @runtime.task(name="child", max_attempts=1)

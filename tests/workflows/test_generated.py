@@ -1,7 +1,7 @@
 """No generated flow takes both sides of a decision, and some do once any rule of replay is broken.
 
 `make flows` runs 20,000 on each database. They come in batches, each with its own database and
-worker. A flow mostly waits, so it is several batches at once that keep the processors busy.
+worker. Many flows run at once, since they then share their worker's commits and restarts.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import os
 import random
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,13 @@ from tests.workflows.generated import program
 
 FLOWS = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS", "60"))
 SEED = os.environ.get("QUEUE_RUNTIME_TEST_SEED", "1")
-BATCH = 500
-AT_ONCE = 30
+FIRST = int(os.environ.get("QUEUE_RUNTIME_TEST_FIRST_FLOW", "0"))
+BATCH = 1_000
+AT_ONCE = min(max(FLOWS // 3, 30), 120)
+RESTART_DELAY = (AT_ONCE - 30) / 15
+"""Longer with more flows at once, so that each is interrupted about as often."""
+PATIENCE = 120
+"""Flows are stuck once none of their batch has ended for this long."""
 
 
 async def keep_a_worker(db, *arguments):
@@ -51,17 +57,18 @@ async def ending_of(runtime, flow):
         with contextlib.suppress(JobStateError):
             await random.choice([job, by_key]).signal(name, True)
     if ("ask", "question", []) in nodes and await by_key.ask(
-        "question", flow, int, 120
+        "question", flow, int, None
     ) != flow + 1:
         return f"flow {flow} gave another's reply"
-    for _ in range(60):
+    is_fickle = nodes[0][0] == "fickle"
+    while True:
         with contextlib.suppress(TimeoutError, JobFailed):
-            return await job.result(2)
+            return await job.result(2 if is_fickle else 10)
         why = await runtime.jobs.explain(job.id)
         if why.reason in ("diverged", "discarded"):
-            is_fickle = nodes[0][0] == "fickle" and f"{nodes[0][1]} later" in str(why)
-            return None if is_fickle else f"flow {flow}: {why}"
-    return f"flow {flow}: {why}"
+            return (
+                None if is_fickle and f"{nodes[0][1]} later" in str(why) else f"flow {flow}: {why}"
+            )
 
 
 def booking_faults(db, flow):
@@ -69,38 +76,58 @@ def booking_faults(db, flow):
     for entry in (f"{flow} {name}" for kind, name, _ in nodes if kind == "book"):
         count = len(db.sql("SELECT 1 FROM books WHERE entry = ?", entry))
         if count != 1 and (count or nodes[0][0] != "fickle"):
-            yield f"{entry} was booked {count} times"
+            yield f"flow {entry} was booked {count} times"
 
 
 async def faults(db, runtime, folder, flows, *broken_rule, stop_at=None, on_ending=None):
     db.sql("CREATE TABLE books (entry text)")
     where = (db.path, "books") if db.name == "sqlite" else (db.dsn, f'"{db.schema}".books')
     numbers, found, sides = iter(flows), [], collections.defaultdict(set)
+    under_way, ended_at = set(), time.monotonic()
     (folder / "sides").touch()
 
+    def both_sides():
+        for line in written.readlines():
+            decision, _, side = line.strip().rpartition(",")
+            if sides[decision] and side not in sides[decision]:
+                yield f"flow {decision} took {side} as well as {sides[decision]}"
+            sides[decision].add(side)
+
+    def report(ended, faults):
+        found.extend(faults)
+        if on_ending:
+            on_ending(ended, faults)
+
     async def one_after_another():
+        nonlocal ended_at
         for flow in numbers:
+            under_way.add(flow)
             ending = await ending_of(runtime, flow)
-            known = len(found)
-            found.extend([ending] if ending else booking_faults(db, flow))
-            for line in written.readlines():
-                decision, _, side = line.strip().rpartition(",")
-                if sides[decision] and side not in sides[decision]:
-                    found.append(f"{decision} took {side} as well as {sides[decision]}")
-                sides[decision].add(side)
-            if on_ending:
-                on_ending(found[known:])
-            if stop_at and any(re.search(stop_at, fault) for fault in found):
-                for runner in runners:
-                    runner.cancel()
+            under_way.remove(flow)
+            ended_at = time.monotonic()
+            report(1, [*([ending] if ending else booking_faults(db, flow)), *both_sides()])
+
+    def is_over():
+        is_shown = stop_at and any(re.search(stop_at, fault) for fault in found)
+        return is_shown or time.monotonic() - ended_at > PATIENCE
 
     with (folder / "sides").open() as written:
         async with asyncio.TaskGroup() as group:
-            worker = group.create_task(keep_a_worker(db, folder, SEED, *where, *broken_rule))
+            arguments = folder, SEED, *where, RESTART_DELAY, *broken_rule
+            worker = group.create_task(keep_a_worker(db, *arguments))
             runners = [group.create_task(one_after_another()) for _ in range(AT_ONCE)]
-            await asyncio.wait(runners)
-            worker.cancel()
-    assert stop_at or len(sides) > len(flows) / 2
+            while (await asyncio.wait(runners, timeout=0.5))[1] and not is_over():
+                pass
+            for task in (*runners, worker):
+                task.cancel()
+        report(0, list(both_sides()))
+    if not stop_at:
+        for flow in under_way:
+            job = await runtime.by_key(
+                "sync" if program(SEED, flow)[0] else "async", flow=flow
+            ).job()
+            report(1, [f"flow {flow} is stuck: {job and await runtime.jobs.explain(job.id)}"])
+        assert len(sides) > len(flows) / 2
     return found
 
 
@@ -110,15 +137,24 @@ def progress(db, tmp_path_factory, capfd):
     folder = tmp_path_factory.getbasetemp()
     tally = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / f"{db.name}.tally"
 
-    def on_ending(faults):
+    def say(*lines):
+        with capfd.disabled():
+            print("", *lines, sep="\n", file=sys.stderr, flush=True)
+
+    def on_ending(ended, faults):
         with tally.open("ab", buffering=0) as file:
-            file.write(b"F" if faults else b".")
-            count = file.tell()
-        if faults or count % 250 == 0:
-            passed = tally.read_bytes()[:count].count(b".")
-            with capfd.disabled():
-                summary = f"{db.name}: {passed:,} of {count:,} flows passed"
-                print("", *faults, summary, sep="\n", file=sys.stderr, flush=True)
+            file.write(b"." * ended + b"F" * len(faults))
+        for fault in faults:
+            flow = re.match(r"flow (\d+)", fault)[1]
+            say(
+                f"{db.name}: {fault}",
+                f"  Its program: {program(SEED, int(flow))[1]}",
+                f"  To run it again, among others: QUEUE_RUNTIME_TEST_SEED={SEED}"
+                f" QUEUE_RUNTIME_TEST_FIRST_FLOW={flow} pytest {__file__} -k {db.name}",
+            )
+        marks = tally.read_bytes()
+        if faults or (ended and marks.count(b".") % 250 == 0):
+            say(f"{db.name}: {marks.count(b'.'):,} of {FLOWS:,} flows, {marks.count(b'F')} faults")
 
     return on_ending
 
@@ -126,11 +162,15 @@ def progress(db, tmp_path_factory, capfd):
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize(
     ("db", "first"),
-    [(name, first) for first in range(0, FLOWS, BATCH) for name in ("sqlite", "postgres")],
+    [
+        (name, first)
+        for first in range(FIRST, FIRST + FLOWS, BATCH)
+        for name in ("sqlite", "postgres")
+    ],
     indirect=["db"],
 )
 async def test_no_flow_takes_both_sides(db, runtime, tmp_path, progress, first):
-    flows = range(first, min(first + BATCH, FLOWS))
+    flows = range(first, min(first + BATCH, FIRST + FLOWS))
     assert await faults(db, runtime, tmp_path, flows, on_ending=progress) == []
 
 
