@@ -278,3 +278,6 @@ CREATE TABLE {installation} (
     id integer PRIMARY KEY,
     name text NOT NULL
 );
+
+-- The ids of the children from `with_children` that have been deleted, so that none is passed over.
+ALTER TABLE {jobs} ADD COLUMN deleted_children text;

@@ -425,7 +425,7 @@ class Jobs:
     update_sync = sync_form(update)
 
     async def delete(self, id: int, *, tx: object = None) -> Job:
-        """Delete a job and its descendants. Raises `JobStateError` if any of them is running."""
+        """Delete a job and its descendants, unless one is running or has steps to undo."""
         return await self._one(id, partial(control.delete, True), tx)
 
     delete_sync = sync_form(delete)
@@ -463,7 +463,7 @@ class Jobs:
     retry_many_sync = sync_form(retry_many)
 
     async def delete_many(self, *, tx: object = None, **filter: Unpack[Filter]) -> int:
-        """Skips running jobs, and finished children whose parent is unfinished."""
+        """Skips the jobs that `delete` refuses, and finished children that a parent may read."""
         return await matching.change(self._connections, filter, control.delete_unneeded, tx)
 
     delete_many_sync = sync_form(delete_many)

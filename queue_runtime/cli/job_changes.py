@@ -142,7 +142,7 @@ async def retry(
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before deleting several jobs.")
 @filter_options
 def delete(ids: tuple[int, ...], yes: bool, **filter: Any) -> None:
-    """Delete jobs and their descendants, unless they are running."""
+    """Delete jobs and their descendants, unless they are running or have steps to undo."""
 
     async def delete_one() -> None:
         async with opened() as runtime:

@@ -143,5 +143,5 @@ def _cause(dependency: Row) -> str:
 
 
 def gone(id: int) -> Row:
-    """What stands in for a dependency that has been deleted."""
+    """What stands in for a dependency or a child that has been deleted."""
     return transitions.finished(Row(id=id), State.CANCELLED, 0, _DELETED)

@@ -144,6 +144,8 @@ class Row(Struct, omit_defaults=True, gc=False):
     skips_undo: int | None = None
     restarts: int | None = None
     """How often it has begun again with new idempotency keys."""
+    deleted_children: str | None = None
+    """The ids of those from `with_children` that have been deleted. Its handler is still told."""
 
     @property
     def is_final(self) -> bool:

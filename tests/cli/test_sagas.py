@@ -43,6 +43,13 @@ async def test_a_cancel_undoes_unless_it_is_told_not_to(cli, orders):
     assert "has been undone" in await cli.error("jobs", "retry", 1)
 
 
+async def test_a_delete_names_the_undos_that_it_would_skip(cli, orders):
+    assert "it has steps to undo" in await cli.error("jobs", "delete", 1)
+    done = await cli.run("jobs", "delete", 2, 3, "--yes")
+    assert "Deleted 0 jobs" in done.stdout
+    assert "Job 3 was left, because it has steps to undo" in done.stderr
+
+
 async def test_replay_groups_the_flows_that_would_break_and_fails(cli, orders):
     assert "Checked 3 flows: 0 would break." in await cli("replay", f"{__name__}:same")
     done = await cli.run("replay", f"{__name__}:changed", status=1)

@@ -40,7 +40,7 @@ async def test_buttons_say_what_they_undo_and_none_is_sure_to_be_refused(t, clie
         ("ship", ""),
         ("packed", ""),
     ]
-    assert "descendants? No step will be undone" in page.text
+    assert "/jobs/1/delete" not in page.text
     assert "Restarting undoes 2 of them" in text_of(await client.get("/jobs/1/edit"))
     await job.cancel()
     await t.drain()
@@ -56,7 +56,7 @@ async def test_buttons_say_what_they_undo_and_none_is_sure_to_be_refused(t, clie
 async def test_a_bulk_change_says_what_becomes_of_undos_and_can_skip_them(t, client, order):
     await t.runtime.enqueue_many([order.call()] * 3)
     await t.drain()
-    assert "No step is undone" in text_of(await client.get("/jobs/confirm?verb=delete&ids=1"))
+    assert "it has steps to undo" in text_of(await client.get("/jobs/confirm?verb=delete&ids=1"))
     page = await client.get("/jobs/confirm?verb=cancel&ids=1")
     assert "steps that have an undo are undone" in text_of(page)
     done = await press(client, page, "Cancel without undo", undo="false")

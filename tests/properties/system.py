@@ -370,7 +370,8 @@ class System:
         elif verb == "cancel":
             assert job.state in FINAL or job.cancel_requested
         elif verb == "delete" and job:
-            assert any(self.jobs[member].state == "running" for member in family), answer
+            is_running = any(self.jobs[member].state == "running" for member in family)
+            assert is_running or "steps to undo" in str(answer), answer
         elif verb in ("pause", "resume"):
             for member in unfinished(self.jobs[member] for member in family):
                 assert bool(member.paused) == (verb == "pause")

@@ -171,7 +171,46 @@ async def test_deleting_the_last_child_wakes_the_parent(t, node):
     await t.drain()
     await t.runtime.jobs.delete((await jobs(t.runtime))["never"].id)
     await t.drain()
-    assert (await root.job()).result == ["completed"]
+    assert (await root.job()).result == ["completed", "cancelled"]
+
+
+@pytest.mark.parametrize("how", ["delete", "delete_many", "reap"])
+async def test_a_deleted_child_keeps_its_place_and_has_no_value(t, how):
+    part = t.runtime.task(lambda n: n, name="part")
+
+    @t.runtime.task(context=True)
+    async def total(ctx: Context) -> list[int | str]:
+        values = []
+        for child in await ctx.children():
+            try:
+                values.append(child.value)
+            except JobCancelled as error:
+                values.append(error.job.errors[-1].message)
+        return values
+
+    parts = [part.using(delay=60 * (n % 2)).call(n) for n in range(5)]
+    root = await t.runtime.enqueue(total.call().with_children(parts))
+    await t.drain()
+    for n in (3, 1):
+        (id,) = await t.runtime.jobs.ids(args={"n": n})
+        if how == "reap":
+            await t.runtime.jobs.reap("part", lambda jobs, id=id: [job.id != id for job in jobs])
+        else:
+            await (
+                t.runtime.jobs.delete(id)
+                if how == "delete"
+                else t.runtime.jobs.delete_many(ids=[id])
+            )
+    await t.drain()
+    gone = "it has been deleted"
+    assert await root.result(0) == [0, gone, 2, gone, 4]
+
+    await t.runtime.jobs.delete(*await t.runtime.jobs.ids(args={"n": 0}))
+    with pytest.raises(JobStateError, match="one of its children has been deleted"):
+        await t.runtime.jobs.clone(root.id)
+    await t.runtime.jobs.retry(root.id)
+    await t.drain()
+    assert await root.result(0) == [gone, gone, 2, gone, 4]
 
 
 async def test_cancelling_a_member_cancels_what_is_unfinished_below_it(t, node):

@@ -20,7 +20,7 @@ from queue_runtime.operations import published, unique
 from queue_runtime.operations.admin import obstacles, scan
 from queue_runtime.operations.admin.filters import Where
 from queue_runtime.operations.jobs import end_hooks, enqueue
-from queue_runtime.operations.workflows import dependencies, trees
+from queue_runtime.operations.workflows import dependencies, trees, undo
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import NO_JOB, Effects
 from queue_runtime.storage.operation import Operation, chunks, query
@@ -110,9 +110,15 @@ def update(
 
 
 def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
-    """A job goes with its descendants. If one is running, all are spared, or `strict` raises."""
+    """A job goes with its descendants, unless one is running or has steps to undo.
+
+    Then all are spared, or `strict` raises.
+    """
+    owing = yield from undo.still_owed([job for job in jobs if job.state != State.RUNNING])
+    for job in (job for job in jobs if strict and job.id in owing):
+        raise JobStateError(f"job {job.id} was not deleted: {obstacles.OWES_UNDO}", job_of(job))
     doomed = []
-    for job in jobs:
+    for job in (job for job in jobs if job.id not in owing):
         spared = job.state == State.RUNNING
         if job.is_parent and not spared:
             if below := (yield from trees.lock_descendants(job, unless=[State.RUNNING])):
@@ -126,6 +132,7 @@ def delete(strict: bool, jobs: list[Row], now: int) -> Operation[list[int]]:
             )
             raise JobStateError(f"job {job.id} {what}; cancel it, then delete it", job_of(job))
     yield from _remove([job.id for job in doomed], doomed)
+    yield from trees.note_deleted(doomed)
     return [job.id for job in doomed]
 
 
@@ -148,7 +155,8 @@ def delete_unneeded(jobs: list[Row], now: int) -> Operation[list[int]]:
 
 def reap(jobs: list[Row], now: int) -> Operation[list[int]]:
     """Like `delete`, but jobs of other kinds stay: those below a reaped job go on as roots."""
-    doomed = [job for job in jobs if job.state != State.RUNNING]
+    owing = yield from undo.still_owed([replace(job, is_parent=None) for job in jobs])
+    doomed = [job for job in jobs if job.state != State.RUNNING and job.id not in owing]
     yield from trees.detach_children([job.id for job in doomed if job.is_parent])
     return (yield from delete(False, [replace(job, is_parent=None) for job in doomed], now))
 
@@ -326,6 +334,9 @@ def clone(id: int, correct: Correction | None) -> Operation[Row]:
 
 def _cloned_tree(original: Row, row: Row, clones: dict[int, NewJob]) -> Operation[NewJob]:
     """With the children from `with_children`. The clone's handler gathers the others again."""
+    if original.deleted_children:
+        message = f"job {original.id} cannot be cloned: one of its children has been deleted"
+        raise JobStateError(message, job_of(original))
     new_job = clones[original.id] = NewJob(transitions.route(row, 0))
     if policy.has_dependencies(original):
         new_job.after = tuple((yield from dependencies.dependencies_of(original.id)))

@@ -13,6 +13,8 @@ from queue_runtime.operations.workflows import dependencies, trees, undo
 from queue_runtime.storage import rows
 from queue_runtime.storage.operation import Operation, clock
 
+OWES_UNDO = "it has steps to undo, which a delete would skip. Cancel it first, with or without undo"
+
 
 def of_jobs(verb: str, ids: Sequence[int]) -> Operation[dict[int, str]]:
     """By id, a reason that goes on from "Job 7 was left, because". Nothing is changed."""
@@ -86,6 +88,7 @@ def _to_delete(jobs: list[Row]) -> Operation[dict[int, str]]:
     finished = [job for job in jobs if job.is_final]
     found = dict.fromkeys((yield from unread_by_dependant(finished)), "a dependant needs it")
     found |= dict.fromkeys((yield from unread_by_parent(finished)), "its parent needs it")
+    found |= dict.fromkeys((yield from undo.still_owed(jobs)), OWES_UNDO)
     found |= dict.fromkeys(busy, "a job below it is running")
     found |= {job.id: "it is running" for job in jobs if job.state == State.RUNNING}
     return {job.id: found[job.id] for job in jobs if job.id in found}

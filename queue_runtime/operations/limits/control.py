@@ -60,8 +60,8 @@ class LimitInfo:
     """A limit as it applies now: `limit` at once, or `rate` tokens each `per` seconds.
 
     `declared` describes what the code asks for, which differs while it is `overridden`.
-    `held_until` is the end of a hold on all of its keys. `by` names the argument that gives a
-    job its key.
+    `held_until` is the end of a hold on all of its keys. `by` says what a key is made of: an
+    argument, after the headers of any `scope`, as in "tenant/user".
     """
 
     name: str

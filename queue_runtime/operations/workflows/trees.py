@@ -5,6 +5,10 @@ from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
+import msgspec
+from msgspec.structs import replace
+
+from queue_runtime.arguments.payloads import read
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.row import DEAD, FINAL, Row, Wait
@@ -77,6 +81,36 @@ def child_ids(id: int) -> Operation[dict[str | None, list[int]]]:
     for child, round in sorted(map(tuple, found)):
         rounds.setdefault(round, []).append(child)
     return rounds
+
+
+def given_ids(id: int) -> Operation[list[int]]:
+    """Those of a job's children from `with_children`, in the order given, deleted or not."""
+    stored = (yield from child_ids(id)).get(None, [])
+    # Read second, so that a child which is deleted meanwhile is in one list or in both.
+    parents = yield from rows.fetch([id], args=False)
+    return sorted({*stored, *(child for parent in parents for child in _deleted_of(parent))})
+
+
+def _deleted_of(parent: Row) -> list[int]:
+    ids: list[int] = read(parent.deleted_children, list[int], [])
+    return ids
+
+
+def note_deleted(jobs: Collection[Row]) -> Operation[None]:
+    """Tell their parents. A gather needs no telling, since its record counts its children."""
+    deleted: dict[int, list[int]] = {}
+    for job in jobs:
+        if job.parent_id and job.round is None:
+            deleted.setdefault(job.parent_id, []).append(job.id)
+    if not deleted:
+        return
+
+    def told(parent: Row) -> Row:
+        ids = _deleted_of(parent) + deleted[parent.id]
+        return replace(parent, deleted_children=msgspec.json.encode(ids).decode())
+
+    _, parents, _ = yield from rows.lock(deleted, wait=True)
+    yield from rows.save((parent, told(parent)) for parent in parents.values())
 
 
 def finished_rounds(id: int) -> Operation[dict[str, list[int]]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from queue_runtime.driver import Batch
 from queue_runtime.model import transitions, undo
 from queue_runtime.model.explanation import Explanation, Reason, say
-from queue_runtime.model.row import DEAD, Row, State, Wait, policy_of
+from queue_runtime.model.row import DEAD, FINAL, Row, State, Wait, policy_of
 from queue_runtime.model.workflows.records import UNKNOWN, Record
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.operations.workflows import dependencies, trees
@@ -342,6 +342,20 @@ def why_not_to_forget(flow: Row, records: Sequence[Record]) -> Operation[str | N
         if below := (yield from _with_undos(ids)):
             return f"job {min(below)} below it has a step to undo. {advice}"
     return None
+
+
+def still_owed(jobs: Sequence[Row]) -> Operation[set[int]]:
+    """Those that have a step, or a descendant with a step, whose undo would go with them."""
+    below = yield from trees.descendants([job.id for job in jobs if job.is_parent])
+    states = {job.id: job.state for job in jobs if job.token} | {c.id: c.state for c in below}
+    owing = yield from _with_undos([id for id, state in states.items() if state not in FINAL])
+    if dead := [id for id, state in states.items() if state in DEAD]:
+        found = yield from query(
+            "SELECT undo_of, policy FROM {jobs} WHERE undo_of IN :ids AND finalized_at IS NULL",
+            ids=dead,
+        )
+        owing.update(flow for flow, text in found if policy_of(Row(policy=text)).recalls)
+    return trees.with_ancestors(owing, below) & {job.id for job in jobs}
 
 
 def recalling_job(flow: int) -> Operation[int | None]:

@@ -7,6 +7,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from queue_runtime.arguments.payloads import Codec
+from queue_runtime.model import graphs
 from queue_runtime.model.job import AttemptError, Job, job_of, value_of
 from queue_runtime.model.row import Row, State
 from queue_runtime.operations.workflows import trees
@@ -56,9 +57,10 @@ def children_of(found: Sequence[Row], services: Services) -> list[Child[Any]]:
 
 
 async def given(parent: int, services: Services) -> list[Child[Any]]:
-    """Those from `with_children`."""
-    ids = (await services.store.read(trees.child_ids(parent))).get(None, [])
-    return children_of(await fetch(ids, services), services)
+    """Those from `with_children`, with a stand-in for each that has been deleted."""
+    ids = await services.store.read(trees.given_ids(parent))
+    found = {row.id: row for row in await fetch(ids, services)}
+    return children_of([found.get(id) or graphs.gone(id) for id in ids], services)
 
 
 async def dependencies(dependant: int, services: Services) -> list[Child[Any]]:
