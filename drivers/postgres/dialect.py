@@ -92,7 +92,6 @@ class PostgresDialect(Dialect):
     length = "octet_length"
 
     next_ids = f"SELECT nextval({_IDS}) FROM generate_series(1, :count)"
-    last_id = f"currval({_IDS})"
     impatient = "SET LOCAL lock_timeout = 20"
     brief_waits = "SET LOCAL lock_timeout = 150"
     sees_commits = "current_setting('transaction_isolation') = 'read committed'"
@@ -140,6 +139,11 @@ class PostgresDialect(Dialect):
     @property
     def now(self) -> str:  # type: ignore[override]
         return _CITUS_NOW if self._server.is_citus else _NOW
+
+    @property
+    def last_id(self) -> str | None:  # type: ignore[override]
+        """Citus may run the insert's query on a node, whose session has taken no id."""
+        return None if self._server.is_citus else f"currval({_IDS})"
 
     @property
     def in_sequence(self) -> str:  # type: ignore[override]

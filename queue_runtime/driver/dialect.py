@@ -164,8 +164,8 @@ class Dialect(ABC):
     """Gives a row if the table `:name` exists."""
     next_ids: ClassVar[str]
     """Takes `:count` ids from the jobs table's sequence, and gives each, or only the last."""
-    last_id: ClassVar[str]
-    """The id that `next_ids` last gave on this connection. It is for drivers that pipeline."""
+    last_id: ClassVar[str | None] = None
+    """The id that `next_ids` last gave on this connection. It saves a pipeline a round trip."""
     announce: str
     """Sends `:message` to listeners on commit."""
     join_transaction: ClassVar[str | None] = None

@@ -1,7 +1,7 @@
 """The state machine: what each event does to a job.
 
-Every function takes a row and gives the row as it should be stored. Three steps are also
-written in SQL, because they are the hot path: the claim, the plain success and the plain wake.
+Every function takes a row and gives the row as it should be stored. The hot path is also written in
+SQL: the claim, the plain success, and the plain wake at a limit or in a group.
 """
 
 from typing import Any

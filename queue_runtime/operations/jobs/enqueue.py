@@ -21,6 +21,7 @@ from queue_runtime.storage.operation import (
     Operation,
     clock,
     committing,
+    dialect,
     together,
     transaction,
 )
@@ -77,7 +78,8 @@ def enqueue_alone(new_jobs: Sequence[NewJob]) -> Operation[Sequence[int | Receip
         return (yield from enqueue(new_jobs))
     if _is_simple(first):
         return (yield from committing(enqueue(new_jobs)))
-    if first.children or first.after or first.due_at is not None:
+    knows_last_id = (yield from dialect()).last_id is not None
+    if first.children or first.after or first.due_at is not None or not knows_last_id:
         return (yield from enqueue(new_jobs))
 
     row = transitions.born(first, 0)
