@@ -82,7 +82,7 @@ class Calls:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.loop = asyncio.get_running_loop()
-        self.journal = Journal(attempt, self.loop)
+        self.journal = Journal(attempt)
         self.open: set[OpenCall] = set()
         self.blocked: dict[asyncio.Future[None], OpenCall] = {}
         self.replaying: dict[str, OpenCall] = {}

@@ -44,7 +44,7 @@ _YIELD_EVERY = 0.002
 class _Given(Struct, gc=False):
     """The last call that a task was given. The tasks that it starts begin from there."""
 
-    run: object
+    places: object
     name: str
     task_id: int
 
@@ -57,12 +57,36 @@ class _Place(NamedTuple):
 _given: ContextVar[_Given | None] = ContextVar("queue_runtime_given", default=None)
 
 
+class Places:
+    """How far one run has come, and each of its tasks. It is kept in case the run ever emits."""
+
+    now = Moment()
+    """The latest call that the handler has been given."""
+
+    def given(self, record: Record, task: object) -> None:
+        """That task has learned how this call ended."""
+        if not record.inside:
+            if (moment := moment_of(record)) > self.now:
+                self.now = moment
+            _given.set(_Given(self, record.name, id(task)))
+
+    def of_caller(self, attempt: Attempt) -> tuple[str, bool]:
+        """The call that an emit follows, and whether other branches may emit from there too."""
+        if waiting_call():  # each call of a thread has a task of its own
+            return self.now.name, False
+        task, given = asyncio.current_task(), _given.get()
+        is_own = task in (attempt.handler_task, attempt.phase.task)
+        if given is None or given.places is not self:
+            return "", not is_own
+        return given.name, not (is_own or given.task_id == id(task))
+
+
 class Emitter:
-    def __init__(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, attempt: Attempt, loop: asyncio.AbstractEventLoop, places: Places) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._loop = loop
-        self._run = object()
+        self._places = places
         self._heads: dict[str, Head] = {}
         self._has_emitted_to: set[str] = set()
         self._size = 0
@@ -74,8 +98,8 @@ class Emitter:
         self._nested: dict[str, list[Part]] = {}
         """For each stored step that is inside another, its parts and those of its own steps."""
 
-        self._now = self._end = Moment()
-        """The latest call that the handler has been given, and the last that earlier runs were."""
+        self._end = Moment()
+        """The last call that earlier runs were given."""
         self._is_other_code = False
         self._outside: dict[tuple[str, str], Part] = {}
         """By stream and label, the parts from outside steps."""
@@ -116,13 +140,6 @@ class Emitter:
         for part in void:
             self._drop(part)
 
-    def given(self, record: Record, task: object) -> None:
-        """That task has learned how this call ended."""
-        if not record.inside:
-            if (moment := moment_of(record)) > self._now:
-                self._now = moment
-            _given.set(_Given(self._run, record.name, id(task)))
-
     def go_on(self) -> None:
         """This run has got past a failed one, so what it has not repeated of that is void."""
         for place in list(self._unfinished):
@@ -139,21 +156,11 @@ class Emitter:
             for label, text in values:
                 self._emit_in(parts[label].place, self._heads[stream], text)
 
-    def _place(self) -> tuple[str, bool]:
-        """The call that an emit follows, and whether other branches may emit from there too."""
-        if waiting_call():  # each call of a thread has a task of its own
-            return self._now.name, False
-        task, given = asyncio.current_task(), _given.get()
-        is_own = task in (self._attempt.handler_task, self._attempt.phase.task)
-        if given is None or given.run is not self._run:
-            return "", not is_own
-        return given.name, not (is_own or given.task_id == id(task))
-
     async def _is_repeat(self, place: _Place, text: str, *, is_shared: bool) -> bool:
-        is_behind = self._now < self._end
+        is_behind = self._places.now < self._end
         if settled := self._settled.get(place):
             is_whole = settled.parts[0].number > self._heads[place.stream].pruned
-            latest = None if is_behind else self._now.name
+            latest = None if is_behind else self._places.now.name
             may_be = True
             if is_whole and settled.is_in_doubt(latest, is_shared=is_shared):
                 if settled.digests is None:
@@ -181,9 +188,8 @@ class Emitter:
 
     def drop(self, step: str) -> None:
         """What a step's earlier tries have emitted."""
-        if step in self._of_steps:
-            for part in self._of_steps[step].values():
-                self._drop(part)
+        for part in self._of_steps.get(step, {}).values():
+            self._drop(part)
 
     async def emit(self, value: object, stream: str) -> None:
         limit, what = self._attempt.services.registry.max_payload, "the emitted value"
@@ -195,7 +201,7 @@ class Emitter:
         head, size = self._heads[stream], len(text.encode()) + rules.ROW_BYTES
         this = current_try.get()
         if this is None or this.attempt is not self._attempt:
-            this, (call, is_shared) = None, self._place()
+            this, (call, is_shared) = None, self._places.of_caller(self._attempt)
             place = _Place(stream, call)
             if await self._is_repeat(place, text, is_shared=is_shared):
                 return
@@ -233,7 +239,7 @@ class Emitter:
     def _emit_outside_steps(self, place: _Place, text: str) -> None:
         if place in self._unfinished:
             self._finish(place)
-        latest = max(self._now, self._end).name
+        latest = max(self._places.now, self._end).name
         if not ((part := self._growing.get(place)) and part.latest == latest):
             number = self._heads[place.stream].last + 1
             first = self._outside.get((place.stream, ""))
@@ -317,9 +323,6 @@ class Emitter:
     async def close(self, *, has_returned: bool) -> None:
         """A job's outcome follows its items, so that a reader who sees it end has them all."""
         suspends = isinstance(self._attempt.decided, Suspended)
-        if not self._heads:
-            self.outbox.is_closed = True
-            return
         if has_returned or suspends:
             self.go_on()
         for part in self._outside.values() if suspends else ():

@@ -49,11 +49,13 @@ class Journal:
     an error removes it. So a mark that is left is that of a step which was cut short.
     """
 
-    def __init__(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> None:
+    emitter: Emitter | None = None
+    """Most jobs have no stream."""
+
+    def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._row = attempt.rows[0]
         self._store = attempt.services.store
-        self.emitter = Emitter(attempt, loop)
         self.joined = JoinedSteps()
         self.code = digest_of(attempt.definition)
         self.records: dict[str, Record] = {}
@@ -160,7 +162,8 @@ class Journal:
         self, records: Sequence[Record], rounds: Mapping[str, Sequence[NewJob]]
     ) -> None:
         """For a handler that keeps running. One that suspends starts them with its outcome."""
-        await self.emitter.outbox.flush()
+        if self.emitter:
+            await self.emitter.outbox.flush()
         write = self.unstored(*records)
         try:
             await self._store.write(partial(complete.start_children, self._row, write, rounds))
@@ -188,16 +191,12 @@ class Journal:
 
     async def _write(self, *more: Record) -> None:
         """With all that is unstored: in the worker's next commit, or alone if it must wait."""
-        writer, outbox, write = (
-            self._attempt.services.writer,
-            self.emitter.outbox,
-            self.unstored(*more),
-        )
+        writer, write = self._attempt.services.writer, self.unstored(*more)
         batched = _PLAIN_STEPS if len(write.records) == 1 and write.records[0].is_plain else _STEPS
         while not self._attempt.phase.is_over:
             try:
-                if outbox.has_unstored:
-                    await outbox.flush()
+                if self.emitter and self.emitter.outbox.has_unstored:
+                    await self.emitter.outbox.flush()
                 is_held = (
                     not self._may_block_itself and await writer.submit(batched, write)
                 ) or len(await self._store.write(partial(steps.store, [write], wait=True))) > 0
@@ -218,7 +217,7 @@ class Journal:
     async def store_in(self, tx: Transaction, record: Record) -> None:
         """On SQLite what is noted goes too, since the transaction has the lock that it needs."""
         self._may_block_itself = self.has_one_writer
-        if emitted := await self.emitter.before_transaction():
+        if self.emitter and (emitted := await self.emitter.before_transaction()):
             await tx.write(streams.store(emitted))
         self._noted.pop(record.name, None)
         noted: dict[str, Record] = {}

@@ -35,6 +35,7 @@ from queue_runtime.worker.attempt.handler import Suspension, contained
 from queue_runtime.worker.workflows import ending
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.children import Child
+from queue_runtime.worker.workflows.emitter import Emitter, Places
 from queue_runtime.worker.workflows.requests import Request, is_request, value_type
 from queue_runtime.worker.workflows.rounds import Round, Rounds, round_cache
 from queue_runtime.worker.workflows.scheduler import Scheduler
@@ -57,6 +58,7 @@ class Replay:
     _has_begun = False
     """Whether it has come to a call that history has no outcome for."""
     _has_returned = False
+    _has_unwound = False
 
     def __init__(self, attempt: Attempt, started: float) -> None:
         self._attempt = attempt
@@ -64,7 +66,7 @@ class Replay:
         self._services = attempt.services
         self._calls = Calls(attempt)
         self._journal = self._calls.journal
-        self.emitter = self._journal.emitter
+        self._places = Places()
         self._is_loaded = self._is_first_run = self._row.token == 1
         self._started = started
         attempt.flow = self
@@ -76,6 +78,13 @@ class Replay:
     @cached_property
     def _loading(self) -> asyncio.Lock:
         return asyncio.Lock()
+
+    @property
+    def emitter(self) -> Emitter:
+        if not self._journal.emitter:
+            self._journal.emitter = Emitter(self._attempt, self._calls.loop, self._places)
+            self._journal.emitter.outbox.is_closed = self._has_unwound
+        return self._journal.emitter
 
     def _schedule(self) -> Scheduler:
         self._scheduler = self._scheduler or Scheduler(self._calls, self._started)
@@ -170,13 +179,13 @@ class Replay:
             if self._scheduler:
                 await self._scheduler.finished(call)
             calls.give(call)
-            self.emitter.given(call.record, call.task)
+            self._places.given(call.record, call.task)
             return call.record
         except asyncio.CancelledError as cancelled:
             calls.give_up(call)
             if call.record.state == StepState.ABANDONED:  # a `TimeoutError` has this as its cause
                 calls.failures.append((cancelled, wanted.name))
-                self.emitter.given(call.record, call.task)
+                self._places.given(call.record, call.task)
             raise
         finally:
             calls.open.remove(call)
@@ -201,8 +210,8 @@ class Replay:
             calls.replayed(call)
         record = call.record
         if record.position and record.is_result and not self._is_reopened(record):
-            self.emitter.given(record, call.task)
-            if record.inside:
+            self._places.given(record, call.task)
+            if record.inside and self._journal.emitter:
                 await self.emitter.keep_in_order(name)
             return True
         if record.undone_by:
@@ -222,7 +231,8 @@ class Replay:
             mismatch = history.mismatch_of_new(record, call.timed_code, is_own=call.is_own)
             if mismatch:
                 raise self._calls.diverge(mismatch)
-        self.emitter.go_on()
+        if self._journal.emitter:
+            self.emitter.go_on()
 
     def _decoded(self, record: Record, codec: Codec) -> Any:
         try:
@@ -454,7 +464,9 @@ class Replay:
     async def close(self, *, has_failed: bool) -> None:
         """All has unwound."""
         await self._stop_calls()
-        await self.emitter.close(has_returned=self._has_returned)
+        self._has_unwound = True
+        if self._journal.emitter:
+            await self.emitter.close(has_returned=self._has_returned)
         if isinstance(self._attempt.decided, Suspended) and not has_failed:
             round_cache(self._services.store).keep(self._rounds)
         await ending.store_the_rest(

@@ -247,7 +247,8 @@ class Step:
         outer = current_try.set(this)
         attempt.note_step(name, begins=True)
         try:
-            self._journal.emitter.drop(name)
+            if self._journal.emitter:
+                self._journal.emitter.drop(name)
             hooks = attempt.services.registry.in_step
             await (self._call_within(hooks) if hooks else self._call_function())
         except Exception as error:
