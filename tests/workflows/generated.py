@@ -14,6 +14,7 @@ import functools
 import gc
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import signal
@@ -87,12 +88,16 @@ class Declined(Exception):
 class World:
     def __init__(self, folder, dsn, books, delay):
         self.folder, self.dsn, self.books, self.delay = folder, dsn, books, delay
-        self.limit = 0.02
-        """Of timeouts. It follows the machine's speed, so that about half of them fire."""
+        self._limit = multiprocessing.RawValue("d", 0.02)  # which outlasts a kill
         self._idle_connections = []
         self._dying = {}
         self.must_stop = asyncio.Event()
         self._sides = os.open(folder / "sides", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    @property
+    def limit(self):
+        """Of timeouts. It follows the machine's speed, so that about half of them fire."""
+        return self._limit.value
 
     def has_happened(self, flow, name):
         return os.access(f"{self.folder}/{flow} {name}", os.F_OK)
@@ -105,7 +110,7 @@ class World:
     def took(self, flow, kind, name, side):
         os.write(self._sides, f"{flow},{kind},{name},{side}\n".encode())
         if kind in TIMED:
-            self.limit = min(self.limit * (0.9 if side == "in time" else 1.1), 0.4)
+            self._limit.value = min(self.limit * (0.87 if side == "in time" else 1.15), 10)
 
     async def took_async(self, *side):
         self.took(*side)
@@ -407,7 +412,9 @@ async def serve():
     """Until its input is closed, as it is even if the test is killed."""
     asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 0)
     while True:
-        async with runtime.worker(lease=1, poll_interval=0.25, grace=0, concurrency=200):
+        async with runtime.worker(
+            lease=1 + world.delay / 3, poll_interval=0.25, grace=0, concurrency=200
+        ):
             await world.must_stop.wait()
         world.must_stop.clear()
 

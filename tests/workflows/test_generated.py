@@ -53,7 +53,7 @@ async def ending_of(runtime, flow):
         await by_key.signal(name, True)
     job = await runtime.enqueue(call)
     for name in signals[kept:]:
-        await asyncio.sleep(random.uniform(0, 0.1))
+        await asyncio.sleep(random.uniform(0, 0.1 + RESTART_DELAY / 3))
         with contextlib.suppress(JobStateError):
             await random.choice([job, by_key]).signal(name, True)
     if ("ask", "question", []) in nodes and await by_key.ask(
@@ -61,9 +61,11 @@ async def ending_of(runtime, flow):
     ) != flow + 1:
         return f"flow {flow} gave another's reply"
     is_fickle = nodes[0][0] == "fickle"
+    patience = 1 + RESTART_DELAY / 2 if is_fickle else 40  # a divergence is found only by asking
     while True:
         with contextlib.suppress(TimeoutError, JobFailed):
-            return await job.result(2 if is_fickle else 10)
+            return await job.result(patience)
+        patience *= 1.5
         why = await runtime.jobs.explain(job.id)
         if why.reason in ("diverged", "discarded"):
             return (

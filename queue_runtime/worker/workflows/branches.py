@@ -12,7 +12,16 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import BuiltinMethodType, CellType, CoroutineType, FrameType, GeneratorType, MethodType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+)
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -27,6 +36,7 @@ _CALLS = __name__.replace("branches", "replay")
 _LIBRARIES = ("asyncio", "anyio", "contextlib", "queue_runtime")
 _WRAPPERS = (CellType, GeneratorType, enumerate, contextlib.AbstractContextManager)
 _ASYNC_MANAGER = contextlib._AsyncGeneratorContextManager
+_COMMON = frozenset({str, int, float, bool, type(None), FunctionType, CodeType, FrameType})
 _MAX_WRAPPERS = 4
 _RESOLUTION = 0.001
 """How early an event loop may run a timer."""
@@ -251,7 +261,11 @@ class Branches:
         """Among a frame's variables and open `with` blocks: its timers, tasks and locks."""
         for value in values:
             kind: type = type(value)
-            if not _is_notable(kind):
+            if kind in _COMMON or not _is_notable(kind):
+                continue
+            if kind is list or kind is tuple:
+                if value and issubclass(type(value[0]), asyncio.Future):
+                    self._held += _tasks_in(value)
                 continue
             if kind is MethodType and value.__name__ in ("__exit__", "__aexit__"):
                 value, kind = value.__self__, type(value.__self__)
@@ -273,7 +287,7 @@ class Branches:
                 yield from self._notice(gc.get_referents(value.gen), [], depth - 1)
                 del self._held[held:]  # but its background work is its own
                 self._has_callback = has_callback
-            elif parts := _as_completed(value):
+            elif kind is not CellType and (parts := _as_completed(value)):
                 as_completed += parts.todo
                 yield from _timer_of_as_completed(parts)
             elif depth and issubclass(kind, _WRAPPERS):
