@@ -21,10 +21,14 @@ from typing import Any
 assert sys.platform != "win32"
 
 _PR_SET_CHILD_SUBREAPER = 36
+# What imports make is kept for good, so the collector need not look at it, then or at the exit.
 _CHILD = """
-import sys
+import gc, sys
+gc.disable()
 sys.path[:] = sys.argv[3:]
 from queue_runtime.worker.processes.inside import main
+gc.freeze()
+gc.enable()
 main(int(sys.argv[1]), int(sys.argv[2]))
 """
 _WEIGH_EVERY = 0.02
