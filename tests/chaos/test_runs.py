@@ -23,6 +23,14 @@ async def sabotaged(monkeypatch, folder, how, database, **plan):
 
 
 @pytest.mark.timeout(300)
+async def test_every_promise_survives_kills_locks_and_lost_replies(database, tmp_path):
+    only = ("kill_worker", "application_lock", "lost_reply")
+    result = await run(Plan(database, jobs=200, faults=2, seed=1, only=only), tmp_path)
+    assert result.problems == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
 async def test_every_promise_survives_each_kind_of_fault(database, tmp_path):
     result = await run(Plan(database, jobs=1000, faults=6, seed=1), tmp_path)
     assert result.problems == []

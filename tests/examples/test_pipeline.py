@@ -7,9 +7,7 @@ import sqlalchemy as sa
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pipeline.py"
 
 
-@pytest.mark.parametrize(
-    "db", ["sqlite", pytest.param("postgres", marks=pytest.mark.long)], indirect=True
-)
+@pytest.mark.long
 async def test_healthy_documents_are_done_and_each_bad_one_is_marked(whole_db_url, processes):
     url = whole_db_url.replace("postgresql:", "postgresql+psycopg:")
     process = await processes.python(EXAMPLE, 100, DATABASE_URL=url)
