@@ -4,13 +4,13 @@ import json
 import os
 import re
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from queue_runtime.cli import main
+from tests.support.fork_server import PYTHON
 from tests.support.waiting import soon
 
 ROOT = Path(__file__).parents[2]
@@ -86,19 +86,18 @@ class Running:
 
 @pytest.fixture
 async def start():
+    PYTHON.prepare()
     started = []
 
     async def start(db, *args, **env):
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "queue_runtime", "--url", db.url, *map(str, args)),
+            *(PYTHON, "-m", "queue_runtime", "--url", db.url, *map(str, args)),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             cwd=ROOT,
             env={**os.environ, **env},
             process_group=0,
-            # A shell's background jobs ignore Ctrl-C, and pass that on.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         started.append(process)
         return Running(process)
@@ -114,6 +113,7 @@ async def start():
 @pytest.fixture
 async def terminal():
     """Starts a command on a pseudo-terminal. Gives it, and a function for all it has written."""
+    PYTHON.prepare()
     ours, theirs = os.openpty()
     os.set_blocking(ours, False)
     written, started = bytearray(), []
@@ -125,7 +125,7 @@ async def terminal():
 
     async def start(db, *args):
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "queue_runtime", "--url", db.url, *map(str, args)),
+            *(PYTHON, "-m", "queue_runtime", "--url", db.url, *map(str, args)),
             stdin=theirs,
             stdout=theirs,
             stderr=theirs,

@@ -15,6 +15,7 @@ import pytest
 from queue_runtime import Call
 from tests.cli import shop
 from tests.support.proxy import Proxy
+from tests.support.servers import CLIENT_OPTIONS
 from tests.support.waiting import eventually
 
 
@@ -147,6 +148,7 @@ async def test_watch_redraws_a_terminal_in_place(sqlite, terminal):
     assert "\x1b[2K" in screen()
 
 
+@pytest.mark.no_tables
 async def test_migrate_applies_what_a_dry_run_names(cli):
     pending = (await cli.json("migrate", "--dry-run"))["pending"]
     assert pending[0] == "001_initial"
@@ -156,6 +158,7 @@ async def test_migrate_applies_what_a_dry_run_names(cli):
     assert "up to date" in await cli("migrate", "--check")
 
 
+@pytest.mark.no_tables
 async def test_the_printed_sql_makes_a_working_database(cli, db):
     script = await cli("migrate", "--sql")
     with closing(db.connect()) as connection:
@@ -231,7 +234,7 @@ async def test_doctor_names_an_old_transaction(offline, postgres):
 async def test_the_dashboard_is_on_loopback_behind_the_token_that_it_prints(db, runtime, start):
     dashboard = await start(db, "dashboard", "--port", 0)
     address, token = await dashboard.says(r"(http://127\.0\.0\.1:\d+)/\?token=(\S{20,})")
-    async with httpx.AsyncClient(base_url=address, trust_env=False, timeout=30) as client:
+    async with httpx.AsyncClient(base_url=address, **CLIENT_OPTIONS) as client:
         assert (await client.get("/")).status_code in (401, 403)
         assert (await client.get(f"/?token={token}", follow_redirects=True)).status_code == 200
     dashboard.process.send_signal(signal.SIGINT)
@@ -246,7 +249,7 @@ async def test_the_dashboard_takes_a_token_and_can_be_read_only(sqlite, start):
     )
     address = await dashboard.says(r"(http://\S+)/\?token=YOUR_TOKEN")
     headers = {"Authorization": "Bearer a&b"}
-    async with httpx.AsyncClient(headers=headers, trust_env=False, timeout=30) as client:
+    async with httpx.AsyncClient(headers=headers, **CLIENT_OPTIONS) as client:
         assert (await client.get(f"{address}/api/jobs/{job.id}")).status_code == 200
         assert (await client.post(f"{address}/api/jobs/{job.id}/cancel")).status_code == 403
     assert (await job.job()).state == "available"

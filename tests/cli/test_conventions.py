@@ -91,6 +91,7 @@ async def test_a_password_is_never_shown(offline):
         assert "hunter2" not in error
 
 
+@pytest.mark.no_tables
 async def test_commands_that_read_never_create_a_database(cli, db):
     for command in READS:
         assert "queue-runtime migrate" in await cli.error(*command.split()), command

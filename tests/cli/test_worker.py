@@ -10,6 +10,7 @@ import pytest
 
 from queue_runtime import Call
 from tests.cli import shop
+from tests.support.servers import CLIENT_OPTIONS
 from tests.support.waiting import eventually, reaches, soon
 
 APP = "tests.cli.shop:app"
@@ -23,7 +24,7 @@ def on(*cases):
 
 @pytest.fixture
 async def http():
-    async with httpx.AsyncClient(trust_env=False, timeout=30) as client:
+    async with httpx.AsyncClient(**CLIENT_OPTIONS) as client:
         yield lambda port, path: client.get(f"http://127.0.0.1:{port}{path}")
 
 

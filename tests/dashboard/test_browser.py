@@ -46,21 +46,27 @@ long_on_postgres = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-async def page(missing):
-    """Its timers can be wound on. A script's error fails the test."""
+@pytest.fixture(scope="module")
+async def browser(missing):
     names = [os.environ.get("QUEUE_RUNTIME_TEST_CHROMIUM", "chromium"), "chromium-browser"]
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         missing("Chromium was not found: install it, or set QUEUE_RUNTIME_TEST_CHROMIUM")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
-        page = await browser.new_page(ignore_https_errors=True, timezone_id="Europe/Oslo")
-        problems = []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
-        await page.clock.install()
-        yield page
+        yield browser
         await browser.close()
+
+
+@pytest.fixture
+async def page(browser):
+    """Its timers can be wound on. A script's error fails the test."""
+    page = await browser.new_page(ignore_https_errors=True, timezone_id="Europe/Oslo")
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
+    await page.clock.install()
+    yield page
+    await page.close()
     assert problems == []
 
 

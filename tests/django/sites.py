@@ -3,13 +3,24 @@
 import json
 import os
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 from psycopg.conninfo import conninfo_to_dict
 
+from tests.support.fork_server import PYTHON, ForkingPython
+
 PROJECT = Path(__file__).parent / "project"
+DJANGO = ForkingPython(
+    *PYTHON.modules,
+    "django.contrib.admin",
+    "django.core.management.commands.migrate",
+    "django.db.backends.postgresql.base",
+    "django.db.backends.sqlite3.base",
+    "django.test",
+    "jinja2",
+    "starlette.applications",
+)
 
 
 def entry_for(url):
@@ -36,7 +47,7 @@ class Site:
     def python(self, *args, fails=False, timeout=100):
         """All that it printed."""
         done = subprocess.run(
-            [sys.executable, *map(str, args)],
+            [DJANGO, *map(str, args)],
             env=self.env,
             cwd=PROJECT,
             text=True,

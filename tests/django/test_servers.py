@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.django.sites import PROJECT, Site, entry_for
+from tests.django.sites import DJANGO, PROJECT, Site, entry_for
 from tests.support.proxy import Proxy
 from tests.support.servers import serving
 
@@ -26,7 +26,7 @@ SIGN_IN = """
 def browser(request, site):
     """A superuser's."""
     session = site.script(SIGN_IN)
-    with serving(SERVERS[request.param], env=site.env, cwd=PROJECT) as client:
+    with serving(SERVERS[request.param], python=DJANGO, env=site.env, cwd=PROJECT) as client:
         client.cookies["sessionid"] = session
         yield client
 
@@ -56,7 +56,7 @@ async def test_an_outage_is_named_to_nobody_in_particular_and_ends(postgres):
         async with Proxy(int(direct.entry["PORT"])) as proxy:
             port = proxy.address.partition(":")[2]
             site = Site(direct.entry | {"HOST": "127.0.0.1", "PORT": port, "ATOMIC_REQUESTS": True})
-            with serving(SERVERS["wsgi"], env=site.env, cwd=PROJECT) as client:
+            with serving(SERVERS["wsgi"], python=DJANGO, env=site.env, cwd=PROJECT) as client:
                 client.cookies["sessionid"] = session
 
                 def get(page):

@@ -2,11 +2,12 @@
 
 import re
 import subprocess
-import sys
 from ast import PyCF_ALLOW_TOP_LEVEL_AWAIT
 from pathlib import Path
 
 import pytest
+
+from tests.support.fork_server import PYTHON
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -46,7 +47,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     (tmp_path / "page.py").write_text("\n\n".join(blocks(page, "python")))
     monkeypatch.setenv("QUEUE_RUNTIME_URL", f"sqlite:///{tmp_path}/docs.db")
     done = subprocess.run(
-        [sys.executable, "-c", RUN_PAGE], cwd=tmp_path, capture_output=True, text=True, timeout=90
+        [PYTHON, "-c", RUN_PAGE], cwd=tmp_path, capture_output=True, text=True, timeout=90
     )
     assert done.returncode == 0, done.stderr
 

@@ -117,7 +117,7 @@ async def test_gevent_may_be_patched_in_after_aiosqlite_is_imported(processes, m
         runtime = queue_runtime.Runtime()
         print([runtime.enqueue_sync(queue_runtime.Call("k")).id for _ in range(2)])
     """
-    assert await output_of(await processes.python("-c", source)) == "[1, 2]\n"
+    assert await output_of(await processes.python("-c", source, cold=True)) == "[1, 2]\n"
 
 
 async def test_each_row_is_given_once_and_damaged_text_is_replaced(tmp_path):

@@ -6,7 +6,9 @@ from pathlib import Path
 import httpx
 
 from tests.support.cluster import free_port
+from tests.support.fork_server import WEB
 from tests.support.processes import Processes, line_from
+from tests.support.servers import CLIENT_OPTIONS
 from tests.support.waiting import eventually
 
 # The first server hangs in the stage that a document's text names, and says so.
@@ -51,8 +53,8 @@ SERVER = """
 
 
 async def test_a_document_survives_a_kill_in_each_stage(whole_db_url, tmp_path):
-    processes, port, ids = Processes(tmp_path, whole_db_url), free_port(), {}
-    client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30)
+    processes, port, ids = Processes(tmp_path, whole_db_url, WEB), free_port(), {}
+    client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", **CLIENT_OPTIONS)
 
     async def start(which):
         async def listening():

@@ -2,13 +2,12 @@
 
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from queue_runtime import Runtime
-from tests.django.sites import entry_for
+from tests.django.sites import DJANGO, entry_for
 from tests.support.servers import running
 from tests.support.waiting import eventually
 
@@ -52,7 +51,7 @@ def project(tmp_path):
 
 
 def manage(project, *args):
-    command = [sys.executable, "manage.py", *args]
+    command = [DJANGO, "manage.py", *args]
     done = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr

@@ -4,17 +4,18 @@ import contextlib
 from pathlib import Path
 
 import httpx
+import pytest
 from playwright.async_api import expect
 
 from examples.chat.scripted import CLOSING
-from tests.dashboard.test_browser import long_on_postgres, page  # noqa: F401
+from tests.dashboard.test_browser import browser, page  # noqa: F401
 from tests.support.cluster import free_port
 from tests.support.waiting import eventually
 
 ROOT = str(Path(__file__).parents[2])
 
 
-@long_on_postgres
+@pytest.mark.long
 async def test_an_answer_ends_up_whole_and_once_through_a_kill_and_a_reload(
     runtime,
     processes,

@@ -5,6 +5,7 @@ import httpx
 import pytest
 
 from tests.support.processes import line_from, output_of
+from tests.support.servers import CLIENT_OPTIONS
 from tests.support.waiting import eventually
 
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
@@ -46,7 +47,7 @@ async def test_the_demo_serves_a_live_dashboard_until_ctrl_c(processes, folder, 
     demo = await processes.python(DEMO, "--dashboard")
     url = httpx.URL((await line_from(demo)).split()[-1])
     assert url.host == "127.0.0.1"
-    async with httpx.AsyncClient(follow_redirects=True, trust_env=False, timeout=30) as client:
+    async with httpx.AsyncClient(follow_redirects=True, **CLIENT_OPTIONS) as client:
         assert "Throughput" in (await client.get(url)).text
 
         async def is_busy():

@@ -3,10 +3,9 @@
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
-from tests.django.sites import entry_for
+from tests.django.sites import DJANGO, entry_for
 from tests.support.servers import running, serving
 from tests.support.waiting import eventually
 
@@ -24,7 +23,7 @@ def as_guided(command):
 
 
 def run(folder, command, *more):
-    args = [sys.executable, *as_guided(command), *more]
+    args = [DJANGO, *as_guided(command), *more]
     done = subprocess.run(args, cwd=folder, env=ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr
@@ -58,8 +57,10 @@ async def test_the_guide_builds_a_shop_that_works(whole_db_url, tmp_path):
     worker = as_guided("python manage.py queue worker")
     with (
         open(tmp_path / "mail.txt", "w") as mail,
-        serving("gunicorn --bind=fd://{fd} mysite.wsgi", cwd=folder, env=ENV) as client,
-        running(*worker, cwd=folder, env=ENV, stdout=mail),
+        serving(
+            "gunicorn --bind=fd://{fd} mysite.wsgi", python=DJANGO, cwd=folder, env=ENV
+        ) as client,
+        running(*worker, python=DJANGO, cwd=folder, env=ENV, stdout=mail),
     ):
         assert client.post("/orders/", data={"email": "ada@example.com"}).json() == {"id": 1}
         assert client.post("/orders/1/pack/", data={"parcel": "RM123"}).status_code == 202

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from queue_runtime import Runtime
+from tests.support.fork_server import WEB
 from tests.support.servers import running, serving
 from tests.support.waiting import eventually
 
@@ -11,7 +12,8 @@ from tests.support.waiting import eventually
 async def test_a_job_commits_with_its_order_and_runs_in_the_apps_context(whole_db_url, tmp_path):
     root = str(Path(__file__).parents[2])
     url = whole_db_url.replace("postgresql://", "postgresql+psycopg://")
-    where = {"cwd": tmp_path, "env": {**os.environ, "DATABASE_URL": url, "PYTHONPATH": root}}
+    env = {**os.environ, "DATABASE_URL": url, "PYTHONPATH": root}
+    where = {"python": WEB, "cwd": tmp_path, "env": env}
     with serving("gunicorn --bind=fd://{fd} examples.flask_app:app", **where) as client:
         assert client.post("/orders", json={"email": "nobody"}).status_code == 400
         id = client.post("/orders", json={"email": "ada@example.com"}).json()["id"]

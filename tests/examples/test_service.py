@@ -8,7 +8,9 @@ import httpx
 
 from queue_runtime import Runtime
 from tests.support.cluster import free_port
+from tests.support.fork_server import WEB
 from tests.support.processes import Processes, line_from
+from tests.support.servers import CLIENT_OPTIONS
 from tests.support.waiting import eventually, soon
 
 ORDER = {"id": 1, "email": "ada@example.com"}
@@ -42,8 +44,8 @@ SERVER = """
 
 @contextlib.asynccontextmanager
 async def service(folder, url):
-    processes, port = Processes(folder, url), free_port()
-    client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30)
+    processes, port = Processes(folder, url, WEB), free_port()
+    client = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", **CLIENT_OPTIONS)
 
     async def listening():
         with contextlib.suppress(httpx.ConnectError):

@@ -7,6 +7,8 @@ from queue_runtime import Call, ConfigurationError, InvalidInput, Runtime, Tasks
 from tests.support.processes import output_of
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.no_tables
+
 
 async def test_the_url_is_read_from_the_environment_when_it_opens(db, monkeypatch):
     runtime = Runtime()

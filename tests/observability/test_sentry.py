@@ -11,6 +11,11 @@ from tests.support.processes import output_of
 PAGE = (Path(__file__).parents[2] / "docs" / "sentry.md").read_text()
 (RECIPE,) = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE)
 
+# The manual's own test runs it with these, which import every framework that is installed.
+NO_FRAMEWORKS = """
+import functools, sentry_sdk
+sentry_sdk.init = functools.partial(sentry_sdk.init, auto_enabling_integrations=False)
+"""
 PROGRAM = """
 import json, logging
 from sentry_sdk.integrations.logging import LoggingIntegration
@@ -25,7 +30,6 @@ sentry_sdk.init(
     "http://key@127.0.0.1/1",
     transport=InMemory,
     integrations=[LoggingIntegration(event_level=logging.ERROR)],
-    auto_enabling_integrations=False,
 )
 
 @runtime.task(max_attempts=1)
@@ -63,7 +67,8 @@ say(json.dumps(events, default=str))
 
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 async def test_a_failure_is_one_event_with_its_own_job_and_nothing_else_is(processes):
-    events = json.loads(await output_of(await processes.script(RECIPE + PROGRAM, SENTRY_DSN="")))
+    process = await processes.script(NO_FRAMEWORKS + RECIPE + PROGRAM, SENTRY_DSN="")
+    events = json.loads(await output_of(process))
     assert sorted(
         (
             event["contexts"]["job"]["id"],

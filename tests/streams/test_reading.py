@@ -140,6 +140,7 @@ async def test_a_job_that_is_not_kept_stays_a_minute_for_its_readers(db, t, opti
         await eventually(lambda: not db.sql("SELECT 1 FROM queue_runtime_stream_items"))
 
 
+@pytest.mark.no_tables
 async def test_a_copy_has_the_items_and_its_flows_repeat_none(sqlite, postgres):
     async with sqlite.runtime() as source:
         handle = await counter(source).enqueue(2, then=1)

@@ -13,6 +13,7 @@ from queue_runtime.sse import starlette_response
 from tests.dashboard.browsing import serving
 from tests.support.cluster import free_port
 from tests.support.processes import line_from
+from tests.support.servers import CLIENT_OPTIONS
 from tests.support.statements import containing, record_transactions
 from tests.support.waiting import eventually, soon
 
@@ -63,7 +64,7 @@ async def starlette(runtime):
 
 
 def client_of(address):
-    return httpx.AsyncClient(base_url=address, trust_env=False, timeout=30)
+    return httpx.AsyncClient(base_url=address, **CLIENT_OPTIONS)
 
 
 async def events_of(response):

@@ -2,14 +2,14 @@
 
 import os
 import subprocess
-import sys
 
+from tests.support.fork_server import PYTHON
 from tests.support.waiting import PATIENCE
 
 
 def command_line(url, *args, cwd=None):
     return subprocess.run(
-        [sys.executable, "-m", "queue_runtime", *args],
+        [PYTHON, "-m", "queue_runtime", *args],
         env={**os.environ, "QUEUE_RUNTIME_URL": url},
         cwd=cwd,
         capture_output=True,

@@ -5,6 +5,7 @@ import os
 import sys
 import textwrap
 
+from tests.support.fork_server import PYTHON
 from tests.support.waiting import soon
 
 _PRELUDE = """
@@ -19,10 +20,12 @@ def say(*words):
 class Processes:
     """`QUEUE_RUNTIME_URL` is set for each, and all are killed when the test ends."""
 
-    def __init__(self, folder, url):
+    def __init__(self, folder, url, python=PYTHON):
         self._folder = folder
         self._url = url
         self._started = []
+        self._python = python
+        python.prepare()
 
     async def script(self, source, *args, **env):
         """Run source that has all of `queue_runtime` imported, and `say` to print a line."""
@@ -30,9 +33,10 @@ class Processes:
         path.write_text(_PRELUDE + textwrap.dedent(source))
         return await self.python(path, *args, **env)
 
-    async def python(self, *args, **env):
+    async def python(self, *args, cold=False, **env):
+        """A `cold` one has imported nothing when it begins."""
         process = await asyncio.create_subprocess_exec(
-            sys.executable,
+            sys.executable if cold else self._python,
             *map(str, args),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,

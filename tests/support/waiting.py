@@ -10,15 +10,16 @@ PATIENCE = 30
 
 async def eventually(check, patience=PATIENCE):
     """Call `check`, which may be async, until it gives something true, and return that."""
-    deadline = time.monotonic() + patience
+    started = time.monotonic()
     while True:
         result = check()
         if inspect.isawaitable(result):
             result = await result
         if result:
             return result
-        assert time.monotonic() < deadline, f"still {result!r} after {patience} s"
-        await asyncio.sleep(0.01)
+        waited = time.monotonic() - started
+        assert waited < patience, f"still {result!r} after {patience} s"
+        await asyncio.sleep(min(0.01 + waited / 10, 0.05))  # most checks are queries
 
 
 async def reaches(handle, state, **fields):
@@ -37,3 +38,11 @@ async def reaches(handle, state, **fields):
 
 async def soon(awaitable):
     return await asyncio.wait_for(awaitable, PATIENCE)
+
+
+async def end_tasks(spared):
+    """Cancel this loop's other tasks and wait for them, as the end of a loop would."""
+    left = asyncio.all_tasks() - spared - {asyncio.current_task()}
+    for task in left:
+        task.cancel()
+    await asyncio.gather(*left, return_exceptions=True)

@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from tests.support.processes import output_of
-from tests.support.waiting import PATIENCE, soon
+from tests.support.servers import CLIENT_OPTIONS
+from tests.support.waiting import soon
 
 APPLICATION = """
 import os
@@ -35,6 +36,7 @@ async def test_under_gunicorn(runtime, tmp_path, db, flags):
             *(sys.executable, "-m", "gunicorn", "web", *flags.split()),
             *("--bind", f"fd://{listening.fileno()}", "--env", f"QUEUE_RUNTIME_URL={db.url}"),
             "--no-control-socket",  # so that any thread at the fork is ours, and not gunicorn's
+            "--keep-alive=600",  # its gevent worker gives a first request only this long too
             pass_fds=[listening.fileno()],
             cwd=tmp_path,
             env={"HOME": str(tmp_path)},
@@ -43,7 +45,7 @@ async def test_under_gunicorn(runtime, tmp_path, db, flags):
         url = f"http://127.0.0.1:{listening.getsockname()[1]}"
     responses = []
     try:
-        async with httpx.AsyncClient(timeout=PATIENCE, trust_env=False) as client:
+        async with httpx.AsyncClient(**CLIENT_OPTIONS) as client:
             # gunicorn loses a signal that reaches a process before it is ready, so all must answer.
             while len({response.text.split()[1] for response in responses}) < 1 + ("-w 2" in flags):
                 responses += await asyncio.gather(*(client.get(url) for _ in range(20)))
@@ -76,6 +78,7 @@ async def test_a_hundred_greenlets_share_one_thread_and_let_each_other_run(runti
         gevent.joinall([gevent.spawn(view) for _ in range(100)], raise_error=True)
         print(order.index("end"), len(os.listdir("/proc/self/task")))
         """,
+        cold=True,
     )
     started_before_any_ended, threads = map(int, (await output_of(process)).split())
     assert started_before_any_ended > 1

@@ -16,6 +16,8 @@ from tests.support.processes import output_of
 from tests.support.transactions import application, connect_asyncpg, sqlalchemy_engine
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.no_tables
+
 KINDS = ["asyncpg", "psycopg", "psycopg2", "django", "sqlalchemy-psycopg_async-session"]
 ORDERS, USERS = (Table(name, MetaData(), Column("id", Integer)) for name in ("orders", "users"))
 
@@ -105,7 +107,7 @@ async def test_greenlets_can_be_the_first_to_use_a_runtime(db, runtime, processe
         connections = [psycopg.connect(sys.argv[1]) for _ in range(10)]
         gevent.joinall([gevent.spawn(enqueue, c) for c in connections], raise_error=True)
     """
-    await output_of(await processes.python("-c", source, db.dsn))
+    await output_of(await processes.python("-c", source, db.dsn, cold=True))
     assert await runtime.jobs.count() == 10
 
 

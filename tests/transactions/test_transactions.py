@@ -143,6 +143,7 @@ async def test_psycopg2_in_autocommit_mode_has_a_transaction_only_inside_with(po
         assert [job.kind for job in await runtime.jobs.list()] == ["kept"]
 
 
+@pytest.mark.no_tables
 async def test_a_runtime_that_was_never_opened_makes_its_tables(db):
     runtime = db.runtime()
     with closing(db.connect()) as connection:
@@ -272,13 +273,13 @@ async def test_forgetting_tx_inside_a_sqlite_write_transaction_names_the_cause(s
 
 
 async def test_no_optional_library_is_imported(processes, runtime):
-    script = await processes.script("""
+    source = """
         try:
             Runtime().enqueue_sync(Call("k"), tx=object())
         except InvalidInput:
             say("imported:", *{"sqlalchemy", "django", "psycopg", "pydantic"} & set(sys.modules))
-    """)
-    assert await output_of(script) == "imported:\n"
+    """
+    assert await output_of(await processes.script(source, cold=True)) == "imported:\n"
 
 
 async def test_an_open_postgres_transaction_holds_up_no_other_job(postgres):

@@ -19,7 +19,7 @@ WORKER = """
         elif poison:
             os._exit(1)
 
-    asyncio.run(runtime.work(lease=0.5, poll_interval=0.05, leader=False))
+    asyncio.run(runtime.work(lease=1, poll_interval=0.05, leader=False))
 """
 
 

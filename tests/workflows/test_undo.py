@@ -266,7 +266,7 @@ async def test_a_step_under_way_ends_and_is_undone(runtime, live, done, stop):
 
 
 async def test_the_timeout_still_ends_a_step_that_hangs(runtime, live, done):
-    @runtime.task(context=True, timeout=0.5, max_attempts=1)
+    @runtime.task(context=True, timeout=2, max_attempts=1)
     async def flow(ctx: Context) -> None:
         await live.step(ctx, "charge", slow=True)
 
