@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo dashboard test test-long docs lint format bench chaos soak model-check flows fuzz firefox django-load surroundings clean
+.PHONY: help demo dashboard test test-long docs lint platforms format bench chaos soak model-check flows fuzz firefox django-load surroundings clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -20,19 +20,22 @@ demo: $(VENV)/.runtime ## Watch jobs succeed, retry, wait and be cancelled, on S
 dashboard: ## The demo, with the dashboard and live data
 	@$(MAKE) --no-print-directory demo DASHBOARD=1
 
-test: lint ## Lint, types and the test suite, on SQLite and Postgres
+test: $(VENV)/.dev ## Lint, types and the test suite, on SQLite and Postgres
+	@$(MAKE) --no-print-directory -j2 lint $(VENV)/.compiled
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
-test-long: $(VENV)/.dev ## The tests that take ten seconds or more each: loads, deploys and sabotage
+test-long: platforms ## The tests that take ten seconds or more each: faults, loads and deploys
 	$(BIN)/pytest -n 3 -m long $(ARGS)
 
 lint: $(VENV)/.dev ## Style, types and the layers' import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+platforms: $(VENV)/.dev ## Types, as on macOS and on Windows
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
-	$(BIN)/lint-imports
 
 format: $(VENV)/.dev ## Format the code
 	$(BIN)/ruff check --fix-only .
@@ -51,7 +54,7 @@ soak: $(VENV)/.dev ## Ten minutes of mixed load, checking that nothing grows
 	$(BIN)/python -m tests.soak $(ARGS)
 
 model-check: $(VENV)/.dev ## The property tests and the model check, at length
-	$(BIN)/pytest tests/properties --hypothesis-profile=long --timeout=0 $(ARGS)
+	$(BIN)/pytest tests/properties tests/drivers/test_encodings.py tests/limits/test_limits_ahead.py --hypothesis-profile=long --timeout=0 $(ARGS)
 
 flows: $(VENV)/.dev ## 20,000 generated flows on each database, and each rule of replay broken in turn
 	QUEUE_RUNTIME_TEST_FLOWS=20000 $(BIN)/pytest tests/workflows/test_generated.py -m '' -n 4 --maxschedchunk 1 $(ARGS)
@@ -63,6 +66,7 @@ django-load: $(VENV)/.dev ## 10,000 jobs on Django's connections: kept, pooled a
 	QUEUE_RUNTIME_TEST_DJANGO_JOBS=10000 $(BIN)/pytest tests/django/test_connections.py -m '' -s --timeout=900 $(ARGS)
 
 firefox: $(VENV)/.dev ## The dashboard's Back button in Firefox; needs geckodriver
+	@$(call install,--group firefox)
 	$(BIN)/pytest tests/dashboard/in_firefox.py $(ARGS)
 
 surroundings: $(VENV)/.dev ## The suite on PgBouncer, uvloop and other versions of everything
@@ -71,17 +75,23 @@ surroundings: $(VENV)/.dev ## The suite on PgBouncer, uvloop and other versions 
 clean: ## Remove environments, caches and build output
 	rm -rf .venv* build dist *.egg-info .hypothesis .*_cache
 
-$(VENV)/.runtime: pyproject.toml
+$(BIN)/python:
+	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	@echo "Setting up $(VENV)..."
-	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@$(call install,--editable ".[dashboard]")
 	@touch $@
 
-$(VENV)/.dev: $(VENV)/.runtime
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@echo "Installing the development tools..."
-	@$(call install,--upgrade "pip>=25.1")
-	@$(call install,--editable "$(EXTRAS)" --group dev)
-	@touch $@
+	@$(call install,--no-compile --upgrade "pip>=25.1")
+	@$(call install,--no-compile --editable "$(EXTRAS)" --group dev)
+	@touch $@ $(VENV)/.runtime
+
+# Compiles what the tests import, once and not in each of their processes. pip would compile far more.
+$(VENV)/.compiled: $(VENV)/.dev
+	@$(BIN)/pytest --collect-only >/dev/null; touch $@
 
 $(VENV)/.docs: $(VENV)/.dev
 	@$(call install,--group docs)
