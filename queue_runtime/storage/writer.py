@@ -192,7 +192,7 @@ class Writer:
             stages = [[lambda: without_committing(_all_of(first))]] if first else []
             stages += [[partial(_all_of, claims)]] if claims else []
             access = Access.TRANSACTION
-        keep_freed = any(write.takes_slots_back for _, write in writes)
+        keep_freed = {w.takes_slots_back for source, w in writes if source.claims} == {True}
         try:
             results = await self._store.write_together(
                 stages, access, reconcile=self._reconcile, keep_freed=keep_freed
