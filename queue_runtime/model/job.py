@@ -126,7 +126,8 @@ def value_of(row: Row, codec: Codec | None) -> Any:
             return None
         return codec.decode(row.result) if codec else decode(row.result, f"result of {row.kind!r}")
     job = job_of(row)
-    message = f"job {job.id} ({job.kind}) is {job.state}"
+    kind = f" ({job.kind})" if job.kind else ""  # the stand-in for a deleted job has none
+    message = f"job {job.id}{kind} is {job.state}"
     if job.errors:
         message += f": {job.errors[-1].message}"
     errors = {State.DISCARDED: JobFailed, State.CANCELLED: JobCancelled}

@@ -195,6 +195,24 @@ async def test_deleting_a_job_holds_nothing_up(t, shop, done, gone):
     assert done[3:] == [*["-charge"] * (gone == "flow"), "-reserve", *BEGUN]
 
 
+@pytest.mark.parametrize("is_child", [False, True])
+async def test_no_delete_skips_an_undo(t, shop, done, is_child):
+    order, jobs = shop.order(), t.runtime.jobs
+    above = t.runtime.task(lambda: None, name="above")
+    call = above.call().with_children(order.call()) if is_child else order.call()
+    handle = await t.runtime.enqueue(call)
+    await t.drain()
+    with pytest.raises(JobStateError, match=r"steps to undo.*Cancel it first"):
+        await jobs.delete(handle.id)
+    assert await jobs.delete_many(states=["pending"]) == 0
+    assert "steps to undo" in (await jobs.obstacles("delete", ids=[handle.id]))[handle.id]
+    assert await jobs.reap(order.name, lambda found: [False] * len(found)) == 0
+    await handle.cancel(undo=False)
+    await t.drain()
+    await jobs.delete(handle.id)
+    assert (await jobs.count(), done) == (0, BEGUN)
+
+
 async def test_a_deploy_can_give_a_stored_step_an_undo(t, shop, done):
     undo = None
 
