@@ -5,7 +5,6 @@ from functools import partial
 from typing import TypeVar
 
 from queue_runtime import values
-from queue_runtime.arguments import payloads
 from queue_runtime.client.connections import Connections
 from queue_runtime.driver import Access
 from queue_runtime.operations import entries
@@ -52,7 +51,9 @@ class Entries:
         tx: object = None,
     ) -> None:
         """A value that is `final` stays, whatever is put after it."""
-        put = entries.Put(_name(name), self._value(value), _keep(keep), 1 if final else None)
+        put = entries.Put(
+            *entries.checked(name, value, keep, self._max_payload), 1 if final else None
+        )
         await self._write(_PUT, put, tx)
 
     put_sync = sync_form(put)
@@ -61,13 +62,14 @@ class Entries:
         self, name: str, member: str, value: str, *, keep: Duration | None, tx: object = None
     ) -> int:
         """Set one member's value, and give how many members the entry then has."""
-        add = entries.Add(_name(name), _name(member), self._value(value), _keep(keep))
+        name, value, micros = entries.checked(name, value, keep, self._max_payload)
+        add = entries.Add(name, entries.check_name(member), value, micros)
         return await self._write(_ADD, add, tx)
 
     add_sync = sync_form(add)
 
     async def members(self, name: str) -> dict[str, str]:
-        return await self._connections.read(entries.members(_name(name)))
+        return await self._connections.read(entries.members(entries.check_name(name)))
 
     members_sync = sync_form(members)
 
@@ -90,22 +92,8 @@ class Entries:
             return (await self._connections.write(partial(how.operation, [item]), tx))[0]
         return await self._connections.briefly(lambda s: s.entry_writer.submit(how, item))
 
-    def _value(self, value: str) -> str:
-        if not isinstance(value, str) or values.storable(value) != value:
-            raise values.refuse("an entry's value", "text with no NUL or surrogate", type(value))
-        payloads.check_size(value, self._max_payload, "an entry's value")
-        return value
-
-
-def _name(name: str) -> str:
-    return values.check_key(name, "an entry's name")
-
 
 def _names(names: Iterable[str]) -> Sequence[str]:
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise values.refuse("names", "a list of entries' names", names)
-    return list(map(_name, names))
-
-
-def _keep(keep: Duration | None) -> int | None:
-    return None if keep is None else values.micros(keep, "keep")
+    return list(map(entries.check_name, names))

@@ -18,6 +18,7 @@ _LEAVE_TO_BEAT = (
     'set beat_scheduler, for example to "celery.beat.PersistentScheduler", so that the workers'
     " leave beat_schedule to `celery beat`"
 )
+"""With a dot for its colon, that names the default scheduler and still shows a choice."""
 _CLEANUP = "celery.backend_cleanup"
 
 
@@ -84,7 +85,7 @@ def _signature(app: Celery, entry: Mapping[str, Any]) -> Any:
             f"a schedule's arguments are fixed; to use BeatLazyFunc, {_LEAVE_TO_BEAT}"
         )
     options = dict(entry.get("options") or {})
-    options["headers"] = {**options.get("headers", {}), "celery_beat_task": True}
+    options["headers"] = {**(options.get("headers") or {}), "celery_beat_task": True}
     return app.signature(entry["task"], args, kwargs, options)
 
 

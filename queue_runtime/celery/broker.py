@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 logger = logging.getLogger("queue_runtime")
 
+OLD_PROTOCOL = "task_protocol = 1 is not supported; remove that setting"
 OUTAGE_PATIENCE = 60.0
 """A running task's sends and results wait this long for the database to come back."""
 _OUTAGE_POLL = 0.5
@@ -89,37 +90,37 @@ def _has_code_after_send(app: Celery, name: str) -> bool:
     return not modules <= {"celery.app.base", "celery.app.task"}
 
 
-class Outbox:
-    """What a running task has written that waits until it has ended.
+class TaskRun:
+    """One run of a task, with what it has sent that waits until it has ended.
 
     Celery sends a task's retry or replacement and then raises, which would roll that back with the
-    task's `atomic()`. And a result costs less if the event loop stores it than if a thread waits.
+    task's `atomic()`.
     """
 
-    def __init__(self, running: Message) -> None:
-        self.running = running
+    def __init__(self, message: Message) -> None:
+        self.message = message
         self.retry: Message | None = None
         self.replacement: list[Callable[[], object]] = []
         self.is_replacing = False
         self.takes_result = False
+        """Whether its result can wait for the commit that completes its job."""
         self.chord_size: str | None = None
         """The entry that holds the size of the task's chord, as it was when the task started."""
         self.start_soft_limit: Callable[[], object] | None = None
-        self.store_result: Callable[[], Awaitable[None]] | None = None
 
     def is_retry(self, message: Message) -> bool:
-        new, old = message.headers, self.running.headers
+        new, old = message.headers, self.message.headers
         is_same_task = (new["id"], new["task"]) == (old["id"], old["task"])
         return is_same_task and new["retries"] > old.get("retries", 0) and self.retry is None
 
 
-outbox: ContextVar[Outbox | None] = ContextVar("queue_runtime_celery_outbox", default=None)
+current_run: ContextVar[TaskRun | None] = ContextVar("queue_runtime_celery_run", default=None)
 
 
 def write(change: Callable[[], object]) -> None:
     """Now, unless it is part of a task's replacement."""
-    if (box := outbox.get()) and box.is_replacing:
-        box.replacement.append(change)
+    if (run := current_run.get()) and run.is_replacing:
+        run.replacement.append(change)
     else:
         patiently(change)
 
@@ -131,7 +132,7 @@ def patiently(use: Callable[[], T]) -> T:
         try:
             return use()
         except DatabaseUnavailable:
-            if outbox.get() is None or time.monotonic() > deadline:
+            if current_run.get() is None or time.monotonic() > deadline:
                 raise
             time.sleep(_OUTAGE_POLL)
 
@@ -151,18 +152,18 @@ _Sends = list[tuple[str, list[Call[Any]]]]
 """Celery's id for each message, with its calls."""
 
 
-class _Batch:
+class _GroupSends:
     """Celery sends a group's tasks one by one, and a commit for each would be most of the cost."""
 
     def __init__(self, store: Callable[[_Sends], None]) -> None:
         self._depth = self._blocks = 0
         self._store = store
-        self._held: _Sends = []
+        self._unstored: _Sends = []
         self._stored_at = -math.inf
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
-        """Only a block that is inside another, and has none inside it, may leave its send held."""
+        """Only a block that is inside another, and has none inside it, may put off its send."""
         if not self._depth:
             self._stored_at = -math.inf
         self._depth += 1
@@ -176,15 +177,15 @@ class _Batch:
 
     def add(self, sends: _Sends, *, may_wait: bool) -> None:
         """A group's generator may be slow, and then each task is stored as it comes."""
-        self._held += sends
+        self._unstored += sends
         is_due = time.monotonic() - self._stored_at > _GROUP_COMMIT_INTERVAL
         if is_due or not (may_wait and self._depth > 1):
             self._flush()
 
     def _flush(self) -> None:
-        held, self._held = self._held, []
-        if held:
-            self._store(held)
+        sends, self._unstored = self._unstored, []
+        if sends:
+            self._store(sends)
             self._stored_at = time.monotonic()
 
 
@@ -224,15 +225,15 @@ class Broker:
 
         Celery enters this for each send, and around all the sends of a group.
         """
-        with self._batch.block():
+        with self._group_sends.block():
             yield producer or self._producer
 
     @property
-    def _batch(self) -> _Batch:
-        if not hasattr(self._thread, "batch"):
-            self._thread.batch = _Batch(self._store)
-        batch: _Batch = self._thread.batch
-        return batch
+    def _group_sends(self) -> _GroupSends:
+        if not hasattr(self._thread, "group_sends"):
+            self._thread.group_sends = _GroupSends(self._store)
+        sends: _GroupSends = self._thread.group_sends
+        return sends
 
     @cached_property
     def _producer(self) -> Any:
@@ -251,14 +252,14 @@ class Broker:
             raise InvalidInput("send the task inside `with queue_runtime.celery.transaction(tx):`")
         elif (caught := _caught.get()) is not None:
             caught.append((message, self.publish))
-        elif (box := outbox.get()) and box.is_retry(message):
+        elif (run := current_run.get()) and run.is_retry(message):
             message.calls(self.app)  # a route that leads nowhere is refused to the sender
-            box.retry = message
+            run.retry = message
         else:
             # Code that hears of a send may look for its job, or tell someone who does.
             group, name = message.headers.get("group"), message.headers["task"]
             may_wait = bool(group) and not _has_code_after_send(self.app, name)
-            self._batch.add(self._sends(message), may_wait=may_wait)
+            self._group_sends.add(self._sends(message), may_wait=may_wait)
 
     def sender(self, message: Message) -> Callable[[], None]:
         """Checks the message, and gives a function that enqueues it."""
@@ -293,7 +294,7 @@ class Broker:
                 self._has_named_events = True
                 logger.warning("Celery's events are dropped; use the dashboard or runtime.events()")
         elif conf.task_protocol == 1:
-            raise ConfigurationError("task_protocol = 1 is not supported; remove that setting")
+            raise ConfigurationError(OLD_PROTOCOL)
         else:
             raise InvalidInput(
                 f"the message for {message.exchange or message.routing_key!r} is not a Celery task,"

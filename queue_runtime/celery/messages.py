@@ -18,6 +18,7 @@ from celery import Celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.common import Broadcast
 from kombu.message import Message as KombuMessage
+from kombu.serialization import registry
 from kombu.transport.virtual.exchange import TopicExchange
 from kombu.utils import json as kombu_json
 
@@ -27,7 +28,9 @@ JSON = "application/json"
 REPORT_END = "celery.report_end"
 """The task that tells Celery of a job that has ended without its knowledge."""
 _NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
-_USUAL_FIELDS = {"content_type": JSON, "content_encoding": "utf-8", "exchange": ""}
+_USUAL_FIELDS = {"content_type": JSON, "content_encoding": "utf-8", "exchange": "", "decoded": None}
+_TYPE_MARK = b'"__type__"'
+"""What kombu's JSON has for a UUID, a time and the like."""
 _LOWEST_FIRST = ("redis", "rediss", "sentinel")
 """On these brokers priority 0 is the most urgent. On the others it is the least."""
 
@@ -67,6 +70,8 @@ class Message:
     content_encoding: str = "utf-8"
     exchange: str = ""
     routing_key: str = ""
+    decoded: list[Any] | None = None
+    """The body as plain JSON values, if that is all there is to it."""
 
     @classmethod
     def of_job(cls, job: Job, arguments: Mapping[str, Any] | None = None) -> "Message":
@@ -82,10 +87,11 @@ class Message:
             body = base64.b64decode(envelope.pop("body"))
         elif stored:
             envelope = dict(stored)
-            body = msgspec.json.encode([*given, envelope.pop("canvas", _NO_CANVAS)])
-            # This is kombu's mark for a UUID, a time and the like.
-            if b'"__type__"' in (text := msgspec.json.encode(envelope)):
+            decoded = [*given, envelope.pop("canvas", None) or dict(_NO_CANVAS)]
+            if _TYPE_MARK in (text := msgspec.json.encode(envelope)):
                 envelope = kombu_json.loads(text)
+            if _TYPE_MARK not in (body := msgspec.json.encode(decoded)):
+                envelope["decoded"] = decoded
         else:
             envelope, body = {}, kombu_json.dumps([*given, _NO_CANVAS])
         envelope["headers"] = _usual_headers(job.kind) | envelope.get("headers", {})
@@ -125,7 +131,7 @@ class Message:
     def for_kombu(self, accept: set[str], *, redelivered: bool) -> KombuMessage:
         """It refuses to decode a body whose type is not in `accept`."""
         route = {"exchange": self.exchange, "routing_key": self.routing_key}
-        return KombuMessage(
+        message = KombuMessage(
             self.body,
             content_type=self.content_type,
             content_encoding=self.content_encoding,
@@ -134,6 +140,9 @@ class Message:
             delivery_info={**route, "redelivered": redelivered},
             accept=accept,
         )
+        if JSON in accept and registry._decoders.get(JSON) is kombu_json.loads:
+            message._decoded_cache = self.decoded
+        return message
 
     def calls(self, app: Celery, **options: Any) -> list[Call[Any]]:
         """One for each queue that the message is routed to."""

@@ -1,10 +1,7 @@
-"""The runtime as Celery's result backend: states, results, groups and chords, in its entries."""
+"""The runtime as Celery's result backend: states, results and groups, in its entries."""
 
-import base64
 import contextlib
-import logging
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
@@ -13,35 +10,24 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from celery import Celery, current_app, states
-from celery.backends.base import KeyValueStoreBackend
-from celery.canvas import maybe_signature
-from celery.exceptions import ChordError, TimeoutError
-from celery.result import GroupResult, allow_join_result, result_from_tuple
-from celery.utils.functional import _regen
+from celery.exceptions import TimeoutError
 from kombu.exceptions import EncodeError
 
-from queue_runtime import InvalidInput, JobCancelled, JobFailed, JobNotFound, Runtime
+from queue_runtime import Extension, InvalidInput, JobCancelled, JobFailed, JobNotFound, Runtime
 from queue_runtime.celery.broker import (
     Broker,
-    at_most_once,
+    current_run,
     given_tx,
-    outbox,
     patiently,
     setting,
-    write,
 )
+from queue_runtime.celery.chords import ChordBackend, payload_of, text_of
 
-logger = logging.getLogger("queue_runtime")
-
-CHORD_KEEP = 30 * 86400
-"""A chord is forgotten this long after a part of it last returned."""
 FIRST_POLL = 0.005
 SLOWEST_POLL = 0.25
 LONGEST_REST = 1.0
 SLOWEST_LOOK_BEHIND = 3.0
 SUSPICIOUS_WAIT = 0.4
-_SMALL_RESULT = 4096
-"""A larger one is stored while Celery's tracer is still there to hear that it was refused."""
 
 _read_ahead: ContextVar[dict[str, str | bytes | None] | None] = ContextVar(
     "queue_runtime_celery_read_ahead", default=None
@@ -116,14 +102,13 @@ def _backend_of_current_app() -> Any:
     return current_app.backend
 
 
-class Results(KeyValueStoreBackend):
+class Results(ChordBackend):
     key_t = str
     supports_native_join = supports_autoexpire = supports_result_compression = True
 
     def __init__(self, app: Celery, runtime: Runtime[Any]) -> None:
-        super().__init__(app, url="queue-runtime://")
+        super().__init__(app, runtime)
         self.thread_safe = True
-        self._entries = runtime.entries
         url = app.backend_cls or app.conf.result_backend
         self._is_asked_for = str(url or "disabled").partition(":")[0] != "disabled"
 
@@ -136,10 +121,10 @@ class Results(KeyValueStoreBackend):
 
     def mget(self, keys: Sequence[str]) -> list[str | bytes | None]:
         found = patiently(partial(self._entries.get_sync, keys))
-        return [_payload(found[key]) if key in found else None for key in keys]
+        return [payload_of(found[key]) if key in found else None for key in keys]
 
     def set(self, key: str, value: str | bytes, *, final: bool = False) -> None:
-        put = partial(self._entries.put_sync, key, _text(value), keep=self.expires or None)
+        put = partial(self._entries.put_sync, key, text_of(value), keep=self.expires or None)
         patiently(partial(put, final=final, tx=given_tx.get()))
 
     def delete(self, key: str) -> None:
@@ -189,10 +174,9 @@ class Results(KeyValueStoreBackend):
         else:
             meta = self._get_result_meta(result, state, traceback, request)
         meta["task_id"] = str(task_id)
-        key, payload, box = self.get_key_for_task(task_id), self.encode(meta), outbox.get()
-        if box and box.takes_result and is_returned and len(payload) < _SMALL_RESULT:
-            text, keep = _text(payload), self.expires or None
-            box.store_result = partial(self._entries.put, key, text, keep=keep, final=True)
+        key, payload, run = self.get_key_for_task(task_id), self.encode(meta), current_run.get()
+        if run and run.takes_result and is_returned:
+            Extension.put_with_success(key, text_of(payload), keep=self.expires or None)
         else:
             self.set(key, payload, final=state == states.SUCCESS)
 
@@ -276,103 +260,3 @@ class Results(KeyValueStoreBackend):
             # For a large group, asking must not take most of the time.
             time.sleep(min(max(pause, min(4 * took, LONGEST_REST)), left))
             pause = min(pause * 1.5, interval or SLOWEST_POLL, SLOWEST_POLL)
-
-    # A chord's parts are the members of one entry, so a part that runs twice is counted once. The
-    # part that completes the count sends the body, and nothing polls.
-
-    def _chord_keys(self, group_id: str) -> "_ChordKeys":
-        return _ChordKeys(self.get_key_for_chord(group_id))
-
-    def key_of_size(self, group_id: str) -> str:
-        return self._chord_keys(group_id).size
-
-    def _put_for_chord(self, key: str, value: str | bytes) -> None:
-        put = self._entries.put_sync
-        write(partial(put, key, _text(value), keep=CHORD_KEEP, tx=given_tx.get()))
-
-    def apply_chord(self, header_result_args: Sequence[Any], body: Any, **_: Any) -> None:
-        group_id, results = header_result_args
-        keys = self._chord_keys(group_id)
-        write(partial(self._entries.delete_sync, keys.all, tx=given_tx.get()))
-        if not isinstance(results, _regen) and any(isinstance(r, GroupResult) for r in results):
-            # The body is given a nested list, whose shape the parts alone do not tell.
-            header = self.app.GroupResult(group_id, results)
-            self._put_for_chord(keys.shape, self.encode(header.as_tuple()))
-
-    def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        """Celery calls this before it sends the last part. One chord may be applied many times."""
-        self._put_for_chord(self._chord_keys(group_id).size, f"{chord_size} {uuid.uuid4().hex}")
-
-    def add_to_chord(self, group_id: str, result: Any) -> None:
-        add = partial(self._entries.add_sync, keep=CHORD_KEEP)
-        patiently(partial(add, self._chord_keys(group_id).added, str(result.id), ""))
-
-    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
-        if not (request.group and request.id):
-            return
-        keys = self._chord_keys(request.group)
-        part = _text(self.encode([request.group_index, state, self.encode_result(result, state)]))
-        add = partial(self._entries.add_sync, keys.parts, str(request.id), part, keep=CHORD_KEEP)
-        returned = patiently(add)
-        box = outbox.get()
-        is_running = box and box.running.id == str(request.id)
-        if box and is_running and box.chord_size and returned < _size_of(box.chord_size)[0]:
-            return
-        found = patiently(partial(self._entries.get_sync, [keys.size, keys.added]))
-        if keys.size in found:
-            size, application = _size_of(found[keys.size])
-            if returned == size + int(found.get(keys.added, 0)):
-                self._end_chord(keys, maybe_signature(request.chord, app=self.app), application)
-
-    def _end_chord(self, keys: "_ChordKeys", body: Any, application: str) -> None:
-        """A chord that fails is kept, so that retrying its dead letters still runs its body."""
-        try:
-            results = self._chord_results(keys)
-            with at_most_once(f"chord:{application}"):
-                body.delay(results)
-        except Exception as cause:
-            logger.error("the body of a chord cannot run: %r", cause)
-            if self.get(keys.failed) is None:
-                error = cause if isinstance(cause, ChordError) else ChordError(repr(cause))
-                self.chord_error_from_stack(body, error)
-                self._put_for_chord(keys.failed, "")
-        else:
-            patiently(partial(self._entries.delete_sync, keys.all))
-
-    def _chord_results(self, keys: "_ChordKeys") -> list[Any]:
-        members = patiently(partial(self._entries.members_sync, keys.parts))
-        parts = [(id, *self.decode(_payload(part))) for id, part in members.items()]
-        for id, _, state, result in parts:
-            if state in states.PROPAGATE_STATES:
-                cause = self.exception_to_python(result)
-                raise ChordError(f"Dependency {id} raised {cause!r}") from cause
-        if shape := self.get(keys.shape):
-            header = result_from_tuple(self.decode(shape), self.app)
-            with allow_join_result():
-                return list(header.get(timeout=self.app.conf.result_chord_join_timeout))
-        parts.sort(key=lambda part: float("inf") if part[1] is None else part[1])
-        return [result for *_, result in parts]
-
-
-class _ChordKeys:
-    def __init__(self, chord: str) -> None:
-        self.all = [f"{chord}.{name}" for name in ("parts", "size", "added", "shape", "failed")]
-        self.parts, self.size, self.added, self.shape, self.failed = self.all
-
-
-def _size_of(entry: str) -> tuple[int, str]:
-    """How many parts a chord has, and which of its applications this is."""
-    size, application = str(_payload(entry)).split()
-    return int(size), application
-
-
-def _text(payload: str | bytes) -> str:
-    """An entry holds text, and some serializers give bytes."""
-    if isinstance(payload, str):
-        return f"text:{payload}"
-    return f"base64:{base64.b64encode(payload).decode()}"
-
-
-def _payload(text: str) -> str | bytes:
-    form, _, rest = text.partition(":")
-    return rest if form == "text" else base64.b64decode(rest)

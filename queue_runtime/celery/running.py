@@ -31,11 +31,10 @@ from queue_runtime import Cancel, Context, Extension, Job, JobNotFound, Snooze, 
 from queue_runtime.celery import control
 from queue_runtime.celery.broker import (
     Broker,
-    Outbox,
-    outbox,
+    TaskRun,
+    current_run,
     patiently,
     patiently_awaited,
-    setting,
 )
 from queue_runtime.celery.interrupts import interruptible
 from queue_runtime.celery.messages import Message, was_sent_by_celery
@@ -44,7 +43,7 @@ from queue_runtime.celery.results import Results
 received_logger = logging.getLogger("celery.worker.strategy")
 
 REQUEUE_DELAY = 1.0
-SLOWEST_POLL = 30.0
+LONGEST_SNOOZE = 30.0
 _AWAITED_KEEP = 30 * 86400
 _SHOWN_RESULT = 16_000
 _noting_success = threading.Lock()  # Celery's cache of successes is made for one thread
@@ -74,8 +73,8 @@ class _Loader:
 
     def on_task_init(self, task_id: str, task: Task) -> None:
         self._loader.on_task_init(task_id, task)
-        if (box := outbox.get()) and box.start_soft_limit:
-            box.start_soft_limit()
+        if (run := current_run.get()) and run.start_soft_limit:
+            run.start_soft_limit()
 
 
 class TaskRunner:
@@ -105,38 +104,36 @@ class TaskRunner:
     ) -> Any:
         job = ctx.job
         message = _current(job, {"args": args or [], "kwargs": kwargs or {}, "celery": celery})
-        keys, awaited = control.revocation_keys(message), _awaited_key(message)
-        box, group = Outbox(message), message.headers.get("group")
+        run, keys = TaskRun(message), control.revocation_keys(message)
+        is_ignored = message.headers.get("ignore_result") or self._task.ignore_result
+        awaited, group = [_awaited_key(message)] if is_ignored else [], message.headers.get("group")
         # Reading the size now spares every part of a chord but the last a read of its own.
         size = [self._results.key_of_size(group)] if group and self._results else []
-        found = await patiently_awaited(partial(self._runtime.entries.get, [*keys, awaited, *size]))
-        box.chord_size = found.pop(size[0], None) if size else None
-        if found.pop(awaited, None) is not None:
+        found = await patiently_awaited(partial(self._runtime.entries.get, keys + awaited + size))
+        run.chord_size = found.pop(size[0], None) if size else None
+        if awaited and found.pop(awaited[0], None) is not None:
             message.headers["ignore_result"] = False
         if (revived_at := _revived_at(ctx)) is not None:
             message.headers["expires"] = None
         is_revoked = any(control.applies_to(job, one, revived_at) for one in found.values())
-        try:
-            return await Extension.in_thread(partial(self._run, ctx, box, is_revoked))
-        finally:
-            if box.store_result:
-                await patiently_awaited(box.store_result)
+        return await Extension.in_thread(partial(self._run, ctx, run, is_revoked))
 
-    def _run(self, ctx: Context[Any], box: Outbox, is_revoked: bool) -> Any:
-        job, message = ctx.job, box.running
+    def _run(self, ctx: Context[Any], run: TaskRun, is_revoked: bool) -> Any:
+        job, message = ctx.job, run.message
         self._app.set_current()
         if job.metadata.get(_REPLACED) == job.id:
             return self._result_of_replacement(ctx, message)
         # Code that hears of a success may tell someone who then reads the result.
-        box.takes_result = not (
+        run.takes_result = not (
             self._has_hooks or signals.task_success.receivers or signals.task_postrun.receivers
         )
-        with setting(outbox, box), self._worker.around_task():
+        current_run.set(run)  # the thread has a context of its own for this call
+        with self._worker.around_task():
             request = self._receive(ctx, message, is_revoked)
             request.on_accepted(os.getpid(), time.monotonic())
             soft_limit = message.time_limits[1] or self._task.soft_time_limit
             try:
-                with interruptible(ctx, soft_limit) as box.start_soft_limit:
+                with interruptible(ctx, soft_limit) as run.start_soft_limit:
                     traced = self._trace(request)
             except Reject as reject:  # from a hook, such as `on_success`
                 request.on_failure(ExceptionInfo(), return_ok=True)
@@ -145,7 +142,7 @@ class TaskRunner:
                 task_ready(request)
                 raise
             _tell_request(request, traced)
-            return self._finish(ctx, request, box, traced)
+            return self._finish(ctx, request, run, traced)
 
     def _request(self, job: Job, message: Message) -> Request:
         # A retry that is a job of its own starts with retries, but has had no run for them.
@@ -186,14 +183,14 @@ class TaskRunner:
         details = {**request.request_dict, "is_eager": False, **(canvas or {})}
         return self._tracer(request.id, request.args, request.kwargs, details)
 
-    def _finish(self, ctx: Context[Any], request: Request, box: Outbox, traced: Any) -> Any:
-        job, message = ctx.job, box.running
+    def _finish(self, ctx: Context[Any], request: Request, run: TaskRun, traced: Any) -> Any:
+        job, message = ctx.job, run.message
         state = traced.info.state if traced.info else states.SUCCESS
         error: Any = traced.info.retval if traced.info else None
-        if state == states.RETRY and box.retry and box.retry.repeats(message):
-            self._retry(ctx, box.retry, error)
+        if state == states.RETRY and run.retry and run.retry.repeats(message):
+            self._retry(ctx, run.retry, error)
 
-        successors = box.replacement + ([self._broker.sender(box.retry)] if box.retry else [])
+        successors = run.replacement + ([self._broker.sender(run.retry)] if run.retry else [])
         is_native = not (was_sent_by_celery(job) or message.headers.get("celery_beat_task"))
         is_awaited = is_native and state in (states.RETRY, states.IGNORED)
         if successors and is_awaited:
@@ -231,7 +228,7 @@ class TaskRunner:
         result = self._task.AsyncResult(message.id)
         if not result.ready():
             age = ((job.attempted_at or job.created_at) - job.created_at).total_seconds()
-            raise Snooze(min(0.1 + age / 10, SLOWEST_POLL))
+            raise Snooze(min(0.1 + age / 10, LONGEST_SNOOZE))
         ctx.update_metadata({_REPLACED: None, _REPORTED: _run_of(job)})
         return result.maybe_throw()
 
@@ -323,7 +320,7 @@ def has_time_limit(job: Job) -> bool:
     envelope = job.args.get("celery")
     if isinstance(envelope, str):
         envelope = kombu_json.loads(envelope)
-    return bool(envelope and any(envelope["headers"].get("timelimit") or ()))
+    return bool(envelope and any(envelope.get("headers", {}).get("timelimit") or ()))
 
 
 def _current(job: Job, arguments: dict[str, Any] | None = None) -> Message:
@@ -355,13 +352,13 @@ def _awaited_key(message: Message) -> str:
 
 
 def _replace_later(on_replace: Callable[[Any], Any], signature: Any) -> Any:
-    if (box := outbox.get()) is None:
+    if (run := current_run.get()) is None:
         return on_replace(signature)
-    before, box.is_replacing = box.is_replacing, True
+    before, run.is_replacing = run.is_replacing, True
     try:
         return on_replace(signature)
     finally:
-        box.is_replacing = before
+        run.is_replacing = before
 
 
 def _shown(traced: Any, request: Request) -> Any:

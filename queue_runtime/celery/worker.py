@@ -18,6 +18,7 @@ from kombu.common import Broadcast
 
 from queue_runtime import ConfigurationError
 from queue_runtime.celery.beat import has_own_scheduler
+from queue_runtime.celery.broker import OLD_PROTOCOL
 from queue_runtime.celery.results import keeps_its_backend
 
 logger = logging.getLogger("queue_runtime")
@@ -100,7 +101,7 @@ class Worker:
 
     def _check_settings(self) -> None:
         if self.app.conf.task_protocol != 2:
-            raise ConfigurationError("task_protocol = 1 is not supported; remove that setting")
+            raise ConfigurationError(OLD_PROTOCOL)
         for problem in self._not_honoured():
             logger.warning("Celery's %s", problem)
         self._is_checked = True

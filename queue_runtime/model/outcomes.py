@@ -41,7 +41,10 @@ def members(new_jobs: Sequence[NewJob]) -> Iterator[NewJob]:
 
 
 class Succeeded(Struct, frozen=True, gc=False):
+    """An `entry` commits with it. That is a name, a final value, and how long to keep it."""
+
     result: str | None = None
+    entry: tuple[str, str, int | None] | None = None
 
 
 class Failed(Struct, frozen=True):

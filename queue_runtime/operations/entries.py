@@ -8,6 +8,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from queue_runtime import values
+from queue_runtime.arguments import payloads
 from queue_runtime.driver import Batch
 from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, query
 
@@ -26,6 +28,19 @@ class Add(NamedTuple):
     member: str
     value: str
     keep: int | None
+
+
+def check_name(name: str) -> str:
+    return values.check_key(name, "an entry's name")
+
+
+def checked(
+    name: str, value: str, keep: values.Duration | None, max_payload: int
+) -> tuple[str, str, int | None]:
+    if not isinstance(value, str) or values.storable(value) != value:
+        raise values.refuse("an entry's value", "text with no NUL or surrogate", type(value))
+    payloads.check_size(value, max_payload, "an entry's value")
+    return check_name(name), value, None if keep is None else values.micros(keep, "keep")
 
 
 def get(asked: Sequence[Sequence[str]]) -> Operation[list[dict[str, str]]]:
@@ -76,7 +91,7 @@ def add(adds: Sequence[Add]) -> Operation[list[int]]:
 
 def _add_to(name: str, adds: list[Add]) -> Operation[tuple[int, set[str]]]:
     """Gives the count before, and the members that are new."""
-    values = {one.member: one.value for one in adds}
+    latest = {one.member: one.value for one in adds}
     ((count,),) = yield from query(
         """
         INSERT INTO {entries} AS entry (name, members, expires_at)
@@ -86,23 +101,23 @@ def _add_to(name: str, adds: list[Add]) -> Operation[tuple[int, set[str]]]:
         RETURNING members
         """,
         name=name,
-        added=len(values),
+        added=len(latest),
         keep=adds[-1].keep,
     )
     insert = """
         INSERT INTO {entry_members} (name, member, value)
         SELECT :name, member, value FROM :given AS given WHERE true ON CONFLICT (name, member) DO
     """
-    given = Batch.of_rows((("member", str), ("value", str)), values.items())
+    given = Batch.of_rows((("member", str), ("value", str)), latest.items())
     inserted = yield from query(f"{insert} NOTHING RETURNING member", name=name, given=given)
-    if repeats := len(values) - len(inserted):
+    if repeats := len(latest) - len(inserted):
         yield from query(f"{insert} UPDATE SET value = excluded.value", name=name, given=given)
         yield from query(
             "UPDATE {entries} SET members = members - :repeats WHERE name = :name",
             name=name,
             repeats=repeats,
         )
-    return count - len(values), {member for (member,) in inserted}
+    return count - len(latest), {member for (member,) in inserted}
 
 
 def members(name: str) -> Operation[dict[str, str]]:

@@ -29,10 +29,11 @@ from queue_runtime.model.outcomes import (
     Suspended,
 )
 from queue_runtime.model.row import Failure, Row, State
+from queue_runtime.operations import entries
 from queue_runtime.operations.jobs import complete
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
-from queue_runtime.storage.operation import Operation
+from queue_runtime.storage.operation import Operation, Work, together
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import OUTAGES, Write, Writer, WriteSource
 from queue_runtime.values import SECOND, storable
@@ -117,6 +118,21 @@ class Completer(WriteSource):
         return self._write_of(batch) if batch else None
 
     def _write_of(self, batch: list[PendingOutcome]) -> Write:
+        write = self._write_of_jobs(batch)
+        puts = [
+            entries.Put(*outcome.entry, is_final=1)
+            for item in batch
+            if type(outcome := item.outcome) is Succeeded and outcome.entry
+        ]
+        if not puts:
+            return write
+        return write._replace(
+            work=partial(_with_entries, puts, write.work),
+            access=Access.TRANSACTION,
+            is_independent=write.is_independent or write.access is Access.ONE_WRITE,
+        )
+
+    def _write_of_jobs(self, batch: list[PendingOutcome]) -> Write:
         plain = [item for item in batch if complete.is_plain(item)]
         if self._passed_over:
             plain = [item for item in plain if item not in self._passed_over]
@@ -271,6 +287,11 @@ def _write(
         i for i in left if i in in_doubt and i.row.id not in others.busy | others.stored.keys()
     ]
     return _Written(completed, others, own | (yield from _stored_before(unheld)))
+
+
+def _with_entries(puts: list[entries.Put], work: Work[_Written]) -> Operation[_Written]:
+    _, written = yield from together(entries.put(puts), work())
+    return written
 
 
 def _stored_before(items: list[PendingOutcome]) -> Operation[dict[int, Row]]:

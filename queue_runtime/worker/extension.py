@@ -7,8 +7,10 @@ from functools import partial
 from typing import TypeVar
 
 from queue_runtime.errors import InvalidInput
+from queue_runtime.operations import entries
 from queue_runtime.sync import threads
 from queue_runtime.sync.forms import to_loop
+from queue_runtime.values import Duration
 from queue_runtime.worker.attempt.attempt import current_attempt
 from queue_runtime.worker.attempt.handler import result_of_thread
 
@@ -46,6 +48,13 @@ class Extension:
             raise InvalidInput("Extension.in_thread must be awaited in a handler")
         result: T = await result_of_thread(attempt, attempt.start_thread(fn))
         return result
+
+    @staticmethod
+    def put_with_success(name: str, value: str, *, keep: Duration | None) -> None:
+        """From a handler: one final entry, which commits with the job's success or not at all."""
+        if (attempt := current_attempt.get()) is None:
+            raise InvalidInput("Extension.put_with_success must be called in a handler")
+        attempt.entry = entries.checked(name, value, keep, attempt.services.registry.max_payload)
 
 
 async def load(extensions: Iterable[Extension]) -> set[str]:

@@ -12,7 +12,7 @@ def needs_tables():
 @pytest.fixture
 def runtime(db):
     """Celery's API blocks, so these tests do too."""
-    runtime = db.runtime()
+    runtime = db.runtime(max_payload=100_000)
     with runtime.open_sync():
         yield runtime
 

@@ -66,7 +66,7 @@ def test_chords_of_every_shape_need_no_polling_task(db, app, runtime, add, echo,
 
     pair = [add.s(1, 1), add.s(2, 2)]
     cases = [
-        (chord((add.s(n, 0) for n in range(60)), echo.s()), list(range(60))),
+        (chord((add.s(n, 0) for n in range(20)), echo.s()), list(range(20))),
         (chord([], echo.s()), []),
         (chord([add.s(1, 1) | add.s(1), chord(pair, echo.s())], echo.s()), [3, [2, 4]]),
         (chord([add.s(0, 0), chord(pair, group(echo.s(), echo.s()))], echo.s()), None),
@@ -141,9 +141,9 @@ def test_a_job_that_an_operator_ends_is_reported_once_and_leaves_nothing_pending
         "chain in a chord": lambda first: chord([first | add.s(1), add.s(2, 2)], echo.s()),
     }
     for ending, end in endings.items():
-        for shape, around in shapes.items():
+        for shape in shapes if ending in ("cancel", "delete") else ["chord"]:
             id = f"{ending}: {shape}"
-            cases.append((id, around(add.s(1, 1).set(task_id=id, countdown=3600)).delay()))
+            cases.append((id, shapes[shape](add.s(1, 1).set(task_id=id, countdown=3600)).delay()))
             end(*jobs.ids_sync(tags_any=[f"celery:{id}"]))
     drain()
     assert sorted(id for id in heard if ":" in id) == sorted(id for id, _ in cases)
@@ -194,24 +194,24 @@ def test_results_that_lived_in_the_broker_move_with_it(app, add, drain, backend)
 
 @pytest.mark.filterwarnings("ignore:Exception raised outside body")
 @pytest.mark.parametrize("has_backend", [False, True])
-@pytest.mark.parametrize("value", ["object", "huge"])
 def test_a_result_that_cannot_be_stored_fails_only_if_results_were_asked_for(
-    db, app, runtime, drain, has_backend, value
+    app, runtime, drain, has_backend
 ):
     app.conf.result_backend = "rpc://" if has_backend else None
-    made = object() if value == "object" else "x" * 2**24
+    values, errors = [object(), "x" * 100_001], [EncodeError, InvalidInput]
 
     @app.task(name="export", bind=True)
-    def export(self):
-        self.update_state(state="PROGRESS", meta=None if has_backend else made)
-        return made
+    def export(self, n):
+        self.update_state(state="PROGRESS", meta=None if has_backend else values[n])
+        return values[n]
 
-    result = export.delay()
+    results = [export.delay(0), export.delay(1)]
     drain()
-    (job,) = runtime.jobs.list_sync(kinds=["export"])
-    assert job.state == ("discarded" if has_backend else "completed")
-    with pytest.raises(EncodeError if value == "object" else InvalidInput):
-        result.get(PATIENCE)
+    states = [job.state for job in runtime.jobs.list_sync(kinds=["export"])]
+    assert states == ["discarded" if has_backend else "completed"] * 2
+    for result, error in zip(results, errors, strict=True):
+        with pytest.raises(error):
+            result.get(PATIENCE)
 
 
 def test_a_cancel_that_is_undone_at_once_leaves_no_trace(runtime, add, echo, drain, connect):

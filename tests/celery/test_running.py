@@ -73,23 +73,23 @@ def test_a_retry_waits_for_its_countdown(app, runtime, drain):
     assert 590 < (job.run_at - job.attempted_at).total_seconds() < 630
 
 
-@pytest.mark.parametrize("how", ["retry", "changed retry", "swallowed retry", "replace"])
-def test_what_takes_a_tasks_place_survives_its_rollback(db, app, add, drain, how):
+def test_what_takes_a_tasks_place_survives_its_rollback(db, app, drain):
     ended = []
 
     @app.task(name="again", bind=True, default_retry_delay=0)
-    def again(self, n):
+    def again(self, how):
         if self.request.retries:
-            return ended.append(n)
+            return ended.append(how)
         with closing(db.connect()) as never_committed, transaction(never_committed):
             if how == "replace":
-                raise self.replace(again.s(1).set(retries=1))
-            self.retry([2] if how == "changed retry" else None, throw=how != "swallowed retry")
+                raise self.replace(again.s(how).set(retries=1))
+            self.retry(["changed"] if how == "change" else None, throw=how != "swallow")
         return None
 
-    again.delay(1)
+    for how in ("retry", "change", "swallow", "replace"):
+        again.delay(how)
     drain()
-    assert ended == [2 if how == "changed retry" else 1]
+    assert sorted(ended) == ["changed", "replace", "retry", "swallow"]
 
 
 def test_ignore_and_reject(app, runtime, working):
@@ -341,33 +341,35 @@ def test_a_setting_that_has_no_effect_is_named(app, add, drain, caplog):
     assert all(word in line for word, line in zip(words, lines, strict=True))
 
 
-@pytest.mark.parametrize("ending", ["revoke", "terminate", "failure"])
-def test_a_retry_overrules_earlier_revokes_but_not_later_ones(app, runtime, working, drain, ending):
-    started, runs = threading.Event(), []
+def test_a_retry_overrules_earlier_revokes_but_not_later_ones(app, runtime, working, drain):
+    started, runs, endings = threading.Event(), [], ["failure", "revoke", "terminate"]
 
     @app.task(name="poll", bind=True)
-    def poll(self):
+    def poll(self, ending):
         runs.append(ending)
-        if ending != "revoke" and not started.is_set():
+        if ending == "terminate" and not started.is_set():
             started.set()
-            return spin() if ending == "terminate" else 1 / 0
+            return spin()
+        if ending == "failure" and self.AsyncResult(self.request.id).state == "PENDING":
+            raise KeyError(ending)
         raise self.retry(countdown=3600)
 
-    result = poll.delay()
-    (id,) = runtime.jobs.ids_sync()
-    if ending == "terminate":
-        with working():
-            assert started.wait(PATIENCE)
-            result.revoke(terminate=True)
-    else:
-        if ending == "failure":
-            drain()
-        result.revoke()
-    drain()
+    def states():
+        return [job.state for job in runtime.jobs.list_sync(kinds=["poll"])]
+
+    failed, revoked, terminated = results = [poll.delay(ending) for ending in endings]
+    revoked.revoke()
+    with working() as worker:
+        assert started.wait(PATIENCE)
+        terminated.revoke(terminate=True)
+        worker.wait_sync(until_idle=True)
+    failed.revoke()
+    assert states() == ["discarded", "cancelled", "cancelled"]
     runs.clear()
-    runtime.jobs.retry_sync(id)
+    for id in runtime.jobs.ids_sync(kinds=["poll"]):
+        runtime.jobs.retry_sync(id)
     drain()
-    assert (len(runs), runtime.jobs.get_sync(id).state) == (1, "retryable")
-    result.revoke()
+    assert (sorted(runs), states()) == (endings, ["retryable"] * 3)
+    app.control.revoke([result.id for result in results])
     drain()
-    assert (len(runs), runtime.jobs.get_sync(id).state) == (1, "cancelled")
+    assert (sorted(runs), states()) == (endings, ["cancelled"] * 3)

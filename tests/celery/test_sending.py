@@ -30,15 +30,15 @@ def nested(depth):
     return [nested(depth - 1)] if depth else []
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"serializer": "pickle"}])
-def test_whatever_celery_can_send_arrives_equal(app, drain, options):
+def test_whatever_celery_can_send_arrives_equal(app, drain):
     app.conf.accept_content = ["json", "pickle"]
     echo = app.task(lambda value: value, name="echo")
     values = [Decimal("1.10"), uuid4(), datetime.now(UTC), b"\xff", math.inf, 10**40, 0.1]
     values += ["a\0b", nested(120), {"b": 1, "a": None}, {"$decimal": "1"}, "\ud800"]
-    results = [echo.apply_async([value], **options) for value in values]
+    forms = [{}, {"compression": "gzip"}, {"serializer": "pickle"}]
+    results = [echo.apply_async([value], **form) for form in forms for value in values]
     drain()
-    assert [result.get() for result in results] == values
+    assert [result.get() for result in results] == values * len(forms)
 
 
 class Trap:

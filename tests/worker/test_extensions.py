@@ -42,6 +42,25 @@ async def test_an_extension_loads_tasks_and_surrounds_the_worker(runtime):
         runtime.extend(Late)
 
 
+async def test_an_entry_commits_with_its_jobs_success_or_not_at_all(t):
+    @t.runtime.task(max_attempts=1)
+    def report(name: str, result: int | None = None) -> int | None:
+        Extension.put_with_success(name, "done", keep=60)
+        assert not t.runtime.entries.get_sync([name])
+        return 1 // result if result is not None else None
+
+    await report.enqueue("nothing")
+    await report.enqueue("value", 1)
+    await report.using(group="ordered").enqueue("tied", 1)
+    await report.enqueue("failure", 0)
+    await t.drain(raise_errors=False)
+    await t.runtime.entries.put("value", "too late", keep=60)
+    found = await t.runtime.entries.get(["nothing", "value", "tied", "failure"])
+    assert found == dict.fromkeys(["nothing", "value", "tied"], "done")
+    with pytest.raises(InvalidInput, match="in a handler"):
+        Extension.put_with_success("outside", "", keep=None)
+
+
 def pid(isolated: bool, seconds: float = 0) -> int:
     time.sleep(seconds)
     return os.getpid()

@@ -274,6 +274,8 @@ class Attempt:
     provided: Sequence[object] = ()
     """What `Depends` gave the handler, and its providers."""
     completed_itself = False
+    entry: tuple[str, str, int | None] | None = None
+    """As in `Succeeded`."""
     lines_logged = 0
     notes: Notes | None = None
     stored_notes: Notes | None = None

@@ -45,7 +45,7 @@ _CONTROL_FLOW = (Discard, Cancel, Retry, Snooze, Continue)
 
 def outcomes_of(attempt: Attempt, value: Any, error: BaseException | None) -> list[Outcome]:
     """One for each claimed job. The errors of those that failed go in `attempt.errors`."""
-    is_plain = value is None and error is None and attempt.decided is None
+    is_plain = value is None and error is None and attempt.decided is None and not attempt.entry
     if is_plain and not (attempt.phase.stopped or attempt.results or attempt.continued):
         return [NO_RESULT] * len(attempt.claimed)
     if (shared := _result_of_all(attempt, error)) is None:
@@ -105,7 +105,8 @@ def _returned(attempt: Attempt, value: Any) -> dict[int, Result]:
 
 def _encoded(attempt: Attempt, value: Any) -> Result:
     try:
-        return attempt.succeeded(value)
+        succeeded = attempt.succeeded(value)
+        return replace(succeeded, entry=attempt.entry) if attempt.entry else succeeded
     except Exception as error:
         return discard_for(error, "the handler returned, but its result is unusable")
 
