@@ -69,7 +69,7 @@ CROWD = """
         with connection.cursor() as cursor:
             cursor.execute("SELECT pg_sleep(0.1)")
 
-    runtime.task(hold, name="hold", max_attempts=1, timeout=1.5)
+    runtime.task(hold, name="hold", max_attempts=1)
 
     @runtime.task(context=True, max_attempts=1)
     async def needs_two(ctx) -> None:
@@ -104,6 +104,35 @@ def test_more_jobs_than_connections_all_complete_and_leave_room(
     site = Site(entry_for(small_cluster.url) | {"USER": name, **settings})
     output = site.script("from queue_runtime import Call\n" + textwrap.dedent(CROWD))
     assert 4 < int(output.split()[-1]) < (limit if limit > 0 else 18), output
+
+
+def test_the_wait_for_a_connection_is_not_counted_against_the_timeout(small_cluster):
+    Site(entry_for(small_cluster.url)).script("""
+        import threading, time
+
+        begun, let_go = threading.Semaphore(0), threading.Event()
+
+        @runtime.task(max_attempts=1)
+        def hog() -> None:
+            begun.release()
+            connection.ensure_connection()
+            let_go.wait()
+
+        @runtime.task(max_attempts=1, timeout=4)
+        def patient() -> bool:
+            begun.release()
+            connection.ensure_connection()
+            return let_go.is_set()
+
+        with runtime.worker_sync():
+            for _ in runtime.enqueue_many_sync([hog.call()] * 30):
+                begun.acquire()
+            handle = patient.enqueue_sync()
+            begun.acquire()
+            time.sleep(4.5)
+            let_go.set()
+            assert handle.result_sync(60) is True
+    """)
 
 
 BACKEND = """
