@@ -24,8 +24,9 @@ async def sabotaged(monkeypatch, folder, how, database, **plan):
 
 @pytest.mark.timeout(300)
 async def test_every_promise_survives_kills_locks_and_lost_replies(database, tmp_path):
+    """The lease is long, since a worker that is starved for a whole one repeats its jobs."""
     only = ("kill_worker", "application_lock", "lost_reply")
-    result = await run(Plan(database, jobs=200, faults=2, seed=1, only=only), tmp_path)
+    result = await run(Plan(database, jobs=200, faults=2, seed=1, lease=8, only=only), tmp_path)
     assert result.problems == []
 
 
