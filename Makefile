@@ -57,7 +57,7 @@ model-check: $(VENV)/.dev ## The property tests and the model check, at length
 	$(BIN)/pytest tests/properties tests/drivers/test_encodings.py tests/limits/test_limits_ahead.py --hypothesis-profile=long --timeout=0 $(ARGS)
 
 flows: $(VENV)/.dev ## 20,000 generated flows on each database, and each rule of replay broken in turn
-	QUEUE_RUNTIME_TEST_FLOWS=20000 $(BIN)/pytest tests/workflows/test_generated.py -m '' -n 4 --maxschedchunk 1 $(ARGS)
+	QUEUE_RUNTIME_TEST_FLOWS=20000 $(BIN)/pytest tests/workflows/test_generated.py -m '' -n 3 --maxschedchunk 1 $(ARGS)
 
 fuzz: $(VENV)/.dev ## The parsers, on many more inputs than the test suite gives them
 	$(BIN)/pytest tests/fuzz -n 2 --hypothesis-profile=long --timeout=0 $(ARGS)

@@ -87,7 +87,7 @@ class Past:
         return names
 
 
-class Settled:
+class Finished:
     """The parts from one place that an earlier run went on from. They stay as they are.
 
     A count tells the repeats, so a value may differ harmlessly, as a time does.

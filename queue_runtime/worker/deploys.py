@@ -23,7 +23,7 @@ from queue_runtime.worker.attempt.attempt import Services
 from queue_runtime.worker.context import Context
 from queue_runtime.worker.settings import Settings
 from queue_runtime.worker.workflows import dry_run
-from queue_runtime.worker.workflows.dry_run import ReplayProblem, Verdict
+from queue_runtime.worker.workflows.dry_run import DryRunResult, ReplayProblem
 
 _AT_ONCE = 50
 _WAIT_POLLS = 5
@@ -78,36 +78,42 @@ async def check(ids: Sequence[int], services: Services) -> list[ReplayReport]:
 
 
 async def _report(job: Row, has_begun: bool, services: Services) -> ReplayReport | None:
-    if (verdict := await _verdict(job, has_begun, services)) is None:
+    if (result := await _dry_run(job, has_begun, services)) is None:
         return None
-    if verdict.problem:  # a worker may have changed the job between the reading of its parts
+    if result.problem:  # a worker may have changed the job between the reading of its parts
         jobs, begun = await services.store.read(divergence.with_histories([job.id]))
         if not jobs or _life(jobs[0]) != _life(job):
             return await _report(jobs[0], bool(begun), services) if jobs else None
-    return ReplayReport(job.id, job.kind, not verdict.problem, verdict.message, verdict.problem)
+    return ReplayReport(job.id, job.kind, not result.problem, result.message, result.problem)
 
 
 def _life(job: Row) -> tuple[object, ...]:
     return job.args, job.generation, job.restarts, job.is_final
 
 
-async def _verdict(job: Row, has_begun: bool, services: Services) -> Verdict | None:
+async def _dry_run(job: Row, has_begun: bool, services: Services) -> DryRunResult | None:
     """A handler with no stored calls is not run, since all that it did would be new."""
     task = services.registry.definitions.get(job.kind)
     if job.is_final or policy_of(job).recalls:
         return None
     if task is None or task.batch_size or not (task.context or has_begun):
         lack = "has no such task" if task is None else "gives its task no context"
-        return Verdict(ReplayProblem.FAILS, f"would fail: this code {lack}") if has_begun else None
+        return (
+            DryRunResult(ReplayProblem.FAILS, f"would fail: this code {lack}")
+            if has_begun
+            else None
+        )
     if not (task.context or await _runs_an_agent(job, services)):
-        return Verdict(ReplayProblem.FAILS, "would fail: this code gives its task no context")
+        return DryRunResult(ReplayProblem.FAILS, "would fail: this code gives its task no context")
     if has_begun:
         return await dry_run.check(job, task, services)
     try:
         task.signature.call_arguments(job.args)
     except Exception as error:
-        return Verdict(ReplayProblem.FAILS, f"would fail: its arguments do not decode: {error}")
-    return Verdict(None, "has no stored calls")
+        return DryRunResult(
+            ReplayProblem.FAILS, f"would fail: its arguments do not decode: {error}"
+        )
+    return DryRunResult(None, "has no stored calls")
 
 
 async def _runs_an_agent(job: Row, services: Services) -> bool:
@@ -158,11 +164,8 @@ class RemovedCalls:
             if len(are_gone) > _MAX_REMEMBERED:
                 are_gone.clear()
             for id, call in found:
-                if (
-                    call not in are_gone
-                    and (verdict := await self._misses_its_wait(id)) is not None
-                ):
-                    are_gone[call] = verdict
+                if call not in are_gone and (result := await self._misses_its_wait(id)) is not None:
+                    are_gone[call] = result
             for ids in chunks(sorted({id for id, call in found if are_gone.get(call)})):
                 await self._store.write(partial(divergence.replay_under_new_code, ids))
                 logger.info("woke %d flows that wait in a call which may be gone", len(ids))

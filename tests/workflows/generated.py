@@ -54,7 +54,7 @@ def program(seed, flow):
 
     def node(kinds, depth):
         kind, name = rng.choice(kinds), f"n{next(ids)}"
-        if kind in ("wait", "deadline"):
+        if kind == "wait" or (kind == "deadline" and name[-1] not in "147"):  # so some time out
             signals.append(name)
         return kind, name, [branch(depth + 1) for _ in range(2)] if kind in JOINED else []
 

@@ -23,8 +23,8 @@ FLOWS = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS", "60"))
 SEED = os.environ.get("QUEUE_RUNTIME_TEST_SEED", "1")
 FIRST = int(os.environ.get("QUEUE_RUNTIME_TEST_FIRST_FLOW", "0"))
 BATCH = 1_000
-AT_ONCE = min(max(FLOWS // 3, 30), 120)
-RESTART_DELAY = (AT_ONCE - 30) / 15
+AT_ONCE = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS_AT_ONCE", min(max(FLOWS // 3, 30), 120)))
+RESTART_DELAY = max(AT_ONCE - 30, 0) / 15
 """Longer with more flows at once, so that each is interrupted about as often."""
 PATIENCE = 120
 """Flows are stuck once none of their batch has ended for this long."""

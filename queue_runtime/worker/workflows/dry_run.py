@@ -57,7 +57,7 @@ class ReplayProblem(StrEnum):
     GONE = "gone"
 
 
-class Verdict(NamedTuple):
+class DryRunResult(NamedTuple):
     """`message` names no job, so that flows with the same trouble have the same one."""
 
     problem: ReplayProblem | None
@@ -128,18 +128,18 @@ class DryRun(Replay):
     async def close(self, *, has_failed: bool) -> None:
         await self._stop_calls()
 
-    def verdict(self, error: BaseException | None) -> Verdict:
+    def result(self, error: BaseException | None) -> DryRunResult:
         attempt = self._attempt
         ending = next(iter(attempt.results.values()), attempt.decided or error)
         if isinstance(ending, Diverged):
-            return Verdict(ReplayProblem.DIVERGES, f"would diverge: {ending.mismatch}")
+            return DryRunResult(ReplayProblem.DIVERGES, f"would diverge: {ending.mismatch}")
         if attempt.phase.stopped:
-            return Verdict(ReplayProblem.FAILS, "would fail: its replay took too long")
+            return DryRunResult(ReplayProblem.FAILS, "would fail: its replay took too long")
         is_chosen = isinstance(ending, BaseException) and isinstance(
             cause_of(ending), Snooze | Retry | Cancel
         )
         if isinstance(ending, BaseException) and not is_chosen:
-            return Verdict(ReplayProblem.FAILS, f"would fail: {describe(cause_of(ending))}")
+            return DryRunResult(ReplayProblem.FAILS, f"would fail: {describe(cause_of(ending))}")
         ahead = self._calls.history.still_ahead
         gone = next((r for r in ahead if r.state == StepState.WAITING), None)
         if self.late:
@@ -150,17 +150,17 @@ class DryRun(Replay):
             )
             if gone:
                 message += f", and waits in {gone.name!r} even if that call is gone"
-            return Verdict(ReplayProblem.LATE, message, bool(gone))
+            return DryRunResult(ReplayProblem.LATE, message, bool(gone))
         if gone and not is_chosen:
             message = f"waits in the {gone.kind} {gone.name!r}, a call that is gone"
-            return Verdict(ReplayProblem.GONE, message, True)
-        return Verdict(None, "replays as it was stored")
+            return DryRunResult(ReplayProblem.GONE, message, True)
+        return DryRunResult(None, "replays as it was stored")
 
 
-async def check(flow: Row, task: Definition, services: Services) -> Verdict:
+async def check(flow: Row, task: Definition, services: Services) -> DryRunResult:
     """For a job that has stored calls."""
     replay = DryRun.of(flow, task, services)
-    return replay.verdict(await play(replay))
+    return replay.result(await play(replay))
 
 
 async def play(replay: DryRun, patience: float | None = PATIENCE) -> BaseException | None:

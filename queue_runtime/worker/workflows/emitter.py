@@ -14,10 +14,10 @@ from queue_runtime.errors import Contended, DatabaseUnavailable, InvalidInput
 from queue_runtime.model import streams as rules
 from queue_runtime.model.outcomes import Suspended
 from queue_runtime.model.stream_parts import (
+    Finished,
     Moment,
     Part,
     Past,
-    Settled,
     Unfinished,
     digest,
     moment_of,
@@ -104,7 +104,7 @@ class Emitter:
         self._outside: dict[tuple[str, str], Part] = {}
         """By stream and label, the parts from outside steps."""
         self._growing: dict[_Place, Part] = {}
-        self._settled: dict[_Place, Settled] = {}
+        self._finished: dict[_Place, Finished] = {}
         self._unfinished: dict[_Place, Unfinished] = {}
 
     # What earlier runs have left
@@ -113,7 +113,7 @@ class Emitter:
         """Take up the streams of earlier runs. No item's value is read."""
         past, read = Past(records), self._attempt.services.store.read
         void: list[Part] = []
-        settled: dict[_Place, list[Part]] = defaultdict(list)
+        finished: dict[_Place, list[Part]] = defaultdict(list)
         unfinished: dict[_Place, list[Part]] = defaultdict(list)
         self._nested = defaultdict(list)
         for part in await read(streams.parts_of(self._row.id)):
@@ -125,11 +125,11 @@ class Emitter:
                     self._nested[name].append(part)
             else:
                 self._outside[part.stream, part.label] = part
-                kind = unfinished if past.is_unfinished(part) else settled
+                kind = unfinished if past.is_unfinished(part) else finished
                 kind[_Place(part.stream, part.place)].append(part)
         for place, parts in unfinished.items():
             self._unfinished[place] = Unfinished(parts, await read(streams.digests_in(parts)))
-        self._settled = {place: Settled(parts) for place, parts in settled.items()}
+        self._finished = {place: Finished(parts) for place, parts in finished.items()}
         code = digest_of(self._attempt.definition)
         self._end, self._is_other_code = (
             past.end,
@@ -158,16 +158,16 @@ class Emitter:
 
     async def _is_repeat(self, place: _Place, text: str, *, is_shared: bool) -> bool:
         is_behind = self._places.now < self._end
-        if settled := self._settled.get(place):
-            is_whole = settled.parts[0].number > self._heads[place.stream].pruned
+        if finished := self._finished.get(place):
+            is_whole = finished.parts[0].number > self._heads[place.stream].pruned
             latest = None if is_behind else self._places.now.name
             may_be = True
-            if is_whole and settled.is_in_doubt(latest, is_shared=is_shared):
-                if settled.digests is None:
+            if is_whole and finished.is_in_doubt(latest, is_shared=is_shared):
+                if finished.digests is None:
                     read = self._attempt.services.store.read
-                    settled.digests = set(await read(streams.digests_in(settled.parts)))
-                may_be = digest(text) in settled.digests
-            if may_be and settled.take():
+                    finished.digests = set(await read(streams.digests_in(finished.parts)))
+                may_be = digest(text) in finished.digests
+            if may_be and finished.take():
                 return True
         if (unfinished := self._unfinished.get(place)) and unfinished.take(text):
             return True

@@ -42,8 +42,8 @@ def _gone(what: str) -> Discard:
 
 
 def _not_given(what: str, replay: DryRun, error: BaseException | None) -> QueueError:
-    verdict = replay.verdict(error)
-    cause = verdict.message if verdict.problem else "gives that call no undo"
+    result = replay.result(error)
+    cause = result.message if result.problem else "gives that call no undo"
     return QueueError(f"{what} by this code, under which that job {cause}")
 
 
