@@ -368,6 +368,39 @@ async def test_a_busy_worker_does_not_time_out_a_stored_call(sqlite, done, limit
     assert (job.state, job.errors, done) == ("completed", [], ["in time"] * 2)
 
 
+async def by_as_completed(call, seconds):
+    for first in asyncio.as_completed([call], timeout=seconds):
+        await first
+
+
+@pytest.mark.parametrize("limit", [*TIMEOUTS, by_as_completed])
+async def test_nor_does_one_that_stalls_for_seconds_in_every_pass(sqlite, done, limit, monkeypatch):
+    loop, stalled = asyncio.get_running_loop(), [0]
+    monkeypatch.setattr(loop, "time", lambda: time.monotonic() + stalled[0])
+
+    def stall(passes):
+        stalled[0] += 1.1
+        if passes:
+            loop.call_soon(stall, passes - 1)
+
+    async with harness(sqlite.runtime(), sqlite.url) as t:
+
+        @t.runtime.task(context=True)
+        async def order(ctx: Context):
+            if done:
+                loop.call_soon(stall, 14)
+            await asyncio.gather(limit(ctx.step("it", int), 2 if done else 600))
+            done.append("in time")
+            await ctx.sleep("nap", 1)
+
+        handle = await order.enqueue()
+        await t.drain()
+        await t.advance(1)
+        await t.drain()
+        job = await handle.job()
+    assert (job.state, job.errors, done) == ("completed", [], ["in time"] * 2)
+
+
 async def test_a_branch_with_io_between_its_steps_beats_a_sleep_in_every_replay(t, done):
     @t.runtime.task(context=True)
     async def order(ctx: Context):

@@ -427,7 +427,7 @@ def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
         is_firing = getattr(getattr(scope, "_state", None), "value", None) == "expiring"
         is_set = getattr(scope, "_timeout_handler", None) or (even_if_firing and is_firing)
         if is_set and (when := scope.when()) is not None:
-            yield Timer(scope, when, scope.reschedule, scope.expired, scope.expired)
+            yield Timer(scope, when, partial(_reschedule, scope), scope.expired, scope.expired)
     elif isinstance(scope, anyio.CancelScope):
         now = asyncio.get_running_loop().time
         is_firing = getattr(scope, "_active", False) and scope.deadline <= now() + _RESOLUTION
@@ -440,6 +440,11 @@ def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
             lambda: scope.cancel_called and scope.deadline <= now() + _RESOLUTION,
             lambda: scope.cancelled_caught and scope.deadline <= now() + _RESOLUTION,
         )
+
+
+def _reschedule(scope: asyncio.Timeout, when: float) -> None:
+    with contextlib.suppress(RuntimeError):  # its block has ended
+        scope.reschedule(when)
 
 
 def _timers_of_wait(wait: Any, names: Mapping[str, Any]) -> Iterator[Timer]:

@@ -189,6 +189,7 @@ class Scheduler:
             before, tentative = tentative, len(self._journal.tentative)
             passes = 3 * PASSES if tentative > before and not self._handler_goes_on else 0
         self._changed.clear()
+        self._timeouts.release()
         has_work = bool(self._calls.blocked) or self._timeouts.one_is_next
         return has_work and not self._attempt.phase.is_over
 
@@ -244,7 +245,7 @@ class Scheduler:
             due = {t for around in branches.timers.values() for t in around if not t.cancels}
         if due and self._fired < _MAX_FIRED:
             self._fired += 1
-            min(due, key=lambda timer: timer.when).move_to(self._loop.time())
+            self._timeouts.fire(min(due, key=lambda timer: timer.when))
         else:
             self._pass_over(branches)
 

@@ -24,6 +24,8 @@ POLL = 0.25
 """How soon, and at last how often, to look again while other work keeps the job running."""
 _HEADROOM = 1.0
 """How far off a timer is kept while the calls under it only wait for their place in history."""
+_LEAD = 0.005
+"""Timers run in order, however late. So one that is this far ahead of another can stop it."""
 _FEW = 10
 """With more calls open than this, their timeouts are looked for less often than at each change."""
 
@@ -55,6 +57,9 @@ class Timeouts:
         self._next_watch: asyncio.Handle | None = None
         self._next_watch_at = self._watch_at = self._guard_at = 0.0
         self._will_guard = False
+        self._held_off: dict[object, tuple[Timer, set[OpenCall]]] = {}
+        """By their source, with the calls that they must not interrupt."""
+        self._renewal: asyncio.TimerHandle | None = None
 
     def enter(self, call: OpenCall) -> None:
         history, name = self._calls.history, call.record.name
@@ -76,6 +81,8 @@ class Timeouts:
 
     def close(self) -> None:
         self._calls.note_timeouts = None
+        self._held_off.clear()
+        self._renew()
         if self._next_watch:
             self._next_watch.cancel()
 
@@ -181,9 +188,13 @@ class Timeouts:
         if source in self._fired or source not in pending:
             return False
         self._forget(source)
-        pending[source].move_to(self._loop.time())
+        self.fire(pending[source])
         self._calls.history.remove(record.name)
         return True
+
+    def fire(self, timer: Timer) -> None:
+        self._held_off.pop(timer.source, None)
+        timer.move_to(self._loop.time())
 
     def guard_soon(self, arriving: OpenCall | None = None) -> None:
         """The guard runs ahead of the timers that are due in the same pass of the event loop."""
@@ -214,17 +225,43 @@ class Timeouts:
         due: set[Timer] = set()
         in_time: set[Timer] = set()
         others: set[Timer] = set()
+        under: dict[Timer, set[OpenCall]] = {}
         for future, around in branches.timers.items():
             if (call := self._calls.blocked.get(future, arriving)) is None:
                 continue
+            for timer in around:
+                under.setdefault(timer, set()).add(call)
             if call.record.name not in history:
                 others.update(timer for timer in around if not timer.has_work)
             elif call.record.is_result:
                 in_time.update(around)
             else:
                 (due if first and first.name == call.record.name else others).update(around)
-        earliest = self._loop.time() + _HEADROOM
-        for timer in in_time | (others - due):
-            if timer.when < earliest:
-                timer.move_to(earliest)
+        for timer, calls in under.items():
+            if timer in in_time or (timer in others and timer not in due):
+                self._held_off[timer.source] = timer, calls
+            else:
+                self._held_off.pop(timer.source, None)
+        self._renew()
         return due - in_time
+
+    def _renew(self) -> None:
+        """It runs again just ahead of the first of them, so that no stall lets one through."""
+        if self._renewal:
+            self._renewal.cancel()
+            self._renewal = None
+        if timers := [timer for timer, _ in self._held_off.values()]:
+            earliest = self._loop.time() + _HEADROOM
+            for timer in timers:
+                if timer.when < earliest:
+                    timer.when = earliest
+                    timer.move_to(earliest)
+            first = min(timer.when for timer in timers)
+            self._renewal = self._loop.call_at(first - _LEAD, self._renew)
+
+    def release(self) -> None:
+        """The handler has reacted to what it was given, so the timers around that may run."""
+        is_replaying = self._calls.history.next is not None
+        for source, (_, calls) in list(self._held_off.items()):
+            if not (is_replaying and any(call.is_blocked for call in calls)):
+                del self._held_off[source]
