@@ -48,12 +48,17 @@ async def test_a_final_failure_that_escapes_discards_the_job_at_once(t, done, ho
     async def snooze():
         raise Snooze(0)
 
-    ship = once(done, "ship", {"timeout": hang, "snooze": snooze}.get(how, decline))
+    async def run_out():
+        limits[-1].reschedule(0)
+        await hang()
+
+    ship, limits = once(done, "ship", {"timeout": run_out, "snooze": snooze}.get(how, decline)), []
 
     @t.runtime.task(context=True, backoff=Constant(0))
     async def order(ctx: Context):
         try:
-            async with asyncio.timeout(0.05 if how == "timeout" else None):
+            async with asyncio.timeout(600) as limit:
+                limits.append(limit)
                 await ctx.step("ship", ship)
         except Exception as error:
             await ctx.step("refund", done.append, "refund")
@@ -284,11 +289,11 @@ async def test_a_timeout_is_history_though_the_next_step_fails(t, done, limit, p
 
 
 async def test_a_retry_from_a_step_forgets_the_timeout_around_it(t, done):
-    ship = once(done, "ship", hang)
-
     @t.runtime.task(context=True)
     async def order(ctx: Context) -> bool:
-        return (await the_outer_of_two(ctx, ship, 600 if done else 0.3, 0))[0]
+        ship, seconds = (int, 600) if done else (hang, 0.1)
+        done.append("run")
+        return (await the_outer_of_two(ctx, ship, seconds, 0))[0]
 
     handle = await order.enqueue()
     await soon(t.drain())
