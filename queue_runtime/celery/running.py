@@ -89,9 +89,11 @@ class TaskRunner:
         self._results = task.backend if isinstance(task.backend, Results) else None
         self._accept = prepare_accept_content(broker.app.conf.accept_content)
         self._request_class = symbol_by_name(task.Request)
-        self._has_hooks = self._request_class is not Request or any(
+        self._stores_first = self._request_class is not Request or any(
             trace.task_has_custom(task, hook) for hook in ("on_success", "after_return")
         )
+        # A job that runs again is then skipped for its success, so its result cannot wait.
+        self._stores_first |= bool(broker.app.conf.worker_deduplicate_successful_tasks)
         self._tracer: Callable[..., Any] | None = None
         task.on_replace = partial(_replace_later, task.on_replace)
 
@@ -125,7 +127,7 @@ class TaskRunner:
             return self._result_of_replacement(ctx, message)
         # Code that hears of a success may tell someone who then reads the result.
         run.takes_result = not (
-            self._has_hooks or signals.task_success.receivers or signals.task_postrun.receivers
+            self._stores_first or signals.task_success.receivers or signals.task_postrun.receivers
         )
         current_run.set(run)  # the thread has a context of its own for this call
         with self._worker.around_task():
@@ -298,14 +300,16 @@ def _announce_revoked(request: Request, reason: str) -> None:
 
 
 def _tell_request(request: Request, traced: Any) -> None:
-    """Celery's own class would only add a success to a cache, which saves a duplicate one read."""
+    """Celery's own class only adds a success to a cache, which is not worth queueing for."""
     if traced.info:
         request.on_success((True, traced.retval, traced.runtime))
-    elif type(request) is Request:
-        task_ready(request)
-    else:
-        with _noting_success:
+    elif _noting_success.acquire(blocking=type(request) is not Request):
+        try:
             request.on_success((False, traced.retstr, traced.runtime))
+        finally:
+            _noting_success.release()
+    else:
+        task_ready(request)
 
 
 def _end_rejected(ctx: Context[Any], reject: Reject) -> NoReturn:

@@ -15,6 +15,7 @@ from celery.exceptions import (
     TimeLimitExceeded,
 )
 from celery.worker.request import Request
+from celery.worker.state import successful_requests
 
 from queue_runtime import Call, ConfigurationError, Context, InvalidInput, JobFailed
 from queue_runtime.celery import call, transaction
@@ -140,6 +141,12 @@ def test_base_classes_and_signals_hear_everything_once(app, drain, connect):
     assert heard.pop(heard.index("task_postrun") + 1) == "request"
     expected = names.replace("worker_ready", "").split()
     assert heard == [*expected[:4], "call", "ValueError('order-7')", *expected[4:]]
+
+
+def test_celerys_worker_state_notes_a_success(add, drain):
+    result = add.delay(1, 1)
+    drain()
+    assert result.id in successful_requests
 
 
 def test_a_rate_limit_is_one_of_the_runtimes(app, runtime, drain):
