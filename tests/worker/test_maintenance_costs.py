@@ -85,12 +85,16 @@ async def test_past_due_schedules_that_nobody_declares_cost_an_idle_leader_nothi
         db.sql("ANALYZE queue_runtime_schedules")
         assert rows_passed_over(db) < 300
 
-        async with t.runtime.worker(poll_interval=0.01):
-            transactions.clear()
-            await eventually(lambda: len(containing(transactions, "SELECT id, stopped")) > 3)
+        async def ten_polls_read_little():
+            """Declarations are compared at the start, and again after 300 polls' time."""
             transactions.clear()
             await eventually(lambda: len(containing(transactions, "min(next_at)")) > 10)
-            assert max(rows for statements in transactions for _, rows in statements) < 10
+            return max(rows for statements in transactions for _, rows in statements) < 10
+
+        async with t.runtime.worker(poll_interval=0.03):
+            transactions.clear()
+            await eventually(lambda: len(containing(transactions, "SELECT id, stopped")) > 3)
+            await eventually(ten_polls_read_little)
 
 
 async def finish_trees(t, sizes):
