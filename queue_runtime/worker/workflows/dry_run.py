@@ -38,6 +38,7 @@ from queue_runtime.worker.attempt.outcomes import cause_of, describe
 from queue_runtime.worker.workflows.calls import OpenCall
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay, Work
+from queue_runtime.worker.workflows.rounds import Round
 from queue_runtime.worker.workflows.steps import Function
 from queue_runtime.worker.workflows.waits import Parked
 
@@ -116,8 +117,8 @@ class DryRun(Replay):
         if history.next is None and not history.still_ahead:
             raise self._calls.end(Released())
 
-    async def _call(self, wanted: Record, work: Work) -> Record:
-        return await super()._call(wanted, self._hold)
+    async def _call(self, wanted: Record, work: Work, round: Round | None = None) -> Record:
+        return await super()._call(wanted, self._hold, round)
 
     async def _hold(self, call: OpenCall) -> None:
         if not (call.record.position or self.late) and (ahead := self._calls.history.still_ahead):

@@ -25,6 +25,7 @@ from queue_runtime.worker.workflows.calls import Calls
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.dry_run import DryRun, play
 from queue_runtime.worker.workflows.replay import Work
+from queue_runtime.worker.workflows.rounds import Round
 from queue_runtime.worker.workflows.scheduler import PASSES
 from queue_runtime.worker.workflows.steps import Function, Step, undo_job
 
@@ -48,11 +49,11 @@ def _not_given(what: str, replay: DryRun, error: BaseException | None) -> QueueE
 
 
 class _Recall(DryRun):
-    async def _call(self, wanted: Record, work: Work) -> Record:
+    async def _call(self, wanted: Record, work: Work, round: Round | None = None) -> Record:
         """A race's loser must get to its call before the winner's stored result cancels it."""
         for _ in range(PASSES):
             await asyncio.sleep(0)
-        return await super()._call(wanted, work)
+        return await super()._call(wanted, work, round)
 
 
 # A child

@@ -155,7 +155,7 @@ class Replay:
         await self.load()
         return Diverged(problem, self._journal.code) if self._journal.records else None
 
-    async def _call(self, wanted: Record, work: Work) -> Record:
+    async def _call(self, wanted: Record, work: Work, round: Round | None = None) -> Record:
         """Look the call up. Give its outcome in its place in history, or else do its work."""
         if not self._is_loaded:
             await self.load()
@@ -172,7 +172,7 @@ class Replay:
             else:
                 calls.start(call)
             if not self._is_first_run:
-                self._pass_history(call)
+                await self._pass_history(call, round)
             if call.choice:
                 self._journal.note(call.choice)
             await work(call)
@@ -223,13 +223,15 @@ class Replay:
             self._schedule()
         return False
 
-    def _pass_history(self, call: OpenCall) -> None:
+    async def _pass_history(self, call: OpenCall, round: Round | None) -> None:
         """The call is about to go where no earlier run has been."""
         self._has_begun, record, history = True, call.record, self._calls.history
         is_exempt = record.position or record.inside or self._attempt.is_being_cancelled
         if record.has_effect and not is_exempt:
             mismatch = history.mismatch_of_new(record, call.timed_code, is_own=call.is_own)
             if mismatch:
+                if round:  # one that is refused has no record, and is refused again
+                    await round.build()
                 raise self._calls.diverge(mismatch)
         if self._journal.emitter:
             self.emitter.go_on()
@@ -412,7 +414,7 @@ class Replay:
         wanted.fingerprint = fingerprint(call.kind, stored_arguments(call.args))
         wanted.undo = UNKNOWN if policy.undo else None
         round = self._round("ctx.run", (call,))
-        (child,) = round.children(await self._call(wanted, round.wait))
+        (child,) = round.children(await self._call(wanted, round.wait, round))
         try:
             value = child.value
         except Exception as error:
@@ -428,11 +430,9 @@ class Replay:
 
     async def gather(self, name: str, calls: Iterable[Call[Any]]) -> list[Child[Any]]:
         await self.load()
-        round, wanted = (
-            self._round("ctx.gather", calls),
-            Record(name, StepKind.GATHER, StepState.WAITING),
-        )
-        return round.children(await self._call(wanted, round.wait))
+        round = self._round("ctx.gather", calls)
+        wanted = Record(name, StepKind.GATHER, StepState.WAITING)
+        return round.children(await self._call(wanted, round.wait, round))
 
     def _round(self, what: str, calls: Iterable[Call[Any]]) -> Round:
         self._refuse_in_steps(what)

@@ -36,10 +36,10 @@ class Round:
     scheduler: Callable[[], Scheduler]
 
     async def wait(self, call: OpenCall) -> None:
-        new_jobs = None if call.record.children is not None else await self._built()
+        new_jobs = None if call.record.children is not None else await self.build()
         await self.scheduler().park(Parked(call, accept=self._accept, children=new_jobs))
 
-    async def _built(self) -> tuple[NewJob, ...]:
+    async def build(self) -> tuple[NewJob, ...]:
         listed = await call_back(lambda: calls_in(self.wanted))  # a query may belong to a thread
         parent, services = self.calls.attempt.rows[0], self.calls.attempt.services
         above = await services.store.read(trees.ancestors(parent)) if parent.parent_id else []
