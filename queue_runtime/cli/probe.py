@@ -23,6 +23,10 @@ class Heartbeats:
             range(processes), (time.monotonic(), None)
         )
 
+    def expect(self, process: int) -> None:
+        """It is starting, perhaps in the place of one that a reload has ended."""
+        self._latest.setdefault(process, (time.monotonic(), None))
+
     def record(self, process: int, health: Health | None) -> None:
         """None means that the process is gone. If it never returns, it stops being live."""
         at = time.monotonic() if health else self._latest[process][0]
@@ -37,7 +41,8 @@ class Heartbeats:
         expected = list(self._latest.values())
         live = all(time.monotonic() - at < self._patience for at, _ in expected)
         healths = [health for _, health in expected]
-        ready = live and all(health and health.ok and not health.stopping for health in healths)
+        are_ok = all(health and health.ok and not health.stopping for health in healths)
+        ready = live and bool(healths) and are_ok
         return {"live": live, "ready": ready, "workers": healths}
 
     @contextlib.contextmanager

@@ -55,6 +55,7 @@ class Supervisor:
 
     async def _keep_running(self, index: int) -> None:
         delay = _FIRST_DELAY
+        self._heartbeats.expect(index)
         while not self._stopping.urgency:
             started = time.monotonic()
             code = await self._run_process(index)
