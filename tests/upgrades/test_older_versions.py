@@ -124,7 +124,17 @@ async def test_a_released_worker_that_was_frozen_claims_nothing_when_it_thaws(db
         """
     )
     old.process.send_signal(signal.SIGSTOP)
-    await eventually(lambda: migrates(new))
+    ours = "SELECT pid FROM pg_stat_activity WHERE application_name = ?"
+    frozen = [pid for (pid,) in db.sql(ours, db.schema)]
+    migrating = asyncio.create_task(eventually(lambda: migrates(new)))
+    while not (await asyncio.wait([migrating], timeout=1))[0]:
+        # If it froze halfway through a statement, the migration waits for an operator to end that.
+        db.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE pid = ANY(?) AND xact_start IS NOT NULL",
+            frozen,
+        )
+    await migrating
     handle = await new.enqueue(Call("echo"))
     old.process.send_signal(signal.SIGCONT)
 
