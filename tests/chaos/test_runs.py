@@ -22,6 +22,9 @@ async def sabotaged(monkeypatch, folder, how, database, **plan):
     return await run(Plan(database, seed=1, worker_module="tests.chaos.sabotaged", **plan), folder)
 
 
+@pytest.mark.parametrize(
+    "database", ["sqlite", pytest.param("postgres", marks=pytest.mark.long)], indirect=True
+)
 @pytest.mark.timeout(300)
 async def test_every_promise_survives_a_killed_worker(database, tmp_path):
     """The lease is long, since a worker that is starved for a whole one repeats its jobs."""

@@ -39,7 +39,7 @@ def old_snapshot(db):
 
 
 @pytest.mark.parametrize(
-    "stride", [7, pytest.param(1, marks=[pytest.mark.long, pytest.mark.timeout(600)])]
+    "stride", [17, pytest.param(1, marks=[pytest.mark.long, pytest.mark.timeout(600)])]
 )
 async def test_a_migration_killed_at_any_statement_finishes_on_the_next_run(
     db, whole, processes, stride

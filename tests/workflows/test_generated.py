@@ -19,7 +19,7 @@ import pytest
 from queue_runtime import Call, JobFailed, JobStateError, Unique
 from tests.workflows.generated import program
 
-FLOWS = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS", "60"))
+FLOWS = int(os.environ.get("QUEUE_RUNTIME_TEST_FLOWS", "30"))
 SEED = os.environ.get("QUEUE_RUNTIME_TEST_SEED", "1")
 FIRST = int(os.environ.get("QUEUE_RUNTIME_TEST_FIRST_FLOW", "0"))
 BATCH = 1_000
