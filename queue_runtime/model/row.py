@@ -140,7 +140,7 @@ class Row(Struct, omit_defaults=True, gc=False):
     undo_of: int | None = None
     """The flow whose step this job undoes."""
     awaits_undo: int | None = None
-    """The flow whose undo jobs must end before this one starts, or lets go of its key and turn."""
+    """The flow whose undo jobs must end before this one starts, or lets go of its key and group."""
     skips_undo: int | None = None
     restarts: int | None = None
     """How often it has begun again with new idempotency keys."""

@@ -143,13 +143,13 @@ class Group(WaitReason):
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
         yield from gates.lock_groups({wake_up.target for wake_up in wake_ups})
         if names := {wake_up.target for wake_up in wake_ups if not wake_up.ended}:
-            yield from self._offer_turns(names)
+            yield from self._wake_heads(names)
         if ended := {w.target: w.ended for w in wake_ups if w.ended and w.target not in names}:
-            yield from _pass_turns_on(ended)
+            yield from _wake_plain_heads(ended)
             if zlib.crc32(b"%d" % min(ended.values())) % _MARK_EVERY == 0:
                 yield from mark_first_places(ended)
 
-    def _offer_turns(self, names: set[str]) -> Operation[None]:
+    def _wake_heads(self, names: set[str]) -> Operation[None]:
         sql = "UPDATE {gates} SET first_place = NULL WHERE name IN :names AND first_place > 0"
         yield from execute(sql, names=list(names))
         heads = yield from _heads([_split(name) for name in names])
@@ -267,7 +267,7 @@ def _named(names: Collection[str]) -> Batch:
     return Batch.of_rows(_NAMED, [(name, *_split(name)) for name in names])
 
 
-def _pass_turns_on(names: Collection[str]) -> Operation[None]:
+def _wake_plain_heads(names: Collection[str]) -> Operation[None]:
     """`transitions.offered` in SQL, so that it travels with the commit. The gates are locked.
 
     A first member that is locked, or has a limit or a fair key, is left to a later transaction.
@@ -280,7 +280,7 @@ def _pass_turns_on(names: Collection[str]) -> Operation[None]:
 
 
 def mark_first_places(names: Collection[str]) -> Operation[None]:
-    """Note in locked gates where their groups start, so that a turn is passed on from there.
+    """Note in locked gates where their groups start, so that a head is sought from there.
 
     While an old transaction is open, Postgres keeps the index entries of every member that has
     left. A job that joins in front of the mark has a wake-up: the mark does not count while that
