@@ -586,3 +586,39 @@ async def test_attempts_and_backoff_count_afresh_after_each_sleep(t, done, secon
     handle = await subscription.enqueue()
     await run_for(t, 1 + 4 * seconds)
     assert ((await handle.job()).state, attempts) == ("completed", [1] * 4)
+
+
+async def test_results_are_stored_in_the_order_given_before_a_step_rests_on_it(db, t):
+    """A step with an undo takes longer from its end to its handler, so another overtakes it."""
+    given, stored = [], []
+    take_back = t.runtime.task(lambda _: None, name="take back")
+
+    async def rest_on_it():
+        sql = "SELECT name FROM queue_runtime_steps WHERE name IN ('a', 'b') ORDER BY sequence"
+        stored.extend(name for (name,) in db.sql(sql))
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context) -> None:
+        a_runs, both_end = asyncio.Event(), asyncio.Event()
+
+        async def a():
+            a_runs.set()
+            await both_end.wait()
+
+        async def b():
+            await a_runs.wait()
+            both_end.set()
+            await asyncio.sleep(0)
+
+        async def branch(name, call):
+            await call
+            given.append(name)
+            if len(given) == 1:
+                await ctx.step(f"{name} was first", rest_on_it)
+
+        slower = ctx.using(undo=take_back.call).step("a", a)
+        await asyncio.gather(branch("a", slower), branch("b", ctx.step("b", b)))
+
+    await flow.enqueue()
+    await t.drain()
+    assert stored[0] == given[0]

@@ -5,6 +5,7 @@ step at a time that is all there is. Any other needs a `Scheduler` to say when e
 """
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -94,6 +95,8 @@ class Calls:
         self.failures: list[tuple[BaseException, str]] = []
         """What calls have raised, with their names."""
         self._names: set[str] = set()
+        self._ungiven: OrderedDict[OpenCall, int] = OrderedDict()
+        """The calls that have finished and have yet to be given, with their places in order."""
         self._branches_given: set[object] = set()
         """The tasks that have had a result since the handler's own task last made a call."""
 
@@ -139,6 +142,8 @@ class Calls:
         """The handler goes on to new work, so what was tentative is final."""
         if self.note_timeouts:
             self.note_timeouts(None)
+        if self._ungiven:
+            self._move_overtaken()
         if call.is_new and self.journal.tentative:
             self.journal.go_on()
         call.is_new = False
@@ -148,7 +153,7 @@ class Calls:
         if not call.is_own:
             self._branches_given.add(call.task)
         required = _SURE if call.is_own or len(self._branches_given) == 1 else _UNLESS_CANCELLED
-        call.record = record = self.journal.stamped(record)
+        record = self._place(call, record)
         record.required, record.rests_on = required if call.is_repeatable else 0, call.rests_on
         return record
 
@@ -164,6 +169,7 @@ class Calls:
         elif not call.is_joined:  # another has overtaken it while it was being stored
             record = self._move_to_the_end(call)
             self._last_given = record.sequence or 0
+        self._ungiven.pop(call, None)
         if record.state == StepState.CAUGHT:
             self.journal.tentative[record.name] = record
         elif record.state == StepState.FAILED:
@@ -189,22 +195,28 @@ class Calls:
         record = self.journal.stamped(hidden)
         record.name = f"({record.kind} {record.sequence})"
         self._last_given = record.sequence or 0
-        stored = filter(self._is_stored_but_ungiven, self.open)
-        for call in sorted(stored, key=lambda call: call.record.sequence or 0):
-            self._move_to_the_end(call)
+        self._move_overtaken()
         return record
 
-    def _is_stored_but_ungiven(self, call: OpenCall) -> bool:
-        record = call.record
-        is_new_result = record.is_history and record.is_result and record.name not in self.history
-        is_stored = self.journal.records.get(record.name) is record
-        return is_new_result and is_stored and not (call.is_joined or call.is_given_up)
+    def _move_overtaken(self) -> None:
+        """Or after a crash they would be given first, and a replay could decide otherwise."""
+        while self._ungiven and next(iter(self._ungiven.values())) < self._last_given:
+            call, _ = self._ungiven.popitem(last=False)
+            is_settled = call.is_joined or call.is_given_up or call not in self.open
+            if call.record.is_history and not is_settled:
+                self._move_to_the_end(call)
 
     def _move_to_the_end(self, call: OpenCall) -> Record:
-        call.record = record = self.journal.stamped(call.record)
+        record = self._place(call, call.record)
         record.required = record.required and _UNLESS_CANCELLED
-        if record.state != StepState.CAUGHT:
+        if record.state not in (StepState.CAUGHT, StepState.FAILED):  # which wait to be given
             self.journal.note(record)
+        return record
+
+    def _place(self, call: OpenCall, record: Record) -> Record:
+        call.record = record = self.journal.stamped(record)
+        self._ungiven.pop(call, None)
+        self._ungiven[call] = record.sequence or 0
         return record
 
     # What the handler is doing
