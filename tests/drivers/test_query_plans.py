@@ -22,6 +22,8 @@ from queue_runtime.driver import Dialect
 from queue_runtime_drivers.postgres.server import PLANNER_SETTINGS
 from tests.support.waiting import eventually, reaches
 
+POLL = 0.2
+"""The rare sweep for outside damage does read everything. At this pace no test lasts until one."""
 JOBS, EDGES = "queue_runtime_jobs", "queue_runtime_edges"
 INDEX_FOR = {
     "SET state = 'running'.*ORDER BY priority": "available",
@@ -92,7 +94,7 @@ async def work_with_every_feature(runtime, sent):
     root = await runtime.enqueue(flaky.call(0).with_children(grouped))
     await runtime.enqueue_many(map(limited.call, range(5)))
     await limited.enqueue(0)
-    async with runtime.worker(poll_interval=0.02):
+    async with runtime.worker(poll_interval=POLL):
         await root.result()
         await reaches(waiting, "pending")
         await waiting.signal("go")
@@ -117,7 +119,7 @@ async def work_with_every_feature(runtime, sent):
     async def are_pruned():
         return not await runtime.jobs.count(ids=[tree.id, tail.id])
 
-    async with runtime.worker(poll_interval=0.02):
+    async with runtime.worker(poll_interval=POLL):
         await eventually(are_pruned)
 
 
