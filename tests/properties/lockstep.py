@@ -164,7 +164,18 @@ class Lockstep:
         first, *others = self._loop.get_loop().run_until_complete(self._each(step))
         for other in others:
             assert first == other, f"the databases disagree: {_difference(first, other)}"
+        if isinstance(first, Refused) and others:
+            self._skip_spent_ids(*(side.db for side in self.sides))
         return first
+
+    def _skip_spent_ids(self, sqlite, postgres):
+        """A rollback gives ids back on SQLite, and not on Postgres."""
+        ((last,),) = postgres.sql(
+            "SELECT pg_sequence_last_value(pg_get_serial_sequence('queue_runtime_jobs', 'id'))"
+        )
+        sqlite.sql(
+            "UPDATE sqlite_sequence SET seq = ? WHERE name = 'queue_runtime_jobs'", last or 0
+        )
 
     async def _each(self, step):
         results = []

@@ -143,7 +143,8 @@ def a_signal_by_key_finds_a_job(before, after):
             is_blocked = any(
                 j.is_final and (j.kind, j.held_key) == was.flow for j in after.jobs.values()
             )
-            has_new_arguments = job and job.unique_key is None
+            old = before.jobs.get(was.job)
+            has_new_arguments = job and (job.unique_key is None or job.args != old.args)
             is_spent = was.job and (not was.can_start or is_blocked or has_new_arguments)
             assert is_spent, f"{was} was given up"
 

@@ -235,3 +235,16 @@ def test_a_paused_job_does_not_hide_the_wake_of_one_that_is_enqueued_with_it(db)
         system.enqueue([limited, limited._replace(options={"paused": True})], "alone")
         system.work("first", 1)
         assert [job.state for job in system.jobs.values()] == ["running", "pending"]
+
+
+def test_a_start_that_is_refused_leaves_both_databases_alike(sqlite, postgres):
+    plain = workload.Order("plain", "x", "a", None, None, {})
+    with Lockstep(sqlite, postgres) as lockstep:
+        system = System(lockstep)
+        system.enqueue([plain._replace(unique=4)], "alone")
+        system.work("first", 1)
+        (run,) = system.ledger.live
+        system.complete([(run, run.claimed[0], "discard")])
+        system.signal_by_key(plain._replace(unique=0), "go", starts=True)
+        system.enqueue([plain], "alone")
+        assert [job.state for job in system.jobs.values()] == ["discarded", "available"]
