@@ -38,7 +38,8 @@ class Ledger:
         self.in_order = set()
         """Jobs that have never been delayed, paused or changed, which nothing may overtake."""
         self.surprised = set()
-        """Parents whose child was retried while they ran. They do not wait for it."""
+        """Parents that may start beside a child: it was retried while they ran, or they were
+        retried while they gathered it, and a replay is to say what they wait for."""
         self._tokens, self._tokens_at = RATE.burst, now
         self._issued = set()
 
@@ -100,7 +101,9 @@ class Ledger:
     def _check_group(self, rows, before):
         if (line := line_of(rows[0])) is None:
             return
-        assert all(line_of(run.claimed[0]) != line for run in self.live), f"two at once in {line}"
+        # Once an outcome of a batch is stored its handler has ended, though a lock delays the rest.
+        running = [run for run in self.live if len(run.held) == len(run.claimed)]
+        assert all(line_of(run.claimed[0]) != line for run in running), f"two at once in {line}"
         ours = {row.id for row in rows}
         if ours <= self.begun:
             return

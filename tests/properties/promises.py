@@ -110,9 +110,8 @@ def only_a_signal_or_its_time_ends_a_wait(before, after, now, may_restart):
             assert is_due or old.id in signalled(after), f"nothing woke {old}"
     moved = {(signal.job, signal.name) for signal in before.sent.values() if signal.flow}
     gone = {id for id, _ in before.unread - after.unread - moved}
-    assert gone.isdisjoint(after.jobs.keys() - revived_for_a_signal(before, after)), (
-        "a signal is lost"
-    )
+    same = {id for id in gone & after.jobs.keys() if after.jobs[id].args == before.jobs[id].args}
+    assert same <= revived_for_a_signal(before, after), "a signal is lost"
 
 
 def key_of(job):

@@ -364,6 +364,12 @@ class System:
         for member in (self.jobs[each] for each in restored):
             if member.parent_id and self.jobs[member.parent_id].state == "running":
                 self.ledger.surprised.add(member.parent_id)
+        for flow in {id, *restored} if verb == "retry" else ():
+            rounds = {
+                child.round for child in unfinished(self.jobs.values()) if child.parent_id == flow
+            }
+            if rounds and None not in rounds:
+                self.ledger.surprised.add(flow)
         job = self.jobs.get(id)
         if verb == "retry" and before.jobs[id].is_final and not job.is_final:
             graphs.nothing_stays_cancelled_for(id, self.state)
