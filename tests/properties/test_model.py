@@ -112,6 +112,8 @@ class History(RuleBasedStateMachine):
     @precondition(lambda self: self.system.ledger.live and len(self.system.jobs) < MAX_JOBS)
     @rule(run=picks, data=st.data())
     def gather(self, run, data):
+        if self.palette.graphs:  # a child's dependency is pinned, which waits for a lock on it
+            self.before_waiting_for_locks()
         run = _pick(self.system.ledger.live, run)
         if not workload.is_batch(run.claimed[0].kind):
             self.system.gather(run, data.draw(st.lists(self.members, max_size=2)))
