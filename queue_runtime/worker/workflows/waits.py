@@ -125,6 +125,8 @@ class Waits:
                 parked.children = None
 
     def suspension(self) -> Suspended:
+        if self._calls.note_timeouts:  # one may have fired since they were last watched
+            self._calls.note_timeouts(None)
         pending, journal = self._pending(), self._journal
         rounds = self._unstarted(pending)
         journal.go_on(to_suspend=True)
