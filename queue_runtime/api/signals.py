@@ -4,10 +4,9 @@ from functools import partial
 from types import UnionType
 from typing import Any, TypeAlias
 
-import msgspec
 from typing_extensions import TypeVar
 
-from queue_runtime.arguments.payloads import codec_for_type
+from queue_runtime.arguments.payloads import codec_for_type, json_text
 from queue_runtime.client.connections import Connections
 from queue_runtime.client.registry import Registry
 from queue_runtime.client.session import Session
@@ -45,7 +44,7 @@ class Sender:
             address.check_start(new_job.row)
         if new_job.after:
             raise InvalidInput("start= cannot have `after`, since it may be enqueued much later")
-        return message._replace(start=msgspec.json.encode(new_job).decode())
+        return message._replace(start=json_text(new_job))
 
     async def to_job(self, id: int, message: Message, tx: object) -> Row:
         if (tx := self._connections.joined(tx)) is not None:

@@ -6,10 +6,9 @@ SQL: the claim, the plain success, and the plain wake at a limit or in a group.
 
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.model import crashes, fair_share, policy, unique
 from queue_runtime.model.explanation import time_text
 from queue_runtime.model.limits import paid_gates
@@ -216,7 +215,7 @@ def _recorded(row: Row, failure: Failure, now: int) -> Row:
     entry = replace(failure, attempt=row.attempt, at=now)
     history = [*read(row.errors, list[Failure], ()), entry][-HISTORY:]
     headline = storable(failure.message.partition("\n")[0], 200)
-    return replace(row, error=headline, errors=msgspec.json.encode(history).decode())
+    return replace(row, error=headline, errors=json_text(history))
 
 
 def finished(row: Row, state: State, now: int, failure: Failure | None = None) -> Row:

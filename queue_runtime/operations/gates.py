@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.driver import Batch, Rows, Statement
 from queue_runtime.model.limits import Allowance, Gate, Terms, gate_name, split_gate
 from queue_runtime.model.row import Row
@@ -41,7 +41,7 @@ _allowance = lru_cache(1024)(msgspec.json.Decoder(Allowance).decode)
 
 def encode_slots(names: list[str] | None) -> str | None:
     """The gates at which a running job holds a slot. None means that it was never admitted."""
-    return None if names is None else msgspec.json.encode(names).decode()
+    return None if names is None else json_text(names)
 
 
 def slots_of(row: Row) -> Sequence[str]:
@@ -62,7 +62,7 @@ def _waitlists(text: str | None) -> _Waitlists:
 
 @lru_cache(1024)
 def _waitlists_text(waitlists: _Waitlists) -> str:
-    return msgspec.json.encode(sorted(waitlists)).decode()
+    return json_text(sorted(waitlists))
 
 
 def of_limit(column: str) -> str:

@@ -81,7 +81,7 @@ def schema_text(annotation: Any) -> str | None:
 def _schema_text(annotation: Any) -> str | None:
     for describe in (msgspec.json.schema, lambda type: adapter_for(type).json_schema()):
         with contextlib.suppress(Exception):  # a class's own hooks may raise anything
-            text = msgspec.json.encode(describe(annotation)).decode()
+            text = json_text(describe(annotation))
             return text if text != "{}" and len(text) <= MAX_SCHEMA else None
     return None
 

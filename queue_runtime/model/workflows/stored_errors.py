@@ -19,7 +19,7 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.model.control_flow import Retry, Snooze
 from queue_runtime.values import storable
 
@@ -77,7 +77,7 @@ _UNREADABLE = _Stored(["builtins:Exception"], "(the stored error is unreadable)"
 
 
 def encode(error: BaseException) -> str:
-    return msgspec.json.encode(_stored(error, _MAX_DEPTH)).decode()
+    return json_text(_stored(error, _MAX_DEPTH))
 
 
 def decode(text: str, lacks: Lacks) -> Exception:

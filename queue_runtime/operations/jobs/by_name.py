@@ -124,7 +124,7 @@ class Claim(NamedTuple):
             new = reaching(job, replace(rule_of(job).reach, scope=self.scope))
             job = replace(job, unique_rule=new.unique_rule)
             job = transitions.rekeyed(job, new.unique_key or "")
-        if self.lacks_tenants_group:  # it keeps its place, and waits for its turn there
+        if self.lacks_tenants_group:  # it keeps its place, and waits there to be the head
             job = replace(in_tenants_group(job, self.scope), standing=Standing.WAITING)
         return confirmed(job)
 

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.driver import Access, Batch
 from queue_runtime.errors import ClaimLost
 from queue_runtime.model.outcomes import Suspended
@@ -163,7 +162,7 @@ class RunningStep(NamedTuple):
 
 
 def store_running(worker: str, steps: Sequence[RunningStep]) -> Operation[None]:
-    text = msgspec.json.encode(steps).decode()
+    text = json_text(steps)
     yield from query("UPDATE {workers} SET steps = :text WHERE id = :id", text=text, id=worker)
 
 

@@ -5,10 +5,9 @@ from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
-from queue_runtime.arguments.payloads import read
+from queue_runtime.arguments.payloads import json_text, read
 from queue_runtime.model import transitions
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.row import DEAD, FINAL, Row, Wait
@@ -107,7 +106,7 @@ def note_deleted(jobs: Collection[Row]) -> Operation[None]:
 
     def told(parent: Row) -> Row:
         ids = _deleted_of(parent) + deleted[parent.id]
-        return replace(parent, deleted_children=msgspec.json.encode(ids).decode())
+        return replace(parent, deleted_children=json_text(ids))
 
     _, parents, _ = yield from rows.lock(deleted, wait=True)
     yield from rows.save((parent, told(parent)) for parent in parents.values())
