@@ -43,6 +43,8 @@ def start_native_thread(run: Callable[[], None], name: str) -> SimpleQueue[None]
             ended.put(None)
 
     if patched:
+        # The first hub imports gevent's loop, and two threads that do so at once can deadlock.
+        sys.modules["gevent"].get_hub()
         sys.modules["gevent.monkey"].get_original("_thread", "start_new_thread")(main, ())
     else:
         threading.Thread(target=main, name=name, daemon=True).start()
