@@ -11,7 +11,7 @@ from typing import NamedTuple
 from queue_runtime import values
 from queue_runtime.arguments import payloads
 from queue_runtime.driver import Batch
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, chunks, execute, query
 
 _NAMES_PER_READ = 5000
 
@@ -61,7 +61,7 @@ def put(puts: Sequence[Put]) -> Operation[list[None]]:
         if not latest.setdefault(one.name, one).is_final:
             latest[one.name] = one
     columns = (("name", str), ("value", str), ("keep", int), ("is_final", int))
-    yield from query(
+    yield from execute(
         """
         INSERT INTO {entries} AS entry (name, value, is_final, expires_at)
         SELECT name, value, is_final, {now} + keep FROM :puts AS puts WHERE true

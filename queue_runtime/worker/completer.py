@@ -33,7 +33,7 @@ from queue_runtime.operations import entries
 from queue_runtime.operations.jobs import complete
 from queue_runtime.storage import rows
 from queue_runtime.storage.effects import Topic
-from queue_runtime.storage.operation import Operation, Work, together
+from queue_runtime.storage.operation import Operation, Work
 from queue_runtime.storage.store import Store
 from queue_runtime.storage.writer import OUTAGES, Write, Writer, WriteSource
 from queue_runtime.values import SECOND, storable
@@ -70,6 +70,16 @@ class _Written(NamedTuple):
     completed: Container[tuple[int, int]]
     others: complete.Stored | None
     own: dict[int, Row]
+
+    def stored(self, claimed: Row) -> Row | None:
+        """The job as this claim's outcome left it, unless that took the shortcut."""
+        row = (self.others and self.others.stored.get(claimed.id)) or self.own.get(claimed.id)
+        return row if row and row.token == claimed.token else None
+
+    def has_completed(self, claimed: Row) -> bool:
+        if row := self.stored(claimed):
+            return row.state == State.COMPLETED
+        return (claimed.id, claimed.token) in self.completed
 
 
 class Completer(WriteSource):
@@ -118,21 +128,6 @@ class Completer(WriteSource):
         return self._write_of(batch) if batch else None
 
     def _write_of(self, batch: list[PendingOutcome]) -> Write:
-        write = self._write_of_jobs(batch)
-        puts = [
-            entries.Put(*outcome.entry, is_final=1)
-            for item in batch
-            if type(outcome := item.outcome) is Succeeded and outcome.entry
-        ]
-        if not puts:
-            return write
-        return write._replace(
-            work=partial(_with_entries, puts, write.work),
-            access=Access.TRANSACTION,
-            is_independent=write.is_independent or write.access is Access.ONE_WRITE,
-        )
-
-    def _write_of_jobs(self, batch: list[PendingOutcome]) -> Write:
         plain = [item for item in batch if complete.is_plain(item)]
         if self._passed_over:
             plain = [item for item in plain if item not in self._passed_over]
@@ -140,6 +135,12 @@ class Completer(WriteSource):
         access = complete.access_for_successes(plain) if are_plain else Access.TRANSACTION
         work = partial(_write, batch, plain, self._in_doubt(batch), access, announce)
         write = Write(work, access, partial(self._written, batch), partial(self._set_aside, batch))
+        if puts := _entries_of(batch):
+            return write._replace(
+                work=partial(_with_entries, puts, work),
+                access=Access.TRANSACTION,
+                is_independent=access is Access.ONE_WRITE,
+            )
         if are_plain and access is Access.TRANSACTION:
             if complete.are_tied_by_groups_alone(plain):
                 return write._replace(work=partial(_send, plain, announce))
@@ -225,8 +226,7 @@ class Completer(WriteSource):
         """False if its row was locked."""
         assert written.others
         row = item.row
-        stored = written.others.stored.get(row.id) or written.own.get(row.id)
-        if stored and stored.token == row.token:
+        if stored := written.stored(row):
             self._note(item, stored)
         elif row.id in written.others.busy:
             return False
@@ -289,8 +289,19 @@ def _write(
     return _Written(completed, others, own | (yield from _stored_before(unheld)))
 
 
-def _with_entries(puts: list[entries.Put], work: Work[_Written]) -> Operation[_Written]:
-    _, written = yield from together(entries.put(puts), work())
+def _entries_of(batch: list[PendingOutcome]) -> list[tuple[Row, entries.Put]]:
+    return [
+        (item.row, entries.Put(*outcome.entry, is_final=1))
+        for item in batch
+        if type(outcome := item.outcome) is Succeeded and outcome.entry
+    ]
+
+
+def _with_entries(puts: list[tuple[Row, entries.Put]], work: Work[_Written]) -> Operation[_Written]:
+    """A success may have lost to a cancel, a deadline or a newer claim. Its entry is then dropped."""
+    written = yield from work()
+    if due := [put for claimed, put in puts if written.has_completed(claimed)]:
+        yield from entries.put(due)
     return written
 
 

@@ -4,7 +4,15 @@ import time
 
 import pytest
 
-from queue_runtime import ConfigurationError, Extension, InvalidInput, Job, ProcessPool
+from queue_runtime import (
+    ConfigurationError,
+    Context,
+    Extension,
+    InvalidInput,
+    Job,
+    ProcessPool,
+    Unique,
+)
 
 
 async def test_an_extension_loads_tasks_and_surrounds_the_worker(runtime):
@@ -59,6 +67,28 @@ async def test_an_entry_commits_with_its_jobs_success_or_not_at_all(t):
     assert found == dict.fromkeys(["nothing", "value", "tied"], "done")
     with pytest.raises(InvalidInput, match="in a handler"):
         Extension.put_with_success("outside", "", keep=None)
+
+
+@pytest.mark.parametrize("options", [{}, {"group": "ordered"}, {"unique": Unique(period=60)}])
+@pytest.mark.parametrize(
+    ("change", "state"),
+    [
+        ("cancel_requested = 1", "cancelled"),
+        ("token = token + 1, state = 'discarded', finalized_at = 1", "discarded"),
+    ],
+)
+async def test_a_success_that_is_not_accepted_leaves_no_entry(t, db, options, change, state):
+    @t.runtime.task(context=True, unique=options.get("unique"))
+    def report(ctx: Context, name: str) -> None:
+        Extension.put_with_success(name, "done", keep=60)
+        if name == "late":
+            db.sql(f"UPDATE queue_runtime_jobs SET {change} WHERE id = {ctx.job.id}")
+
+    await report.using(group=options.get("group")).enqueue("in time")
+    late = await report.using(group=options.get("group")).enqueue("late")
+    await t.drain(raise_errors=False)
+    assert (await late.job()).state == state
+    assert await t.runtime.entries.get(["in time", "late"]) == {"in time": "done"}
 
 
 def pid(isolated: bool, seconds: float = 0) -> int:
