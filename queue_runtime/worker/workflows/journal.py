@@ -174,7 +174,7 @@ class Journal:
 
     def unstored(self, *more: Record) -> StepWrite:
         records = more
-        if self._noted or self._in_doubt or self._unmarked:
+        if self.has_unstored:
             records = (*self._unmarked.values(), *(self._in_doubt | self._noted).values(), *more)
         resets = self._attempts_used > 0 and any(record.ends_a_wait for record in records)
         return StepWrite(self._row.id, self._row.token, records, resets)
