@@ -9,6 +9,7 @@ from typing import Any
 
 from queue_runtime.cli.terminal import clean
 from queue_runtime.logs import JobFilter
+from queue_runtime.worker.attempt.log_capture import CAPTURE
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -58,21 +59,45 @@ class _Plain(_Formatter):
         return "\n".join(map(clean, [line, *indented]))
 
 
+class _Console(logging.StreamHandler):  # type: ignore[type-arg]
+    """It must not print a secret that the filters of the application's own handlers hide."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if line := CAPTURE.filtered(record):
+            super().emit(line)
+
+
 @contextlib.contextmanager
 def configured(format: str, level: str) -> Iterator[None]:
     """Enter this before importing the application, whose `basicConfig` then adds no duplicate."""
     if format == "none":
         yield
         return
-    handler = logging.StreamHandler()
+    handler = _Console()
     handler.addFilter(JobFilter())
     handler.setFormatter(_Json() if format == "json" else _Plain())
     root = logging.getLogger()
-    before = root.level
+    before, basic_config = root.level, logging.basicConfig
+
+    def give_way(**options: Any) -> None:
+        """`basicConfig` does nothing once the root has a handler, which would lose those given."""
+        if options.get("handlers") or options.get("filename"):
+            root.removeHandler(handler)
+        basic_config(**options)
+
+    logging.basicConfig = give_way
     root.addHandler(handler)
     root.setLevel(level.upper())
     try:
         yield
     finally:
+        logging.basicConfig = basic_config
         root.removeHandler(handler)
         root.setLevel(before)
+
+
+def after_the_applications() -> contextlib.AbstractContextManager[None]:
+    """Once it is imported: go by what its filters have answered, so that none is asked twice."""
+    root = logging.getLogger()
+    root.handlers = sorted(root.handlers, key=lambda handler: isinstance(handler, _Console))
+    return CAPTURE.at(logging.CRITICAL)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import click
 
 from queue_runtime import Event, Health, ProcessPool, Runtime, Shards, ShardsWorker, Worker
+from queue_runtime.cli import log_lines
 from queue_runtime.cli.apps import load_app, load_deps, load_runtime
 from queue_runtime.cli.commands import binding
 from queue_runtime.cli.stopping import Stopping, Urgency
@@ -56,7 +57,8 @@ def serve(orders: Orders, stopping: Stopping, heartbeat: Callable[[Health], None
         finally:
             stopping.exit_soon()  # asyncio waits for ever for a handler that ignores cancellation
 
-    asyncio.run(main())
+    with log_lines.after_the_applications():
+        asyncio.run(main())
 
 
 async def _work(

@@ -10,6 +10,7 @@ import pytest
 
 from queue_runtime import Call
 from tests.cli import shop
+from tests.support.command_line import command_line
 from tests.support.servers import CLIENT_OPTIONS
 from tests.support.waiting import eventually, reaches, soon
 
@@ -59,6 +60,50 @@ async def test_a_json_log_has_the_job_extras_and_tracebacks(cli, runtime):
     (failed,) = [record for record in records if record["level"] == "ERROR"]
     assert failed["job_id"] == 2
     assert failed["exception"].endswith("RuntimeError: no")
+
+
+DISCREET_APP = """
+import logging
+from queue_runtime import Runtime
+
+runtime, log, asked = Runtime(), logging.getLogger("shop"), []
+
+def discreet(record):
+    if record.name == "shop":
+        asked.append(record.msg)
+        record.msg = record.msg.replace("4242", "****")
+    return "password" not in record.msg
+
+(handler := logging.FileHandler("shop.log")).addFilter(discreet)
+{set_up}
+
+@runtime.task(name="pay")
+def pay() -> int:
+    log.warning("card 4242")
+    log.warning("password hunter2")
+    return len(asked)
+"""
+
+
+@pytest.mark.parametrize(
+    ("set_up", "is_printed"),
+    [
+        ("logging.getLogger().addHandler(handler)", True),
+        ("log.addHandler(handler)", True),
+        ("logging.basicConfig(handlers=[handler])", False),
+    ],
+)
+async def test_the_log_hides_what_the_applications_filters_hide(
+    sqlite, tmp_path, set_up, is_printed
+):
+    (tmp_path / "discreet.py").write_text(DISCREET_APP.format(set_up=set_up))
+    job = await sqlite.runtime().enqueue(Call("pay"))
+    done = command_line(sqlite.url, "worker", "discreet:runtime", "--until-idle", cwd=tmp_path)
+    for log in (done.stderr, kept := (tmp_path / "shop.log").read_text()):
+        assert "card 4242" not in log
+        assert "hunter2" not in log
+    assert ("card ****" in done.stderr, "card ****" in kept) == (is_printed, True)
+    assert await job.result(0) == 2
 
 
 async def test_an_app_that_cannot_be_loaded_is_a_one_line_error(offline, tmp_path, monkeypatch):

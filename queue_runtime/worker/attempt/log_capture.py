@@ -141,12 +141,16 @@ class _Capture(UnlockedHandler):
         if is_undone or is_too_high or time.monotonic() > self._recheck_at:
             self._apply()
 
+    def filtered(self, record: logging.LogRecord) -> logging.LogRecord | None:
+        """For a handler that comes after the application's: what their filters have left."""
+        return self._filtering.outcome(record)
+
     def emit(self, record: logging.LogRecord) -> None:
         attempt = current_attempt.get()
         is_ours = record.name.partition(".")[0] == "queue_runtime"
         if attempt and attempt.services.keep_log and not is_ours:
             try:
-                if line := self._filtering.outcome(record):
+                if line := self.filtered(record):
                     attempt.services.keep_log(attempt, line)
             except Exception:
                 self.handleError(record)
