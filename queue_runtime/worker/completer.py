@@ -298,7 +298,7 @@ def _entries_of(batch: list[PendingOutcome]) -> list[tuple[Row, entries.Put]]:
 
 
 def _with_entries(puts: list[tuple[Row, entries.Put]], work: Work[_Written]) -> Operation[_Written]:
-    """A success may have lost to a cancel, a deadline or a newer claim. Its entry is then dropped."""
+    """Drop the entry of a success that lost to a cancel, a deadline or a newer claim."""
     written = yield from work()
     if due := [put for claimed, put in puts if written.has_completed(claimed)]:
         yield from entries.put(due)
