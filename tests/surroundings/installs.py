@@ -26,7 +26,8 @@ def environment(version, lowest=False):
         _run(*install, "pip>=25.1")
         declared = tomllib.loads(project)["project"]["dependencies"] if lowest else []
         pinned = [requirement.replace(">=", "==") for requirement in declared]
-        _run(*install, "-e", ".[dashboard,otel,prometheus,reload]", "--group", "dev", *pinned)
+        group = "tests" if lowest else "dev"
+        _run(*install, "-e", ".[dashboard,otel,prometheus,reload]", "--group", group, *pinned)
         stamp.write_text(project)
     return python
 
