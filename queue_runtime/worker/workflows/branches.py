@@ -8,10 +8,12 @@ a name that goes missing makes a job keep its slot for longer, and changes no re
 import asyncio
 import contextlib
 import gc
+import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import pairwise
 from types import (
     BuiltinMethodType,
     CellType,
@@ -20,6 +22,7 @@ from types import (
     FrameType,
     FunctionType,
     GeneratorType,
+    MethodDescriptorType,
     MethodType,
 )
 from typing import Any, NamedTuple, TypeAlias
@@ -37,6 +40,7 @@ _LIBRARIES = ("asyncio", "anyio", "contextlib", "queue_runtime")
 _WRAPPERS = (CellType, GeneratorType, enumerate, contextlib.AbstractContextManager)
 _ASYNC_MANAGER = contextlib._AsyncGeneratorContextManager
 _COMMON = frozenset({str, int, float, bool, type(None), FunctionType, CodeType, FrameType})
+_EXITS = ("__exit__", "__aexit__")
 _MAX_WRAPPERS = 4
 _RESOLUTION = 0.001
 """How early an event loop may run a timer."""
@@ -209,14 +213,14 @@ class Branches:
                     break
             elif package not in _LIBRARIES:
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                own += self._notice(gc.get_referents(coroutine), unfinished, _MAX_WRAPPERS)
+                own += self._notice(_values(coroutine), unfinished, _MAX_WRAPPERS)
             if module == "asyncio.tasks" and function in ("_wait", "wait_for"):
                 names = frame.f_locals
                 if waiter and names.get("waiter") is waiter:
                     awaited = names.get("fs") or [names.get("fut", waiter)]
                     own += _timers_of_wait(coroutine, dict(names))
                 else:  # from Python 3.12, `wait_for` is an `asyncio.timeout`
-                    own += self._notice(gc.get_referents(coroutine), unfinished, _MAX_WRAPPERS)
+                    own += self._notice(_values(coroutine), unfinished, _MAX_WRAPPERS)
             elif module == "asyncio.tasks" and function == "_wait_for_one":  # of `as_completed`
                 awaited = getattr(frame.f_locals.get("self"), "_todo", unfinished)
             elif module == "asyncio.locks" and function == "acquire":
@@ -267,7 +271,7 @@ class Branches:
                 if value and issubclass(type(value[0]), asyncio.Future):
                     self._held += _tasks_in(value)
                 continue
-            if kind is MethodType and value.__name__ in ("__exit__", "__aexit__"):
+            if kind is MethodType and value.__name__ in _EXITS:
                 value, kind = value.__self__, type(value.__self__)
                 if issubclass(kind, _LOCKS):
                     self._entered.append(value)
@@ -284,7 +288,7 @@ class Branches:
                 self._has_callback |= _is_pending(value)
             elif depth and kind is _ASYNC_MANAGER:  # its timeouts are around the block's calls
                 held, has_callback = len(self._held), self._has_callback
-                yield from self._notice(gc.get_referents(value.gen), [], depth - 1)
+                yield from self._notice(_values(value.gen), [], depth - 1)
                 del self._held[held:]  # but its background work is its own
                 self._has_callback = has_callback
             elif kind is not CellType and (parts := _as_completed(value)):
@@ -316,6 +320,17 @@ def _frames(task: asyncio.Task[Any], *, to_call: bool) -> tuple[list[tuple[Any, 
             inner = gc.get_referents(link)
             link = next((i for i in inner if any(hasattr(i, n) for n, _ in _LINKS)), None)
     return found, False
+
+
+def _values(coroutine: object) -> list[Any]:
+    """Its variables, and for each open `with` block the bound method that will end it."""
+    values = gc.get_referents(coroutine)
+    if sys.version_info >= (3, 14):  # which keeps such a method and its manager apart
+        for at, (method, manager) in enumerate(pairwise(values)):
+            name = type(method) in (FunctionType, MethodDescriptorType) and method.__name__
+            if name in _EXITS and getattr(type(manager), name, None) is method:
+                values[at] = method.__get__(manager)
+    return values
 
 
 def _awaiters(future: Future, seen: Container[Future]) -> list[Future]:
@@ -367,9 +382,9 @@ async def open_blocks(task: asyncio.Task[Any]) -> list[object]:
 def _managers(holder: Any, depth: int) -> Iterator[object]:
     """Those of a coroutine's open blocks, and those that they have entered in their place."""
     exits = getattr(holder, "_exit_callbacks", None)  # of an `ExitStack`
-    for value in gc.get_referents(holder) if exits is None else [exit for _, exit in exits]:
+    for value in _values(holder) if exits is None else [exit for _, exit in exits]:
         is_method = type(value) in (MethodType, BuiltinMethodType)
-        if is_method and getattr(value, "__name__", None) in ("__exit__", "__aexit__"):
+        if is_method and getattr(value, "__name__", None) in _EXITS:
             yield (manager := value.__self__)
             if depth and type(manager).__module__ == "contextlib":
                 yield from _managers(getattr(manager, "gen", manager), depth - 1)
@@ -384,7 +399,7 @@ def _is_notable(kind: type) -> bool:
 
 def _inside(wrapper: Any) -> list[Any]:
     if not issubclass(type(wrapper), contextlib.AbstractContextManager):
-        return gc.get_referents(wrapper)
+        return _values(wrapper)
     return [wrapper.gen] if type(wrapper).__module__ == "contextlib" and _has_gen(wrapper) else []
 
 
