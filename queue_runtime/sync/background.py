@@ -157,9 +157,11 @@ class _Background:
                 paused.get(timeout=LONGEST_STOP)
 
     def _run(self) -> None:
+        # Under gevent a loop is tied to its thread, whose other greenlets uvloop would never run.
+        new_loop = asyncio.SelectorEventLoop if self._patched else asyncio.new_event_loop
         with _forking:
             try:
-                loop = asyncio.new_event_loop()  # under gevent it is tied to this thread
+                loop = new_loop()
             except OSError as error:
                 self._failure = error
                 return

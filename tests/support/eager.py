@@ -1,6 +1,7 @@
 """A task factory that runs each task's first step at once, on every supported Python."""
 
 import asyncio
+import sys
 
 
 def _begin_at_once(loop, coroutine, **options):
@@ -24,4 +25,8 @@ def _begin_at_once(loop, coroutine, **options):
     return task
 
 
-eager_task_factory = getattr(asyncio, "eager_task_factory", _begin_at_once)
+def eager_task_factory(loop, coroutine, **options):
+    if sys.version_info < (3, 12):
+        return _begin_at_once(loop, coroutine, **options)
+    options.pop("eager_start", None)  # uvloop passes None, which would turn it off
+    return asyncio.eager_task_factory(loop, coroutine, **options)

@@ -284,7 +284,7 @@ class Branches:
                 )
             elif issubclass(kind, _SCOPES):
                 yield from _timer_of(value, self._calling is not None)
-            elif issubclass(kind, asyncio.TimerHandle):
+            elif kind.__name__ == "TimerHandle":
                 self._has_callback |= _is_pending(value)
             elif depth and kind is _ASYNC_MANAGER:  # its timeouts are around the block's calls
                 held, has_callback = len(self._held), self._has_callback
@@ -393,8 +393,9 @@ def _managers(holder: Any, depth: int) -> Iterator[object]:
 @lru_cache(4096)
 def _is_notable(kind: type) -> bool:
     """Few of a frame's values are, and sorting them is most of the cost of a look."""
-    notable = (MethodType, asyncio.TimerHandle, _ASYNC_MANAGER, *_HOLDERS, *_SCOPES, *_WRAPPERS)
-    return issubclass(kind, notable) or kind.__name__ in ("TaskGroup", "_AsCompletedIterator")
+    names = ("TaskGroup", "TimerHandle", "_AsCompletedIterator")  # anyio and uvloop have their own
+    notable = (MethodType, _ASYNC_MANAGER, *_HOLDERS, *_SCOPES, *_WRAPPERS)
+    return issubclass(kind, notable) or kind.__name__ in names
 
 
 def _inside(wrapper: Any) -> list[Any]:
@@ -434,6 +435,12 @@ def _parts_of(future: Future) -> Iterable[Future]:
 
 def _is_pending(handle: asyncio.TimerHandle) -> bool:
     return not handle.cancelled() and handle.when() > asyncio.get_running_loop().time()
+
+
+def _due(handle: Any) -> float:
+    """For a delay of under a millisecond, uvloop gives a handle that has no time."""
+    when: float = handle.when() if hasattr(handle, "when") else asyncio.get_running_loop().time()
+    return when
 
 
 def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
@@ -525,8 +532,8 @@ def _timer_of_future(
     def has_fired() -> bool:
         return is_firing() and has_effect()
 
-    if hasattr(handle, "when"):
-        due = _moved.get(waiter) or handle.when()
+    if handle is not None:
+        due = _moved.get(waiter) or _due(handle)
         yield Timer(waiter, due, move_to, is_firing, has_fired, cancels)
 
 
@@ -584,6 +591,6 @@ def _timer_of_as_completed(parts: _AsCompleted) -> Iterator[Timer]:
 
     if queue not in _moved:
         handle.cancel()
-        _moved[queue] = when = handle.when()
+        _moved[queue] = when = _due(handle)
         loop.call_at(when, fire, when)
     yield Timer(queue, _moved[queue], move_to, has_fired, has_fired, cancels=False)
