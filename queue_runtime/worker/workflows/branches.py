@@ -118,7 +118,7 @@ class Branches:
         blocked: Container[Future],
         threads: int,
         teams: Mapping[TaskTeam, list[Future]],
-        calling: Container[Future] | None = None,
+        calling: Collection[Future] | None = None,
     ) -> None:
         self._calling = calling
         self._teams = {
@@ -222,7 +222,7 @@ class Branches:
                 else:  # from Python 3.12, `wait_for` is an `asyncio.timeout`
                     own += self._notice(_values(coroutine), unfinished, _MAX_WRAPPERS)
             elif module == "asyncio.tasks" and function == "_wait_for_one":  # of `as_completed`
-                awaited = getattr(frame.f_locals.get("self"), "_todo", unfinished)
+                awaited = getattr(frame.f_locals.get("self"), "_todo", None) or unfinished
             elif module == "asyncio.locks" and function == "acquire":
                 lock = frame.f_locals.get("self")
             elif function in ("__aexit__", "_aexit") and _is_group(frame.f_locals.get("self")):
@@ -292,7 +292,7 @@ class Branches:
                 del self._held[held:]  # but its background work is its own
                 self._has_callback = has_callback
             elif kind is not CellType and (parts := _as_completed(value)):
-                as_completed += parts.todo
+                as_completed += (self._calling or ()) if parts.has_fired_unseen else parts.todo
                 yield from _timer_of_as_completed(parts)
             elif depth and issubclass(kind, _WRAPPERS):
                 yield from self._notice(_inside(value), as_completed, depth - 1)
@@ -545,6 +545,11 @@ class _AsCompleted(NamedTuple):
     handle: asyncio.TimerHandle | None
     time_out: Any
 
+    @property
+    def has_fired_unseen(self) -> bool:
+        """It has then forgotten its tasks, and left a None for each."""
+        return None in getattr(self.queue, "_queue", ()) and self.queue not in _moved
+
 
 def _as_completed(value: Any) -> _AsCompleted | None:
     if type(value) is GeneratorType and value.__name__ == "as_completed" and value.gi_frame:
@@ -566,9 +571,11 @@ def is_taken_as_completed(task: Future) -> bool:
 def _timer_of_as_completed(parts: _AsCompleted) -> Iterator[Timer]:
     """Its timer is replaced, so that it cannot overtake a task that is already done."""
     queue, todo, handle, time_out = parts
+    loop = asyncio.get_running_loop()
+    if parts.has_fired_unseen:
+        yield Timer(queue, loop.time(), lambda _: None, lambda: True, lambda: True, cancels=False)
     if not (queue and todo and handle and time_out):
         return
-    loop = asyncio.get_running_loop()
 
     def move_to(when: float) -> None:
         _moved[queue] = when

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from queue_runtime.model.outcomes import Released
 from queue_runtime.model.workflows import records
 from queue_runtime.model.workflows.records import Record, Required, StepKind
 from queue_runtime.worker.workflows.branches import Branches, Timer, is_taken_as_completed
@@ -64,13 +65,28 @@ class Timeouts:
     def enter(self, call: OpenCall) -> None:
         history, name = self._calls.history, call.record.name
         is_known = name in history and name not in history.timed
-        if not is_known and not call.is_in_thread and (call.is_in_a_block or not call.is_own):
-            is_urgent = call.is_first_of_its_task and is_taken_as_completed(call.task)
-            if is_urgent and len(self._calls.open) <= _FEW:  # its timer may be due in this pass
+        if call.is_first_of_its_task and not call.is_in_thread and len(self._calls.open) <= _FEW:
+            if not isinstance(self._loop, asyncio.BaseEventLoop):
+                self._catch_up(call)
+            elif not is_known and is_taken_as_completed(call.task):  # it may be due in this pass
                 self.watch()
+        if not is_known and not call.is_in_thread and (call.is_in_a_block or not call.is_own):
             self._watch_soon()
         if call.timed_code and call.task not in self._just_given:
             self._choose(call)
+
+    def _catch_up(self, call: OpenCall) -> None:
+        """uvloop runs timers first, so one may have fired before the call's task began.
+
+        If history has the call as in time, it is too late to hold that off. So the job runs again.
+        """
+        calls, name = self._calls, call.record.name
+        around = self.watch().timers.get(call.task, ())
+        if name in calls.history and any(timer.is_firing() for timer in around):
+            stored = calls.journal.records[name]
+            timeouts = (record.sequence or 0 for record in calls.history.timeouts)
+            if stored.is_result and all(at > (stored.sequence or 0) for at in timeouts):
+                raise calls.end(Released())
 
     def leave(self, call: OpenCall) -> None:
         if call.timed_code and call.task not in self._just_given:
