@@ -147,4 +147,4 @@ async def test_an_ampersand_makes_both_day_fields_count(t):
     schedule = await t.runtime.schedules.put("unlucky", task.call(), cron="0 0 13 * &friday")
     assert (schedule.next_run_at.day, schedule.next_run_at.weekday()) == (13, 4)
     with pytest.raises(InvalidInput, match="no day matches"):
-        await t.runtime.schedules.put("never", task.call(), cron="0 0 31 2 &5")
+        await t.runtime.schedules.put("never", task.call(), cron="0 0 1 * &5#2")
