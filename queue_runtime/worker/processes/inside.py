@@ -166,6 +166,7 @@ class Server:
             self._bloated_at = self._bloat_threshold()
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._link.socket, self._hear)
+            self._link.socket.setblocking(True)  # uvloop has just changed that
             self._link.send(Ready())
             await self._dismissed.wait()
 
