@@ -54,3 +54,60 @@ async def test_a_replay_fires_the_timeout_that_took_effect(t, outer, inner, stal
     await t.advance(60)
     await t.drain()
     assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
+
+
+async def directly(call):
+    await call
+
+
+async def in_a_group(call):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(call)
+
+
+@pytest.mark.parametrize(
+    ("outer", "first", "make"),
+    [
+        (outer, first, make)
+        for outer in (asyncio.timeout, by_anyio)
+        for first in ("inner", "outer")
+        for make in (directly, asyncio.gather, in_a_group)
+        # In the others neither library catches the cancellation, with or without a flow.
+        if (outer, first) != (by_anyio, "inner") or make is directly
+    ],
+)
+async def test_two_that_fire_together_keep_their_order_beside_a_branch(t, outer, first, make):
+    sides, limits = [], (0.04, 0.05) if first == "inner" else (0.05, 0.04)
+
+    async def slow():
+        for _ in range(30):
+            await asyncio.sleep(0)
+        if not sides:
+            time.sleep(0.06)
+        await asyncio.Event().wait()
+
+    async def beside(ctx):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.03):
+                await ctx.step("beside", asyncio.Event().wait)
+
+    async def decide(ctx):
+        try:
+            async with outer(limits[1]):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(limits[0]):
+                        await make(ctx.step("slow", slow))
+                return "inner"
+        except TimeoutError:
+            return "outer"
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context):
+        sides.append((await asyncio.gather(beside(ctx), decide(ctx)))[1])
+        await ctx.sleep("later", 60)
+
+    handle = await flow.enqueue()
+    await t.drain()
+    await t.advance(60)
+    await t.drain()
+    assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)

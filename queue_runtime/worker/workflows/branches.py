@@ -72,6 +72,11 @@ class Timer:
     has_work: bool = False
     """Whether it is also around work in progress."""
 
+    @property
+    def interrupted(self) -> Future | None:
+        """The task that an `asyncio.timeout` has cancelled, until it has left the block."""
+        return getattr(self.source, "_task", None) if _is_expiring(self.source) else None
+
 
 class TaskTeam:
     """The tasks of one run of a library, which hand work to each other in ways that cannot be seen.
@@ -446,8 +451,8 @@ def _due(handle: Any) -> float:
 def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
     """A timeout may have begun to fire between the start of a call and the first look at it."""
     if isinstance(scope, asyncio.Timeout):
-        is_firing = getattr(getattr(scope, "_state", None), "value", None) == "expiring"
-        is_set = getattr(scope, "_timeout_handler", None) or (even_if_firing and is_firing)
+        is_firing = even_if_firing and _is_expiring(scope)
+        is_set = getattr(scope, "_timeout_handler", None) or is_firing
         if is_set and (when := scope.when()) is not None:
             yield Timer(scope, when, partial(_reschedule, scope), scope.expired, scope.expired)
     elif isinstance(scope, anyio.CancelScope):
@@ -462,6 +467,10 @@ def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
             lambda: scope.cancel_called and scope.deadline <= now() + _RESOLUTION,
             lambda: scope.cancelled_caught and scope.deadline <= now() + _RESOLUTION,
         )
+
+
+def _is_expiring(scope: object) -> bool:
+    return getattr(getattr(scope, "_state", None), "value", None) == "expiring"
 
 
 def _reschedule(scope: asyncio.Timeout, when: float) -> None:

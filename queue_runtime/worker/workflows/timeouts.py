@@ -38,9 +38,12 @@ class _Watched(NamedTuple):
 
 
 def _cancelling(call: OpenCall, around: Iterable[Timer]) -> set[object]:
-    """The timeouts that have cancelled it. anyio's passes over a task that is cancelled already."""
+    """The timeouts that have cancelled it.
+
+    anyio's passes over a task that is cancelled already, but not one that waits for another to end.
+    """
     firing = {timer.source for timer in around if timer.cancels and timer.is_firing()}
-    asyncios: set[object] = {source for source in firing if isinstance(source, asyncio.Timeout)}
+    asyncios = {timer.source for timer in around if timer.interrupted is call.task}
     requests = call.task.cancelling() - call.cancels_before
     return asyncios if 0 < requests <= len(asyncios) else firing
 
@@ -172,7 +175,7 @@ class Timeouts:
         # Of those that cancel a call together, the outermost decides where the handler goes on.
         outermost_first = sorted(self._watched.items(), key=lambda item: -item[1].depth)
         for source, (timer, call, depth) in outermost_first:
-            if source not in cancelling and not timer.has_fired():
+            if source not in cancelling and (not timer.has_fired() or self._is_undecided(source)):
                 continue
             self._forget(source)
             if stored := next((r for r in calls.history.timeouts if self._of(r) is source), None):
@@ -180,6 +183,15 @@ class Timeouts:
             elif source not in cancelling or len(around) > 1:
                 record = calls.interpose(records.timeout(call, depth))
                 calls.journal.tentative[record.name] = record
+
+    def _is_undecided(self, source: object) -> bool:
+        """Whether it is still on its way to its call, where an outer one may overrule it."""
+        timer, name, depth = self._watched[source]
+        for call in self._calls.open if timer.interrupted else ():
+            if call.record.name == name and not call.is_given_up:
+                outer = self._around[name][depth + 1 :]
+                return call.is_being_cancelled or any(t.cancels and t.is_firing() for t in outer)
+        return False
 
     def _of(self, record: Record) -> object:
         """The source of a stored timeout, if this run has seen it."""
