@@ -2,7 +2,8 @@
 
 Python has no public way to ask, so this reads what debuggers read. It is the only module that uses
 private names of asyncio and anyio. Whatever it does not recognise counts as work in progress, so
-a name that goes missing makes a job keep its slot for longer, and changes no result.
+a name that goes missing makes a job keep its slot for longer. Open `with` blocks must be found,
+though, and Python has changed how it keeps them: run `make surroundings` on each new version.
 """
 
 import asyncio
@@ -334,7 +335,7 @@ def _values(coroutine: object) -> list[Any]:
         for at, (method, manager) in enumerate(pairwise(values)):
             name = type(method) in (FunctionType, MethodDescriptorType) and method.__name__
             if name in _EXITS and getattr(type(manager), name, None) is method:
-                values[at] = method.__get__(manager)
+                values[at] = values[at].__get__(manager)
     return values
 
 
