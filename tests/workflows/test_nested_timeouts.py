@@ -56,6 +56,10 @@ async def test_a_replay_fires_the_timeout_that_took_effect(t, outer, inner, stal
     assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
 
 
+async def forever():
+    await asyncio.Event().wait()
+
+
 async def directly(call):
     await call
 
@@ -84,12 +88,12 @@ async def test_two_that_fire_together_keep_their_order_beside_a_branch(t, outer,
             await asyncio.sleep(0)
         if not sides:
             time.sleep(0.06)
-        await asyncio.Event().wait()
+        await forever()
 
     async def beside(ctx):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0.03):
-                await ctx.step("beside", asyncio.Event().wait)
+                await ctx.step("beside", forever)
 
     async def decide(ctx):
         try:
@@ -111,3 +115,38 @@ async def test_two_that_fire_together_keep_their_order_beside_a_branch(t, outer,
     await t.advance(60)
     await t.drain()
     assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("outer", "make"),
+    [(asyncio.timeout, directly), (asyncio.timeout, in_a_group), (by_anyio, directly)],
+)
+@pytest.mark.parametrize("waits", ["as it unwinds", "after it"])
+async def test_an_outer_one_overrules_the_inner_only_while_that_unwinds(t, outer, make, waits):
+    paths = []
+
+    async def decide(ctx, path):
+        with contextlib.suppress(TimeoutError):
+            async with outer(0.3):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(0.01):
+                        try:
+                            await make(ctx.step("slow", forever))
+                        finally:
+                            if waits == "as it unwinds" and not paths:
+                                await forever()
+                path.append("inner")
+                if waits == "after it":
+                    await forever()
+        return path
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context):
+        paths.append(await decide(ctx, []))
+        await ctx.sleep("later", 60)
+
+    handle = await flow.enqueue()
+    await t.drain()
+    await t.advance(60)
+    await t.drain()
+    assert ((await handle.job()).state, paths) == ("completed", [paths[0]] * 2)

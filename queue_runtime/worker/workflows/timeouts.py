@@ -56,6 +56,8 @@ class Timeouts:
         self._around: dict[str, tuple[Timer, ...]] = {}
         """By the name of a call, innermost first."""
         self._fired: set[object] = set()
+        self._kept_places: dict[object, tuple[Record, asyncio.Handle]] = {}
+        """In history, for those that may yet overrule one that has fired inside them."""
         self._just_given: set[asyncio.Task[Any]] = set()
         """The tasks that have awaited nothing since their last call."""
         self._next_watch: asyncio.Handle | None = None
@@ -104,6 +106,8 @@ class Timeouts:
         self._renew()
         if self._next_watch:
             self._next_watch.cancel()
+        for _, check in self._kept_places.values():
+            check.cancel()
 
     def _choose(self, call: OpenCall) -> None:
         calls, record = self._calls, call.record
@@ -181,8 +185,28 @@ class Timeouts:
             if stored := next((r for r in calls.history.timeouts if self._of(r) is source), None):
                 calls.history.remove(stored.name)
             elif source not in cancelling or len(around) > 1:
-                record = calls.interpose(records.timeout(call, depth))
+                record, _ = self._kept_places.get(source, (None, None))
+                if not (record and record.call == call):
+                    self._keep_places_ahead_of(timer, call, depth)
+                    record = calls.interpose(records.timeout(call, depth))
                 calls.journal.tentative[record.name] = record
+
+    def _keep_places_ahead_of(self, inner: Timer, call: str, depth: int) -> None:
+        """An outer timeout that fires before the handler has left this one's block decides."""
+
+        def check(source: object) -> None:
+            if not inner.interrupted:
+                self._kept_places.pop(source, None)
+
+        around = self._around[call] if inner.interrupted else ()
+        for at in range(len(around) - 1, depth, -1):
+            if (outer := around[at]).cancels and outer.source in self._watched:
+                if earlier := self._kept_places.get(outer.source):
+                    earlier[1].cancel()
+                self._kept_places[outer.source] = (
+                    self._calls.interpose(records.timeout(call, at)),
+                    self._loop.call_at(outer.when, check, outer.source),
+                )
 
     def _is_undecided(self, source: object) -> bool:
         """Whether it is still on its way to its call, where an outer one may overrule it."""
