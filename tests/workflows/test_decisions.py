@@ -1,6 +1,7 @@
 """What a handler decides outside its calls, and what its branches do while an error unwinds."""
 
 import asyncio
+import collections
 import contextlib
 
 import anyio
@@ -215,3 +216,34 @@ async def test_a_branch_does_not_make_final_an_error_that_is_on_its_way_out(t, d
     await t.advance(600)
     await soon(t.drain(raise_errors=False))
     assert ((await handle.job()).state, done) == ("completed", ["card", "card"])
+
+
+async def test_no_moment_on_an_errors_way_out_lets_a_branch_make_it_final(t):
+    tries = collections.Counter()
+
+    async def card(passes):
+        tries[passes] += 1
+        if tries[passes] == 1:
+            raise Declined
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def order(ctx: Context, passes: int):
+        has_failed = asyncio.Event()
+
+        async def pay():
+            try:
+                await ctx.step("card", card, passes)
+            finally:
+                has_failed.set()
+                for _ in range(passes * (tries[passes] == 1)):
+                    await asyncio.sleep(0)
+
+        async def beside():
+            await has_failed.wait()
+            await ctx.step("beside", int)
+
+        await asyncio.gather(pay(), beside())
+
+    await t.runtime.enqueue_many(map(order.call, range(60)))
+    await soon(t.drain(raise_errors=False))
+    assert tries == dict.fromkeys(range(60), 2)

@@ -54,6 +54,7 @@ class Scheduler:
         self._glance = GLANCE
         self._fired = 0
         self._held_until = 0.0
+        self._clear_looks = 0
 
     # A call's way: enter, then either replay or begin, maybe park, and finished. Last, leave.
 
@@ -290,7 +291,7 @@ class Scheduler:
             for call in self._starting:
                 self._calls.start(call)
                 call.wake()
-            self._starting, self._held_until = [], 0.0
+            self._starting, self._held_until, self._clear_looks = [], 0.0, 0
         if self._finished:
             self._finished.popleft().wake()
         elif is_held:
@@ -301,12 +302,18 @@ class Scheduler:
 
         A call that another branch began meanwhile would make final both that failure and the
         giving up of the calls that it has cancelled, although the handler never went on from them.
+        An error cannot be seen while it passes from one task to the next, so this looks twice.
         """
         if not (self._journal.tentative and self._starting) or self._handler_goes_on:
             return False
         now = self._loop.time()
         self._held_until = self._held_until or now + _UNWINDING
-        return now < self._held_until and self._calls.look().are_unwinding
+        if now >= self._held_until:
+            return False
+        self._clear_looks = 0 if self._calls.look().are_unwinding else self._clear_looks + 1
+        if self._clear_looks == 1:
+            self._changed.set()
+        return self._clear_looks < 2
 
     # Waits
 
