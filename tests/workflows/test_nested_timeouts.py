@@ -10,6 +10,19 @@ import pytest
 from queue_runtime import Context
 
 
+async def assert_a_replay_agrees(t, decide, sides):
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context):
+        sides.append(await decide(ctx))
+        await ctx.sleep("later", 60)
+
+    handle = await flow.enqueue()
+    await t.drain()
+    await t.advance(60)
+    await t.drain()
+    assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
+
+
 @contextlib.asynccontextmanager
 async def by_anyio(seconds):
     with anyio.fail_after(seconds):
@@ -44,16 +57,7 @@ async def test_a_replay_fires_the_timeout_that_took_effect(t, outer, inner, stal
         except TimeoutError:
             return "outer"
 
-    @t.runtime.task(context=True)
-    async def flow(ctx: Context):
-        sides.append(await decide(ctx))
-        await ctx.sleep("later", 60)
-
-    handle = await flow.enqueue()
-    await t.drain()
-    await t.advance(60)
-    await t.drain()
-    assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
+    await assert_a_replay_agrees(t, decide, sides)
 
 
 async def forever():
@@ -105,16 +109,10 @@ async def test_two_that_fire_together_keep_their_order_beside_a_branch(t, outer,
         except TimeoutError:
             return "outer"
 
-    @t.runtime.task(context=True)
-    async def flow(ctx: Context):
-        sides.append((await asyncio.gather(beside(ctx), decide(ctx)))[1])
-        await ctx.sleep("later", 60)
+    async def both(ctx):
+        return (await asyncio.gather(beside(ctx), decide(ctx)))[1]
 
-    handle = await flow.enqueue()
-    await t.drain()
-    await t.advance(60)
-    await t.drain()
-    assert ((await handle.job()).state, sides) == ("completed", [sides[0]] * 2)
+    await assert_a_replay_agrees(t, both, sides)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +123,8 @@ async def test_two_that_fire_together_keep_their_order_beside_a_branch(t, outer,
 async def test_an_outer_one_overrules_the_inner_only_while_that_unwinds(t, outer, make, waits):
     paths = []
 
-    async def decide(ctx, path):
+    async def decide(ctx):
+        path = []
         with contextlib.suppress(TimeoutError):
             async with outer(0.3):
                 with contextlib.suppress(TimeoutError):
@@ -140,13 +139,4 @@ async def test_an_outer_one_overrules_the_inner_only_while_that_unwinds(t, outer
                     await forever()
         return path
 
-    @t.runtime.task(context=True)
-    async def flow(ctx: Context):
-        paths.append(await decide(ctx, []))
-        await ctx.sleep("later", 60)
-
-    handle = await flow.enqueue()
-    await t.drain()
-    await t.advance(60)
-    await t.drain()
-    assert ((await handle.job()).state, paths) == ("completed", [paths[0]] * 2)
+    await assert_a_replay_agrees(t, decide, paths)
