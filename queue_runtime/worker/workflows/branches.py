@@ -558,7 +558,7 @@ class _AsCompleted(NamedTuple):
     @property
     def has_fired_unseen(self) -> bool:
         """It has then forgotten its tasks, and left a None for each."""
-        return None in getattr(self.queue, "_queue", ()) and self.queue not in _moved
+        return self.queue not in _moved and None in getattr(self.queue, "_queue", ())
 
 
 def _as_completed(value: Any) -> _AsCompleted | None:
