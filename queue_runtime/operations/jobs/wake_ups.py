@@ -11,7 +11,7 @@ from queue_runtime.model.row import DELAYED, Row, State
 from queue_runtime.operations import gates
 from queue_runtime.operations.fair_share.turns import FairShare
 from queue_runtime.operations.groups import Group
-from queue_runtime.operations.limits.waitlists import Limit
+from queue_runtime.operations.limits.reason import Limit
 from queue_runtime.operations.unique import Debounce
 from queue_runtime.operations.wait_reason import WaitReason
 from queue_runtime.operations.workflows.dependencies import Dependencies, Watchers
