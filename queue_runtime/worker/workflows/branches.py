@@ -1,82 +1,45 @@
 """What the tasks of a handler are waiting for, and which timers could interrupt them.
 
-Python has no public way to ask, so this reads what debuggers read. It is the only module that uses
-private names of asyncio and anyio. Whatever it does not recognise counts as work in progress, so
-a name that goes missing makes a job keep its slot for longer. Open `with` blocks must be found,
-though, and Python has changed how it keeps them: run `make surroundings` on each new version.
+This reads private names of asyncio and anyio. Whatever it does not recognise counts as work in
+progress, so a name that goes missing makes a job keep its slot for longer.
 """
 
 import asyncio
 import contextlib
 import gc
-import sys
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import pairwise
+from functools import lru_cache
 from types import (
-    BuiltinMethodType,
     CellType,
     CodeType,
-    CoroutineType,
     FrameType,
     FunctionType,
     GeneratorType,
-    MethodDescriptorType,
     MethodType,
 )
-from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any
+from weakref import WeakSet
 
 import anyio
 
-from queue_runtime.worker.workflows.call_sites import OUTERMOST
+from queue_runtime.worker.workflows.frames import EXITS, MAX_WRAPPERS, Future, frames_of, values_of
+from queue_runtime.worker.workflows.timers import (
+    Timer,
+    as_completed_in,
+    is_pending,
+    timer_of_as_completed,
+    timer_of_scope,
+    timers_of_wait,
+)
 
-Future: TypeAlias = asyncio.Future[Any]
-
-_CALLS = __name__.replace("branches", "replay")
-"""The module in which every call begins."""
 _LIBRARIES = ("asyncio", "anyio", "contextlib", "queue_runtime")
 _WRAPPERS = (CellType, GeneratorType, enumerate, contextlib.AbstractContextManager)
 _ASYNC_MANAGER = contextlib._AsyncGeneratorContextManager
 _COMMON = frozenset({str, int, float, bool, type(None), FunctionType, CodeType, FrameType})
-_EXITS = ("__exit__", "__aexit__")
-_MAX_WRAPPERS = 4
-_RESOLUTION = 0.001
-"""How early an event loop may run a timer."""
 _HOLDERS = (asyncio.Future, list, tuple, set, dict)
 _SCOPES = (asyncio.Timeout, anyio.CancelScope)
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
-
-_moved: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
-"""The deadlines of calls of `asyncio.wait` or `as_completed` that have been moved, by source."""
-_done: WeakKeyDictionary[Future, WeakSet[Future] | None] = WeakKeyDictionary()
-"""What calls of `asyncio.wait` have returned as done."""
-_cut_off: WeakSet[Any] = WeakSet()
-"""The calls of `as_completed` that have timed out."""
-
-
-@dataclass(eq=False)
-class Timer:
-    """A timeout around some of the handler's calls. Times are those of the event loop."""
-
-    source: object
-    """What it is in every look: a scope, or the future that it ends."""
-    when: float
-    move_to: Callable[[float], None]
-    is_firing: Callable[[], bool]
-    has_fired: Callable[[], bool]
-    """Whether it has taken effect. One that is firing may yet be beaten by a result."""
-    cancels: bool = True
-    """`asyncio.wait` does not."""
-    has_work: bool = False
-    """Whether it is also around work in progress."""
-
-    @property
-    def interrupted(self) -> Future | None:
-        """The task that an `asyncio.timeout` has cancelled, until it has left the block."""
-        return getattr(self.source, "_task", None) if _is_expiring(self.source) else None
 
 
 class TaskTeam:
@@ -174,7 +137,7 @@ class Branches:
         """Whether one has an error in hand, and is busy with something other than a call."""
         for task in self.tasks:
             if not self._seen[task]:
-                frames, is_in_a_call = _frames(task, to_call=True)
+                frames, is_in_a_call = frames_of(task, to_call=True)
                 if not is_in_a_call and any(_has_an_error(link) for link, _ in frames):
                     return True
         return False
@@ -208,7 +171,7 @@ class Branches:
         place, lock, is_in_thread = self.busy_at, None, False
         packages, active = self._teams.get(task, ((), []))
         is_calling = task in (self._calling or ())
-        for coroutine, frame in _frames(task, to_call=is_calling or waiter in self._blocked)[0]:
+        for coroutine, frame in frames_of(task, to_call=is_calling or waiter in self._blocked)[0]:
             module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
             package = module.partition(".")[0]
             if self._teams and not packages:
@@ -219,14 +182,14 @@ class Branches:
                     break
             elif package not in _LIBRARIES:
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                own += self._notice(_values(coroutine), unfinished, _MAX_WRAPPERS)
+                own += self._notice(values_of(coroutine), unfinished, MAX_WRAPPERS)
             if module == "asyncio.tasks" and function in ("_wait", "wait_for"):
                 names = frame.f_locals
                 if waiter and names.get("waiter") is waiter:
                     awaited = names.get("fs") or [names.get("fut", waiter)]
-                    own += _timers_of_wait(coroutine, dict(names))
+                    own += timers_of_wait(coroutine, dict(names))
                 else:  # from Python 3.12, `wait_for` is an `asyncio.timeout`
-                    own += self._notice(_values(coroutine), unfinished, _MAX_WRAPPERS)
+                    own += self._notice(values_of(coroutine), unfinished, MAX_WRAPPERS)
             elif module == "asyncio.tasks" and function == "_wait_for_one":  # of `as_completed`
                 awaited = getattr(frame.f_locals.get("self"), "_todo", None) or unfinished
             elif module == "asyncio.locks" and function == "acquire":
@@ -277,7 +240,7 @@ class Branches:
                 if value and issubclass(type(value[0]), asyncio.Future):
                     self._held += _tasks_in(value)
                 continue
-            if kind is MethodType and value.__name__ in _EXITS:
+            if kind is MethodType and value.__name__ in EXITS:
                 value, kind = value.__self__, type(value.__self__)
                 if issubclass(kind, _LOCKS):
                     self._entered.append(value)
@@ -285,58 +248,23 @@ class Branches:
                 self._held += _tasks_in(value) if value else ()
             elif _is_group(value):
                 self._held += value._tasks
-                yield from _timer_of(
+                yield from timer_of_scope(
                     getattr(value, "cancel_scope", None), self._calling is not None
                 )
             elif issubclass(kind, _SCOPES):
-                yield from _timer_of(value, self._calling is not None)
+                yield from timer_of_scope(value, self._calling is not None)
             elif kind.__name__ == "TimerHandle":
-                self._has_callback |= _is_pending(value)
+                self._has_callback |= is_pending(value)
             elif depth and kind is _ASYNC_MANAGER:  # its timeouts are around the block's calls
                 held, has_callback = len(self._held), self._has_callback
-                yield from self._notice(_values(value.gen), [], depth - 1)
+                yield from self._notice(values_of(value.gen), [], depth - 1)
                 del self._held[held:]  # but its background work is its own
                 self._has_callback = has_callback
-            elif kind is not CellType and (parts := _as_completed(value)):
+            elif kind is not CellType and (parts := as_completed_in(value)):
                 as_completed += (self._calling or ()) if parts.has_fired_unseen else parts.todo
-                yield from _timer_of_as_completed(parts)
+                yield from timer_of_as_completed(parts)
             elif depth and issubclass(kind, _WRAPPERS):
                 yield from self._notice(_inside(value), as_completed, depth - 1)
-
-
-_LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
-
-
-def _frames(task: asyncio.Task[Any], *, to_call: bool) -> tuple[list[tuple[Any, FrameType]], bool]:
-    """A task's coroutines, outermost first, and whether they end at a call that it has made."""
-    found: list[tuple[Any, FrameType]] = []
-    link: object = task.get_coro()
-    while link is not None and (type(link) is CoroutineType or not asyncio.isfuture(link)):
-        for frame_name, next_name in _LINKS:
-            if frame := getattr(link, frame_name, None):
-                if frame.f_code is OUTERMOST:
-                    found = []
-                elif to_call and frame.f_globals.get("__name__") == _CALLS:
-                    return found, True
-                else:
-                    found.append((link, frame))
-                link = getattr(link, next_name)
-                break
-        else:  # such as what an async generator's `__anext__` gives
-            inner = gc.get_referents(link)
-            link = next((i for i in inner if any(hasattr(i, n) for n, _ in _LINKS)), None)
-    return found, False
-
-
-def _values(coroutine: object) -> list[Any]:
-    """Its variables, and for each open `with` block the bound method that will end it."""
-    values = gc.get_referents(coroutine)
-    if sys.version_info >= (3, 14):  # which keeps such a method and its manager apart
-        for at, (method, manager) in enumerate(pairwise(values)):
-            name = type(method) in (FunctionType, MethodDescriptorType) and method.__name__
-            if name in _EXITS and getattr(type(manager), name, None) is method:
-                values[at] = values[at].__get__(manager)
-    return values
 
 
 def _awaiters(future: Future, seen: Container[Future]) -> list[Future]:
@@ -372,30 +300,6 @@ def _has_an_error(coroutine: object) -> bool:
     )
 
 
-async def open_blocks(task: asyncio.Task[Any]) -> list[object]:
-    """The context managers that a task is inside. They show only while it is suspended."""
-    found: asyncio.Future[list[object]] = task.get_loop().create_future()
-
-    def look() -> None:
-        if not found.done():
-            frames = _frames(task, to_call=True)[0]
-            found.set_result([m for link, _ in frames for m in _managers(link, _MAX_WRAPPERS)])
-
-    task.get_loop().call_soon(look)
-    return await found
-
-
-def _managers(holder: Any, depth: int) -> Iterator[object]:
-    """Those of a coroutine's open blocks, and those that they have entered in their place."""
-    exits = getattr(holder, "_exit_callbacks", None)  # of an `ExitStack`
-    for value in _values(holder) if exits is None else [exit for _, exit in exits]:
-        is_method = type(value) in (MethodType, BuiltinMethodType)
-        if is_method and getattr(value, "__name__", None) in _EXITS:
-            yield (manager := value.__self__)
-            if depth and type(manager).__module__ == "contextlib":
-                yield from _managers(getattr(manager, "gen", manager), depth - 1)
-
-
 @lru_cache(4096)
 def _is_notable(kind: type) -> bool:
     """Few of a frame's values are, and sorting them is most of the cost of a look."""
@@ -406,7 +310,7 @@ def _is_notable(kind: type) -> bool:
 
 def _inside(wrapper: Any) -> list[Any]:
     if not issubclass(type(wrapper), contextlib.AbstractContextManager):
-        return _values(wrapper)
+        return values_of(wrapper)
     return [wrapper.gen] if type(wrapper).__module__ == "contextlib" and _has_gen(wrapper) else []
 
 
@@ -437,177 +341,3 @@ def _parts_of(future: Future) -> Iterable[Future]:
             cells = [cell.cell_contents for cell in callback.__closure__]
             return [inner for inner in cells if asyncio.isfuture(inner) and inner is not future]
     return getattr(future, "_children", ())
-
-
-def _is_pending(handle: asyncio.TimerHandle) -> bool:
-    return not handle.cancelled() and handle.when() > asyncio.get_running_loop().time()
-
-
-def _due(handle: Any) -> float:
-    """For a delay of under a millisecond, uvloop gives a handle that has no time."""
-    when: float = handle.when() if hasattr(handle, "when") else asyncio.get_running_loop().time()
-    return when
-
-
-def _timer_of(scope: object, even_if_firing: bool) -> Iterator[Timer]:
-    """A timeout may have begun to fire between the start of a call and the first look at it."""
-    if isinstance(scope, asyncio.Timeout):
-        is_firing = even_if_firing and _is_expiring(scope)
-        is_set = getattr(scope, "_timeout_handler", None) or is_firing
-        if is_set and (when := scope.when()) is not None:
-            yield Timer(scope, when, partial(_reschedule, scope), scope.expired, scope.expired)
-    elif isinstance(scope, anyio.CancelScope):
-        now = asyncio.get_running_loop().time
-        is_firing = getattr(scope, "_active", False) and scope.deadline <= now() + _RESOLUTION
-        if not (getattr(scope, "_timeout_handle", None) or (even_if_firing and is_firing)):
-            return
-        yield Timer(
-            scope,
-            scope.deadline,
-            partial(setattr, scope, "deadline"),
-            lambda: scope.cancel_called and scope.deadline <= now() + _RESOLUTION,
-            lambda: scope.cancelled_caught and scope.deadline <= now() + _RESOLUTION,
-        )
-
-
-def _is_expiring(scope: object) -> bool:
-    return getattr(getattr(scope, "_state", None), "value", None) == "expiring"
-
-
-def _reschedule(scope: asyncio.Timeout, when: float) -> None:
-    with contextlib.suppress(RuntimeError):  # its block has ended
-        scope.reschedule(when)
-
-
-def _timers_of_wait(wait: Any, names: Mapping[str, Any]) -> Iterator[Timer]:
-    """Of `asyncio.wait` or `wait_for`: its timeout, and any `asyncio.sleep` that it races."""
-    handle, waiter = names.get("timeout_handle"), names["waiter"]
-    if (inner := names.get("fut")) is not None:
-        yield from _timer_of_future(handle, waiter, inner.cancelled, cancels=True)
-        return
-    members = names.get("fs", ())
-    is_race = names.get("return_when") == asyncio.FIRST_COMPLETED
-    if handle is None and not is_race:
-        return
-    done = _done_by_the_end_of(waiter, members)
-
-    def has_timed_out() -> bool:
-        return wait.cr_frame is None and len(done()) < (1 if is_race else len(members))
-
-    yield from _timer_of_future(handle, waiter, has_timed_out, cancels=False)
-    for task in members if is_race else ():
-        sleep = task.get_coro() if isinstance(task, asyncio.Task) else None
-        if (frame := getattr(sleep, "cr_frame", None)) and frame.f_code is asyncio.sleep.__code__:
-
-            def has_won(task: Future = task) -> bool:
-                return wait.cr_frame is None and done() == {task}
-
-            variables = frame.f_locals
-            yield from _timer_of_future(variables.get("h"), variables.get("future"), has_won, False)
-
-
-def _done_by_the_end_of(waiter: Future, members: Collection[Future]) -> Callable[[], set[Future]]:
-    """Gives what an `asyncio.wait` returned as done. Its task is woken just before this is."""
-
-    def done(_: object = None) -> set[Future]:
-        if (found := _done.get(waiter)) is None:
-            found = _done[waiter] = WeakSet(member for member in members if member.done())
-        return set(found)
-
-    if waiter not in _done:
-        _done[waiter] = None
-        waiter.add_done_callback(done)
-    return done
-
-
-def _timer_of_future(
-    handle: Any, waiter: Any, has_effect: Callable[[], bool], cancels: bool
-) -> Iterator[Timer]:
-    def move_to(when: float) -> None:
-        handle.cancel()
-        _moved[waiter] = when
-        if when <= waiter.get_loop().time():
-            fire(when)
-        else:
-            waiter.get_loop().call_at(when, fire, when)
-
-    def fire(when: float) -> None:
-        if _moved.get(waiter) == when and not waiter.done():
-            waiter.set_result(None)
-
-    def is_firing() -> bool:
-        is_due = (_moved.get(waiter) or due) <= waiter.get_loop().time() + _RESOLUTION
-        return waiter.done() and not waiter.cancelled() and is_due
-
-    def has_fired() -> bool:
-        return is_firing() and has_effect()
-
-    if handle is not None:
-        due = _moved.get(waiter) or _due(handle)
-        yield Timer(waiter, due, move_to, is_firing, has_fired, cancels)
-
-
-class _AsCompleted(NamedTuple):
-    """The state of one call of `asyncio.as_completed`."""
-
-    queue: Any
-    todo: Collection[Future]
-    handle: asyncio.TimerHandle | None
-    time_out: Any
-
-    @property
-    def has_fired_unseen(self) -> bool:
-        """It has then forgotten its tasks, and left a None for each."""
-        return self.queue not in _moved and None in getattr(self.queue, "_queue", ())
-
-
-def _as_completed(value: Any) -> _AsCompleted | None:
-    if type(value) is GeneratorType and value.__name__ == "as_completed" and value.gi_frame:
-        get, names = value.gi_frame.f_locals.get, "done todo timeout_handle _on_timeout"
-    elif type(value).__name__ == "_AsCompletedIterator":  # from Python 3.13
-        get, names = partial(getattr, value), "_done _todo _timeout_handle _handle_timeout"
-    else:
-        return None
-    queue, todo, handle, time_out = (get(name, None) for name in names.split())
-    return _AsCompleted(queue, todo or (), handle, time_out)
-
-
-def is_taken_as_completed(task: Future) -> bool:
-    callbacks = getattr(task, "_callbacks", None) or ()
-    names = (getattr(callback, "__qualname__", "") for callback, _ in callbacks)
-    return any(name.startswith(("as_completed.", "_AsCompletedIterator.")) for name in names)
-
-
-def _timer_of_as_completed(parts: _AsCompleted) -> Iterator[Timer]:
-    """Its timer is replaced, so that it cannot overtake a task that is already done."""
-    queue, todo, handle, time_out = parts
-    loop = asyncio.get_running_loop()
-    if parts.has_fired_unseen:
-        yield Timer(queue, loop.time(), lambda _: None, lambda: True, lambda: True, cancels=False)
-    if not (queue and todo and handle and time_out):
-        return
-
-    def move_to(when: float) -> None:
-        _moved[queue] = when
-        if when <= loop.time():
-            fire(when)
-        else:
-            loop.call_at(when, fire, when)
-
-    def fire(when: float) -> None:
-        if _moved.get(queue) != when or not todo:
-            return
-        if any(task.done() for task in todo):
-            loop.call_soon(fire, when)
-        else:
-            _cut_off.add(queue)
-            time_out()
-
-    def has_fired() -> bool:
-        return queue in _cut_off
-
-    if queue not in _moved:
-        handle.cancel()
-        _moved[queue] = when = _due(handle)
-        loop.call_at(when, fire, when)
-    yield Timer(queue, _moved[queue], move_to, has_fired, has_fired, cancels=False)

@@ -19,9 +19,11 @@ from queue_runtime.sync.calls import waiting_call
 from queue_runtime.values import check_name
 from queue_runtime.worker.attempt.attempt import Attempt, StepTry, current_attempt
 from queue_runtime.worker.attempt.handler import Suspension
-from queue_runtime.worker.workflows.branches import Branches, Future, TaskTeam, Timer
+from queue_runtime.worker.workflows.branches import Branches, TaskTeam
 from queue_runtime.worker.workflows.call_sites import call_site
+from queue_runtime.worker.workflows.frames import Future
 from queue_runtime.worker.workflows.journal import Journal
+from queue_runtime.worker.workflows.timers import Timer
 from queue_runtime.worker.workflows.transactions import Watch
 
 _SURE = int(Required.YES)

@@ -37,8 +37,8 @@ from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.values import SECOND, micros, refuse, storable
 from queue_runtime.worker.attempt.attempt import Attempt, StepTry, current_try
 from queue_runtime.worker.attempt.handler import contained
-from queue_runtime.worker.workflows.branches import open_blocks
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
+from queue_runtime.worker.workflows.frames import open_blocks
 from queue_runtime.worker.workflows.scheduler import Scheduler
 from queue_runtime.worker.workflows.transactions import Transaction, Watch
 from queue_runtime.worker.workflows.waits import Parked

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from queue_runtime.model.outcomes import Released
 from queue_runtime.model.workflows import records
 from queue_runtime.model.workflows.records import Record, Required, StepKind
-from queue_runtime.worker.workflows.branches import Branches, Timer, is_taken_as_completed
+from queue_runtime.worker.workflows.branches import Branches
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
+from queue_runtime.worker.workflows.timers import Timer, is_taken_as_completed
 
 GLANCE = 0.005
 POLL = 0.25
