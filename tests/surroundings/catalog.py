@@ -37,6 +37,8 @@ BEHAVIOUR = [
     "tests/schedules",
     "tests/worker",
     "tests/workflows",
+    "tests/streams",
+    "tests/processes",
     "tests/fleet",
     "tests/drivers",
     "tests/django",
