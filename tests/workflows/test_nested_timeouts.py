@@ -25,8 +25,8 @@ async def assert_a_replay_agrees(t, decide, sides):
 
 @contextlib.asynccontextmanager
 async def by_anyio(seconds):
-    with anyio.fail_after(seconds):
-        yield
+    with anyio.fail_after(seconds) as scope:
+        yield scope
 
 
 @pytest.mark.parametrize("stall", ["before the call", "during the call"])

@@ -10,14 +10,7 @@ import gc
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
-from types import (
-    CellType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    GeneratorType,
-    MethodType,
-)
+from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any
 from weakref import WeakSet
 

@@ -86,7 +86,7 @@ class Scheduler:
             calls.replaying[name] = call
             self._timeouts.guard_soon(call)
             try:
-                await self._block(call)
+                await self._block(call, self._timeouts.shelter(call))
             finally:
                 calls.replaying.pop(name, None)
 
@@ -126,8 +126,8 @@ class Scheduler:
         calls = self._calls
         return call.is_own and len(calls.open) == 1 and not (self._task and calls.callers)
 
-    async def _block(self, call: OpenCall) -> None:
-        future = call.future = self._loop.create_future()
+    async def _block(self, call: OpenCall, future: asyncio.Future[None] | None = None) -> None:
+        future = call.future = future or self._loop.create_future()
         self._calls.blocked[future] = call
         self._changed.set()
         self._task = self._task or start_task(self._run())

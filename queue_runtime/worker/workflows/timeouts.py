@@ -12,6 +12,7 @@ A replay that chooses otherwise diverges, even if that step was never stored.
 import asyncio
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from queue_runtime.model.outcomes import Released
@@ -19,7 +20,7 @@ from queue_runtime.model.workflows import records
 from queue_runtime.model.workflows.records import Record, Required, StepKind
 from queue_runtime.worker.workflows.branches import Branches
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
-from queue_runtime.worker.workflows.timers import Timer, is_taken_as_completed
+from queue_runtime.worker.workflows.timers import Sheltered, Timer, is_taken_as_completed
 
 GLANCE = 0.005
 POLL = 0.25
@@ -30,6 +31,12 @@ _LEAD = 0.005
 """Timers run in order, however late. So one that is this far ahead of another can stop it."""
 _FEW = 10
 """With more calls open than this, their timeouts are looked for less often than at each change."""
+_MOST_RERUNS = 3
+"""A stall does not come this often in a row. A timeout that has no time left does."""
+_MOST_COUNTED = 100_000
+
+_reruns: dict[tuple[int, str], int] = {}
+"""By job and call. An entry is left behind if the job goes on in another process."""
 
 
 class _Watched(NamedTuple):
@@ -57,6 +64,7 @@ class Timeouts:
         self._around: dict[str, tuple[Timer, ...]] = {}
         """By the name of a call, innermost first."""
         self._fired: set[object] = set()
+        self._fired_again: set[object] = set()
         self._kept_places: dict[object, tuple[Record, asyncio.Handle]] = {}
         """In history, for those that may yet overrule one that has fired inside them."""
         self._just_given: set[asyncio.Task[Any]] = set()
@@ -88,10 +96,14 @@ class Timeouts:
         """
         calls, name = self._calls, call.record.name
         around = self.watch().timers.get(call.task, ())
-        if name in calls.history and any(timer.is_firing() for timer in around):
+        reruns = _reruns.pop(key := (calls.attempt.rows[0].id, name), 0)
+        if name in calls.history and any(t.is_firing() for t in around) and reruns < _MOST_RERUNS:
             stored = calls.journal.records[name]
             timeouts = (record.sequence or 0 for record in calls.history.timeouts)
             if stored.is_result and all(at > (stored.sequence or 0) for at in timeouts):
+                if len(_reruns) >= _MOST_COUNTED:
+                    _reruns.clear()
+                _reruns[key] = reruns + 1
                 raise calls.end(Released())
 
     def leave(self, call: OpenCall) -> None:
@@ -247,7 +259,20 @@ class Timeouts:
 
     def fire(self, timer: Timer) -> None:
         self._held_off.pop(timer.source, None)
+        self._fired_again.add(timer.source)
         timer.move_to(self._loop.time())
+
+    def shelter(self, call: OpenCall) -> Sheltered:
+        """For a call to await until it has its place in history."""
+        return Sheltered(call.task, partial(self._postpone, call))
+
+    def _postpone(self, call: OpenCall, source: object) -> float | None:
+        first = self._calls.history.next
+        is_due = first and first.name == call.record.name and not first.is_result
+        if is_due or source in self._fired_again or call.cancels_before or self._calls.are_stopped:
+            return None
+        self._loop.call_soon(self.guard_soon)  # which looks once it has been taken back
+        return self._loop.time() + _HEADROOM
 
     def guard_soon(self, arriving: OpenCall | None = None) -> None:
         """The guard runs ahead of the timers that are due in the same pass of the event loop."""

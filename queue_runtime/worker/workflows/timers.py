@@ -5,12 +5,11 @@ This and `branches` are the modules that use private names of those libraries.
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import (
-    GeneratorType,
-)
+from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -88,6 +87,55 @@ def _is_expiring(scope: object) -> bool:
 def _reschedule(scope: asyncio.Timeout, when: float) -> None:
     with contextlib.suppress(RuntimeError):  # its block has ended
         scope.reschedule(when)
+
+
+class Sheltered(asyncio.Future[None]):
+    """While its task awaits this, a timeout of that task alone can be taken back as it fires.
+
+    That is for one whose time is up as its block begins, since it fires before it can be seen.
+    `postpone` is given the timeout's source, and gives its new time, or None to let it fire.
+    """
+
+    def __init__(self, task: Future, postpone: Callable[[object], float | None]) -> None:
+        super().__init__(loop=task.get_loop())
+        self._task, self._postpone = task, postpone
+
+    def cancel(self, msg: object = None) -> bool:
+        scope = None if self.done() else _scope_firing_in(sys._getframe().f_back, self._task)
+        if scope is None or (when := self._postpone(scope)) is None:
+            return super().cancel(msg)
+        if twin := getattr(scope, "_cancel_handle", None):  # anyio may have begun to cancel twice
+            twin.cancel()
+        self.get_loop().call_soon(_take_back, scope, self._task, when)
+        return True
+
+
+def _scope_firing_in(frame: FrameType | None, task: Future) -> object:
+    if frame and frame.f_code.co_name == "_on_timeout":
+        scope = frame.f_locals.get("self")
+        if isinstance(scope, asyncio.Timeout) and getattr(scope, "_task", None) is task:
+            return scope
+    elif frame and frame.f_code.co_name == "_deliver_cancellation":
+        scope = frame.f_locals.get("origin")
+        if isinstance(scope, anyio.CancelScope) and _tasks_under(scope) == {task}:
+            return scope if scope.deadline <= task.get_loop().time() + _RESOLUTION else None
+    return None
+
+
+def _tasks_under(scope: Any) -> set[Future]:
+    return {scope._host_task}.union(scope._tasks, *map(_tasks_under, scope._child_scopes))
+
+
+def _take_back(scope: Any, task: Any, when: float) -> None:
+    task.uncancel()
+    if _is_expiring(scope):
+        scope._state = type(scope._state).ENTERED
+        scope.reschedule(when)
+    else:
+        scope._cancel_handle.cancel()
+        scope._cancel_called, scope._cancel_handle = False, None
+        scope._pending_uncancellations -= 1
+        scope.deadline = when
 
 
 def timers_of_wait(wait: Any, names: Mapping[str, Any]) -> Iterator[Timer]:
