@@ -287,6 +287,9 @@ def _deliver(address: Address, ended: list[int]) -> Operation[None]:
         ended=ended,
     )
     strays = yield from _without_repeats(address, list(starmap(_Stray, found)))
+    if strays is None:
+        yield Effects(signals.key_wake_up(address.kind, address.key, SOON))
+        return
     target = yield from _next_job(address, job, strays)
     if target is not None and strays:
         yield from _move(strays, target)
@@ -319,18 +322,38 @@ def _next_job(address: Address, job: Row | None, strays: list[_Stray]) -> Operat
     return id if reason in (None, DuplicateReason.UNFINISHED) else None
 
 
-def _without_repeats(address: Address, strays: list[_Stray]) -> Operation[list[_Stray]]:
-    """Senders whose transactions overlapped may have given one key to two jobs of the flow."""
-    others = kept.for_one(_WITH_SIGNAL_KEY).replace("WHERE key", "WHERE id <> :id AND key")
+def _without_repeats(address: Address, strays: list[_Stray]) -> Operation[list[_Stray] | None]:
+    """Senders whose transactions overlapped may have given one key to two jobs of the flow.
+
+    Gives None if the other job is locked, since whoever has it may be dropping that copy instead.
+    """
     wanted, seen = [], set()
     for stray in strays:
-        where = {"of_kind": address.kind, "of_key": address.key, "once": stray.key, "id": stray.id}
-        if stray.key and (stray.key in seen or (yield from query(others, **where))):
+        is_repeat = bool(stray.key) and (
+            stray.key in seen or (yield from _has_twin(address, stray))
+        )
+        if is_repeat is None:
+            return None
+        if is_repeat:
             yield from execute("DELETE FROM {signals} WHERE id = :id", id=stray.id)
         else:
             wanted.append(stray)
             seen.add(stray.key)
     return wanted
+
+
+_TWIN = kept.for_one(_WITH_SIGNAL_KEY).replace("WHERE key", "WHERE id <> :id AND key")
+
+
+def _has_twin(address: Address, stray: _Stray) -> Operation[bool | None]:
+    """A twin counts only if it is seen under its job's lock. None if that cannot be had."""
+    where = {"of_kind": address.kind, "of_key": address.key, "once": stray.key, "id": stray.id}
+    locked: set[int] = set()
+    while (found := (yield from query(_TWIN, **where))) and (job := found[0][0]) not in locked:
+        if (yield from rows.lock([job])).busy:
+            return None
+        locked.add(job)
+    return bool(found)
 
 
 def _move(strays: list[_Stray], job_id: int) -> Operation[None]:
