@@ -15,7 +15,7 @@ SETTLING = 6
 
 _CLIENTS = """
     SELECT count(*) - 1 FROM pg_stat_activity
-    WHERE backend_type = 'client bound' AND datname = current_database()
+    WHERE backend_type = 'client backend' AND datname = current_database()
 """
 
 

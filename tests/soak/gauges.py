@@ -75,7 +75,7 @@ def of_postgres(site, pids):
     size = " + ".join(f"pg_total_relation_size('{table}')" for (table,) in tables)
     ((connections, size, wal),) = site.sql(
         f"""
-        SELECT (SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type = 'client bound'),
+        SELECT (SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type = 'client backend'),
             {size}, (SELECT sum(size)::bigint FROM pg_ls_waldir())
         """
     )

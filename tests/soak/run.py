@@ -65,5 +65,7 @@ async def _watch(site, fleet, seconds, result):
         sample = gauges.of_processes(pids) | await asyncio.to_thread(of_database, site, pids)
         result.samples.append(sample)
     result.cores = gauges.cpu_seconds(pids) / seconds
+    unseen = [name for name, value in result.samples[-1].items() if value <= 0]
+    result.problems += [f"{name} could not be measured" for name in unseen]
     growing = [gauge.name for gauge in gauges.GAUGES if not gauge.levels_off(result.samples)]
     result.problems += [f"{name} kept growing" for name in growing]
