@@ -61,7 +61,10 @@ class Books:
             await self.has_entered.wait()
 
 
-@pytest.mark.parametrize("how", ["argument", "method", "closure", "dict", "list", "beside another"])
+@pytest.mark.parametrize(
+    "how",
+    ["argument", "method", "closure", "default", "keyword", "dict", "list", "beside another"],
+)
 async def test_the_writes_to_a_connection_in_a_wrapper_happen_once(db, t, ledger, how):
     @t.runtime.task(context=True, backoff=Constant(0))
     async def pay(ctx: Context):
@@ -74,6 +77,8 @@ async def test_the_writes_to_a_connection_in_a_wrapper_happen_once(db, t, ledger
                     "argument": (Books.enter, books),
                     "method": (books.enter,),
                     "closure": (lambda: books.enter(),),
+                    "default": (lambda books=books: books.enter(),),
+                    "keyword": (lambda act: act(), lambda *, books=books: books.enter()),
                     "dict": (lambda given: given["books"].enter(), {"books": books}),
                     "list": (lambda given: given[0].enter(), [books]),
                 }

@@ -1,7 +1,9 @@
 """A step's result is stored as soon as it finishes, and later runs skip the step."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -340,3 +342,21 @@ async def test_an_unusable_result_discards_the_job_from_inside_a_task_group(t, d
     job = await order.enqueue()
     await t.drain(raise_errors=False)
     assert (done, (await job.job()).state) == (["charged"], "discarded")
+
+
+async def test_what_a_lambda_was_given_does_not_outlive_its_job(t):
+    held = []
+
+    @t.runtime.task(context=True)
+    async def flow(ctx: Context):
+        held.append(weakref.ref(receipt := Receipt(Decimal(1))))
+        await ctx.step("read", lambda receipt=receipt: str(receipt.amount))
+
+    await flow.enqueue()
+    await t.drain()
+
+    def is_freed():
+        gc.collect()
+        return held[0]() is None
+
+    await eventually(is_freed)

@@ -42,7 +42,7 @@ from queue_runtime.worker.workflows.frames import open_blocks
 from queue_runtime.worker.workflows.scheduler import Scheduler
 from queue_runtime.worker.workflows.transactions import Transaction, Watch
 from queue_runtime.worker.workflows.waits import Parked
-from queue_runtime.worker.workflows.wrappers import connections_of, wrapped_connections
+from queue_runtime.worker.workflows.wrappers import connections_of, defaults_of, wrapped_connections
 
 _SCALARS = frozenset({int, str, float, bool, type(None)})
 
@@ -74,7 +74,11 @@ class Function:
         if not callable(fn):
             raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
         plain = fn.__func__ if type(fn) is MethodType else fn
-        is_lasting = type(plain) is FunctionType and plain.__closure__ is None
+        is_lasting = (  # or the cache would keep the application's objects
+            type(plain) is FunctionType
+            and plain.__closure__ is None
+            and _SCALARS.issuperset(map(type, defaults_of(plain)))
+        )
         nature = _nature(plain) if is_lasting else _nature.__wrapped__(fn)
         self.codec, self.is_async, self._name = nature
         self.call = partial(fn, *args, **kwargs)  # which takes in a `partial` that it is given
@@ -86,7 +90,8 @@ class Function:
     @property
     def values(self) -> list[object]:
         call = self.call
-        return [*call.args, *call.keywords.values(), getattr(call.func, "__self__", None)]
+        owner = getattr(call.func, "__self__", None)
+        return [*call.args, *call.keywords.values(), *defaults_of(call.func), owner]
 
     def fingerprint(self, provided: Sequence[object]) -> str:
         arguments: Iterable[tuple[int | str, object]] = enumerate(self.call.args)

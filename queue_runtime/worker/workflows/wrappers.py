@@ -44,6 +44,13 @@ def wrapped_connections(
     return list(_connections_in(wrappers, others))
 
 
+def defaults_of(fn: object) -> list[object]:
+    """A lambda in a loop is often given its values this way."""
+    if type(fn) is not FunctionType:
+        return []
+    return [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+
+
 def connections_of(managers: Iterable[object]) -> Iterator[object]:
     """Those that are among these context managers, or whose transactions are."""
     for manager in managers:
@@ -69,7 +76,7 @@ def _connections_in(values: Iterable[object], seen: set[int]) -> Iterator[object
 
 def _fields(value: object) -> Iterable[object]:
     if isinstance(value, FunctionType):
-        return gc.get_referents(*value.__closure__ or ())
+        return [*gc.get_referents(*value.__closure__ or ()), *defaults_of(value)]
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     try:
