@@ -46,7 +46,6 @@ class Connection(sqlite3.Connection):
             timeout=0,
             isolation_level=None,
             check_same_thread=False,
-            cached_statements=512,
         )
         self._settings = settings
         self._path = str(settings.path)

@@ -8,10 +8,11 @@ import inspect
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from types import FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
+from weakref import WeakKeyDictionary
 
 import anyio
 from msgspec.structs import replace
@@ -53,9 +54,12 @@ def enclosing_step(attempt: Attempt) -> str | None:
     return one.step if one and one.attempt is attempt and one.is_running else None
 
 
-@lru_cache(1024)
-def _nature(fn: Callable[..., Any]) -> tuple[Codec, bool, str]:
-    """The codec of its result, whether it is async, and its name in a fingerprint."""
+_Nature: TypeAlias = tuple[Codec, bool, str]
+"""The codec of a function's result, whether it is async, and its name in a fingerprint."""
+_natures: WeakKeyDictionary[FunctionType, _Nature] = WeakKeyDictionary()
+
+
+def _nature(fn: Callable[..., Any]) -> _Nature:
     inner = partial(fn).func
     name = getattr(inner, "__qualname__", None)
     if not isinstance(name, str):
@@ -74,17 +78,16 @@ class Function:
         if not callable(fn):
             raise refuse(f"step {name!r}", "given a function and its arguments apart", fn)
         plain = fn.__func__ if type(fn) is MethodType else fn
-        is_lasting = (  # or the cache would keep the application's objects
-            type(plain) is FunctionType
-            and plain.__closure__ is None
-            and _SCALARS.issuperset(map(type, defaults_of(plain)))
-        )
-        nature = _nature(plain) if is_lasting else _nature.__wrapped__(fn)
+        is_plain = False
+        if type(plain) is FunctionType and plain.__closure__ is None:
+            nature = _natures.get(plain) or _natures.setdefault(plain, _nature(plain))
+            is_plain = plain is fn and not kwargs
+        else:
+            nature = _nature(fn)
         self.codec, self.is_async, self._name = nature
         self.call = partial(fn, *args, **kwargs)  # which takes in a `partial` that it is given
-        self.is_self_contained = (
-            is_lasting and plain is fn and not kwargs and _SCALARS.issuperset(map(type, args))
-        )
+        given = *args, *defaults_of(fn)
+        self.is_self_contained = is_plain and _SCALARS.issuperset(map(type, given))
         """Most steps are plain functions of numbers and text, which can reach no connection."""
 
     @property
