@@ -72,7 +72,7 @@ async def test_the_command_line_has_each_child_call_the_factory_and_make_its_dep
     handle = await runtime.enqueue(Call("greet"))
     command = "worker made:make --deps made:deps --until-idle --pool-size 1 --pool-max-memory 1GB"
     main = "import sys; sys.stderr = sys.stdout; from queue_runtime.cli import main; main()"
-    worker = await processes.python("-c", main, *command.split(), PYTHONPATH=str(tmp_path))
+    worker = await processes.python("-c", main, *command.split(), also_imports=tmp_path)
     log = await output_of(worker)
     assert await soon(handle.result()) is True
     assert log.count(f"hello from a child [job={handle.id} ") == 1

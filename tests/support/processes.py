@@ -33,8 +33,11 @@ class Processes:
         path.write_text(_PRELUDE + textwrap.dedent(source))
         return await self.python(path, *args, **env)
 
-    async def python(self, *args, cold=False, **env):
-        """A `cold` one has imported nothing when it begins."""
+    async def python(self, *args, cold=False, also_imports=None, **env):
+        """A `cold` one has imported nothing when it begins. `also_imports` is a folder."""
+        if also_imports:
+            folders = [str(also_imports), os.environ.get("PYTHONPATH")]
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         process = await asyncio.create_subprocess_exec(
             sys.executable if cold else self._python,
             *map(str, args),
@@ -61,5 +64,5 @@ async def line_from(process):
 async def output_of(process):
     """All that the process prints, once it has exited cleanly."""
     output, _ = await soon(process.communicate())
-    assert process.returncode == 0
+    assert process.returncode == 0, f"{process.returncode}: {output.decode()}"
     return output.decode()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import textwrap
 import threading
@@ -40,8 +39,7 @@ async def serve(processes, folder, names, *options):
     """The command line's worker, once the jobs with these names are running."""
     (folder / "deployed_app.py").write_text(textwrap.dedent(APP))
     command = ["-m", "queue_runtime", "worker", "deployed_app:runtime", *options]
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    worker = await processes.python(*command, PYTHONPATH=path)
+    worker = await processes.python(*command, also_imports=folder)
     await eventually(lambda: all((folder / name).exists() for name in names))
     return worker
 
