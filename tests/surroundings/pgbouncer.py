@@ -58,6 +58,9 @@ def pgbouncer(cluster, host=None, port=None, **settings):
             time.sleep(0.05)
         yield f"postgresql://postgres@{address}:{port}/postgres"
     finally:
+        if process.poll() is not None:
+            last = (folder / "log").read_text().splitlines()[-10:]
+            print(f"PgBouncer exited with {process.returncode}:", *last, sep="\n")
         process.kill()
         process.wait()
         shutil.rmtree(folder)
