@@ -140,3 +140,40 @@ async def test_an_outer_one_overrules_the_inner_only_while_that_unwinds(t, outer
         return path
 
     await assert_a_replay_agrees(t, decide, paths)
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("passes", range(6))
+@pytest.mark.parametrize(
+    ("outer", "make"),
+    [
+        (by_anyio, directly),
+        *((asyncio.timeout, make) for make in (directly, asyncio.gather, in_a_group)),
+    ],
+)
+async def test_an_outer_one_may_come_due_in_any_pass_after_the_inner(t, outer, make, passes):
+    paths, loop = [], asyncio.get_running_loop()
+
+    def stall(passes):
+        if passes:
+            loop.call_soon(stall, passes - 1)
+        else:
+            time.sleep(0.1)
+
+    async def decide(ctx):
+        path = []
+        with contextlib.suppress(TimeoutError):
+            async with outer(0.1):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(0.02) as inner:
+                        if not paths:
+                            loop.call_at(inner.when(), stall, passes)
+                        await make(ctx.step("slow", forever))
+                path.append("inner")
+                await forever()
+        return path
+
+    async def in_a_branch(ctx):
+        return (await asyncio.gather(decide(ctx)))[0]
+
+    await assert_a_replay_agrees(t, decide if make is directly else in_a_branch, paths)

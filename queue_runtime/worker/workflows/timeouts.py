@@ -216,6 +216,14 @@ class Timeouts:
             if (outer := around[at]).cancels and outer.source in self._watched:
                 if earlier := self._kept_places.get(outer.source):
                     earlier[1].cancel()
+                soon = self._loop.time() + _LEAD
+                if outer.when < soon and not (
+                    outer.is_firing() or outer.source in self._fired_again
+                ):
+                    outer.when = (
+                        soon  # or it may fire in this pass, and be checked only in the next
+                    )
+                    outer.move_to(soon)
                 self._kept_places[outer.source] = (
                     self._calls.interpose(records.timeout(call, at)),
                     self._loop.call_at(outer.when, check, outer.source),
