@@ -5,10 +5,11 @@ import re
 
 import pytest
 
-from queue_runtime import Call, Context
+from queue_runtime import Call, Constant, Context
 from queue_runtime.driver import Access
 from queue_runtime.storage.operation import clock
 from queue_runtime.storage.writer import Write, WriteSource
+from tests.support.holds import holding
 from tests.support.statements import containing, record_transactions
 from tests.support.waiting import eventually, reaches, soon
 
@@ -54,6 +55,37 @@ async def test_a_step_whose_job_is_locked_holds_up_no_other_job(postgres):
             assert await soon(free.result()) == 2
             assert await runtime.jobs.steps(blocked.id) == []
         assert await soon(blocked.result()) == 1
+
+
+@pytest.mark.one_server
+@pytest.mark.parametrize("fails_first", [False, True])
+async def test_a_lock_that_goes_in_the_middle_of_a_commit_loses_no_step(postgres, fails_first):
+    runtime, begun, ends = postgres.runtime(), [], {name: asyncio.Event() for name in "abc"}
+
+    async def work(name):
+        begun.append(name)
+        if fails_first and begun.count(name) == 1:  # its record then has more columns
+            raise ConnectionError
+        await ends[name].wait()
+
+    @runtime.task(context=True)
+    async def flow(ctx: Context, names: str) -> None:
+        retrying = ctx.using(max_attempts=2, backoff=Constant(0)) if fails_first else ctx
+        await asyncio.gather(*(retrying.step(name, work, name) for name in names))
+
+    async with runtime, runtime.worker():
+        locked, _ = await flow.enqueue("ac"), await flow.enqueue("b")
+        await eventually(lambda: len(begun) == 3 * (1 + fails_first))
+        event = "BEFORE INSERT ON queue_runtime_steps FOR EACH ROW WHEN (new.name = 'b')"
+        with holding(postgres, event) as held, postgres.connect() as application:
+            sql = "SELECT 1 FROM queue_runtime_jobs WHERE id = %s FOR UPDATE"
+            application.execute(sql, [locked.id])
+            for end in ends.values():
+                end.set()
+            await eventually(held)
+        await soon(locked.result())
+        steps = await runtime.jobs.steps(locked.id)
+    assert {step.name: step.state for step in steps} == {"a": "completed", "c": "completed"}
 
 
 async def test_outcomes_that_wait_to_be_written_hold_claims_back(db, runtime):

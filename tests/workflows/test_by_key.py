@@ -20,6 +20,7 @@ from queue_runtime import (
     SignalTimeout,
     Unique,
 )
+from tests.support.holds import holding
 from tests.support.transactions import application
 from tests.support.waiting import eventually, soon
 
@@ -292,17 +293,10 @@ async def test_no_order_of_a_signal_and_an_end_loses_it(postgres, stack, done, e
         assert sorted(done) == [0, 1, 2]
 
 
-_HOLD_DELETES = """
-    CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
-        AS 'BEGIN PERFORM pg_advisory_xact_lock_shared({}); RETURN NULL; END';
-    CREATE TRIGGER hold AFTER DELETE ON queue_runtime_signals FOR EACH ROW EXECUTE FUNCTION hold()
-"""
-
-
 @pytest.mark.one_server
 async def test_two_ended_jobs_with_one_signal_do_not_each_leave_it_to_the_other(postgres, stack):
     async with postgres.runtime() as runtime:
-        a, b = (stack.enter_context(closing(postgres.connect())) for _ in "ab")
+        a = stack.enter_context(closing(postgres.connect()))
 
         @runtime.task(context=True, unique=Unique())
         async def flow(ctx: Context) -> int:
@@ -319,19 +313,13 @@ async def test_two_ended_jobs_with_one_signal_do_not_each_leave_it_to_the_other(
         await runtime.work(until_idle=True, repair=False)
         a.commit()
 
-        def are_held():
-            sql = "SELECT 1 FROM pg_locks WHERE objid::int = ? AND NOT granted"
-            return len(postgres.sql(sql, hold))
-
-        ((hold, _),) = b.execute("SELECT pg_backend_pid(), pg_advisory_lock(pg_backend_pid())")
-        postgres.sql(_HOLD_DELETES.format(hold))
-        a.execute("SELECT 1 FROM queue_runtime_jobs WHERE id = %s FOR UPDATE", [first.id])
-        cancelling = asyncio.create_task(second.cancel())
-        await eventually(lambda: cancelling.done() or are_held())
-        a.commit()
-        working = asyncio.create_task(runtime.work(until_idle=True, repair=False))
-        await eventually(lambda: are_held() + cancelling.done() == 2)
-        b.close()
+        with holding(postgres, "AFTER DELETE ON queue_runtime_signals FOR EACH ROW") as held:
+            a.execute("SELECT 1 FROM queue_runtime_jobs WHERE id = %s FOR UPDATE", [first.id])
+            cancelling = asyncio.create_task(second.cancel())
+            await eventually(lambda: cancelling.done() or held())
+            a.commit()
+            working = asyncio.create_task(runtime.work(until_idle=True, repair=False))
+            await eventually(lambda: held() + cancelling.done() == 2)
         await asyncio.gather(cancelling, working)
         await runtime.work(until_idle=True, repair=False)
         assert await flow.by_key().result(0) == 7

@@ -125,7 +125,7 @@ class StepWrite(Struct, gc=False):
         does_more = any(
             r.signal_id or r.is_reply or r.is_left_to_undo or r.unmarks for r in self.records
         )
-        return not (self.resets_attempts or does_more)
+        return len(self.records) == 1 and not (self.resets_attempts or does_more)
 
 
 def load(job_id: int) -> Operation[dict[str, Record]]:
@@ -183,9 +183,14 @@ def running(job: Row) -> Operation[dict[str, int]]:
 
 
 def access_for(writes: Sequence[StepWrite]) -> Access:
-    return (
-        Access.ONE_WRITE if all(write.is_one_statement for write in writes) else Access.TRANSACTION
-    )
+    are_simple = all(write.is_one_statement for write in writes)
+    return access_for_plain(writes) if are_simple else Access.TRANSACTION
+
+
+def access_for_plain(writes: Sequence[StepWrite]) -> Access:
+    """One statement tries a job's lock anew for each record, so of two it could store just one."""
+    are_apart = len({write.job for write in writes}) == len(writes)
+    return Access.ONE_WRITE if are_apart else Access.TRANSACTION
 
 
 def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
@@ -198,6 +203,8 @@ def store_together(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
 
 def store_plain(writes: Sequence[StepWrite]) -> Operation[list[bool]]:
     """`store_together` with fewer columns, for writes that are each one plain record."""
+    if access_for_plain(writes) is Access.TRANSACTION:
+        return store_together(writes)
     return _PLAIN_RECORD.if_held(writes, [(write, write.records[0]) for write in writes])
 
 

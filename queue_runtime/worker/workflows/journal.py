@@ -29,7 +29,7 @@ def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[He
 
 _OUTAGE_PAUSE = 0.25
 _LOADS = BatchedOperation(_load, lambda _: Access.READ)
-_PLAIN_STEPS = BatchedOperation(steps.store_plain, lambda _: Access.ONE_WRITE)
+_PLAIN_STEPS = BatchedOperation(steps.store_plain, steps.access_for_plain)
 _STEPS = BatchedOperation(steps.store_together, steps.access_for)
 
 
