@@ -7,7 +7,7 @@ from benchmarks.reporting import chart, tables
 
 DEFAULT_PATH = ROOT / "docs" / "performance.md"
 README = ROOT / "benchmarks" / "README.md"
-IN_THE_MANUAL = ("Beside other queues", "Everyday work", "Workflows", "Streams and agents")
+IN_THE_MANUAL = ("Beside other queues", "Workflows", "Streams and agents")
 """The sections that someone would choose or size a system by."""
 
 
