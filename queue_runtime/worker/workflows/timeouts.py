@@ -220,9 +220,8 @@ class Timeouts:
                 if outer.when < soon and not (
                     outer.is_firing() or outer.source in self._fired_again
                 ):
-                    outer.when = (
-                        soon  # or it may fire in this pass, and be checked only in the next
-                    )
+                    # Or it may fire in this pass, and be checked only in the next.
+                    outer.when = soon
                     outer.move_to(soon)
                 self._kept_places[outer.source] = (
                     self._calls.interpose(records.timeout(call, at)),
