@@ -8,8 +8,8 @@ import pytest
 import uvloop
 
 from queue_runtime import Context
-from queue_runtime.testing import harness
 from tests.workflows.test_nested_timeouts import by_anyio, forever, in_a_group
+from tests.workflows.test_on_uvloop import replayed_on
 
 LOOPS = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 TIMEOUTS = [asyncio.timeout, by_anyio]
@@ -26,15 +26,8 @@ async def after_a_replay(db, run, decide):
         await ctx.step(str(sides[-1]), int)
         await ctx.sleep("later", 60)
 
-    async def twice():
-        async with harness(runtime, db.url) as t:
-            handle = await flow.enqueue()
-            await t.drain()
-            await t.advance(60)
-            await t.drain()
-            return (await runtime.jobs.explain(handle.id)).reason
-
-    return await asyncio.to_thread(run, twice()), sides
+    why = await replayed_on(run, runtime, db, flow, lambda handle: runtime.jobs.explain(handle.id))
+    return why.reason, sides
 
 
 @LOOPS

@@ -11,6 +11,20 @@ from queue_runtime import Context
 from queue_runtime.testing import harness
 
 
+async def replayed_on(run, runtime, db, flow, read):
+    """Runs a flow past a minute's sleep, on the event loop of `run`. Gives `read(handle)`."""
+
+    async def twice():
+        async with harness(runtime, db.url) as t:
+            handle = await flow.enqueue()
+            await t.drain()
+            await t.advance(60)
+            await t.drain()
+            return await read(handle)
+
+    return await asyncio.to_thread(run, twice())
+
+
 async def ahead_of_a_stall():
     """The event loop will block just after the caller's next `await`, in the same pass."""
     loop = asyncio.get_running_loop()
@@ -51,12 +65,5 @@ async def test_a_timeout_that_fires_before_its_task_begins(db, is_in_time, short
         sides.append(side)
         await asyncio.wait([task])
 
-    async def run():
-        async with harness(runtime, db.url) as t:
-            handle = await flow.enqueue()
-            await t.drain()
-            await t.advance(60)
-            await t.drain()
-            return await handle.result(0)
-
-    assert (await asyncio.to_thread(uvloop.run, run()), sides) == (first, [first])
+    result = await replayed_on(uvloop.run, runtime, db, flow, lambda handle: handle.result(0))
+    assert (result, sides) == (first, [first])
