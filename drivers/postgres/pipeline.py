@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from queue_runtime.driver import Query, Rows
 
+from .idling import open_transport
 from .server import STATEMENT_CACHE_SIZE, Connection
 from .wire import INT32, RowReader, values_of
 
@@ -66,8 +67,7 @@ def keep_messages_whole(connection: Connection) -> None:
 
 
 def _transport_of(connection: Connection) -> asyncio.Transport:
-    transport: asyncio.Transport = connection._transport  # type: ignore[attr-defined]
-    if connection.is_closed() or transport.is_closing():  # asyncpg hears of that a moment later
+    if not (transport := open_transport(connection)):
         raise ConnectionResetError("the connection was closed")
     return transport
 

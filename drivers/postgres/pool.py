@@ -19,6 +19,7 @@ from queue_runtime.driver import DatabaseFull
 from queue_runtime.errors import DatabaseUnavailable
 from queue_runtime.event_loop import start_task
 
+from .idling import put_to_rest, wake
 from .server import FAILURES, Connection, Server
 
 IDLE_LIFETIME = 10.0
@@ -102,10 +103,11 @@ class Pool:
         """The one that was used last, so that those which are not needed grow old."""
         while self._idle:
             connection = self._idle.pop()
-            if not connection.is_closed():
+            if wake(connection):
                 self._taken[connection] = time.monotonic()
                 return connection
             self._needed_until.pop(connection, None)
+            connection.terminate()
         return None
 
     def give_back(self, connection: Connection) -> None:
@@ -123,6 +125,7 @@ class Pool:
             return
         if self._was_needed(since) or connection not in self._needed_until:
             self._needed_until[connection] = time.monotonic() + IDLE_LIFETIME
+        put_to_rest(connection)
         self._idle.append(connection)
         if self._shrinking is None:
             self._shrink()

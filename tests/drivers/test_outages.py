@@ -253,3 +253,29 @@ async def test_a_transaction_is_accepted_after_the_server_has_restarted(server, 
             runtime.enqueue_sync(Call("k"), connection)
             connection.commit()
         assert server.sql("SELECT kind FROM queue_runtime_jobs") == [("k",)]
+
+
+CALLS = {
+    "read": lambda runtime: runtime.jobs.count(),
+    "write": lambda runtime: runtime.enqueue(Call("k")),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+async def test_a_connection_that_ended_while_the_loop_was_busy_fails_no_call(server, call):
+    async with server.runtime() as runtime:
+        server.end_backends()
+        await CALLS[call](runtime)
+        assert await runtime.jobs.count() == (call == "write")
+
+
+@pytest.mark.parametrize("call", CALLS)
+async def test_a_connection_that_the_server_is_about_to_close_fails_no_call(server, link, call):
+    async with Runtime(server.url_through(link.url)) as runtime:
+        link.silence()
+        server.end_backends()
+        await eventually(lambda: link.deliver_part(1000))  # its last words, but not the close
+        link.resume(old=False)
+        await server.runtime().jobs.count()  # the loop reads them meanwhile
+        await CALLS[call](runtime)
+        assert await runtime.jobs.count() == (call == "write")

@@ -96,7 +96,13 @@ async def test_the_certificate_is_checked_against_host_and_not_hostaddr(server, 
     assert isinstance(raised.value, DatabaseError)
 
 
-def test_pipelines_work_over_tls_on_either_event_loop(server, certificate):
+def on_either_event_loop(main):
+    for make_loop in (asyncio.new_event_loop, pytest.importorskip("uvloop").new_event_loop):
+        with asyncio.Runner(loop_factory=make_loop) as runner:
+            runner.run(main())
+
+
+def test_pipelines_work_over_tls(server, certificate):
     async def drain():
         runtime = Runtime(f"{server.url}&sslmode=require")
 
@@ -109,6 +115,16 @@ def test_pipelines_work_over_tls_on_either_event_loop(server, certificate):
             handles = [await echo.using(group="one").enqueue(text) for text in texts]
             assert [await handle.result(timeout=30) for handle in handles] == texts
 
-    for make_loop in (asyncio.new_event_loop, pytest.importorskip("uvloop").new_event_loop):
-        with asyncio.Runner(loop_factory=make_loop) as runner:
-            runner.run(drain())
+    on_either_event_loop(drain)
+
+
+def test_an_ended_connection_fails_no_call_however_much_of_that_was_read(server, certificate):
+    async def count():
+        async with Runtime(f"{server.url}&sslmode=require") as runtime:
+            for passes in range(6):
+                server.end_backends()
+                for _ in range(passes):
+                    await asyncio.sleep(0)
+                assert await runtime.jobs.count() == 0
+
+    on_either_event_loop(count)

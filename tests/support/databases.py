@@ -82,6 +82,11 @@ class Postgres(_Database):
         """An application's own synchronous connection, with this schema as its default."""
         return psycopg.connect(self.dsn, options=f"-c search_path={self.schema}")
 
+    def end_backends(self):
+        """Ends the runtimes' connections, and blocks until they have gone."""
+        ours = "FROM pg_stat_activity WHERE application_name = ?"
+        assert self.sql(f"SELECT pg_terminate_backend(pid, 30000) {ours}", self.schema)
+
     @contextmanager
     def whole(self):
         """The URL of a new database. If Django's tests leave theirs behind, that goes too."""

@@ -66,12 +66,10 @@ async def test_closing_the_runtime_closes_the_kept_connections_too(postgres):
     await eventually(has_closed_although_never_idle)
 
 
-async def test_a_connection_that_the_server_ended_is_replaced(postgres):
+def test_a_connection_that_the_server_ended_is_replaced(postgres):
     runtime = postgres.runtime()
     runtime.enqueue_sync(Call("kind"))
-    for pid in backends(postgres):
-        postgres.sql("SELECT pg_terminate_backend(?)", pid)
-    await eventually(lambda: not backends(postgres))
+    postgres.end_backends()
     runtime.enqueue_sync(Call("kind"))
     assert stored(postgres) == 2
 
