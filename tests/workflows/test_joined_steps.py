@@ -48,17 +48,13 @@ async def test_the_writes_to_an_argument_happen_once(db, t, ledger, kind):
 class Books:
     def __init__(self, unit_of_work, db, entry):
         self.unit_of_work, self.where = unit_of_work, [db, entry]
-        self.has_entered = asyncio.Event()
 
     async def enter(self):
         db, entry = self.where
         await entering(db, self.unit_of_work.app, entry)()
-        self.has_entered.set()
 
     async def look(self):
-        """Had it ended a moment sooner, its record would have to wait for SQLite's write lock."""
-        if self.where[0].name == "sqlite":
-            await self.has_entered.wait()
+        pass
 
 
 @pytest.mark.parametrize(

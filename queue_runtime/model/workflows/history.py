@@ -219,6 +219,7 @@ class History:
             return (
                 f"{call.kind} {call.name!r} was about to start, but an earlier run"
                 f" went by way of {name!r}, which this one has not reached. Read whatever the"
-                " handler branches on inside a step"
+                " handler branches on inside a step. If it rolls a step back and goes on, do that"
+                " inside the step"
             )
         return None

@@ -108,7 +108,7 @@ class Branches:
         for task in [handler, *callers] if handler else []:
             if not task.done():
                 # The handler may not be waiting for these, but their timeouts count all the same.
-                for awaiter in _awaiters(task, self._seen) if task is not handler else ():
+                for awaiter in awaiters_of(task, self._seen) if task is not handler else ():
                     self._is_stalled(awaiter, ())
                 stalled.append(self._is_stalled(task, ()))
         others = []
@@ -260,7 +260,7 @@ class Branches:
                 yield from self._notice(_inside(value), as_completed, depth - 1)
 
 
-def _awaiters(future: Future, seen: Container[Future]) -> list[Future]:
+def awaiters_of(future: Future, seen: Container[Future] = ()) -> list[asyncio.Task[Any]]:
     """The tasks that wait for it, through one another: the outermost first, and none `seen`."""
     chain = [future]
     while future not in seen and (up := [f for f in _woken_by(future) if f not in chain]):

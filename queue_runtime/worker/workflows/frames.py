@@ -7,10 +7,11 @@ open blocks, and they must be found: run `make surroundings` on each new version
 import asyncio
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from types import (
     BuiltinMethodType,
+    CellType,
     CoroutineType,
     FrameType,
     FunctionType,
@@ -64,13 +65,31 @@ def values_of(coroutine: object) -> list[Any]:
 
 
 async def open_blocks(task: asyncio.Task[Any]) -> list[object]:
-    """The context managers that a task is inside. They show only while it is suspended."""
+    """The context managers that a task is inside."""
+    return await _look_at(task, lambda coroutine: _managers(coroutine, MAX_WRAPPERS))
+
+
+async def in_hand(task: asyncio.Task[Any]) -> list[object]:
+    """Those, and the values of its variables."""
+
+    def held_by(coroutine: object) -> Iterator[object]:
+        yield from _managers(coroutine, MAX_WRAPPERS)
+        for value in values_of(coroutine):
+            yield from gc.get_referents(value) if type(value) is CellType else [value]
+
+    return await _look_at(task, held_by)
+
+
+async def _look_at(
+    task: asyncio.Task[Any], read: Callable[[object], Iterator[object]]
+) -> list[object]:
+    """A task's coroutines show only while it is suspended."""
     found: asyncio.Future[list[object]] = task.get_loop().create_future()
 
     def look() -> None:
         if not found.done():
             frames = frames_of(task, to_call=True)[0]
-            found.set_result([m for link, _ in frames for m in _managers(link, MAX_WRAPPERS)])
+            found.set_result([value for link, _ in frames for value in read(link)])
 
     task.get_loop().call_soon(look)
     return await found

@@ -1,13 +1,14 @@
 """One job's records: those that earlier runs stored, and those that this run has yet to."""
 
 import asyncio
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from functools import cached_property, partial
 
 from msgspec.structs import replace
 
 from queue_runtime.driver import Access
 from queue_runtime.errors import ClaimLost, DatabaseUnavailable
+from queue_runtime.event_loop import start_task
 from queue_runtime.model.outcomes import NewJob, Released
 from queue_runtime.model.streams import Head
 from queue_runtime.model.workflows.records import ROUNDS, UNKNOWN, Record, StepState
@@ -19,7 +20,7 @@ from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.workflows.code import digest_of
 from queue_runtime.worker.workflows.emitter import Emitter
-from queue_runtime.worker.workflows.transactions import JoinedSteps, Transaction
+from queue_runtime.worker.workflows.transactions import JoinedSteps, Transaction, Turns
 
 
 def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[Head]]]]:
@@ -28,9 +29,13 @@ def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[He
 
 
 _OUTAGE_PAUSE = 0.25
+_SLOW_WRITE = 0.02
 _LOADS = BatchedOperation(_load, lambda _: Access.READ)
 _PLAIN_STEPS = BatchedOperation(steps.store_plain, steps.access_for_plain)
 _STEPS = BatchedOperation(steps.store_together, steps.access_for)
+
+IsLockedOut = Callable[[], Awaitable[bool]]
+"""Tells whether a write would wait for ever, since the handler has SQLite's write lock."""
 
 
 class WriteLockHeld(DatabaseUnavailable):
@@ -43,7 +48,8 @@ class Journal:
     A value is stored before the handler is given it. What is noted goes with the next write, and
     no step begins before that. A failure, or a call that the handler gave up on, is tentative: it
     is noted when the handler goes on to another call, and forgotten if the attempt ends first.
-    No record is stored before the items that were emitted ahead of it.
+    No record is stored before the items that were emitted ahead of it. While the handler itself
+    keeps SQLite locked, a value is only noted, and steps go on.
 
     A step that has an undo is marked as begun before its effect. Its result replaces the mark, and
     an error removes it. So a mark that is left is that of a step which was cut short.
@@ -51,6 +57,7 @@ class Journal:
 
     emitter: Emitter | None = None
     """Most jobs have no stream."""
+    _was_locked_out = False
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -75,9 +82,8 @@ class Journal:
         )
 
     @cached_property
-    def shared_transaction(self) -> asyncio.Lock:
-        """Steps in an open transaction run one at a time, so that their writes are told apart."""
-        return asyncio.Lock()
+    def turns(self) -> Turns:
+        return Turns()
 
     async def read(self) -> tuple[dict[str, Record], list[Head]]:
         """The stored records, and the heads of the job's streams."""
@@ -103,7 +109,7 @@ class Journal:
             if not (to_suspend and record.kind in ROUNDS and record.failures):
                 self.note(record)
 
-    async def mark(self, step: Record) -> None:
+    async def mark(self, step: Record, unless: IsLockedOut | None) -> None:
         self._unmarked.pop(step.name, None)
         if earlier := self.records.get(step.name):
             mark = replace(earlier, state=StepState.WAITING)
@@ -111,7 +117,7 @@ class Journal:
             mark = self.stamped(step)
             mark.state = StepState.BEGUN
         mark.undo = UNKNOWN
-        await self._write(mark)
+        await (self._write_unless(unless, mark) if unless else self._write(mark))
 
     def unmark(self, name: str) -> None:
         """It goes with the next write. A result that has been stored is not touched."""
@@ -144,16 +150,19 @@ class Journal:
     def has_unstored(self) -> bool:
         return bool(self._noted or self._in_doubt or self._unmarked)
 
-    async def flush(self) -> None:
+    async def flush(self, unless: IsLockedOut | None = None) -> None:
         if self.has_unstored:
-            await self._write()
+            await (self._write_unless(unless) if unless else self._write())
 
-    async def store(self, record: Record) -> None:
-        """What the record tells of has happened, so if this is cancelled it goes with the next."""
+    async def store(self, record: Record, unless: IsLockedOut | None = None) -> None:
+        """What the record tells of has happened, so if this gives up it goes with the next."""
         self.records[record.name] = record
         self._noted.pop(record.name, None)
         try:
-            await self._write(record)
+            if unless is None:
+                await self._write(record)
+            elif not await self._write_unless(unless, record):
+                self._noted.setdefault(record.name, self.records[record.name])
         except asyncio.CancelledError:
             self._noted.setdefault(record.name, self.records[record.name])
             raise
@@ -213,6 +222,24 @@ class Journal:
                     raise self.lose()
                 self._written(write)
                 return
+
+    async def _write_unless(self, is_locked_out: IsLockedOut, *more: Record) -> bool:
+        """Gives whether it wrote. Another branch may take the lock while it waits."""
+        if self._was_locked_out and await is_locked_out():
+            return False
+        writing, pause = start_task(self._write(*more)), _SLOW_WRITE
+        try:
+            self._was_locked_out = False
+            while not (await asyncio.wait([writing], timeout=pause))[0]:
+                if await is_locked_out() and not writing.done():
+                    self._was_locked_out = True
+                    return False
+                pause = min(2 * pause, _OUTAGE_PAUSE)
+        finally:
+            if not writing.cancel() and not writing.cancelled():
+                writing.exception()  # or asyncio would log it, if this is cancelled
+        writing.result()
+        return True
 
     async def store_in(self, tx: Transaction, record: Record) -> None:
         """On SQLite what is noted goes too, since the transaction has the lock that it needs."""

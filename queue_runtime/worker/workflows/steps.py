@@ -40,10 +40,12 @@ from queue_runtime.worker.attempt.attempt import Attempt, StepTry, current_try
 from queue_runtime.worker.attempt.handler import contained
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.frames import open_blocks
+from queue_runtime.worker.workflows.journal import IsLockedOut
 from queue_runtime.worker.workflows.scheduler import Scheduler
 from queue_runtime.worker.workflows.transactions import Transaction, Watch
 from queue_runtime.worker.workflows.waits import Parked
 from queue_runtime.worker.workflows.wrappers import connections_of, defaults_of, wrapped_connections
+from queue_runtime.worker.workflows.write_lock import is_held_around
 
 _SCALARS = frozenset({int, str, float, bool, type(None)})
 
@@ -147,7 +149,7 @@ class Step:
         calls, policy = self._calls, self._policy
         if call.record.result is not None:  # it went on after an earlier run had given it up
             done = calls.finish(call, replace(call.record, state=StepState.COMPLETED))
-            return await self._journal.store(done)
+            return await self._journal.store(done, self._is_locked_out)
         if call.record.due_at is not None:
             await self._back_off(Parked(call))
         try_once: Callable[[], Awaitable[Exception | None]]
@@ -178,6 +180,15 @@ class Step:
         """Whether there is certainly no connection to watch."""
         has_others = self.attempt.provided or self._call.is_in_thread or self._call.is_in_a_block
         return self._function.is_self_contained and not has_others
+
+    @property
+    def _is_locked_out(self) -> IsLockedOut | None:
+        """None if SQLite's write lock can be on no connection that the step does not watch."""
+        calls, journal = self._calls, self._journal
+        is_alone = self._call.is_own and len(calls.open) == 1 and not calls.callers
+        if not journal.has_one_writer or (is_alone and not journal.joined.last):
+            return None
+        return partial(is_held_around, self._call.task, self.attempt, journal.joined)
 
     async def _back_off(self, parked: Parked) -> None:
         await self._scheduler().park(parked)
@@ -227,7 +238,7 @@ class Step:
         may_hold_lock = self._watch or self.attempt.provided or self._call.is_in_thread
         if not (may_hold_lock and await Watch.holds_lock(self.attempt, self._watch)):
             self.is_marked = True
-            await self._journal.mark(self._call.record)
+            await self._journal.mark(self._call.record, self._is_locked_out)
 
     @property
     def _is_unwanted(self) -> bool:
@@ -235,11 +246,25 @@ class Step:
 
     async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
-        watch = self._watch
-        if watch and watch.has_open_transaction and not self._call.record.inside:
-            async with self._journal.shared_transaction:
-                return await self._try_now(is_protected)
-        return await self._try_now(is_protected)
+        if not (self._watch or self._has_given_tx):
+            return await self._try_now(is_protected)
+        sources = self._watch.sources if self._watch else [self._policy.tx]
+        async with self._journal.turns.taken_in(() if self._call.record.inside else sources):
+            if self._has_given_tx:
+                await self._adopt_given_tx()
+            return await self._try_now(is_protected)
+
+    @property
+    def _has_given_tx(self) -> bool:
+        return self._policy.tx is not None and not _is_atomic_block(self._policy.tx)
+
+    async def _adopt_given_tx(self) -> None:
+        self._tx = await Transaction.of(self.attempt, self._policy.tx)
+        if self._tx.adopted.autocommit:
+            raise InvalidInput(
+                f"step {self.name!r} was given a tx= with no transaction open, so its writes"
+                " could not commit with its record; begin one around the step"
+            )
 
     async def _try_now(self, is_protected: bool = False) -> Exception | None:
         if is_protected and not self._is_unwanted:
@@ -281,18 +306,11 @@ class Step:
             self._watch = (
                 None if self._reaches_nothing else await Watch.on(attempt, await self._near())
             )
-        elif not _is_atomic_block(tx):
-            self._tx = await Transaction.of(attempt, tx)
-            if self._tx.adopted.autocommit:
-                raise InvalidInput(
-                    f"step {self.name!r} was given a tx= with no transaction open, so its writes"
-                    " could not commit with its record; begin one around the step"
-                )
-        elif self._function.is_async:
+        elif _is_atomic_block(tx) and self._function.is_async:
             raise InvalidInput(f"step {self.name!r} has tx=atomic(), so it must be a plain `def`")
-        is_due = journal.has_one_writer and journal.has_unstored and not self._tx
+        is_due = journal.has_one_writer and journal.has_unstored and not self._has_given_tx
         if is_due and not await Watch.holds_lock(attempt, self._watch):
-            await journal.flush()
+            await journal.flush(self._is_locked_out)
 
     async def _near(self) -> list[object]:
         """What may be a connection that the step writes on."""
@@ -426,7 +444,7 @@ class Step:
         elif (final := journal.records.get(self.name)) and final.sequence == record.sequence:
             record = record.abandoned()
         if not tx:
-            return await journal.store(record)
+            return await journal.store(record, self._is_locked_out)
         call.is_joined, self.joined = True, tx.source
         return await journal.store_in(tx, record)
 

@@ -9,10 +9,11 @@ import asyncio
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from queue_runtime.driver import Access, AsyncTransaction
 from queue_runtime.errors import InvalidInput
@@ -78,7 +79,7 @@ class Watch:
 
     def __init__(self, attempt: Attempt, sources: list[Any]) -> None:
         self._attempt = attempt
-        self._sources = sources
+        self.sources = sources
         self._before: dict[int, object] = {}
         self._unflushed: dict[int, set[int]] = {}
         self._written: list[object] | None = None
@@ -92,19 +93,14 @@ class Watch:
         return cls(attempt, list(sources.values())) if sources else None
 
     async def begin(self) -> None:
-        for source in self._sources:
+        for source in self.sources:
             self._unflushed[id(source)] = _unflushed(source)
             for connection in _connections(source):
                 self._before[id(connection)] = await _uncommitted(connection)
 
     @property
-    def has_open_transaction(self) -> bool:
-        connections = (c for source in self._sources for c in _connections(source))
-        return any(_is_in_transaction(c, _kind(c)) for c in connections)
-
-    @property
     def is_blocking(self) -> bool:
-        return not any(map(_is_async, self._sources))
+        return not any(map(_is_async, self.sources))
 
     def around(self, fn: Callable[[], T]) -> T:
         """Begin, call and look on the connections' own thread, with nothing else in between."""
@@ -125,14 +121,14 @@ class Watch:
     async def has_writes(self) -> bool:
         """For a step that has failed, perhaps because its writes cannot be sent."""
         try:
-            return bool(await self.written_in()) or any(map(_has_failed, self._sources))
+            return bool(await self.written_in()) or any(map(_has_failed, self.sources))
         except Exception:
             return True
 
     async def lock_holder(self) -> Transaction | None:
         """The transaction that has SQLite's write lock."""
         if self._attempt.services.store.bound.has_one_writer:
-            for source in self._sources:
+            for source in self.sources:
                 for connection in _connections(source):
                     if await _uncommitted(connection):
                         with contextlib.suppress(InvalidInput):
@@ -144,7 +140,7 @@ class Watch:
         if self._written is not None:
             return self._written
         written: dict[int, object] = {}
-        for source in self._sources:
+        for source in self.sources:
             if _unflushed(source) - self._unflushed[id(source)]:
                 await (source.flush() if _is_async(source) else call_back(source.flush))
             for connection in _connections(source):
@@ -176,13 +172,49 @@ class JoinedSteps:
         if is_marked:
             self.marked = [*self.marked, name]
 
+    def of_own_branch(self) -> dict[str, object]:
+        branch = _branch()
+        return {name: source for name, (source, task) in self.names.items() if task is branch}
+
     async def find_uncommitted(self) -> None:
         """Only the caller's own branch is asked, since others may be using their connections."""
-        branch = _branch()
-        own = {name: source for name, (source, task) in self.names.items() if task is branch}
+        own = self.of_own_branch()
         sources = {id(source): source for source in own.values()}
         open_ = {key for key, source in sources.items() if await _is_uncommitted(source)}
         self.uncommitted = [name for name, source in own.items() if id(source) in open_]
+
+
+class Turns:
+    """Steps in one open transaction run one at a time, so that their writes are told apart."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def taken_in(self, sources: Iterable[object]) -> AsyncIterator[None]:
+        keys = sorted({id(part) for source in sources for part in _open_parts(source)})
+        async with contextlib.AsyncExitStack() as stack:
+            for lock in [self._locks.setdefault(key, asyncio.Lock()) for key in keys]:
+                await stack.enter_async_context(lock)
+            yield
+
+
+def _open_parts(source: Any) -> Iterator[object]:
+    """SQLAlchemy begins a transaction before its connection does, or before it has one."""
+    if (session := _session(source)) is not None and session.in_transaction():
+        yield session
+    has_begun = _kind(source) in ("connection", "async connection") and source.in_transaction()
+    yield from (c for c in _connections(source) if has_begun or _is_in_transaction(c, _kind(c)))
+
+
+async def has_write_lock(attempt: Attempt, sources: Iterable[object]) -> bool:
+    """SQLite's. Other tasks may be using them, so only the connections underneath are asked."""
+    for connection in {id(c): c for source in sources for c in _connections(source)}.values():
+        if _kind(connection) in ("sqlite3", "aiosqlite"):
+            with contextlib.suppress(Exception):  # it has been closed, or is another thread's
+                if await Watch(attempt, [connection]).lock_holder():
+                    return True
+    return False
 
 
 def _branch() -> object:
