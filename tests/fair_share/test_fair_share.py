@@ -179,6 +179,25 @@ async def test_an_endless_stream_without_keys_does_not_shut_the_turns_out(runtim
         await eventually(lambda: len(tenants.order) == 12)
 
 
+@pytest.mark.parametrize(
+    ("behind", "turns_have_limit"), [("limit", False), ("group", False), ("group", True)]
+)
+async def test_nor_does_one_whose_jobs_start_as_they_are_woken(runtime, behind, turns_have_limit):
+    """One commit ends a job, wakes the next and claims it, so none is ever seen to be ready."""
+    limits = [ConcurrencyLimit("shared", 1)]
+    tenants = Tenants(runtime, limits=limits * turns_have_limit)
+
+    @runtime.task(limits=limits * (behind == "limit" or turns_have_limit))
+    async def stream() -> None:
+        await runtime.enqueue(call)
+
+    call = stream.using(group="one" if behind == "group" else None).call()
+    await runtime.enqueue_many([call] * 5)
+    await tenants.add("a", 3)
+    async with runtime.worker(concurrency=1, poll_interval=0.05):
+        await eventually(lambda: len(tenants.order) == 3)
+
+
 async def test_children_inherit_the_key_and_the_weight(t):
     @t.runtime.task
     async def page() -> None: ...

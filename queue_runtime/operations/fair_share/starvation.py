@@ -3,16 +3,19 @@
 Jobs without a key go first, and so do those of a rota whose count is far behind. Where these never
 let up, as many turns as there are such jobs are brought forward to now, and again when those have
 started.
+
+A job that is woken and claimed in one commit is never seen to wait. So running jobs count too, at a
+place that has none of its own running.
 """
 
 from typing import NamedTuple
 
 from queue_runtime.driver import Batch
-from queue_runtime.model.fair_share import LAST_TURN, ROUND
+from queue_runtime.model.fair_share import LAST_TURN, ROUND, rota_of
 from queue_runtime.operations import gates
 from queue_runtime.operations.fair_share import turns
 from queue_runtime.operations.workers import registry as workers
-from queue_runtime.storage.operation import BATCH_SIZE, Operation, query
+from queue_runtime.storage.operation import BATCH_SIZE, Operation, query, together
 
 _PLACES_AT_ONCE = 100
 
@@ -37,7 +40,18 @@ class Place(NamedTuple):
     priority: int
 
 
+class Running(NamedTuple):
+    """The running jobs of a queue that have these in common. `turn` is the first, or else 0."""
+
+    priority: int
+    gate: str | None
+    rota: str | None
+    turn: int
+    jobs: int
+
+
 START = Place("", "", 0)
+_WELL_AHEAD = 2 * ROUND
 
 
 def find(waiting: Waiting, after: Place) -> Operation[tuple[list[list[int]], Place]]:
@@ -48,11 +62,12 @@ def find(waiting: Waiting, after: Place) -> Operation[tuple[list[list[int]], Pla
     for queue in {place.queue for place in places}:
         kinds = sorted(kinds_in.get(queue, ()))
         here = [(place.name, place.priority) for place in places if place.queue == queue]
-        for name, priority, count in (yield from _rivals(waiting, queue, here, kinds)):
+        fronts, running = yield from together(_rivals(waiting, queue, here, kinds), _running(queue))
+        for name, priority, turn, rivals in fronts:
             place = Place(name, queue, priority)
-            if ids := (yield from _first(waiting, place, kinds, count)):
-                starved.append(ids)
-    return starved, places[-1] if len(places) == _PLACES_AT_ONCE else START
+            if count := rivals or _running_rivals(waiting, place, turn, running):
+                starved.append((yield from _first(waiting, place, kinds, count)))
+    return list(filter(None, starved)), places[-1] if len(places) == _PLACES_AT_ONCE else START
 
 
 def _places(waiting: Waiting, after: Place) -> Operation[list[Place]]:
@@ -92,14 +107,14 @@ def _in_turn(waiting: Waiting, name: str, priority: str) -> str:
 
 def _rivals(
     waiting: Waiting, queue: str, places: list[tuple[str, int]], kinds: list[str]
-) -> Operation[list[tuple[str, int, int]]]:
-    """How many jobs are well ahead of each place's first, unless it was brought forward."""
+) -> Operation[list[tuple[str, int, int, int]]]:
+    """Each place's first turn, unless it was brought forward, and how many wait well ahead."""
     found = yield from query(
         f"""
-        SELECT name, its_priority, (
+        SELECT name, its_priority, front.turn, (
             SELECT count(*) FROM (
                 SELECT 1 FROM {{jobs}} WHERE {waiting.rivals} AND queue = :queue AND kind IN :kinds
-                    AND priority = its_priority AND run_at < front.turn - {2 * ROUND}
+                    AND priority = its_priority AND run_at < front.turn - {_WELL_AHEAD}
                 LIMIT {BATCH_SIZE}
             ) AS rivals
         ) FROM :places AS places CROSS JOIN {{jobs}} AS front
@@ -110,7 +125,27 @@ def _rivals(
         queue=queue,
         kinds=kinds,
     )
-    return [(name, priority, count) for name, priority, count in found if count]
+    return list(map(tuple, found))
+
+
+def _running(queue: str) -> Operation[list[Running]]:
+    found = yield from query(
+        """
+        SELECT priority, gate, rota, min(coalesce(turn, 0)), count(*) FROM {jobs}
+        WHERE worker IS NOT NULL AND queue || '' = :queue GROUP BY 1, 2, 3
+        """,
+        queue=queue,
+    )
+    return list(map(Running._make, found))
+
+
+def _running_rivals(waiting: Waiting, place: Place, turn: int, running: list[Running]) -> int:
+    near = [some for some in running if some.priority == place.priority]
+    if waiting is AT_LIMITS:
+        near = [some for some in near if some.gate == place.name]
+    if any(some.rota == rota_of(place.name) for some in near):
+        return 0
+    return min(sum(some.jobs for some in near if some.turn < turn - _WELL_AHEAD), BATCH_SIZE)
 
 
 def _first(waiting: Waiting, place: Place, kinds: list[str], count: int) -> Operation[list[int]]:
