@@ -12,6 +12,7 @@ from queue_runtime import Call, Constant, Context, RateLimit, Runtime
 from queue_runtime.dashboard import create_app
 from tests.dashboard.browsing import serving
 from tests.support.cluster import free_port
+from tests.support.marks import long_on_postgres
 from tests.support.proxy import Proxy
 from tests.support.waiting import PATIENCE, eventually
 
@@ -41,9 +42,6 @@ NGINX = """
 """
 expect.set_options(timeout=PATIENCE * 1000)
 on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
-long_on_postgres = pytest.mark.parametrize(
-    "db", ["sqlite", pytest.param("postgres", marks=pytest.mark.long)], indirect=True
-)
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,13 @@
 
 import re
 
+from tests.support.marks import long_on_postgres
+
 CASES = ["cases.harness", "cases.dashboard", "cases.tasks_framework"]
 TABLES = "print(connection.introspection.table_names())"
 
 
+@long_on_postgres
 def test_djangos_runner(site):
     output = site.manage("test", "--no-input", *CASES)
     assert int(re.search(r"Ran (\d+) tests", output)[1]) > 40

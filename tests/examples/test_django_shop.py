@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from tests.django.sites import DJANGO, entry_for
+from tests.support.marks import long_on_postgres
 from tests.support.servers import running, serving
 from tests.support.waiting import eventually
 
@@ -49,6 +50,7 @@ def sign_in(client):
     return client.post(form.url, data=fields, follow_redirects=True)
 
 
+@long_on_postgres
 async def test_the_guide_builds_a_shop_that_works(whole_db_url, tmp_path):
     (folder := tmp_path / "project").mkdir()
     follow_the_guide(folder, entry_for(whole_db_url))
