@@ -227,8 +227,9 @@ def workflows():
     title, case = "beside 1,000,000 waiting flows", "flows:sleepers"
     yield share(f"Drain {title}", case, 0.8)
     yield Measure(f"Worker memory {title}", case, "peak_mb", "MB", target=("under", 60))
-    title = f"Idle CPU {title}, just after a deploy"
-    yield Measure(title, case, "cpu_percent", "% of a core", target=("at most", 1))
+    for when, figure in (("just", "cpu_percent"), ("45 s", "settled_cpu_percent")):
+        idle = f"Idle CPU {title}, {when} after a deploy"
+        yield Measure(idle, case, figure, "% of a core", target=("at most", 1))
     for what in ("time", "rows"):
         title = f"Generation 10,000 of a flow, in {what}"
         yield Measure(

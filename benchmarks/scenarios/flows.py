@@ -86,8 +86,10 @@ async def sleepers(trial, rows):
     """)
     ours.measured_after = await database.value(f"SELECT max(id) FROM {crowding.TABLE}")
     figures = await draining.drain(trial)
-    ours.measured_after = await database.value(f"SELECT max(id) FROM {crowding.TABLE}")
-    return figures | await waiting.idle(trial, 5)
+    for name, settling in (("cpu_percent", 1), ("settled_cpu_percent", 45)):
+        ours.measured_after = await database.value(f"SELECT max(id) FROM {crowding.TABLE}")
+        figures[name] = (await waiting.idle(trial, 5, settling))["cpu_percent"]
+    return figures
 
 
 async def rounds(trial, count):

@@ -40,7 +40,8 @@ async def latency(trial, jobs):
     }
 
 
-async def idle(trial, seconds):
+async def idle(trial, seconds, settling=1):
+    """It is measured from `settling` seconds after the worker has started."""
     on_postgres = trial.database.name == "postgres"
     if on_postgres:
         await trial.database.log_statements()
@@ -52,7 +53,7 @@ async def idle(trial, seconds):
 
     async with trial.workers(count_statements=True) as [worker]:
         await worker.start()
-        await asyncio.sleep(1)
+        await asyncio.sleep(max(settling * trial.spec["scale"], 1))
         before = await sample(worker)
         await asyncio.sleep(seconds * trial.spec["scale"])
         after = await sample(worker)
