@@ -77,4 +77,6 @@ async def _aiosqlite(connection: Any) -> AsyncTransaction:
             await cursor.execute(sql, args)
             return _as_text(await cursor.fetchall())
 
-    return AsyncTransaction(execute, Placeholder.QMARK, _autocommits(connection))
+    # On its own thread, since a new SQLite would keep the GIL while another statement is running.
+    autocommits = await connection._execute(_autocommits, connection)
+    return AsyncTransaction(execute, Placeholder.QMARK, autocommits)

@@ -153,6 +153,27 @@ async def test_a_branch_goes_on_only_once_stored_if_the_lock_is_another_branchs(
     assert seen == [("decide",), ("hold",)]
 
 
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+async def test_a_connection_that_waits_for_the_lock_is_asked_without_stopping_all(db, t, ledger):
+    """From some version between 3.40 and 3.54, `in_transaction` waits for a running statement."""
+    loop = asyncio.get_running_loop()
+
+    @t.runtime.task(context=True, max_attempts=1)
+    async def pay(ctx: Context):
+        with closing(db.connect()) as other:
+            async with application(db) as app:
+                other.execute("BEGIN IMMEDIATE")
+                waiting = asyncio.create_task(enter(app, "first"))
+                await asyncio.sleep(0.02)  # for its thread to begin waiting
+                loop.call_later(0.05, other.commit)
+                await asyncio.gather(ctx.step("second", enter, app, "second"), waiting)
+                await app.commit()
+
+    await pay.enqueue()
+    await soon(t.drain())
+    assert ledger() == ["first", "second"]
+
+
 async def test_a_replay_stops_if_the_handler_went_on_from_a_step_that_it_rolled_back(db, t, ledger):
     """Running the step again could commit it, beside what was done in its place."""
 

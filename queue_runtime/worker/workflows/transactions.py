@@ -192,27 +192,29 @@ class Turns:
 
     @contextlib.asynccontextmanager
     async def taken_in(self, sources: Iterable[object]) -> AsyncIterator[None]:
-        keys = sorted({id(part) for source in sources for part in _open_parts(source)})
+        keys = sorted({id(part) for source in sources for part in await _open_parts(source)})
         async with contextlib.AsyncExitStack() as stack:
             for lock in [self._locks.setdefault(key, asyncio.Lock()) for key in keys]:
                 await stack.enter_async_context(lock)
             yield
 
 
-def _open_parts(source: Any) -> Iterator[object]:
+async def _open_parts(source: Any) -> list[object]:
     """SQLAlchemy begins a transaction before its connection does, or before it has one."""
-    if (session := _session(source)) is not None and session.in_transaction():
-        yield session
+    session = _session(source)
+    parts = [session] if session is not None and session.in_transaction() else []
     has_begun = _kind(source) in ("connection", "async connection") and source.in_transaction()
-    yield from (c for c in _connections(source) if has_begun or _is_in_transaction(c, _kind(c)))
+    connections = list(_connections(source))
+    return parts + [c for c in connections if has_begun or await _is_in_transaction(c, _kind(c))]
 
 
 async def has_write_lock(attempt: Attempt, sources: Iterable[object]) -> bool:
     """SQLite's. Other tasks may be using them, so only the connections underneath are asked."""
     for connection in {id(c): c for source in sources for c in _connections(source)}.values():
         if _kind(connection) in ("sqlite3", "aiosqlite"):
-            with contextlib.suppress(Exception):  # it has been closed, or is another thread's
-                if await Watch(attempt, [connection]).lock_holder():
+            with contextlib.suppress(Exception):  # it is closed, another thread's, or elsewhere
+                if await _written_on_sqlite(connection):
+                    await Transaction.of(attempt, connection)
                     return True
     return False
 
@@ -292,7 +294,7 @@ async def _uncommitted(connection: Any) -> object:
     kind = _kind(connection)
     if kind == "psycopg":
         return await call_back(lambda: _written_by_psycopg(connection))
-    if not _is_in_transaction(connection, kind):
+    if not await _is_in_transaction(connection, kind):
         return None
     if kind == "asyncpg":
         return await connection.fetchval(_WRITTEN)
@@ -300,21 +302,29 @@ async def _uncommitted(connection: Any) -> object:
         async with connection.cursor() as cursor:
             await cursor.execute(_WRITTEN)
             return cursor.pgresult.get_value(0, 0) if await cursor.fetchall() else None
+    return await _written_on_sqlite(connection)
+
+
+async def _written_on_sqlite(connection: Any) -> object:
     sqlite3 = sys.modules["sqlite3"]
     with contextlib.closing(sqlite3.connect(":memory:", check_same_thread=False)) as nowhere:
         try:
-            await _first_page(connection, nowhere, kind)
+            await _first_page(connection, nowhere)
         except _Status as status:
             is_writing = status.args[0] in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
             return status.args[1] + 1 if is_writing else None
     return None
 
 
-def _is_in_transaction(connection: Any, kind: str | None) -> bool:
+async def _is_in_transaction(connection: Any, kind: str | None) -> bool:
     with contextlib.suppress(Exception):  # it is closed, or back in its pool
         if kind == "asyncpg":
             return bool(connection.is_in_transaction() and not connection.is_closed())
-        if kind in ("sqlite3", "aiosqlite"):
+        if kind == "aiosqlite":
+            # Asked from here, a new SQLite would keep the GIL until the connection's statement had
+            # ended, and that may be waiting for the lock of another thread.
+            return bool(await connection._execute(lambda: connection.in_transaction))
+        if kind == "sqlite3":
             return bool(connection.in_transaction)
         return bool(connection.info.transaction_status == _IN_TRANSACTION)
     return False
@@ -326,7 +336,7 @@ def _has_failed(source: object) -> bool:
 
 
 def _written_by_psycopg(connection: Any) -> object:
-    if not _is_in_transaction(connection, "psycopg"):
+    if connection.closed or connection.info.transaction_status != _IN_TRANSACTION:
         return None
     with connection.cursor() as cursor:
         cursor.execute(_WRITTEN)
@@ -340,13 +350,13 @@ class _Status(Exception):
     """That of a backup's first page, and the count of the connection's changes."""
 
 
-async def _first_page(connection: Any, target: object, kind: str | None) -> None:
+async def _first_page(connection: Any, target: object) -> None:
     """Python cannot ask if a connection has the write lock, but a backup from one is refused."""
 
     def stop(status: int, remaining: int, total: int) -> None:
         raise _Status(status, connection.total_changes)
 
-    if kind == "aiosqlite":
+    if _kind(connection) == "aiosqlite":
         await connection.backup(target, pages=1, progress=stop)
     else:
         await call_back(lambda: connection.backup(target, pages=1, progress=stop))
