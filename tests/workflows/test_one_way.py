@@ -532,6 +532,24 @@ async def test_an_unclear_handler_suspends_at_its_timeout_and_names_the_line(t, 
     assert (await handle.job()).state == "completed"
 
 
+def test_it_does_so_on_a_clock_that_counts_whole_milliseconds(sqlite):
+    async def states():
+        runtime = sqlite.runtime()
+
+        @runtime.task(context=True, timeout=1.875, max_attempts=1)  # exact as a float
+        async def order(ctx: Context):
+            await asyncio.gather(ctx.wait("go"), asyncio.Event().wait())
+
+        async with runtime.worker() as worker:
+            for _ in range(5):
+                await reaches(await order.enqueue(), "running")
+            await soon(worker.wait(until_idle=True))
+            return {job.state for job in await runtime.jobs.list()}
+
+    with asyncio.Runner(loop_factory=pytest.importorskip("uvloop").new_event_loop) as runner:
+        assert runner.run(states()) == {"pending"}
+
+
 async def test_children_under_a_semaphore_need_no_slot_for_their_parent(t):
     @t.runtime.task
     async def double(n: int) -> int:

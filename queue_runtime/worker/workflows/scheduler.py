@@ -26,6 +26,8 @@ PASSES = 8
 """Passes of the event loop in which a result reaches the handler, through nested task groups."""
 _UNWINDING = 2.0
 """How long other branches start nothing while one of them has an error in hand."""
+_MARGIN = 1.0
+"""The most by which a job that cannot tell whether it is idle suspends ahead of its timeout."""
 _MAX_FIRED = 1_000
 
 
@@ -42,7 +44,7 @@ class Scheduler:
         self._calls = calls
         self._attempt, self._journal, self._loop = calls.attempt, calls.journal, calls.loop
         timeout = self._attempt.timeout or math.inf
-        self._deadline = started + timeout - min(timeout / 10, 1)
+        self._deadline = started + timeout - min(timeout / 10, _MARGIN)
         self._waits = Waits(calls)
         self._timeouts = Timeouts(calls)
         self._starting: list[OpenCall] = []
@@ -197,7 +199,7 @@ class Scheduler:
     async def _change(self) -> None:
         """Code between calls tells nobody when it ends, so look again soon, and then less often."""
         left = self._deadline - self._loop.time()
-        pause = min(2 * self._glance, POLL, max(left, GLANCE) if left > 0 else POLL)
+        pause = min(2 * self._glance, POLL, max(left, GLANCE) if left > -_MARGIN else POLL)
         self._glance = GLANCE
 
         def look_again() -> None:
