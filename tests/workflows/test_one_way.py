@@ -536,12 +536,12 @@ def test_it_does_so_on_a_clock_that_counts_whole_milliseconds(sqlite):
     async def states():
         runtime = sqlite.runtime()
 
-        @runtime.task(context=True, timeout=1.875, max_attempts=1)  # exact as a float
+        @runtime.task(context=True, timeout=2, max_attempts=1)
         async def order(ctx: Context):
             await asyncio.gather(ctx.wait("go"), asyncio.Event().wait())
 
         async with runtime.worker() as worker:
-            for _ in range(5):
+            for _ in range(15):  # each begins in another millisecond
                 await reaches(await order.enqueue(), "running")
             await soon(worker.wait(until_idle=True))
             return {job.state for job in await runtime.jobs.list()}
