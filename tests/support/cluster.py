@@ -2,10 +2,12 @@
 
 import os
 import pwd
+import secrets
 import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 HOW_TO_GET_POSTGRES = (
@@ -26,9 +28,11 @@ def find_binaries():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It is below those that outgoing connections take, so it stays free while a server is down."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(22_000)))
+            return port
 
 
 def unprivileged():
@@ -109,5 +113,7 @@ class Cluster:
             **as_server([self.binaries / program, *args], self.host),
         )
         if done.returncode:
-            raise RuntimeError(f"{program} failed: {done.stderr or done.stdout}")
+            log = self.folder / "log"
+            last = log.read_text(errors="replace")[-1000:] if log.exists() else ""
+            raise RuntimeError(f"{program} failed: {done.stderr or done.stdout}{last}")
         return done.stdout
