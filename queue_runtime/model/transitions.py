@@ -65,7 +65,8 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
         # A dependant stands aside, since what it waits for may be behind it in the same group.
-        aside = row.paused or row.run_at > now or waits in (Wait.DEPENDENCIES, Wait.UNDO)
+        depends = waits == Wait.DEPENDENCIES or (waits == Wait.UNDO and row.awaits_undo != row.id)
+        aside = row.paused or row.run_at > now or depends
         standing = None if aside else Standing.WAITING
     if waits or row.paused:
         return replace(row, state=State.PENDING, waits=waits, standing=standing)
@@ -225,7 +226,8 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
     row.waits_for = row.wait_until = row.diverged_in = None
     if row.awaits_undo in (None, row.undo_of):
         return _let_go(row)
-    return row if row.standing == Standing.STARTED else replace(row, standing=None)
+    keeps_place = row.standing == Standing.STARTED or row.awaits_undo == row.id
+    return row if keeps_place else replace(row, standing=None)
 
 
 def _let_go(row: Row) -> Row:
@@ -246,7 +248,9 @@ def _let_go(row: Row) -> Row:
 
 def being_undone(dead: Row, before: Row) -> Row:
     """A flow that has just ended takes back its key and its group, so that its undos run first."""
-    standing = before.standing if before.standing == Standing.STARTED else None
+    standing = before.standing if before.token or before.standing == Standing.STARTED else None
+    if standing == Standing.OFFERED:  # an offer could be taken back
+        standing = Standing.STARTED
     row = replace(dead, awaits_undo=dead.id, standing=standing, held_key=before.held_key)
     return replace(row, held_until=None, expires_at=None)
 

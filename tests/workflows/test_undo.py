@@ -154,6 +154,26 @@ async def test_a_new_flow_cannot_overtake_the_refund_of_the_old(t, shop, done, t
     assert done == [*UNDONE, *BEGUN]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_nor_if_the_old_was_back_in_its_group_and_had_yet_to_go_on(t, shop, done, restarts):
+    order = shop.order().using(group="customer")
+    old = await order.enqueue()
+    await t.drain()
+    await t.runtime.jobs.cancel(old.id, undo=False)
+    await t.runtime.jobs.retry(old.id)
+    shop.broken.add("charge")
+    await old.cancel()
+    if restarts:
+        await t.runtime.jobs.retry(old.id, restart=True)
+    await order.enqueue()
+    await t.drain(raise_errors=False)
+    assert done == BEGUN
+    shop.broken.clear()
+    await t.advance(60)
+    await t.drain()
+    assert done == [*UNDONE, *BEGUN]
+
+
 async def test_an_older_job_cannot_be_retried_into_a_key_that_is_being_undone(t, shop):
     order = shop.order(unique=Unique())
     await (older := await order.enqueue()).cancel()
