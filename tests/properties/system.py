@@ -154,6 +154,8 @@ class System:
         ]
         quick = [s for s in pending if complete.is_plain(s)]
         done = self.db.each(partial(_store_successes, quick, reconcile)) if quick else ()
+        if done:  # a commit of its own, which may have cancelled the tree of one of the rest
+            self._ended([(run, row, o) for run, row, o in reports if (row.id, row.token) in done])
         rest = [s for s in pending if (s.row.id, s.row.token) not in done]
         stored, busy = (
             self.db.write(complete.store_outcomes, rest, reconcile=reconcile)
@@ -162,9 +164,13 @@ class System:
         )
         assert self.locked or not busy
         accepted = [(run, row, o) for run, row, o in reports if row.id in run.held.keys() - busy]
-        assert {row.id for _, row, _ in accepted} == {id for id, _ in done} | stored.keys()
+        assert {row.id for _, row, _ in accepted} == stored.keys()
         before = self._ended(accepted)
-        assert accepted or self.state == before, "a stale worker changed something"
+        if not accepted and any(each.row.group_key for each in quick):  # it may wake a head early
+            others = [job for job in before.jobs.values() if job.waits != "group"]
+            assert all(self.jobs[job.id] == job for job in others), "a stale worker changed a job"
+        else:
+            assert accepted or self.state == before, "a stale worker changed something"
 
     def succeed_and_claim(self, run, worker, slots, expect_room):
         """In one commit, so that the claim goes on from gates that the outcomes have changed."""
