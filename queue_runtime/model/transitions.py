@@ -65,8 +65,8 @@ def route(row: Row, now: int, later: str = State.SCHEDULED) -> Row:
     standing = row.standing
     if row.group_key and standing != Standing.STARTED:
         # A dependant stands aside, since what it waits for may be behind it in the same group.
-        depends = waits == Wait.DEPENDENCIES or (waits == Wait.UNDO and row.awaits_undo != row.id)
-        aside = row.paused or row.run_at > now or depends
+        is_held_up = row.paused or row.run_at > now or waits == Wait.UNDO
+        aside = waits == Wait.DEPENDENCIES or (is_held_up and row.awaits_undo != row.id)
         standing = None if aside else Standing.WAITING
     if waits or row.paused:
         return replace(row, state=State.PENDING, waits=waits, standing=standing)
@@ -93,6 +93,8 @@ def _awaiting_turn(row: Row) -> Row:
 
 def offered(row: Row) -> Row:
     """The job is first in its group's order."""
+    if undos_await_group(row):
+        return replace(row, standing=Standing.STARTED)  # an offer could be taken back
     started = row.standing == Standing.STARTED
     return _past_group(row if started else replace(row, standing=Standing.OFFERED))
 
@@ -226,8 +228,20 @@ def finished(row: Row, state: State, now: int, failure: Failure | None = None) -
     row.waits_for = row.wait_until = row.diverged_in = None
     if row.awaits_undo in (None, row.undo_of):
         return _let_go(row)
-    keeps_place = row.standing == Standing.STARTED or row.awaits_undo == row.id
-    return row if keeps_place else replace(row, standing=None)
+    return _holding_group(row)
+
+
+def _holding_group(dead: Row) -> Row:
+    """A flow that was retried after it ended has to reach the head of its group again."""
+    if dead.standing == Standing.STARTED:
+        return dead
+    return replace(dead, standing=Standing.WAITING if undos_await_group(dead) else None)
+
+
+def undos_await_group(row: Row) -> bool:
+    """A flow's undos never run beside another job of its group."""
+    has_run_in_one = bool(row.group_key and row.token)
+    return has_run_in_one and row.awaits_undo == row.id and row.standing != Standing.STARTED
 
 
 def _let_go(row: Row) -> Row:
@@ -248,11 +262,8 @@ def _let_go(row: Row) -> Row:
 
 def being_undone(dead: Row, before: Row) -> Row:
     """A flow that has just ended takes back its key and its group, so that its undos run first."""
-    standing = before.standing if before.token or before.standing == Standing.STARTED else None
-    if standing == Standing.OFFERED:  # an offer could be taken back
-        standing = Standing.STARTED
-    row = replace(dead, awaits_undo=dead.id, standing=standing, held_key=before.held_key)
-    return replace(row, held_until=None, expires_at=None)
+    row = replace(dead, awaits_undo=dead.id, standing=before.standing, held_key=before.held_key)
+    return _holding_group(replace(row, held_until=None, expires_at=None))
 
 
 def past_undo(row: Row, now: int) -> Row:

@@ -46,13 +46,18 @@ _HEAD = (
     "place",
     "gate",
     "fair_key",
+    "token",
+    "awaits_undo",
 )
 """All that `transitions.offered` and its effects read of a job that waits for its group."""
-_HELD = """(
-    SELECT id FROM {jobs} WHERE id = head.id AND waits = 'group' AND place = head.place
+_WAITS = f"(waits = 'group' OR awaits_undo = id AND standing = {Standing.WAITING:d})"
+"""Of a member: it waits for its group, or its undos do."""
+_HELD = f"""(
+    SELECT id FROM {{jobs}} WHERE id = head.id AND {_WAITS} AND place = head.place
+        AND coalesce(awaits_undo, 0) = coalesce(head.awaits_undo, 0)
         AND coalesce(standing, -1) = head.standing AND queue || '' = head.queue
         AND coalesce(gate, '') = coalesce(head.gate, '')
-        AND (fair_key IS NULL) = (head.fair_key IS NULL) {skip_locked}
+        AND (fair_key IS NULL) = (head.fair_key IS NULL) {{skip_locked}}
 )"""
 """Locks the job `head`, unless it is locked or has changed since the statement began."""
 
@@ -65,7 +70,7 @@ def _heads(groups: Collection[GroupId]) -> Operation[list[tuple[Row, bool]]]:
     """Each group's head, and whether that still waits for its group and is now locked."""
     found = yield from query(
         f"""
-        SELECT CASE WHEN waits = 'group' THEN {_HELD} END, {", ".join(_HEAD)}
+        SELECT CASE WHEN {_WAITS} THEN {_HELD} END, {", ".join(_HEAD)}
         FROM :groups AS wanted CROSS JOIN {{jobs}} AS head WHERE id IN {{{_IN_ORDER} LIMIT 1}}
         """,
         groups=_batch(groups),
@@ -137,7 +142,7 @@ class Group(WaitReason):
             lost_offer = old.standing == Standing.OFFERED and new.standing == Standing.WAITING
             is_new = moved or old.standing is None or old.place != new.place
             joined = new.standing is not None and is_new
-            if joined or lost_offer or new.waits == self.name != old.waits:
+            if joined or lost_offer or _waits(new) > _waits(old):
                 yield _wake_up(group_of(new))
 
     def reconcile(self, wake_ups: list[WakeUp]) -> Operation[None]:
@@ -155,7 +160,7 @@ class Group(WaitReason):
         heads = yield from _heads([_split(name) for name in names])
         offered = [group_of(head) for head, _ in heads if head.standing == Standing.OFFERED]
         missed = (yield from _take_back_offers(offered)) if offered else []
-        waiting = [pair for pair in heads if pair[0].waits == self.name]
+        waiting = [pair for pair in heads if _waits(pair[0])]
         yield from rows.save(
             (head, transitions.offered(head)) for head, locked in waiting if locked
         )
@@ -175,11 +180,16 @@ class Group(WaitReason):
 
     def sweep(self) -> Operation[list[Repair]]:
         found = yield from query(
-            """
-            SELECT DISTINCT queue, group_key FROM {jobs} WHERE state = 'pending' AND waits = 'group'
+            f"""
+            SELECT queue, group_key FROM {{jobs}} WHERE state = 'pending' AND waits = 'group'
+            UNION SELECT queue, group_key FROM {{jobs}} WHERE awaits_undo IS NOT NULL AND {_WAITS}
             """
         )
         return waking([_wake_up((queue, key)) for queue, key in found])
+
+
+def _waits(job: Row) -> bool:
+    return job.waits == Wait.GROUP or transitions.undos_await_group(job)
 
 
 def _wake_up(group: GroupId, delay: int | None = None, ended: int | None = None) -> WakeUp:
@@ -217,7 +227,7 @@ def _take_back_offers(offered: list[GroupId]) -> Operation[list[GroupId]]:
             continue
         later, earlier = (locked[member.id] for member in pair)
         changes.append((later, transitions.route(later, now)))
-        if earlier.waits == Wait.GROUP:
+        if _waits(earlier):
             changes.append((earlier, transitions.offered(earlier)))
     yield from rows.save(changes)
     return missed
@@ -259,7 +269,7 @@ _PASS_ON = f"""
 _LEAVE_THE_REST = f"""
     INSERT INTO {{nudges}} (due_at, subject, target, freed, tokens, reset)
     SELECT {{now}}, 'group', wanted_gate, 0, 0, 0 FROM {_FIRST_MEMBERS}
-        AND {{in_sequence}} AND waits = 'group' RETURNING id
+        AND {{in_sequence}} AND {_WAITS} RETURNING id
 """
 
 

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 from queue_runtime import Call, Unique
 from queue_runtime.model import outcomes, undo
 from queue_runtime.model.outcomes import PendingOutcome
-from queue_runtime.model.row import Wait
+from queue_runtime.model.row import Standing, Wait
 from queue_runtime.model.workflows.records import Record
 from queue_runtime.operations.jobs import claim, complete, wake_ups
 from queue_runtime.operations.maintenance import timers
@@ -25,7 +25,7 @@ from queue_runtime.operations.workflows import steps
 from queue_runtime.values import SECOND
 from tests.properties.ledger import LEASE
 from tests.properties.lockstep import Lockstep
-from tests.properties.promises import DEAD, FINAL, above, below, unfinished
+from tests.properties.promises import DEAD, FINAL, above, below, line_of, unfinished
 from tests.properties.system import OUTCOMES
 
 picks = st.integers(0, 5)
@@ -91,6 +91,9 @@ class Sagas(RuleBasedStateMachine):
             assert all(job.id > row.id and job.state == "pending" for job in ahead), ahead
             together = [job for job in ahead if job.created_at == row.created_at]
             assert flow.restarts or all(_step_of(job) < _step_of(row) for job in together)
+            rivals = [job for job in self.jobs.values() if line_of(job) == line_of(flow)]
+            begun = [job for job in rivals if job.standing == Standing.STARTED]
+            assert all(job.awaits_undo == flow.id for job in begun if job.group_key), (row, begun)
             family = {job.id for job in below(self.jobs, flow.id)}
             early = [job for job in undos if job.undo_of in family]
             assert flow.state not in DEAD or row.token > 1 or not early, f"{row} overtook {early}"
@@ -100,7 +103,9 @@ class Sagas(RuleBasedStateMachine):
                 if flow.state in DEAD or flow.id == job.undo_of:
                     same_key = row.unique_key and row.unique_key == flow.unique_key
                     same_group = row.group_key and row.group_key == flow.group_key
-                    assert not (same_key or same_group or row.id == flow.id), (row, job)
+                    goes_first = same_group and row.place < flow.place and not job.token
+                    assert not (same_key or row.id == flow.id), (row, job)
+                    assert goes_first or not same_group, (row, job)
 
     @precondition(lambda self: [row for row in self.held if not row.undo_of])
     @rule(flow=picks, count=st.integers(1, 2))
@@ -154,6 +159,15 @@ class Sagas(RuleBasedStateMachine):
             if restart:
                 self.owed |= set() if job.is_final else own
                 self.undoable -= own
+
+    @rule(job=picks, undoes=st.booleans(), restart=st.booleans(), tie=ties)
+    def bring_back(self, job, undoes, restart, tie):
+        """Behind a newer job, so that the flow is no longer the head of its group."""
+        self.cancel(job, undoes, False)
+        self.follow()
+        self.enqueue(tie, None, False)
+        self.follow()
+        self.retry(job + 1, restart)
 
     @rule(seconds=st.sampled_from([1, 7]))
     def let_time_pass(self, seconds):

@@ -174,6 +174,41 @@ async def test_nor_if_the_old_was_back_in_its_group_and_had_yet_to_go_on(t, shop
     assert done == [*UNDONE, *BEGUN]
 
 
+@pytest.mark.parametrize("ends", ["cancel", "restart", "restart and cancel"])
+@pytest.mark.parametrize("is_paused", [False, True])
+@pytest.mark.parametrize("other_has_begun", [False, True])
+async def test_undos_wait_for_a_job_that_is_ahead_in_their_group(
+    t, shop, done, ends, is_paused, other_has_begun
+):
+    @t.runtime.task(context=True)
+    async def audit(ctx: Context):
+        await ctx.sleep("a while", 60)
+        done.append("audit")
+
+    jobs = t.runtime.jobs
+    old = await shop.order().using(group="customer").enqueue()
+    await t.drain()
+    await jobs.cancel(old.id, undo=False)
+    ahead = await audit.using(group="customer").enqueue()
+    if other_has_begun:
+        await t.drain()
+    await jobs.retry(old.id)
+    if is_paused:
+        await jobs.pause(old.id)
+    if "restart" in ends:
+        await jobs.retry(old.id, restart=True)
+    if "cancel" in ends:
+        await old.cancel()
+    await t.drain()
+    assert done == BEGUN
+    why = "is paused" if is_paused and ends == "restart" else f"waits for job {ahead.id}"
+    assert why in str(await jobs.explain(old.id))
+    await t.advance(60)
+    await t.drain()
+    again = BEGUN if ends == "restart" and not is_paused else []
+    assert done == [*BEGUN, "audit", *UNDONE[len(BEGUN) :], *again]
+
+
 async def test_an_older_job_cannot_be_retried_into_a_key_that_is_being_undone(t, shop):
     order = shop.order(unique=Unique())
     await (older := await order.enqueue()).cancel()

@@ -2,11 +2,12 @@
 
 The undo jobs are inserted in the transaction that ends the flow, newest step first, and each waits
 until those before it are final. The first also waits until all that is below the flow has stopped
-and been undone. Until the last is final the flow keeps its unique key and its place in its group.
-A job that takes the key meanwhile is stored, and waits. All these name the flow in `awaits_undo`.
+and been undone, and until the flow is the head of its group. Until the last is final the flow keeps
+its unique key and its place in its group. A job that takes the key meanwhile is stored, and waits.
+All these name the flow in `awaits_undo`.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from queue_runtime.driver import Batch
@@ -14,6 +15,7 @@ from queue_runtime.model import transitions, undo
 from queue_runtime.model.explanation import Explanation, Reason, say
 from queue_runtime.model.row import DEAD, FINAL, Row, State, Wait, policy_of
 from queue_runtime.model.workflows.records import UNKNOWN, Record
+from queue_runtime.operations import groups
 from queue_runtime.operations.wait_reason import Repair, WaitReason, waking
 from queue_runtime.operations.workflows import dependencies, trees
 from queue_runtime.storage import rows
@@ -154,7 +156,9 @@ class Undoing(WaitReason):
         for old, new in changes:
             if new.awaits_undo:
                 begins = new.awaits_undo != old.awaits_undo or new.waits == self.name != old.waits
-                if begins:
+                if begins or transitions.undos_await_group(old) > transitions.undos_await_group(
+                    new
+                ):
                     yield wake_up(new.awaits_undo)
             if old.undo_of and ends(old, new):
                 yield wake_up(old.undo_of)
@@ -173,6 +177,7 @@ class Undoing(WaitReason):
         parents = [id for id, job in dead.items() if job.is_parent and job.awaits_undo]
         stopping, queues = yield from together(_with_busy_descendants(parents), _queues(ids))
         ids -= stopping
+        ids -= (yield from _jobs_ahead([job for id, job in flows.items() if id in queues])).keys()
         firsts = [q.first for id, q in queues.items() if id in ids and not q.has_begun]
         done = [id for id in ids if id not in queues]
         waiting = yield from _waiting_for(done)
@@ -239,6 +244,20 @@ def _with_busy_descendants(parents: Collection[int]) -> Operation[set[int]]:
     return set((yield from _busy_descendants(parents)))
 
 
+def _jobs_ahead(flows: Iterable[Row]) -> Operation[dict[int, int]]:
+    """For each flow whose undos wait for its group, the head of that.
+
+    A head that waits for these very undos will not run beside them, and must not hold them up.
+    """
+    if not (queued := list(filter(transitions.undos_await_group, flows))):
+        return {}
+    heads = dict((yield from groups.Group().blockers(queued)))
+    found = yield from rows.fetch(set(heads.values()), args=False)
+    yielding = {(head.awaits_undo, head.id) for head in found if head.awaits_undo != head.id}
+    pairs = [(flow.id, heads.get(flow.id, flow.id)) for flow in queued]
+    return dict(pair for pair in pairs if pair not in yielding)
+
+
 def _waiting_for(flows: list[int]) -> Operation[list[int]]:
     sql = "SELECT id FROM {jobs} WHERE awaits_undo IN :ids"
     return [id for (id,) in (yield from query(sql, ids=flows))] if flows else []
@@ -281,9 +300,11 @@ def _without_result(recalling: list[Row]) -> Operation[list[Row]]:
 
 def _holding_up(flow: int) -> Operation[int | None]:
     """The job that the undoing of this flow now waits for."""
-    dead = [job.id for job in (yield from rows.fetch([flow], args=False)) if job.state in DEAD]
+    found = yield from rows.fetch([flow], args=False)
+    dead = [job.id for job in found if job.state in DEAD]
     below, queues = yield from together(_busy_descendants(dead), _queues([flow]))
-    return below.get(flow) or (queues[flow].first if queues else None)
+    ahead = yield from _jobs_ahead(found if queues else ())
+    return below.get(flow) or ahead.get(flow) or (queues[flow].first if queues else None)
 
 
 # What operators are told, and may do
