@@ -9,7 +9,7 @@ from hypothesis import currently_in_test_context, note
 
 from queue_runtime import InvalidInput, JobStateError
 from queue_runtime.driver import Access
-from queue_runtime.model import outcomes
+from queue_runtime.model import outcomes, transitions
 from queue_runtime.model.new_jobs import JobBuilder
 from queue_runtime.model.outcomes import PendingOutcome
 from queue_runtime.model.row import Failure, Wait
@@ -166,11 +166,10 @@ class System:
         accepted = [(run, row, o) for run, row, o in reports if row.id in run.held.keys() - busy]
         assert {row.id for _, row, _ in accepted} == stored.keys()
         before = self._ended(accepted)
-        if not accepted and any(each.row.group_key for each in quick):  # it may wake a head early
-            others = [job for job in before.jobs.values() if job.waits != "group"]
-            assert all(self.jobs[job.id] == job for job in others), "a stale worker changed a job"
-        else:
-            assert accepted or self.state == before, "a stale worker changed something"
+        if not accepted:
+            lines = {line_of(each.row) for each in quick if each.row.group_key}
+            after = _but_for_heads_woken(before, self.state, lines)
+            assert after == _but_for_heads_woken(before, before, lines), "a stale worker wrote"
 
     def succeed_and_claim(self, run, worker, slots, expect_room):
         """In one commit, so that the claim goes on from gates that the outcomes have changed."""
@@ -460,3 +459,16 @@ def _promote():
 def _expired():
     expired_by, ids = yield from prune.expired()
     return expired_by, sorted(ids)
+
+
+def _but_for_heads_woken(before, state, lines):
+    """A grouped success has its group looked at, even if it is stale. That is always harmless."""
+    jobs = dict(state.jobs)
+    for line in lines:
+        members = [j for j in before.jobs.values() if line_of(j) == line and j.standing is not None]
+        head = min(members, key=lambda job: (job.standing, job.place, job.id), default=None)
+        if head and head.waits == "group" and jobs[head.id] == transitions.offered(head):
+            jobs[head.id] = head
+    gates = {("group", groups.gate_of(line)) for line in lines}
+    wake_ups = {wake_up for wake_up in state.wake_ups if wake_up[:2] not in gates}
+    return state._replace(jobs=jobs, wake_ups=wake_ups)
