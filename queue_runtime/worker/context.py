@@ -28,7 +28,7 @@ from queue_runtime.worker.workflows import children, recall
 from queue_runtime.worker.workflows.blocking import in_attempt, sync_form
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay
-from queue_runtime.worker.workflows.steps import Function
+from queue_runtime.worker.workflows.step_function import Function
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 P = ParamSpec("P")

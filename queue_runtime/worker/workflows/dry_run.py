@@ -39,7 +39,7 @@ from queue_runtime.worker.workflows.calls import OpenCall
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.replay import Replay, Work
 from queue_runtime.worker.workflows.rounds import Round
-from queue_runtime.worker.workflows.steps import Function
+from queue_runtime.worker.workflows.step_function import Function
 from queue_runtime.worker.workflows.waits import Parked
 
 T = TypeVar("T")

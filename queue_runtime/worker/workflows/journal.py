@@ -20,7 +20,7 @@ from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.workflows.code import digest_of
 from queue_runtime.worker.workflows.emitter import Emitter
-from queue_runtime.worker.workflows.transactions import JoinedSteps, Transaction, Turns
+from queue_runtime.worker.workflows.transactions import JoinedSteps, Transaction, TransactionLocks
 
 
 def _load(ids: Sequence[int]) -> Operation[list[tuple[dict[str, Record], list[Head]]]]:
@@ -82,8 +82,8 @@ class Journal:
         )
 
     @cached_property
-    def turns(self) -> Turns:
-        return Turns()
+    def locks(self) -> TransactionLocks:
+        return TransactionLocks()
 
     async def read(self) -> tuple[dict[str, Record], list[Head]]:
         """The stored records, and the heads of the job's streams."""
@@ -117,7 +117,7 @@ class Journal:
             mark = self.stamped(step)
             mark.state = StepState.BEGUN
         mark.undo = UNKNOWN
-        await (self._write_unless(unless, mark) if unless else self._write(mark))
+        await self._write_unless(unless, mark)
 
     def unmark(self, name: str) -> None:
         """It goes with the next write. A result that has been stored is not touched."""
@@ -152,16 +152,14 @@ class Journal:
 
     async def flush(self, unless: IsLockedOut | None = None) -> None:
         if self.has_unstored:
-            await (self._write_unless(unless) if unless else self._write())
+            await self._write_unless(unless)
 
     async def store(self, record: Record, unless: IsLockedOut | None = None) -> None:
         """What the record tells of has happened, so if this gives up it goes with the next."""
         self.records[record.name] = record
         self._noted.pop(record.name, None)
         try:
-            if unless is None:
-                await self._write(record)
-            elif not await self._write_unless(unless, record):
+            if not await self._write_unless(unless, record):
                 self._noted.setdefault(record.name, self.records[record.name])
         except asyncio.CancelledError:
             self._noted.setdefault(record.name, self.records[record.name])
@@ -223,8 +221,11 @@ class Journal:
                 self._written(write)
                 return
 
-    async def _write_unless(self, is_locked_out: IsLockedOut, *more: Record) -> bool:
+    async def _write_unless(self, is_locked_out: IsLockedOut | None, *more: Record) -> bool:
         """Gives whether it wrote. Another branch may take the lock while it waits."""
+        if is_locked_out is None:
+            await self._write(*more)
+            return True
         if self._was_locked_out and await is_locked_out():
             return False
         writing, pause = start_task(self._write(*more)), _SLOW_WRITE

@@ -27,7 +27,8 @@ from queue_runtime.worker.workflows.dry_run import DryRun, play
 from queue_runtime.worker.workflows.replay import Work
 from queue_runtime.worker.workflows.rounds import Round
 from queue_runtime.worker.workflows.scheduler import PASSES
-from queue_runtime.worker.workflows.steps import Function, Step, undo_job
+from queue_runtime.worker.workflows.step_function import Function
+from queue_runtime.worker.workflows.steps import Step, undo_job
 
 
 async def recall_undo(attempt: Attempt) -> None:

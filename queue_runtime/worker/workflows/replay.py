@@ -39,7 +39,8 @@ from queue_runtime.worker.workflows.emitter import Emitter, Places
 from queue_runtime.worker.workflows.requests import Request, is_request, value_type
 from queue_runtime.worker.workflows.rounds import Round, Rounds, round_cache
 from queue_runtime.worker.workflows.scheduler import Scheduler
-from queue_runtime.worker.workflows.steps import Function, Step, enclosing_step, undo_job
+from queue_runtime.worker.workflows.step_function import Function
+from queue_runtime.worker.workflows.steps import Step, enclosing_step, undo_job
 from queue_runtime.worker.workflows.waits import Parked
 
 _KEPT_SIGNALS = BatchedOperation(kept.any_for, lambda _: Access.READ)

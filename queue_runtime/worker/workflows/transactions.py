@@ -184,14 +184,14 @@ class JoinedSteps:
         self.uncommitted = [name for name, source in own.items() if id(source) in open_]
 
 
-class Turns:
+class TransactionLocks:
     """Steps in one open transaction run one at a time, so that their writes are told apart."""
 
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     @contextlib.asynccontextmanager
-    async def taken_in(self, sources: Iterable[object]) -> AsyncIterator[None]:
+    async def held_on(self, sources: Iterable[object]) -> AsyncIterator[None]:
         keys = sorted({id(part) for source in sources for part in await _open_parts(source)})
         async with contextlib.AsyncExitStack() as stack:
             for lock in [self._locks.setdefault(key, asyncio.Lock()) for key in keys]:
