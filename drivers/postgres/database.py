@@ -188,7 +188,7 @@ class ReservedDatabase(PostgresDatabase):
         reserve = self._shared.reserve
         if reserve.is_open and (connection := self._pool.take_idle()):
             return connection, self._pool
-        if not reserve.is_taken:
+        if reserve.is_counting or not reserve.is_taken:
             with suppress(DatabaseFull):
                 return await reserve.take(self._timeout), reserve
         return await super()._take()

@@ -8,6 +8,7 @@ another, so a fleet of workers leaves the server's connections to the applicatio
 import asyncio
 import contextvars
 import math
+import random
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from queue_runtime.driver import DatabaseFull
-from queue_runtime.errors import DatabaseUnavailable
+from queue_runtime.errors import DatabaseError, DatabaseUnavailable
 from queue_runtime.event_loop import start_task
 
 from .idling import put_to_rest, wake
@@ -27,7 +28,7 @@ IDLE_LIFETIME = 10.0
 PATIENCE = 0.05
 """Another is opened when callers have lately waited for this long, all together."""
 CROWDED_PATIENCE = 2.0
-"""On a server that is nearly full, one caller must have waited for this long."""
+"""On a crowded server one caller must have waited for this long, times the pool's own factor."""
 UNCOUNTED_PATIENCE = 0.3
 """And for this long on one that may have filled since its connections were last counted."""
 _TICK = 0.005
@@ -59,6 +60,9 @@ class Pool:
 
     def __init__(self, server: Server) -> None:
         self.server = server
+        self.reserve = Reserve(self)
+        self._factor = random.uniform(1, 3)
+        """A stall holds up every worker at once, and each must count what the others opened."""
         self._closed = False
         self._idle: list[Connection] = []
         self._taken: dict[Connection, float] = {}
@@ -175,6 +179,11 @@ class Pool:
                 continue
             asking = list(self._waiters)
             try:
+                if self._taken and self.server.is_crowded and self.reserve.is_open:
+                    await self.reserve.count_connections(asking[0].timeout)
+                    if not (self._waiters and self._taken):
+                        continue
+                    self.server.leave_the_last_connections()
                 connection = await self.server.connect(asking[0].timeout)
             except Exception as error:
                 if isinstance(error, DatabaseFull) and (self._taken or self._idle):
@@ -188,9 +197,10 @@ class Pool:
 
     def _needs_another(self, now: float) -> bool:
         first = self._waiters[0]
-        if self.server.is_crowded or self.server.may_have_filled:
-            patience = CROWDED_PATIENCE if self.server.is_crowded else UNCOUNTED_PATIENCE
-            return now - first.since > min(patience, first.timeout / 4)
+        if self.server.is_crowded:
+            return now - first.since > self._factor * min(CROWDED_PATIENCE, first.timeout / 4)
+        if self.server.may_have_filled:
+            return now - first.since > min(UNCOUNTED_PATIENCE, first.timeout / 4)
         return float(self._waited) + sum(now - waiter.since for waiter in self._waiters) > PATIENCE
 
     def _refuse(self, waiters: list[_Waiter], error: Exception) -> None:
@@ -234,6 +244,8 @@ class Reserve:
 
     def __init__(self, pool: Pool) -> None:
         self.answered_at = 0.0
+        self.is_counting = False
+        """It is then taken for so short a time that a lease should wait for it."""
         self._pool = pool
         self._connection: Connection | None = None
         self._in_use = asyncio.Lock()
@@ -282,13 +294,27 @@ class Reserve:
         self._pool.abandon(connection)
         self._in_use.release()
 
+    async def count_connections(self, timeout: float) -> None:
+        """For a pool whose own are all held up. If it fails, the last count stands."""
+        if self.is_taken:
+            return
+        with suppress(DatabaseError, *FAILURES):
+            connection, release = await self.take(timeout), self.abandon
+            self.is_counting = True
+            try:
+                await self._pool.server.count_connections(connection, timeout)
+                release = self.give_back
+            finally:
+                self.is_counting = False
+                release(connection)
+
 
 class Shared:
     """The connections of all that use a database on one event loop, in whichever schema."""
 
     def __init__(self, server: Server) -> None:
         self.pool = Pool(server)
-        self.reserve = Reserve(self.pool)
+        self.reserve = self.pool.reserve
         self.users = 0
         self.listens_through: Connection | None = None
         """A connection to a pooler that has been seen to pass notifications on."""

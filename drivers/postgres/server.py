@@ -22,6 +22,8 @@ OLDEST_VERSION = 14
 STATEMENT_CACHE_SIZE = 1024
 COUNT_INTERVAL = 0.25
 """How often a busy pool counts the server's connections."""
+_CROWDED, _NEARLY_FULL = 0.75, 0.85
+"""Shares of the connections that the server, the role or the database allows."""
 
 # A queue goes from empty to full all the time, so statistics mislead the planner. Every hot
 # statement has one right plan, an index scan: these settings leave no other.
@@ -50,16 +52,18 @@ IDENTITY = """
         ELSE CAST(extract(epoch FROM pg_postmaster_start_time()) AS text) END,
     current_setting('server_encoding'), EXISTS (SELECT FROM pg_extension WHERE extname = 'citus')
 """
-_CROWDED = """
-    (SELECT sum(numbackends) FROM pg_stat_database)
-        >= 0.75 * CAST(current_setting('max_connections') AS integer)
-    OR EXISTS (
-        SELECT FROM pg_roles WHERE rolname = session_user AND CASE WHEN rolconnlimit > 0 THEN
-            (SELECT count(*) FROM pg_stat_activity WHERE usename = rolname) >= 0.75 * rolconnlimit
-        END
-    ) OR EXISTS (
-        SELECT FROM pg_database WHERE datname = current_database() AND datconnlimit > 0
-            AND pg_stat_get_db_numbackends(oid) >= 0.75 * datconnlimit
+_SHARE_IN_USE = """
+    greatest(
+        (SELECT sum(numbackends) FROM pg_stat_database)
+            / CAST(current_setting('max_connections') AS float8),
+        (
+            SELECT (SELECT count(*) FROM pg_stat_activity WHERE usename = rolname)
+                / CAST(rolconnlimit AS float8)
+            FROM pg_roles WHERE rolname = session_user AND rolconnlimit > 0
+        ), (
+            SELECT pg_stat_get_db_numbackends(oid) / CAST(datconnlimit AS float8)
+            FROM pg_database WHERE datname = current_database() AND datconnlimit > 0
+        )
     )
 """
 _DEFAULT_SCHEMA = f"""
@@ -69,7 +73,7 @@ _DEFAULT_SCHEMA = f"""
     ), current_schema()) AS text)
 """
 _FACTS = f"""
-    SELECT {_CROWDED}, version() ~ 'linux', {_DEFAULT_SCHEMA},
+    SELECT {_SHARE_IN_USE}, version() ~ 'linux', {_DEFAULT_SCHEMA},
         CAST(extract(epoch FROM CAST(current_setting('statement_timeout') AS interval)) AS float8),
         {IDENTITY}
 """
@@ -111,8 +115,7 @@ class Server:
         """It is learned from the first connection, and is out of date after a restart."""
         self.default_schema: str | None = None
         """Where our connections find the tables, or would create them. It is learned likewise."""
-        self.is_crowded = False
-        """Whether it has so few connections left that they are better left to the application."""
+        self._share_in_use = 0.0
         self.counted_at = 0.0
         self._timeouts: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
         self._last_host = address.hosts[0]
@@ -127,6 +130,15 @@ class Server:
     @property
     def is_citus(self) -> bool:
         return bool(self.identity and self.identity.is_citus)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has so few connections left that they are better left to the application."""
+        return self._share_in_use >= _CROWDED
+
+    def leave_the_last_connections(self) -> None:
+        if self._share_in_use >= _NEARLY_FULL:
+            raise DatabaseFull(self._message("its last connections are left to the application"))
 
     @property
     def may_have_filled(self) -> bool:
@@ -168,8 +180,8 @@ class Server:
         (facts,) = await connection.fetch(_FACTS)
         if self.behind_pooler:
             await connection.execute("COMMIT")
-        crowded, self._watches_clients, schema, self._statement_timeout, *identity = facts
-        self._counted(crowded)
+        in_use, self._watches_clients, schema, self._statement_timeout, *identity = facts
+        self._counted(in_use)
         if schema and not re.search(r"""['"{}:\\]""", schema):  # or it could not be rendered
             self.default_schema = schema
         self.identity = Identity(*identity)
@@ -186,11 +198,12 @@ class Server:
 
     async def count_connections(self, connection: Connection, timeout: float) -> None:
         self.counted_at = time.monotonic()
-        self._counted(await connection.fetchval(f"SELECT {_CROWDED}", timeout=timeout))
+        self._counted(await connection.fetchval(f"SELECT {_SHARE_IN_USE}", timeout=timeout))
 
-    def _counted(self, crowded: bool) -> None:
+    def _counted(self, share_in_use: float) -> None:
         """A pooler's clients cost the server nothing."""
-        self.is_crowded, self.counted_at = crowded and not self.behind_pooler, time.monotonic()
+        self._share_in_use = 0.0 if self.behind_pooler else share_in_use
+        self.counted_at = time.monotonic()
 
     def has_timeouts(self, connection: Connection, timeout: float) -> bool:
         """Whether the session has these `timeout_settings`. Behind a pooler none has any."""

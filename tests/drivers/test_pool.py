@@ -1,8 +1,9 @@
 """How many Postgres connections a runtime holds."""
 
 import asyncio
-from contextlib import closing
+from contextlib import ExitStack, closing
 
+import asyncpg
 import pytest
 
 from queue_runtime import Call, DatabaseUnavailable, Runtime, Unique
@@ -94,3 +95,25 @@ async def test_on_a_full_server_a_worker_waits_for_a_connection_and_keeps_its_le
         go.set()
         await soon(asyncio.gather(stuck, job.result()))
     assert (await job.job()).attempt == 1
+
+
+@pytest.mark.parametrize("opens_more", [False, pytest.param(True, marks=pytest.mark.long)])
+async def test_a_worker_that_is_held_up_leaves_the_last_connections(server, opens_more):
+    """With its own two, 31 or 34 of the role's 40 connections are in use."""
+    await server.runtime().database.migrate()
+    url = limited(server, 40)
+    runtime = Runtime(url, migrate=False, timeout=60 if opens_more else 2)
+    with ExitStack() as application:
+        for _ in range(29 if opens_more else 32):
+            application.callback((await asyncpg.connect(url.partition("?")[0])).terminate)
+        async with runtime.worker(poll_interval=60):
+            await eventually(lambda: len(backends(server)) >= 2)
+            locker = application.enter_context(closing(server.connect()))
+            locker.execute("LOCK queue_runtime_queues")
+            stuck = asyncio.create_task(runtime.queues.list())
+            await eventually(lambda: someone_waits(server))
+            other = asyncio.create_task(runtime.jobs.count())
+            await asyncio.wait([stuck, other], return_when=asyncio.FIRST_COMPLETED)
+            assert stuck.done() != opens_more
+            locker.rollback()
+            await asyncio.gather(stuck, other, return_exceptions=True)
