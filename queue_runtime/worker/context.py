@@ -23,7 +23,7 @@ from queue_runtime.operations.workflows import steps, streams
 from queue_runtime.storage.effects import Topic
 from queue_runtime.sync.threads import on_event_loop, run_now
 from queue_runtime.values import Duration, check_amount, check_name
-from queue_runtime.worker.attempt.attempt import Attempt, Services
+from queue_runtime.worker.attempt.attempt import Attempt, Services, current_try
 from queue_runtime.worker.workflows import children, recall
 from queue_runtime.worker.workflows.blocking import in_attempt, sync_form
 from queue_runtime.worker.workflows.children import Child
@@ -186,6 +186,9 @@ class Context(Steps, Generic[Deps]):
                 attempt.services.notes_changed()
             else:
                 self._loop.call_soon_threadsafe(attempt.services.notes_changed)
+        step = current_try.get()
+        if step and step.has_transaction and attempt.services.store.bound.has_one_writer:
+            return _Awaitable()  # the step may have SQLite's write lock, and would wait for itself
         return _Awaitable(partial(attempt.services.store_notes, attempt))
 
     def emit(self, value: Any, stream: str = DEFAULT_STREAM) -> Awaitable[None]:

@@ -1,7 +1,7 @@
 """Steps that run side by side, in one of the application's transactions or in several."""
 
 import asyncio
-from contextlib import closing
+from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
 
@@ -189,3 +189,212 @@ async def test_a_replay_stops_if_the_handler_went_on_from_a_step_that_it_rolled_
     await soon(t.drain(raise_errors=False))
     assert "rolls a step back" in str(await t.runtime.jobs.explain(handle.id))
     assert ledger() == ["invoice"]
+
+
+ASYNC_KINDS = {
+    "sqlite": ["aiosqlite", "sqlalchemy-aiosqlite-session"],
+    "postgres": ["asyncpg", "sqlalchemy-asyncpg-session"],
+}
+
+
+async def as_tasks(first, second):
+    """Like `gather`, it leaves the second running if the first fails."""
+    task = asyncio.ensure_future(second)
+    await first
+    await task
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize("with_tx", [False, True])
+@pytest.mark.parametrize(
+    ("together", "ends_by"),
+    [(asyncio.gather, "its block"), (asyncio.gather, "hand"), (as_tasks, "its block")],
+)
+@pytest.mark.parametrize("fails_in", ["a step", "plain code"])
+async def test_a_step_is_not_stored_if_an_error_beside_it_rolled_its_writes_back(
+    db, t, ledger, kind, with_tx, together, ends_by, fails_in
+):
+    has_entered, has_rolled_back = asyncio.Event(), asyncio.Event()
+
+    async def write(app, is_slow):
+        await enter(app, "paid")
+        has_entered.set()
+        if is_slow:
+            await has_rolled_back.wait()
+
+    async def mail(fails):
+        await has_entered.wait()
+        if fails:
+            raise ConnectionError("no mail")
+
+    async def book(ctx, app):
+        is_first = ctx.job.attempt == 1
+        if ends_by == "hand":
+            await enter(app, "begun")
+        step = ctx.using(tx=app.tx).step if with_tx else ctx.step
+        mailing = ctx.step("mail", mail, is_first) if fails_in == "a step" else mail(is_first)
+        await together(mailing, step("write", write, app, is_first))
+        await app.commit()
+
+    @asynccontextmanager
+    async def transaction():
+        async with application(db, ASYNC_KINDS[db.name][kind]) as app:
+            connection = app.tx
+            try:
+                yield app
+            except ConnectionError:
+                await getattr(connection, "rollback", app.rollback)()
+                raise
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def pay(ctx: Context):
+        opening = transaction()
+        try:
+            if ends_by == "its block":
+                async with opening as app:
+                    await book(ctx, app)
+            else:
+                app = await opening.__aenter__()
+                try:
+                    await book(ctx, app)
+                except ConnectionError:
+                    await app.rollback()
+                    raise
+                finally:
+                    await opening.__aexit__(None, None, None)
+        finally:
+            has_rolled_back.set()
+
+    handle = await pay.enqueue()
+    await soon(t.drain(raise_errors=False))
+    assert [error.message for error in (await handle.job()).errors] == ["ConnectionError: no mail"]
+    assert ledger() == ["begun"] * (ends_by == "hand") + ["paid"]
+
+
+@pytest.mark.parametrize("with_tx", [False, True])
+@pytest.mark.parametrize("is_caught", ["nowhere", "inside", "outside"])
+async def test_the_next_step_in_a_transaction_waits_to_see_if_a_failure_ends_it(
+    db, t, ledger, done, with_tx, is_caught
+):
+    async def write(app, entry):
+        done.append(entry)
+        if done == ["a"]:
+            raise ConnectionError("once")
+        await enter(app, entry)
+
+    @t.runtime.task(context=True, backoff=Constant(0))
+    async def pay(ctx: Context):
+        with suppress(*[ConnectionError] * (is_caught == "outside")):
+            async with application(db, f"{SQLALCHEMY[db.name]}-session") as app, app.tx.begin():
+                step = ctx.using(tx=app.tx).step if with_tx else ctx.step
+                steps = (step(entry, write, app, entry) for entry in "ab")
+                await asyncio.gather(*steps, return_exceptions=is_caught == "inside")
+        await ctx.step("after", done.append, "after")
+        await ctx.sleep("replay", 1)
+
+    handle = await pay.enqueue()
+    await soon(t.drain(raise_errors=False))
+    await t.advance(1)
+    await soon(t.drain())
+    assert (await handle.job()).state == "completed"
+    calls = {"nowhere": "aab", "inside": "ab", "outside": "a"}[is_caught]
+    assert done == [*calls, "after"]
+    assert ledger() == list(calls[1:])
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+async def test_a_step_that_commits_by_itself_is_kept_although_another_failed(db, t, ledger, is_own):
+    has_failed = asyncio.Event()
+
+    async def write(app):
+        await has_failed.wait()
+        await enter(app, "paid")
+        await app.commit()
+
+    async def mail():
+        if not has_failed.is_set():
+            asyncio.get_running_loop().call_later(0.02, has_failed.set)
+            raise ConnectionError("no mail")
+
+    async def branch(ctx):
+        async with application(db, f"{SQLALCHEMY[db.name]}-session") as app:
+            await app.execute("SELECT 1")
+            await ctx.step("write", write, app)
+
+    async def flow(ctx):
+        if is_own:
+            await asyncio.gather(branch(ctx), ctx.step("mail", mail), return_exceptions=True)
+            return
+        async with application(db, f"{SQLALCHEMY[db.name]}-session") as app:
+            await app.execute("SELECT 1")
+            steps = ctx.step("write", write, app), ctx.step("mail", mail)
+            await asyncio.gather(*steps, return_exceptions=True)
+
+    assert await outcome_of(t, flow) == REPLAYED
+    assert ledger() == ["paid"]
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+async def test_a_step_does_not_wait_for_the_lock_of_a_branch_that_must_suspend(db, t, ledger, done):
+    has_failed = asyncio.Event()
+
+    async def write(app):
+        await enter(app, "paid")
+        if not has_failed.is_set():
+            has_failed.set()
+            raise ConnectionError("once")
+
+    async def mail():
+        await has_failed.wait()
+        done.append("mail")
+
+    async def book(ctx):
+        async with application(db) as app:
+            await ctx.using(max_attempts=2).step("write", write, app)
+            await app.commit()
+
+    async def flow(ctx):
+        await asyncio.gather(book(ctx), ctx.step("mail", mail))
+
+    assert await outcome_of(t, flow) == REPLAYED
+    assert (ledger(), done) == (["paid"], ["mail"])
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+async def test_a_wait_that_ends_under_another_branchs_lock_does_not_hold_that_branch_up(
+    db, t, ledger
+):
+    has_entered = asyncio.Event()
+
+    async def write(app, entry):
+        await enter(app, entry)
+        has_entered.set()
+        await asyncio.sleep(0.1)  # long enough for the other branch's sleep to end
+
+    async def book(ctx):
+        async with application(db) as app:
+            await ctx.step("a", write, app, "a")
+            await ctx.step("b", write, app, "b")
+            await app.commit()
+
+    async def rest(ctx):
+        if ctx.job.attempt == 1:
+            await has_entered.wait()
+        await ctx.sleep("rest", 0)
+
+    assert await outcome_of(t, lambda ctx: asyncio.gather(book(ctx), rest(ctx))) == REPLAYED
+    assert ledger() == ["a", "b"]
+
+
+async def test_a_step_that_has_written_can_await_its_progress(db, t, ledger):
+    async def write(ctx, app):
+        await enter(app, "paid")
+        await ctx.progress(1, 2)
+
+    async def flow(ctx):
+        async with application(db) as app:
+            await ctx.step("write", write, ctx, app)
+            await app.commit()
+
+    assert await outcome_of(t, flow) == REPLAYED
+    assert [job.progress.done for job in await t.runtime.jobs.list()] == [1]

@@ -263,9 +263,25 @@ class Branches:
 def awaiters_of(future: Future, seen: Container[Future] = ()) -> list[asyncio.Task[Any]]:
     """The tasks that wait for it, through one another: the outermost first, and none `seen`."""
     chain = [future]
-    while future not in seen and (up := [f for f in _woken_by(future) if f not in chain]):
+    while future not in seen and (up := [f for f in _waiting_for(future) if f not in chain]):
         chain.append(future := up[0])
     return [one for one in chain[:0:-1] if isinstance(one, asyncio.Task)]
+
+
+def has_failed_gather(task: Future) -> bool:
+    """Whether what awaited it was an `asyncio.gather`, which has raised another branch's error."""
+    seen, futures = {task}, [task]
+    while futures:
+        woken = set(_woken_by(futures.pop())) - seen
+        if any(future.done() and hasattr(future, "_children") for future in woken):
+            return True
+        seen |= woken
+        futures += woken
+    return False
+
+
+def _waiting_for(future: Future) -> Iterator[Future]:
+    return (other for other in _woken_by(future) if not other.done())
 
 
 def _woken_by(future: Future) -> Iterator[Future]:
@@ -279,7 +295,7 @@ def _woken_by(future: Future) -> Iterator[Future]:
             if _is_group(value):
                 scope = getattr(value, "cancel_scope", None)
                 value = getattr(value, "_parent_task", None) or getattr(scope, "_host_task", None)
-            if isinstance(value, asyncio.Future) and not value.done():
+            if isinstance(value, asyncio.Future):
                 yield value
 
 

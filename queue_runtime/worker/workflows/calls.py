@@ -78,6 +78,8 @@ class Calls:
     """Until one is loaded, it is this empty one, which nothing can change."""
     is_closed = False
     """Whether the handler has ended."""
+    has_failed = False
+    """Whether it ended with an error."""
     note_timeouts: Callable[[OpenCall | None], None] | None = None
     """Puts those that have fired in history. It is told of a call that is being given up."""
     _last_given = 0
@@ -90,6 +92,8 @@ class Calls:
         self.blocked: dict[asyncio.Future[None], OpenCall] = {}
         self.replaying: dict[str, OpenCall] = {}
         """Those of the blocked that wait for their places in history."""
+        self.parked_with_lock: set[OpenCall] = set()
+        """Those of the blocked that wait with SQLite's write lock in their branch's hands."""
         self.callers: set[asyncio.Task[Any]] = set()
         """The unfinished tasks, other than the handler's own, that have made calls."""
         self.branches_seen: dict[asyncio.Task[Any], tuple[Timer, ...]] = {}

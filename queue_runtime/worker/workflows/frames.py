@@ -27,6 +27,8 @@ _CALLS = __name__.replace("frames", "replay")
 """The module in which every call begins."""
 MAX_WRAPPERS = 4
 EXITS = ("__exit__", "__aexit__")
+_WRAPPING = ("contextlib", "sqlalchemy.ext.asyncio.base")
+"""The modules whose managers enter others, in a generator or a stack."""
 _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
 
 
@@ -69,6 +71,24 @@ async def open_blocks(task: asyncio.Task[Any]) -> list[object]:
     return await _look_at(task, lambda coroutine: _managers(coroutine, MAX_WRAPPERS))
 
 
+def blocks_of(other: asyncio.Task[Any]) -> Iterator[list[object]]:
+    """Each block that another task is inside: its manager, and what that has in hand."""
+    for coroutine, _ in frames_of(other, to_call=True)[0]:
+        for manager in _managers(coroutine, 0):
+            managers = [manager, *_entered_by(manager, MAX_WRAPPERS)]
+            wrapping = [one for one in managers if type(one).__module__ in _WRAPPING]
+            yield managers + [v for one in wrapping for v in values_of(getattr(one, "gen", None))]
+
+
+def is_inside(other: asyncio.Task[Any], manager: object) -> bool:
+    """Whether another task has yet to begin leaving this block."""
+    frames = frames_of(other, to_call=True)[0]
+    leaving = (frame for _, frame in frames if frame.f_code.co_name in EXITS)
+    if any(frame.f_locals.get("self") is manager for frame in leaving):
+        return False
+    return any(one is manager for coroutine, _ in frames for one in _managers(coroutine, 0))
+
+
 async def in_hand(task: asyncio.Task[Any]) -> list[object]:
     """Those, and the values of its variables."""
 
@@ -102,5 +122,9 @@ def _managers(holder: Any, depth: int) -> Iterator[object]:
         is_method = type(value) in (MethodType, BuiltinMethodType)
         if is_method and getattr(value, "__name__", None) in EXITS:
             yield (manager := value.__self__)
-            if depth and type(manager).__module__ == "contextlib":
-                yield from _managers(getattr(manager, "gen", manager), depth - 1)
+            yield from _entered_by(manager, depth)
+
+
+def _entered_by(manager: object, depth: int) -> Iterator[object]:
+    if depth and type(manager).__module__ in _WRAPPING:
+        yield from _managers(getattr(manager, "gen", manager), depth - 1)

@@ -262,6 +262,8 @@ class Replay:
         wanted.fingerprint = function.fingerprint(attempt.provided)
         step = Step(self._calls, self._schedule, function, policy)
         task = asyncio.current_task(self._calls.loop)
+        if task and task is not attempt.handler_task:
+            step.borrow(task)
         # A step in a task of its own can outlive the handler, as when one beside it raises.
         ended = (
             attempt.side_work.add_step(task) if task and task is not attempt.phase.task else None
@@ -275,6 +277,7 @@ class Replay:
                 attempt.failed_step = attempt.failed_step or name
             raise
         finally:
+            step.let_go()
             if ended:
                 attempt.side_work.end_step(ended)
             if step.joined is not None:
@@ -457,6 +460,7 @@ class Replay:
         """Its providers and middleware have yet to unwind."""
         if not self._calls.is_closed:
             self._calls.is_closed, self._has_returned = True, error is None
+            self._calls.has_failed = error is not None
             if self._scheduler:
                 self._scheduler.close(has_returned=error is None)
             if error is not None:

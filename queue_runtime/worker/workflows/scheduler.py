@@ -21,6 +21,7 @@ from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.journal import WriteLockHeld
 from queue_runtime.worker.workflows.timeouts import GLANCE, POLL, Timeouts
 from queue_runtime.worker.workflows.waits import Parked, Waits
+from queue_runtime.worker.workflows.write_lock import is_held_around, is_locked_out
 
 PASSES = 8
 """Passes of the event loop in which a result reaches the handler, through nested task groups."""
@@ -45,7 +46,7 @@ class Scheduler:
         self._attempt, self._journal, self._loop = calls.attempt, calls.journal, calls.loop
         timeout = self._attempt.timeout or math.inf
         self._deadline = started + timeout - min(timeout / 10, _MARGIN)
-        self._waits = Waits(calls)
+        self._waits = Waits(calls, self._is_locked_out)
         self._timeouts = Timeouts(calls)
         self._starting: list[OpenCall] = []
         self._finished: deque[OpenCall] = deque()
@@ -109,6 +110,9 @@ class Scheduler:
         call = parked.call
         if call.record.kind != StepKind.STEP and not parked.must_suspend:
             parked.holds_lock = await self._calls.holds_lock()
+        may_be_in_one = call.is_in_a_block or parked.must_suspend
+        if may_be_in_one and self._journal.has_one_writer and not self._is_alone(call):
+            parked.holds_lock = parked.holds_lock or await is_held_around(self._calls, call)
         if self._calls.is_closed and not call.is_own:
             raise asyncio.CancelledError
         self._must_look = True
@@ -318,6 +322,9 @@ class Scheduler:
         return self._clear_looks < 2
 
     # Waits
+
+    async def _is_locked_out(self) -> bool:
+        return await is_locked_out(self._calls, [*self._starting, *self._finished])
 
     @property
     def _is_time_to_look(self) -> bool:

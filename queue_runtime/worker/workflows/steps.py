@@ -32,6 +32,7 @@ from queue_runtime.sync.threads import ThreadResult
 from queue_runtime.values import SECOND, micros, storable
 from queue_runtime.worker.attempt.attempt import Attempt, StepTry, current_try
 from queue_runtime.worker.attempt.handler import contained
+from queue_runtime.worker.workflows.borrowing import Loan, TransactionEnded
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.frames import open_blocks
 from queue_runtime.worker.workflows.journal import IsLockedOut
@@ -40,7 +41,7 @@ from queue_runtime.worker.workflows.step_function import Function
 from queue_runtime.worker.workflows.transactions import Transaction, Watch
 from queue_runtime.worker.workflows.waits import Parked
 from queue_runtime.worker.workflows.wrappers import connections_of, wrapped_connections
-from queue_runtime.worker.workflows.write_lock import is_held_around
+from queue_runtime.worker.workflows.write_lock import is_locked_out
 
 
 def enclosing_step(attempt: Attempt) -> str | None:
@@ -57,6 +58,8 @@ class Step:
     """The connection or session whose transaction has its record."""
     _tx: Transaction | None = None
     _watch: Watch | None = None
+    _loan: Loan | None = None
+    _locks: contextlib.ExitStack | None = None
     _has_returned = False
     is_marked = False
     """Whether its latest try marked it as begun. See `Journal`."""
@@ -77,6 +80,17 @@ class Step:
         self._function = function
         self._policy = policy
 
+    def borrow(self, task: asyncio.Task[Any]) -> None:
+        """It is called in a task of its own, so its connections may be another branch's."""
+        may_reach_one = self._policy.tx is not None or not self._function.is_self_contained
+        if may_reach_one and not waiting_call():
+            self._loan = Loan(self._calls, task)
+
+    def let_go(self) -> None:
+        """The next step in its transaction may begin."""
+        if self._locks:
+            self._locks.close()
+
     async def run(self, call: OpenCall) -> None:
         self._call, self.name = call, call.record.name
         calls, policy = self._calls, self._policy
@@ -94,7 +108,7 @@ class Step:
             try_once = self._try
         while (error := await try_once()) is not None:
             attempts, default = call.record.attempts or 0, self.attempt.rows[0].max_attempts
-            if not policy.covers(error):
+            if isinstance(error, TransactionEnded) or not policy.covers(error):
                 self.error = error
                 calls.finish(call, replace(call.record, state=StepState.CAUGHT))
                 break
@@ -105,6 +119,7 @@ class Step:
             # What the try wrote must be rolled back before the next, which suspending does.
             has_written = bool(self._tx or (self._watch and await self._watch.has_writes()))
             self.attempt.must_roll_back |= has_written
+            self.let_go()
             await self._back_off(Parked(call, self._delay(error), must_suspend=has_written))
         return None
 
@@ -121,7 +136,7 @@ class Step:
         is_alone = self._call.is_own and len(calls.open) == 1 and not calls.callers
         if not journal.has_one_writer or (is_alone and not journal.joined.last):
             return None
-        return partial(is_held_around, self._call.task, self.attempt, journal.joined)
+        return partial(is_locked_out, calls, [self._call])
 
     async def _back_off(self, parked: Parked) -> None:
         await self._scheduler().park(parked)
@@ -182,10 +197,33 @@ class Step:
         if not (self._watch or self._has_given_tx):
             return await self._try_now(is_protected)
         sources = self._watch.sources if self._watch else [self._policy.tx]
-        async with self._journal.locks.held_on(() if self._call.record.inside else sources):
-            if self._has_given_tx:
+        if self._loan:
+            await self._loan.begin(sources)
+        self._locks, error = contextlib.ExitStack(), None
+        try:
+            if not self._call.record.inside:
+                await self._wait_for_others_in(sources, self._locks)
+            if self._has_given_tx and not (self._loan and await self._loan.has_ended()):
                 await self._adopt_given_tx()
-            return await self._try_now(is_protected)
+            return (error := await self._try_now(is_protected))
+        finally:
+            if error is None:  # or else the others wait until the handler has seen it
+                self.let_go()
+
+    async def _wait_for_others_in(self, sources: list[Any], held: contextlib.ExitStack) -> None:
+        """If another branch has failed meanwhile, the handler may be about to roll back."""
+        await self._journal.locks.take(sources, held)
+        if self._loan and (self._journal.tentative or self._loan.is_left_behind):
+            if self._calls.has_failed:
+                raise asyncio.CancelledError
+            if not self._calls.is_closed:
+                await self._scheduler().begin(self._call)
+
+    async def _check_loan(self) -> None:
+        if self._loan and (self._watch or self._has_given_tx) and await self._loan.has_ended():
+            raise TransactionEnded(
+                f"an error in another branch ended the transaction of step {self.name!r}"
+            )
 
     @property
     def _has_given_tx(self) -> bool:
@@ -213,6 +251,8 @@ class Step:
         outer = current_try.set(this)
         attempt.note_step(name, begins=True)
         try:
+            if self._loan:
+                await self._check_loan()
             if self._journal.emitter:
                 self._journal.emitter.drop(name)
             hooks = attempt.services.registry.in_step
@@ -364,7 +404,7 @@ class Step:
         except Exception as error:
             self._discard("its result is unusable", error)
         stored_undo = await self._undo_for(result) if self._policy.undo else None
-        tx = self._tx or (self._watch and await self._transaction_to_join(self._watch))
+        tx = await self._transaction() if self._tx or self._watch else None
         self._has_returned = True
         record = self._tried(StepState.COMPLETED, text, call.record.error)
         record.undo = stored_undo
@@ -389,6 +429,13 @@ class Step:
             raise
         except Exception as error:
             self._discard("it cannot be undone, since its undo is unusable", error)
+
+    async def _transaction(self) -> Transaction | None:
+        """A connection that was taken back is sent nothing, and may go while it is being asked."""
+        await self._check_loan()
+        tx = await self._transaction_to_join(self._watch) if self._watch else self._tx
+        await self._check_loan()
+        return tx
 
     async def _transaction_to_join(self, watch: Watch) -> Transaction | None:
         if not (written := await watch.written_in()):

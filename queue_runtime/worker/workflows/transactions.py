@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import inspect
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -172,13 +172,12 @@ class JoinedSteps:
         if is_marked:
             self.marked = [*self.marked, name]
 
-    def of_own_branch(self) -> dict[str, object]:
-        branch = _branch()
+    def of_branch(self, branch: object) -> dict[str, object]:
         return {name: source for name, (source, task) in self.names.items() if task is branch}
 
     async def find_uncommitted(self) -> None:
         """Only the caller's own branch is asked, since others may be using their connections."""
-        own = self.of_own_branch()
+        own = self.of_branch(_branch())
         sources = {id(source): source for source in own.values()}
         open_ = {key for key, source in sources.items() if await _is_uncommitted(source)}
         self.uncommitted = [name for name, source in own.items() if id(source) in open_]
@@ -190,22 +189,26 @@ class TransactionLocks:
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
-    @contextlib.asynccontextmanager
-    async def held_on(self, sources: Iterable[object]) -> AsyncIterator[None]:
-        keys = sorted({id(part) for source in sources for part in await _open_parts(source)})
-        async with contextlib.AsyncExitStack() as stack:
-            for lock in [self._locks.setdefault(key, asyncio.Lock()) for key in keys]:
-                await stack.enter_async_context(lock)
-            yield
+    async def take(self, sources: Iterable[object], held: contextlib.ExitStack) -> None:
+        """Until `held` is closed."""
+        keys = sorted({id(part) for source in sources for part in await open_parts(source)})
+        for key in keys:
+            await (lock := self._locks.setdefault(key, asyncio.Lock())).acquire()
+            held.callback(lock.release)
 
 
-async def _open_parts(source: Any) -> list[object]:
+async def open_parts(source: Any) -> list[object]:
     """SQLAlchemy begins a transaction before its connection does, or before it has one."""
     session = _session(source)
     parts = [session] if session is not None and session.in_transaction() else []
     has_begun = _kind(source) in ("connection", "async connection") and source.in_transaction()
     connections = list(_connections(source))
     return parts + [c for c in connections if has_begun or await _is_in_transaction(c, _kind(c))]
+
+
+def identities(source: object) -> set[int]:
+    """Two that have one in common are ways to the same transaction."""
+    return set(map(id, filter(None, (source, _session(source), *_connections(source)))))
 
 
 async def has_write_lock(attempt: Attempt, sources: Iterable[object]) -> bool:

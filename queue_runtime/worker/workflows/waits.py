@@ -14,6 +14,7 @@ from queue_runtime.model.workflows.records import ROUNDS, Record, Required, Step
 from queue_runtime.operations.workflows import signals
 from queue_runtime.storage.writer import BatchedOperation
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
+from queue_runtime.worker.workflows.journal import IsLockedOut
 
 _STATUSES = BatchedOperation(signals.wait_statuses, lambda _: Access.READ)
 
@@ -35,7 +36,8 @@ class Parked:
 
 
 class Waits:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, is_locked_out: IsLockedOut) -> None:
+        self._is_locked_out = is_locked_out
         self._calls, self._attempt, self._journal = calls, calls.attempt, calls.journal
         self._parked: dict[OpenCall, Parked] = {}
         self._ready: list[tuple[int, Record, Parked]] = []
@@ -50,9 +52,18 @@ class Waits:
         required = int(Required.YES) if is_sure and call.record.kind in ROUNDS else None
         call.record = replace(call.record, state=StepState.WAITING, required=required)
         self._parked[call] = parked
+        if parked.holds_lock:
+            self._calls.parked_with_lock.add(call)
 
     def remove(self, parked: Parked) -> None:
         del self._parked[parked.call]
+        self._calls.parked_with_lock.discard(parked.call)
+
+    @property
+    def _unless(self) -> IsLockedOut | None:
+        """Another branch may have SQLite's write lock, and need the scheduler before it lets go."""
+        has_others = self._calls.callers or len(self._calls.open) > 1
+        return self._is_locked_out if has_others and self._journal.has_one_writer else None
 
     def _pending(self) -> list[Parked]:
         return [parked for parked in self._parked.values() if parked.call.is_blocked]
@@ -83,9 +94,13 @@ class Waits:
         return sorted(ready, key=lambda found: (found[0], found[1].signal_id or 0))[::-1]
 
     def _may_end(self, parked: Parked) -> bool:
-        """A signal still looks unread until the wait that took it is stored."""
-        signal = parked.call.record.signal
-        return not (parked.must_suspend or self._journal.has_unstored_signal(signal))
+        """A signal still looks unread until the wait that took it is stored.
+
+        A branch that has SQLite's write lock until the job suspends is not kept waiting.
+        """
+        holders = (self._parked[call] for call in self._calls.parked_with_lock)
+        must_suspend = any(one.must_suspend for one in (parked, *holders))
+        return not (must_suspend or self._journal.has_unstored_signal(parked.call.record.signal))
 
     async def _end(self, parked: Parked, ended: Record) -> None:
         call = parked.call
@@ -97,7 +112,7 @@ class Waits:
             if parked.holds_lock:
                 self._journal.note(call.record)
             else:
-                await self._journal.store(call.record)
+                await self._journal.store(call.record, self._unless)
         call.wake()
 
     def _note(self, call: OpenCall, record: Record) -> None:

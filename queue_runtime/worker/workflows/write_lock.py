@@ -1,21 +1,31 @@
-"""Whether a step's write is waiting for SQLite's write lock, which is waiting for the step.
+"""Whether a write is waiting for SQLite's write lock, which is waiting for the writer.
 
-That is so if the lock is in the hands of the step's own branch, or of one that awaits it. Any other
-holder will let go by itself, so the step waits for that.
+That is so if the lock is in the hands of the writer's own branch, of one that awaits it, or of one
+that is parked. Any other holder will let go by itself, so the writer waits for that.
 """
 
-import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from queue_runtime.worker.attempt.attempt import Attempt
 from queue_runtime.worker.workflows.branches import awaiters_of
+from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.frames import in_hand
-from queue_runtime.worker.workflows.transactions import JoinedSteps, has_write_lock, is_connection
+from queue_runtime.worker.workflows.transactions import has_write_lock, is_connection
 from queue_runtime.worker.workflows.wrappers import connections_of, wrapped_connections
 
 
-async def is_held_around(task: asyncio.Task[object], attempt: Attempt, joined: JoinedSteps) -> bool:
-    if await has_write_lock(attempt, joined.of_own_branch().values()):
+async def is_locked_out(calls: Calls, waiting: Iterable[OpenCall]) -> bool:
+    """`waiting` has the calls that cannot go on until the write is over."""
+    for call in [*waiting, *calls.parked_with_lock]:
+        if await is_held_around(calls, call):
+            return True
+    return False
+
+
+async def is_held_around(calls: Calls, call: OpenCall) -> bool:
+    attempt, task = calls.attempt, call.task
+    joined = calls.journal.joined.of_branch(None if call.is_in_thread else task)
+    if await has_write_lock(attempt, joined.values()):
         return True
     for branch in (task, *reversed(awaiters_of(task))):
         if await has_write_lock(attempt, _connections_among(attempt, await in_hand(branch))):
