@@ -4,9 +4,11 @@ import asyncio
 from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import async_sessionmaker
 
 from queue_runtime import Constant, Context
-from tests.support.transactions import application
+from tests.support.transactions import application, sqlalchemy_engine
 from tests.support.waiting import soon
 
 SQLALCHEMY = {"sqlite": "sqlalchemy-aiosqlite", "postgres": "sqlalchemy-asyncpg"}
@@ -398,3 +400,48 @@ async def test_a_step_that_has_written_can_await_its_progress(db, t, ledger):
 
     assert await outcome_of(t, flow) == REPLAYED
     assert [job.progress.done for job in await t.runtime.jobs.list()] == [1]
+
+
+@pytest.mark.parametrize("writes_in", ["the step", "a later step"])
+@pytest.mark.parametrize("fails_in", ["a step", "plain code"])
+async def test_a_branch_writes_nothing_once_an_error_has_closed_its_session(
+    db, t, ledger, done, writes_in, fails_in
+):
+    sessions = async_sessionmaker(sqlalchemy_engine(db, SQLALCHEMY[db.name].partition("-")[2]))
+    has_begun, has_closed = asyncio.Event(), asyncio.Event()
+
+    async def wait():
+        has_begun.set()
+        await has_closed.wait()
+        await asyncio.sleep(0)
+
+    async def write(session):
+        await wait()
+        done.append("write")
+        await session.execute(text("INSERT INTO ledger VALUES ('paid')"))
+
+    async def mail():
+        await has_begun.wait()
+        raise ConnectionError("no mail")
+
+    async def book(ctx, session):
+        if writes_in == "a later step":
+            await ctx.step("wait", wait)
+        await ctx.step("write", write, session)
+
+    @t.runtime.task(context=True, max_attempts=1)
+    async def pay(ctx: Context):
+        with suppress(ConnectionError):
+            async with sessions.begin() as session:
+                booking = asyncio.create_task(book(ctx, session))
+                await asyncio.gather(
+                    booking, ctx.step("mail", mail) if "step" in fails_in else mail()
+                )
+        has_closed.set()
+        with pytest.raises(RuntimeError, match="another branch ended the transaction"):
+            await booking
+        assert not session.in_transaction()
+
+    await pay.enqueue()
+    await soon(t.drain())
+    assert (ledger(), done) == ([], [])

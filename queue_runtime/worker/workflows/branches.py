@@ -268,16 +268,14 @@ def awaiters_of(future: Future, seen: Container[Future] = ()) -> list[asyncio.Ta
     return [one for one in chain[:0:-1] if isinstance(one, asyncio.Task)]
 
 
-def has_failed_gather(task: Future) -> bool:
-    """Whether what awaited it was an `asyncio.gather`, which has raised another branch's error."""
+def gathers_around(task: Future) -> list[Future]:
+    """Each `asyncio.gather` that awaits it, or did until it raised another branch's error."""
     seen, futures = {task}, [task]
     while futures:
-        woken = set(_woken_by(futures.pop())) - seen
-        if any(future.done() and hasattr(future, "_children") for future in woken):
-            return True
+        woken = {one for one in _woken_by(futures.pop()) if one not in seen}
         seen |= woken
         futures += woken
-    return False
+    return [future for future in seen if hasattr(future, "_children")]
 
 
 def _waiting_for(future: Future) -> Iterator[Future]:

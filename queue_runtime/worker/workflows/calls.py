@@ -83,6 +83,7 @@ class Calls:
     note_timeouts: Callable[[OpenCall | None], None] | None = None
     """Puts those that have fired in history. It is told of a call that is being given up."""
     _last_given = 0
+    _next_failure: asyncio.Future[None] | None = None
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
@@ -176,6 +177,8 @@ class Calls:
             record = self._move_to_the_end(call)
             self._last_given = record.sequence or 0
         self._ungiven.pop(call, None)
+        if self._next_failure and record.state != StepState.COMPLETED:
+            self.tell_of_failure()
         if record.state == StepState.CAUGHT:
             self.journal.tentative[record.name] = record
         elif record.state == StepState.FAILED:
@@ -226,6 +229,16 @@ class Calls:
         return record
 
     # What the handler is doing
+
+    def next_failure(self) -> asyncio.Future[None]:
+        """It is done when the handler is next given a failure, or itself fails."""
+        self._next_failure = self._next_failure or self.loop.create_future()
+        return self._next_failure
+
+    def tell_of_failure(self) -> None:
+        if self._next_failure:
+            self._next_failure.set_result(None)
+            self._next_failure = None
 
     async def holds_lock(self) -> bool:
         """Whether the handler has SQLite's write lock, so that nothing can be stored meanwhile."""

@@ -55,6 +55,12 @@ def frames_of(
     return found, False
 
 
+def has_code_of_its_own(task: asyncio.Task[Any]) -> bool:
+    """Whether it may go on to another call, unlike one that `gather` has made for a single call."""
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    return not (frame and frame.f_globals.get("__name__") == _CALLS)
+
+
 def values_of(coroutine: object) -> list[Any]:
     """Its variables, and for each open `with` block the bound method that will end it."""
     values = gc.get_referents(coroutine)

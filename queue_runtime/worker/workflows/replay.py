@@ -29,13 +29,16 @@ from queue_runtime.operations.jobs import by_key
 from queue_runtime.operations.workflows import kept, signals
 from queue_runtime.operations.workflows.steps import StepWrite
 from queue_runtime.storage.writer import BatchedOperation
+from queue_runtime.sync.calls import waiting_call
 from queue_runtime.values import Duration, check_name, micros, storable, timestamp
 from queue_runtime.worker.attempt.attempt import Attempt, Stop
 from queue_runtime.worker.attempt.handler import Suspension, contained
 from queue_runtime.worker.workflows import ending
+from queue_runtime.worker.workflows.borrowing import Lenders
 from queue_runtime.worker.workflows.calls import Calls, OpenCall
 from queue_runtime.worker.workflows.children import Child
 from queue_runtime.worker.workflows.emitter import Emitter, Places
+from queue_runtime.worker.workflows.frames import has_code_of_its_own
 from queue_runtime.worker.workflows.requests import Request, is_request, value_type
 from queue_runtime.worker.workflows.rounds import Round, Rounds, round_cache
 from queue_runtime.worker.workflows.scheduler import Scheduler
@@ -75,6 +78,10 @@ class Replay:
     @cached_property
     def _rounds(self) -> Rounds:
         return Rounds(self._row.id)
+
+    @cached_property
+    def _lenders(self) -> Lenders:
+        return Lenders(self._calls)
 
     @cached_property
     def _loading(self) -> asyncio.Lock:
@@ -262,8 +269,10 @@ class Replay:
         wanted.fingerprint = function.fingerprint(attempt.provided)
         step = Step(self._calls, self._schedule, function, policy)
         task = asyncio.current_task(self._calls.loop)
-        if task and task is not attempt.handler_task:
-            step.borrow(task)
+        if task and task is not attempt.handler_task and not waiting_call():
+            may_reach_a_connection = policy.tx is not None or not function.is_self_contained
+            if may_reach_a_connection or has_code_of_its_own(task):
+                step.loan = self._lenders.loan_to(task, name)
         # A step in a task of its own can outlive the handler, as when one beside it raises.
         ended = (
             attempt.side_work.add_step(task) if task and task is not attempt.phase.task else None
@@ -460,10 +469,11 @@ class Replay:
         """Its providers and middleware have yet to unwind."""
         if not self._calls.is_closed:
             self._calls.is_closed, self._has_returned = True, error is None
-            self._calls.has_failed = error is not None
             if self._scheduler:
                 self._scheduler.close(has_returned=error is None)
             if error is not None:
+                self._calls.has_failed = True
+                self._calls.tell_of_failure()
                 ending.fail(self._calls, error, self.is_hopeless)
 
     async def close(self, *, has_failed: bool) -> None:

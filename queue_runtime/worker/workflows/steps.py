@@ -56,9 +56,10 @@ class Step:
     error: Exception | None = None
     joined: object = None
     """The connection or session whose transaction has its record."""
+    loan: Loan | None = None
+    """If it is called in a task of its own, its connections may be another branch's."""
     _tx: Transaction | None = None
     _watch: Watch | None = None
-    _loan: Loan | None = None
     _locks: contextlib.ExitStack | None = None
     _has_returned = False
     is_marked = False
@@ -80,12 +81,6 @@ class Step:
         self._function = function
         self._policy = policy
 
-    def borrow(self, task: asyncio.Task[Any]) -> None:
-        """It is called in a task of its own, so its connections may be another branch's."""
-        may_reach_one = self._policy.tx is not None or not self._function.is_self_contained
-        if may_reach_one and not waiting_call():
-            self._loan = Loan(self._calls, task)
-
     def let_go(self) -> None:
         """The next step in its transaction may begin."""
         if self._locks:
@@ -103,7 +98,7 @@ class Step:
         if policy.undo:
             try_once = self._try_to_its_end
         elif policy is PLAIN and self._reaches_nothing and not self._journal.has_unstored:
-            try_once = self._try_now
+            try_once, self.loan = self._try_now, None
         else:
             try_once = self._try
         while (error := await try_once()) is not None:
@@ -195,15 +190,16 @@ class Step:
     async def _try(self, *, is_protected: bool = False) -> Exception | None:
         await self._prepare()
         if not (self._watch or self._has_given_tx):
+            self.loan = None
             return await self._try_now(is_protected)
         sources = self._watch.sources if self._watch else [self._policy.tx]
-        if self._loan:
-            await self._loan.begin(sources)
+        if self.loan:
+            await self.loan.begin(sources)
         self._locks, error = contextlib.ExitStack(), None
         try:
             if not self._call.record.inside:
                 await self._wait_for_others_in(sources, self._locks)
-            if self._has_given_tx and not (self._loan and await self._loan.has_ended()):
+            if self._has_given_tx and not (self.loan and await self.loan.has_ended()):
                 await self._adopt_given_tx()
             return (error := await self._try_now(is_protected))
         finally:
@@ -213,17 +209,11 @@ class Step:
     async def _wait_for_others_in(self, sources: list[Any], held: contextlib.ExitStack) -> None:
         """If another branch has failed meanwhile, the handler may be about to roll back."""
         await self._journal.locks.take(sources, held)
-        if self._loan and (self._journal.tentative or self._loan.is_left_behind):
+        if self.loan and (self._journal.tentative or self.loan.is_left_behind):
             if self._calls.has_failed:
                 raise asyncio.CancelledError
             if not self._calls.is_closed:
                 await self._scheduler().begin(self._call)
-
-    async def _check_loan(self) -> None:
-        if self._loan and (self._watch or self._has_given_tx) and await self._loan.has_ended():
-            raise TransactionEnded(
-                f"an error in another branch ended the transaction of step {self.name!r}"
-            )
 
     @property
     def _has_given_tx(self) -> bool:
@@ -250,16 +240,19 @@ class Step:
         this = call.latest_try = StepTry(attempt, name, self.started, has_transaction)
         outer = current_try.set(this)
         attempt.note_step(name, begins=True)
+        has_begun = False
         try:
-            if self._loan:
-                await self._check_loan()
+            if self.loan:
+                await self.loan.check()
+            has_begun = True
             if self._journal.emitter:
                 self._journal.emitter.drop(name)
             hooks = attempt.services.registry.in_step
             await (self._call_within(hooks) if hooks else self._call_function())
         except Exception as error:
             is_cut_short = attempt.phase.interrupted and not attempt.is_being_cancelled
-            self._may_have_effect = is_cut_short or self._is_in_doubt
+            is_in_doubt = self._is_in_doubt or (has_begun and isinstance(error, TransactionEnded))
+            self._may_have_effect = is_cut_short or is_in_doubt
             if self._has_returned or attempt.decided is not None or is_cut_short:
                 raise  # it is not the step that failed
             self._call.record = self._tried(StepState.WAITING, None, stored_errors.encode(error))
@@ -343,6 +336,7 @@ class Step:
                 return
         if inspect.isawaitable(result):
             work = self._timed(result, timeout) if timeout else result
+            work = self.loan.guard(work) if self.loan else work
             result = await (unattended(work) if self._call.is_in_thread else work)
         await self._keep(result)
 
@@ -432,9 +426,11 @@ class Step:
 
     async def _transaction(self) -> Transaction | None:
         """A connection that was taken back is sent nothing, and may go while it is being asked."""
-        await self._check_loan()
+        if self.loan:
+            await self.loan.check()
         tx = await self._transaction_to_join(self._watch) if self._watch else self._tx
-        await self._check_loan()
+        if self.loan:
+            await self.loan.check()
         return tx
 
     async def _transaction_to_join(self, watch: Watch) -> Transaction | None:
