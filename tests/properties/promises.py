@@ -73,6 +73,12 @@ def every_wait_has_a_cause(state, in_use, allowed):
     """A pending job is held up by something real, or a wake-up is on its way to it."""
     jobs = unfinished(state.jobs.values())
     due = {(subject, target) for subject, target, _ in state.wake_ups}
+    being_undone = [  # a dead flow keeps its group while a job below it may yet store an undo
+        job
+        for job in state.jobs.values()
+        if job.awaits_undo == job.id
+        and (unfinished(below(state.jobs, job.id)) or ("undo", str(job.id)) in due)
+    ]
     for job in (job for job in jobs if job.state == "pending" and not job.paused):
         if job.waits == "children":
             busy = any(other.parent_id == job.id for other in jobs)
@@ -80,7 +86,7 @@ def every_wait_has_a_cause(state, in_use, allowed):
         elif job.waits == "group":
             ahead = any(
                 line_of(other) == line_of(job) and other.standing is not None
-                for other in jobs
+                for other in (*jobs, *being_undone)
                 if other.waits != "group"
             )
             looked_at = any(target.endswith(job.queue + job.group_key) for _, target in due)
