@@ -22,10 +22,10 @@ dashboard: ## The demo, with the dashboard and live data
 
 test: $(VENV)/.dev ## Lint, types and the test suite, on SQLite and Postgres
 	@$(MAKE) --no-print-directory -j2 lint $(VENV)/.compiled
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not long and not again_on_postgres' $(ARGS)
 
-test-long: platforms ## The tests that take ten seconds or more each: faults, loads and deploys
-	$(BIN)/pytest -n 3 -m long $(ARGS)
+test-long: platforms ## The tests of ten seconds or more, and the upper layers again on Postgres
+	$(BIN)/pytest -n 3 -m 'long or again_on_postgres' $(ARGS)
 
 lint: $(VENV)/.dev ## Style, types and the layers' import rules
 	$(BIN)/ruff check .

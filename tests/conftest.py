@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from queue_runtime.testing import harness
 from tests.support import databases, release
+from tests.support.again_on_postgres import repeats_among
 from tests.support.cluster import HOW_TO_GET_POSTGRES, Cluster, find_binaries
 from tests.support.databases import LISTEN_URL, POOLER_URL, POSTGRES_URL
 from tests.support.processes import Processes
@@ -34,6 +35,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "listens: needs notifications, which no pooler passes on")
     config.addinivalue_line("markers", "one_server: reads plans, which on Citus the nodes make")
     config.addinivalue_line("markers", "long: is left to `make test-long`")
+    config.addinivalue_line("markers", "again_on_postgres: is left to `make test-long` too")
     config.addinivalue_line("markers", "no_tables: begins with a database that has none")
     gc.set_threshold(50_000)  # young objects are mostly gone by then
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # a shell's background jobs pass that on
@@ -55,6 +57,12 @@ def _keep_files_in_memory(config):
         os.chmod(folder, 0o1777)  # servers run as another user
         os.environ["TMPDIR"] = tempfile.tempdir = folder
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in repeats_among(items):
+        item.add_marker("again_on_postgres")
 
 
 def pytest_collection_finish():
