@@ -73,12 +73,7 @@ def every_wait_has_a_cause(state, in_use, allowed):
     """A pending job is held up by something real, or a wake-up is on its way to it."""
     jobs = unfinished(state.jobs.values())
     due = {(subject, target) for subject, target, _ in state.wake_ups}
-    being_undone = [  # a dead flow keeps its group while a job below it may yet store an undo
-        job
-        for job in state.jobs.values()
-        if job.awaits_undo == job.id
-        and (unfinished(below(state.jobs, job.id)) or ("undo", str(job.id)) in due)
-    ]
+    being_undone = [job for job in state.jobs.values() if _is_being_undone(job, state, due)]
     for job in (job for job in jobs if job.state == "pending" and not job.paused):
         if job.waits == "children":
             busy = any(other.parent_id == job.id for other in jobs)
@@ -97,10 +92,22 @@ def every_wait_has_a_cause(state, in_use, allowed):
             assert job.id not in signalled(state) or ("signal", str(job.id)) in due, f"deaf: {job}"
         elif job.waits == "sleep":
             assert job.wait_until is not None, f"it sleeps for ever: {job}"
+        elif job.waits == "undo":
+            is_held = job.awaits_undo in {flow.id for flow in being_undone}
+            assert is_held or ("undo", str(job.awaits_undo)) in due, f"nothing is undone: {job}"
         elif job.waits == "fair":
             assert ("fair", job.queue) in due, f"nobody will give it a turn: {job}"
         else:
             assert job.waits in ("twin", "dependencies"), f"it waits for nothing: {job}"
+
+
+def _is_being_undone(job, state, due):
+    """A dead flow keeps its key and group while a job below it may yet store an undo."""
+    if job.awaits_undo != job.id:
+        return False
+    family = [job, *below(state.jobs, job.id)]
+    wake_ups = {(subject, str(one.id)) for one in family for subject in ("undo", "parent")}
+    return bool(unfinished(family) or wake_ups & due)
 
 
 def signalled(state):
