@@ -22,7 +22,7 @@ dashboard: ## The demo, with the dashboard and live data
 
 test: $(VENV)/.dev ## Lint, types and the test suite, on SQLite and Postgres
 	@$(MAKE) --no-print-directory -j2 lint $(VENV)/.compiled
-	$(BIN)/pytest -n 4 --dist worksteal -m 'not long and not again_on_postgres' $(ARGS)
+	$(BIN)/pytest -n 5 --dist worksteal -m 'not long and not again_on_postgres' $(ARGS)
 
 test-long: platforms ## The tests of ten seconds or more, and the upper layers again on Postgres
 	$(BIN)/pytest -n 3 -m 'long or again_on_postgres' $(ARGS)

@@ -70,6 +70,7 @@ async def test_listening_resumes_after_its_backend_is_killed(server):
             await reaches(await App(server.url).note.enqueue(text), "completed")
 
 
+@pytest.mark.long
 async def test_jobs_run_by_polling_while_the_listeners_link_is_silent(server, link):
     app = App(server.url, listen_url=link.url)
     async with app.runtime.worker(**QUICK) as worker:

@@ -23,6 +23,7 @@ def limited(server, connections):
     return server.url.replace("postgres@", f"{server.schema}@")
 
 
+@pytest.mark.long
 async def test_connections_opened_under_load_are_given_back_but_one(server):
     """An unused connection lasts ten seconds, which the unused runtime's only one outlasts."""
     unused = databases.Postgres()

@@ -56,6 +56,7 @@ async def test_those_on_duty_call_the_others_when_they_are_full(postgres, fleet)
 
 
 @pytest.mark.direct
+@pytest.mark.long
 async def test_an_idle_worker_holds_two_connections(postgres):
     runtime = postgres.runtime()
     task = runtime.task(lambda: None, name="a")

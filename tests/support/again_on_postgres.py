@@ -6,8 +6,10 @@
 _FOLDERS = "agents arguments celery cli dashboard examples observability processes sync"
 _FILES = {
     "django": "commands in_django_tests servers",
+    "jobs": "failure_policy",
+    "properties": "odd_handlers",
     "streams": "emitting replacing",
-    "worker": "deploys poison scope shutdown",
+    "worker": "deploys every_job_ends poison scope shutdown",
     "workflows": (
         "changed_facts check_replay concurrent_waits decisions divergence nested_timeouts one_way"
         " patched"
