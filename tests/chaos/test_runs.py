@@ -42,7 +42,7 @@ async def test_every_promise_survives_each_kind_of_fault(database, tmp_path):
 @pytest.mark.usefixtures("released")
 @pytest.mark.long
 async def test_every_promise_survives_a_deploy_over_the_release(database, tmp_path):
-    plan = Plan(database, jobs=400, faults=2, seed=1, only=("kill_worker",), released=True)
+    plan = Plan(database, jobs=400, faults=2, seed=1, lease=5, only=("kill_worker",), released=True)
     assert (await run(plan, tmp_path)).problems == []
 
 
